@@ -1,0 +1,20 @@
+"""Moray: a server for Mixture-of-Experts language models on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moray.errors import MorayError
+
+if TYPE_CHECKING:
+    from moray.api.llm import LLM
+    from moray.messages.sampling import SamplingParams
+
+__all__ = ["LLM", "MorayError", "SamplingParams"]
+_HOMES = {"LLM": "moray.api.llm", "SamplingParams": "moray.messages.sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `import moray` loads neither Ray nor torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moray' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from moray.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible ingress and `moray.LLM`."""

@@ -1,0 +1,1 @@
+"""The validated settings behind the flags, the config file, the Serve builder and `moray.LLM`."""

@@ -1,0 +1,138 @@
+"""Settings of the ranks: what `moray.LLM` takes, and the larger part of what `moray serve` takes."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from moray.config.base import Settings
+from moray.config.eplb import EplbConfig
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Seconds = Annotated[float, Field(gt=0)]
+TransportName = Literal["auto", "naive", "alltoall", "deepep_high_throughput"]
+ExpertsName = Literal["auto", "torch", "moray"]
+
+
+class EngineConfig(Settings):
+    model: str = Field(min_length=1)
+    """A Hugging Face Hub id, or a folder that holds a checkpoint."""
+    revision: str | None = None
+    """The branch, tag or commit on the Hub."""
+    download_dir: str | None = None
+    """Where downloads are kept. Default: the Hub's cache."""
+    trust_remote_code: bool = False
+    """Accepted, and does nothing: no repository's code ever runs."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`dummy` reads only the config and draws random weights."""
+    skip_tokenizer_init: bool = False
+    """Run without a tokenizer: prompts are ids, and tokens print as `token_id:N`."""
+
+    ray_address: str | None = None
+    """Join this Ray cluster. Default: start a private one on this machine."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs when the cluster has any."""
+    data_parallel_size: PositiveInt | None = None
+    """Attention replicas in all. Default: as many as the GPUs hold, or 1 on CPUs."""
+    tensor_parallel_size: Literal[1] = 1
+    """Ranks per attention replica; only 1 is supported."""
+    expert_parallel_size: PositiveInt | None = None
+    """Ranks per expert group. Default: all ranks."""
+    enable_expert_parallel: Literal[True] = True
+    """Accepted; experts are always sharded."""
+    gpus_per_rank: Fraction = 1.0
+    """With 0.5, two ranks share a card and its memory budget."""
+    all2all_backend: TransportName = "auto"
+    """How tokens travel between ranks. Falls back to VLLM_ALL2ALL_BACKEND."""
+    moe_backend: ExpertsName = "auto"
+    """The expert kernels: `moray` on GPUs, `torch` on CPUs."""
+    eplb_config: EplbConfig = EplbConfig()
+    """Settings of expert load balancing, as JSON or dotted keys."""
+
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of activations and unquantised weights. `auto` is bfloat16 on GPUs and float32 on CPUs."""
+    quantization: Literal["fp8", "mxfp4", "nvfp4"] | None = None
+    """Quantise a 16-bit checkpoint's experts on load. Quantised checkpoints are detected."""
+    moe_activations: Literal["auto", "bf16", "fp8"] = "auto"
+    """The experts' inputs: as the checkpoint declares, not quantised, or FP8."""
+    kv_cache_dtype: Literal["auto"] = "auto"
+    """The KV cache has the type of the activations."""
+    seed: NonNegativeInt = 0
+    """Seeds dummy weights, and the requests that bring no seed."""
+    enforce_eager: bool = False
+    """Capture no CUDA graphs."""
+
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    """Prompt plus output tokens of one request. Default: the model's limit."""
+    max_num_seqs: PositiveInt = 256
+    """Requests that run at once on each rank."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """Tokens in one step of one rank. Default: 8192 on GPUs, 512 on CPUs."""
+    gpu_memory_utilization: Fraction = 0.9
+    """The share of each card that its ranks may use; the KV cache takes what the rest leaves."""
+    kv_cache_memory_bytes: PositiveInt | None = None
+    """The size of each rank's KV cache. Default: from free memory."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV cache of earlier requests that began with the same tokens."""
+
+    step_timeout: Seconds = 120
+    """Seconds that a rank waits for its peers within a step."""
+    startup_timeout: Seconds = 3600
+    """Seconds that a rank waits for its peers to load and warm up."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_vllm_spellings(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        name = values.get("all2all_backend") or os.environ.get("VLLM_ALL2ALL_BACKEND") or "auto"
+        return values | {"all2all_backend": "naive" if name == "allgather_reducescatter" else name}
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        ranks, group = self.data_parallel_size, self.expert_parallel_size
+        if ranks and group and ranks % group:
+            raise ValueError(f"--expert-parallel-size {group} does not divide the {ranks} ranks into whole groups")
+        if self.device == "cpu" and self.gpus_per_rank != 1:
+            raise ValueError("--gpus-per-rank needs GPUs, and the ranks run on CPUs")
+        if self.device == "cuda" and self.dtype == "float32":
+            raise ValueError("--dtype float32 runs on CPUs only: use bfloat16, or --device cpu")
+        return self
+
+    def settle(self, gpus: int) -> Self:
+        """Fill in the defaults that depend on the cluster, which has `gpus` cards."""
+        cuda = self.device == "cuda" or (self.device == "auto" and gpus > 0)
+        fitting = gpus * self.ranks_per_gpu if cuda else 0
+        group = self.expert_parallel_size or 1
+        ranks = self.data_parallel_size or max(fitting // group, 1) * group
+        return self.parse(
+            self.model_dump()
+            | {
+                "device": "cuda" if cuda else "cpu",
+                "dtype": self.dtype if self.dtype != "auto" else "bfloat16" if cuda else "float32",
+                "data_parallel_size": ranks,
+                "expert_parallel_size": self.expert_parallel_size or ranks,
+                "max_num_batched_tokens": self.max_num_batched_tokens or (8192 if cuda else 512),
+            }
+        )
+
+    @property
+    def ranks_per_gpu(self) -> int:
+        return int(1 / self.gpus_per_rank + 1e-6)
+
+    @property
+    def ranks(self) -> int:
+        return _settled(self.data_parallel_size)
+
+    @property
+    def group_size(self) -> int:
+        return _settled(self.expert_parallel_size)
+
+    @property
+    def token_budget(self) -> int:
+        return _settled(self.max_num_batched_tokens)
+
+
+def _settled(value: int | None) -> int:
+    assert value is not None, "EngineConfig.settle has not been called"
+    return value

@@ -1,0 +1,1 @@
+"""Expert placement: the table `[layer, rank, slot] -> expert`, with -1 for an empty slot."""

@@ -1,0 +1,1 @@
+"""The values that travel between the ingress, the controller and the ranks."""

@@ -1,0 +1,52 @@
+"""What an ingress sends to a rank, and what comes back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from moray.messages.sampling import SamplingParams
+
+Finish = Literal["stop", "length", "error"]
+PAGE_SIZE = 16
+"""Tokens per page of the KV cache, which is also the grain of the prefix cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence to generate. The sender has checked every id and length: ranks trust it."""
+
+    id: str
+    tokens: list[int]
+    """The prompt, followed by the output so far when the request is resumed."""
+    prompt_len: int
+    max_tokens: int
+    """Output tokens in all, counted from `prompt_len`. With 0 the prompt is only scored."""
+    seed: int
+    """In [0, 2**63). A draw depends on this and on the token's position, and on nothing else."""
+    stop_ids: frozenset[int]
+    """Tokens that end the request. Ranks know no others, not even the model's end-of-text."""
+    params: SamplingParams
+    """Ranks read the temperature, the filters, the penalties, the bias, `min_tokens` and the logprob counts."""
+    grammar: str | None = None
+    """An llguidance grammar that the output must follow."""
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution, before temperature, penalties and filters."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Output(NamedTuple):
+    """What one step did for one request."""
+
+    id: str
+    token: int | None
+    """None only on a last output that brings no token: an error, or `max_tokens` of 0."""
+    finish: Finish | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """On the first output: one entry for each prompt token but the first."""
+    cached_tokens: int = 0
+    """On the first output: how many prompt tokens the prefix cache held."""
+    error: str | None = None

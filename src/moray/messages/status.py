@@ -1,0 +1,47 @@
+"""What the ranks and the controller say about themselves."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from moray.messages.requests import Output
+
+State = Literal["loading", "serving", "recovering", "failed", "stopped"]
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_usage: float
+    """The share of pages that requests hold, from 0 to 1."""
+
+
+class Report(NamedTuple):
+    """A rank's answer to a poll: every output for that client since its last poll, in order."""
+
+    outputs: list[Output]
+    load: Load
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model_type: str
+    """As in config.json: `granitemoe`, `gpt_oss` or `qwen3_moe`."""
+    vocab_size: int
+    max_model_len: int
+    """Any request of at most this many tokens, prompt and output together, fits on any rank."""
+    eos_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The ranks that take requests now. Each change has a higher version."""
+
+    version: int
+    state: State
+    """`serving` while any group serves."""
+    ranks: dict[int, Any]
+    """Ray handles of the rank actors in the groups that serve, by data-parallel rank."""
+    model: ModelInfo | None
+    """Known from the first time that a group serves."""
+    error: str | None = None
+    """Why the state is `failed`."""

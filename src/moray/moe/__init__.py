@@ -1,0 +1,1 @@
+"""The MoE layer: routing, transports and experts."""

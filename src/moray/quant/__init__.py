@@ -1,0 +1,1 @@
+"""Number formats, and their quantisers in plain torch."""
