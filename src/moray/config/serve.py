@@ -1,14 +1,78 @@
 """Settings of `moray serve`: the ranks' settings plus those of the HTTP ingress."""
 
-from pydantic import Field
+import os
+from typing import Annotated, Any, Literal, Self
 
-from moray.config.engine import EngineConfig
+from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, model_validator
+
+from moray.config.engine import EngineConfig, Seconds
+
+Key = Annotated[SecretStr, Field(min_length=1)]
+ToolParser = Literal["auto", "none", "granite", "hermes", "openai"]
+ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "openai_gptoss"]
 
 
 class ServeConfig(EngineConfig):
-    host: str = "127.0.0.1"
+    host: str = Field("127.0.0.1", min_length=1)
     """The address to listen on."""
     port: int = Field(8000, ge=1, le=65535)
     """The port to listen on."""
-    served_model_name: str | None = None
-    """The model's name in the API. Default: MODEL as given."""
+    served_model_name: list[str] = []
+    """The model's names in the API; replies carry the first. Default: MODEL as given."""
+    api_key: list[Key] = []
+    """Keys that clients send as bearer tokens. Falls back to MORAY_API_KEY, then VLLM_API_KEY."""
+    admin_key: Key | None = None
+    """The only key for the routes that change the deployment. Falls back to MORAY_ADMIN_KEY."""
+    allowed_origins: list[str] = []
+    """Origins whose web pages may call the API, or `*`."""
+    api_server_count: PositiveInt = 1
+    """Ingress replicas. They share the port."""
+
+    chat_template: str | None = None
+    """A Jinja file, or the template itself. Default: the model's."""
+    default_chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, as JSON; a request's own take precedence."""
+    enable_auto_tool_choice: bool = True
+    """Let the model decide whether to call a tool."""
+    tool_call_parser: ToolParser = "auto"
+    """How the model writes tool calls. `auto` goes by its tokenizer."""
+    reasoning_parser: ReasoningParser = "auto"
+    """How the model marks its reasoning. `auto` goes by its tokenizer."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """`auto` takes sampling defaults from the model's generation_config.json; `vllm` ignores them."""
+
+    max_logprobs: NonNegativeInt = 20
+    """The most alternatives that a request may ask for at each token."""
+    max_request_bytes: PositiveInt = 16 * 2**20
+    """The largest request body."""
+    max_queued_requests: NonNegativeInt = 4096
+    """Sequences that each ingress replica accepts beyond what the ranks run at once; more get a 429."""
+    recovery_timeout: Seconds = 300
+    """Seconds that a request waits for a group to recover before it gets a 503."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys_from_environment(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        # A key that comes from a file, as a Kubernetes secret does, often ends in a newline.
+        key = (os.environ.get("MORAY_API_KEY") or os.environ.get("VLLM_API_KEY", "")).strip()
+        admin = os.environ.get("MORAY_ADMIN_KEY", "").strip()
+        return values | {
+            "api_key": values.get("api_key") or ([key] if key else []),
+            "admin_key": (admin or None) if values.get("admin_key") is None else values["admin_key"],
+        }
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.admin_key in self.api_key:
+            raise ValueError("--admin-key must differ from every --api-key")
+        return self
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
