@@ -1,10 +1,13 @@
 """Codes, scales and their meaning as one value."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 import torch
 from torch import Tensor
+
+from moray.errors import MorayError
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -32,6 +35,23 @@ GRAINS: dict[Format, tuple[int | None, int | None]] = {
     Format.MXFP4: (1, 32),
     Format.NVFP4: (1, 16),
 }
+FOUR_BIT = (Format.MXFP4, Format.NVFP4)
+FP8 = (Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.FP8_BLOCK)
+"""The formats with e4m3 codes and float32 scales."""
+_SCALE_TYPES = {Format.MXFP8: torch.uint8, Format.MXFP4: torch.uint8, Format.NVFP4: torch.float8_e4m3fn}
+_FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def check_width(format: Format, cols: int) -> None:
+    """The small blocks must be whole; the last 128-wide one may be partial."""
+    grain = GRAINS[format][1] if format in _SCALE_TYPES else None
+    if grain and cols % grain:
+        raise MorayError(f"{format} needs a width that is a multiple of {grain}, not {cols}")
+
+
+def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
+    grains = zip(shape[-2:], GRAINS[format], strict=True)
+    return (*shape[:-2], *(1 if grain is None else -(-size // grain) for size, grain in grains))
 
 
 @dataclass(frozen=True)
@@ -45,10 +65,65 @@ class QuantTensor:
     def plain(values: Tensor) -> "QuantTensor":
         return QuantTensor(Format.PLAIN, values)
 
+    @staticmethod
+    def empty(format: Format, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "QuantTensor":
+        """Uninitialised storage for values of this shape. `dtype` matters to the plain format only."""
+        if format is Format.PLAIN:
+            return QuantTensor(format, torch.empty(shape, dtype=dtype, device=device))
+        check_width(format, shape[-1])
+        if format in FOUR_BIT:
+            codes = torch.empty((*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device=device)
+        else:
+            codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
+        scales = torch.empty(scale_shape(format, shape), dtype=_SCALE_TYPES.get(format, torch.float32), device=device)
+        overall = torch.empty((*shape[:-2], 1, 1), device=device) if format is Format.NVFP4 else None
+        return QuantTensor(format, codes, scales, overall)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values, not of the codes."""
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.format in FOUR_BIT else 1))
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in (self.codes, self.scales, self.global_scale) if part is not None]
+
+    def to(self, device: torch.device) -> "QuantTensor":
+        return QuantTensor(self.format, *(part.to(device) for part in self.parts))
+
+    def select(self, index: int) -> "QuantTensor":
+        """A view of one entry of the first dimension, which every part must have."""
+        return QuantTensor(self.format, *(part[index] for part in self.parts))
+
+    def check(self) -> None:
+        """Refuse codes and scales that are not laid out as the format says."""
+        if self.format is Format.PLAIN:
+            if self.scales is not None or not self.codes.is_floating_point() or self.codes.element_size() < 2:
+                raise MorayError(
+                    f"a plain tensor holds floats of 16 bits or more and no scales, not {self.codes.dtype}"
+                )
+            return
+        check_width(self.format, self.shape[-1])
+        code_type = torch.uint8 if self.format in FOUR_BIT else torch.float8_e4m3fn
+        if self.codes.dtype != code_type or self.scales is None:
+            raise MorayError(f"{self.format} needs {code_type} codes with scales; these are {self.codes.dtype}")
+        expected = scale_shape(self.format, self.shape)
+        shared = self.format is Format.FP8_TENSOR and self.scales.numel() == 1
+        if tuple(self.scales.shape) != expected and not shared:
+            raise MorayError(
+                f"{self.format} values of shape {self.shape} need scales of shape {expected}, "
+                f"not {tuple(self.scales.shape)}"
+            )
+        types = [_SCALE_TYPES[self.format]] if self.format in _SCALE_TYPES else _FLOATS
+        if self.scales.dtype not in types:
+            raise MorayError(f"{self.format} needs {types[0]} scales, not {self.scales.dtype}")
+        if (self.global_scale is None) == (self.format is Format.NVFP4):
+            raise MorayError(f"nvfp4 and no other format has a global scale; this {self.format} tensor breaks that")
+
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.scales is None:
             return self.codes.to(dtype)
-        if self.format in (Format.MXFP4, Format.NVFP4):
+        if self.format in FOUR_BIT:
             table = torch.tensor([*E2M1_VALUES, *(-v for v in E2M1_VALUES)], device=self.codes.device)
             values = table[torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(-2).int()]
         else:

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moray.errors import MorayError
 from moray.moe.batch import Batch
-from moray.quant.tensor import Format, QuantTensor
+from moray.quant.tensor import Format, QuantTensor, check_width
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,19 @@ class ExpertSpec:
     bias: bool = False
     clamp: float | None = None
     """gpt-oss's activation: g = min(gate, clamp); g * sigmoid(1.702 g) * (clip(up, ±clamp) + 1). None is SwiGLU."""
+    weight_on_input: bool = False
+    """Llama 4: in a token-major batch the router's weight scales an expert's input, not its output."""
+    static_scales: bool = False
+    """Per-tensor FP8 activations take their scales from each expert's record, not from the batch."""
+
+    def check(self) -> None:
+        if self.activations in (Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4):
+            raise MorayError(f"experts cannot quantise their activations to {self.activations}")
+        if self.static_scales and self.activations is not Format.FP8_TENSOR:
+            raise MorayError(f"static activation scales go with {Format.FP8_TENSOR}, not {self.activations}")
+        for format in (self.weights, self.activations):
+            check_width(format, self.hidden)
+            check_width(format, self.inner)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,9 @@ class ExpertWeights:
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    input_scale: Tensor | None = None
+    inner_scale: Tensor | None = None
+    """The static scales of the inputs of gate and up, and of down: one number each."""
 
 
 class Experts(Protocol):
@@ -47,3 +64,6 @@ class Experts(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """Zero rows are legal. The result is a new tensor, and the batch is left as it was."""
+
+    def warm_up_sizes(self, max_rows: int) -> list[int]:
+        """Token counts that between them compile every kernel that the router and `forward` use up to `max_rows`."""
