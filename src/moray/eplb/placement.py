@@ -1,9 +1,16 @@
-"""The placement that a group starts with."""
+"""The table `[layer, rank, slot] -> expert`: the one a group starts with, its rules, and its measures."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from moray.errors import MorayError
 
 Placement = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class PlacementError(MorayError, ValueError):
+    """A table or a load that cannot be used."""
 
 
 def initial_placement(layers: int, experts: int, ranks: int, redundant: int = 0) -> Placement:
@@ -13,3 +20,59 @@ def initial_placement(layers: int, experts: int, ranks: int, redundant: int = 0)
     for rank, own in enumerate(np.array_split(np.arange(experts), ranks)):
         table[:, rank, : len(own)] = own
     return table
+
+
+def as_table(values: ArrayLike, experts: int) -> Placement:
+    """A copy of `values`, checked for its form only: it may lack experts."""
+    try:
+        table = np.asarray(values)
+    except ValueError:
+        raise PlacementError("every layer of a placement has as many ranks, and every rank as many slots") from None
+    if table.ndim != 3 or 0 in table.shape:
+        raise PlacementError(f"a placement has the shape [layers, ranks, slots], and this one has {list(table.shape)}")
+    if table.dtype.kind not in "iu":
+        raise PlacementError(f"a placement holds whole numbers, and this one holds {table.dtype}")
+    for layer, rank, slot in np.argwhere((table < -1) | (table >= experts))[:1]:
+        raise PlacementError(
+            f"layer {layer}, rank {rank} holds expert {table[layer, rank, slot]}: "
+            f"experts go from 0 to {experts - 1}, and -1 is an empty slot"
+        )
+    return table.astype(np.int64)
+
+
+def check_placement(values: ArrayLike, experts: int) -> Placement:
+    """A table that a group can serve from: every expert is somewhere, and none is twice on a rank."""
+    table = as_table(values, experts)
+    ordered = np.sort(table, -1)
+    for layer, rank, slot in np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0))[:1]:
+        raise PlacementError(f"layer {layer}, rank {rank} holds expert {ordered[layer, rank, slot]} twice")
+    for layer, expert in np.argwhere(~holdings(table, experts).any(1))[:1]:
+        raise PlacementError(f"no rank holds expert {expert} of layer {layer}")
+    return table
+
+
+def holdings(table: Placement, experts: int) -> NDArray[np.bool_]:
+    """`[layers, ranks, experts]`: whether the rank holds the expert."""
+    held = np.zeros((*table.shape[:2], experts + 1), bool)  # empty slots land in the last column
+    np.put_along_axis(held, table, True, -1)
+    return held[..., :experts]
+
+
+def arrivals(old: Placement, new: Placement) -> NDArray[np.bool_]:
+    """The slots of `new` whose expert was not on that rank in `old`. Each is one move."""
+    stayed: NDArray[np.bool_] = np.any(new[..., None] == old[..., None, :], axis=-1)
+    return (new >= 0) & ~stayed
+
+
+def rank_load(load: ArrayLike, table: Placement) -> Floats:
+    """`[layers, ranks]` from `[layers, experts]`, with each expert's load split evenly among its replicas."""
+    tokens = np.asarray(load, np.float64)
+    held = holdings(table, tokens.shape[1])
+    per_rank: Floats = np.einsum("lre,le->lr", held, tokens / np.maximum(held.sum(1), 1))
+    return per_rank
+
+
+def balance(per_rank: Floats) -> float:
+    """Mean over maximum rank load, averaged over the layers that have any. With no load at all it is 1."""
+    busy = per_rank[per_rank.max(1) > 0]
+    return float((busy.mean(1) / busy.max(1)).mean()) if len(busy) else 1.0

@@ -1,0 +1,130 @@
+"""The two stored formats: a placement, in JSON, and a trace of load, in NumPy's npz."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray.config.eplb import EplbConfig
+from moray.eplb.placement import Placement, PlacementError, check_placement, initial_placement
+from moray.errors import MorayError
+
+Trace = NDArray[np.int64]
+"""`[samples, layers, experts]`: the tokens routed to each expert, in the order of time."""
+
+PLACEMENT_FORMAT = "moray-placement"
+PLACEMENT_VERSION = TRACE_VERSION = 1
+TOKEN_SAMPLES = 384
+"""A trace of single tokens is summed into at most this many samples."""
+MAX_EXPERTS = 1 << 14
+
+
+def starting_placement(config: EplbConfig, layers: int, experts: int, ranks: int) -> Placement:
+    """The saved placement if there is one, with empty slots added up to the number that the settings ask for."""
+    plain = initial_placement(layers, experts, ranks, config.num_redundant_experts)
+    if config.placement_file is None:
+        return plain
+    table = read_placement(config.placement_file)
+    found = (len(table), int(table.max()) + 1, table.shape[1])
+    if found != (layers, experts, ranks):
+        shape = "{} layers of {} experts on {} ranks".format
+        raise MorayError(
+            f"{config.placement_file} places {shape(*found)}, and here are {shape(layers, experts, ranks)}"
+        )
+    return np.pad(table, ((0, 0), (0, 0), (0, max(plain.shape[2] - table.shape[2], 0))), constant_values=-1)
+
+
+def write_placement(path: str | Path, table: Placement) -> None:
+    head = json.dumps({"format": PLACEMENT_FORMAT, "version": PLACEMENT_VERSION, "experts": int(table.max()) + 1})
+    layers = ",\n".join(f"  {json.dumps(layer)}" for layer in table.tolist())
+    write_whole(path, f'{head[:-1]}, "placement": [\n{layers}\n]}}\n'.encode())
+
+
+def read_placement(path: str | Path) -> Placement:
+    try:
+        content = json.loads(_read(path))
+    except (ValueError, RecursionError) as error:
+        raise MorayError(f"{path} is not a saved placement: it is not JSON ({error})") from None
+    if not isinstance(content, dict) or content.get("format") != PLACEMENT_FORMAT:
+        raise MorayError(f'{path} is not a saved placement: it lacks "format": "{PLACEMENT_FORMAT}"')
+    _check_version(path, content.get("version"), PLACEMENT_VERSION)
+    experts = content.get("experts")
+    if type(experts) is not int or not 0 < experts <= MAX_EXPERTS:
+        raise MorayError(f'{path}: "experts" must be a whole number from 1 to {MAX_EXPERTS}')
+    if "placement" not in content:
+        raise MorayError(f'{path} lacks "placement"')
+    try:
+        return check_placement(content["placement"], experts)
+    except PlacementError as error:
+        raise MorayError(f"{path}: {error}") from None
+
+
+def write_trace(path: str | Path, trace: Trace) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, version=TRACE_VERSION, load=trace)
+    write_whole(path, buffer.getvalue())
+
+
+def read_trace(path: str | Path, experts: int | None = None) -> Trace:
+    """Reads what a server records, or `expert_ids[tokens, layers, top_k]`, which leaves the expert count open."""
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(_read(path))) as archive:
+            arrays = {name: np.asarray(archive[name]) for name in ("version", "load", "expert_ids") if name in archive}
+    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise MorayError(f"{path} is not a trace: it is not a whole npz file of numbers ({error})") from None
+    if "version" in arrays:
+        _check_version(path, arrays["version"].tolist(), TRACE_VERSION)
+    if "load" in arrays:
+        trace = _counts(path, "load", arrays["load"], "samples, layers, experts")
+        if experts not in (None, trace.shape[2]):
+            raise MorayError(f"{path} has {trace.shape[2]} experts, not {experts}")
+        return trace
+    if "expert_ids" not in arrays:
+        raise MorayError(f"{path} is not a trace: it has neither `load` nor `expert_ids`")
+    ids = _counts(path, "expert_ids", arrays["expert_ids"], "tokens, layers, top_k")
+    if ids.max() >= (experts or MAX_EXPERTS):
+        raise MorayError(f"{path} routes to expert {ids.max()}, and the last can be {(experts or MAX_EXPERTS) - 1}")
+    layers, experts = ids.shape[1], experts or int(ids.max()) + 1
+    cells = ids + experts * np.arange(layers)[:, None]
+    parts = np.array_split(cells, min(len(ids), TOKEN_SAMPLES))
+    return np.stack([np.bincount(part.ravel(), minlength=layers * experts).reshape(layers, -1) for part in parts])
+
+
+def write_whole(path: str | Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    target = Path(path).expanduser()
+    partial = target.parent / f".{target.name}.{os.getpid()}"
+    try:
+        try:
+            partial.write_bytes(content)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise MorayError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _read(path: str | Path) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise MorayError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _check_version(path: str | Path, found: Any, known: int) -> None:
+    if found != known:
+        raise MorayError(f"{path} has format version {found!r}, and this Moray reads version {known}")
+
+
+def _counts(path: str | Path, name: str, array: NDArray[Any], axes: str) -> NDArray[np.int64]:
+    if array.ndim != 3 or 0 in array.shape:
+        raise MorayError(f"{path}: `{name}` must have the shape [{axes}], none of them 0, and has {list(array.shape)}")
+    if array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0:
+        raise MorayError(f"{path}: `{name}` must hold whole numbers from 0 up")
+    return array.astype(np.int64)

@@ -1,0 +1,111 @@
+"""From the load and the present placement to the next one, in few moves."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from moray.eplb.placement import Floats, Placement, PlacementError, arrivals, as_table, holdings, rank_load
+from moray.eplb.search import improve
+
+PRICE = 0.03
+"""In the search, moving 1% of a layer's slots must take this many per cent off its smooth maximum load."""
+REMOTE = 1.5
+"""What a copy from another node costs, in copies within a node."""
+MIN_GAIN, GAIN_PER_SLOT = 0.02, 0.35
+"""A layer is left alone unless its balance rises by the first, plus the second times the share of its slots that are
+overwritten. Smaller gains are mostly the difference between one window of the same traffic and the next."""
+
+
+def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | None = None) -> Placement:
+    """A placement that holds every expert, balances `load`, and differs little from `current`.
+
+    `load` is `[layers, experts]`, in any unit. `current` is `[layers, ranks, slots]`, with -1 for an empty slot: a
+    lost rank is a row left out, and a new rank is a row of -1. `nodes` names each rank's node. The result has the
+    shape of `current`; no rank holds an expert twice, and an expert that stays on a rank stays in its slot.
+    """
+    tokens, old, node_ids = _checked(load, current, nodes)
+    _, ranks, slots = old.shape
+    held = holdings(old, tokens.shape[1])
+    idle = tokens.max(1) == 0
+    tokens[idle] = 1
+    tokens /= tokens.max(1, keepdims=True)
+
+    # What must happen whatever it costs.
+    start = old.copy()
+    forced = (held.sum(1) == 0).any(1) | (held.sum(2) == 0).any(1)
+    for layer in np.flatnonzero(forced):
+        _restore_lost_experts(tokens[layer], start[layer])
+        _fill(tokens[layer], start[layer], ~held[layer].any(1))
+
+    nearby = np.stack([held[:, node_ids == node].any(1) for node in range(node_ids.max() + 1)], 1)[:, node_ids]
+    prices = np.where(held, 0, np.where(nearby, 1, REMOTE)) * (PRICE / (ranks * slots))
+    before = _balances(tokens, start)
+    uneven = (forced | ~idle) & (before <= 1 - MIN_GAIN)
+    new = start.copy()
+    for layer in np.flatnonzero(uneven):
+        _fill(tokens[layer], new[layer], np.ones(ranks, bool))
+    if uneven.any():
+        new[uneven] = improve(tokens[uneven], new[uneven], prices[uneven])
+    overwritten = arrivals(new, start).mean((1, 2))
+    pays = _balances(tokens, new) - before >= MIN_GAIN + GAIN_PER_SLOT * overwritten
+    return _in_old_slots(old, np.where(pays[:, None, None], new, start))
+
+
+def _checked(load: ArrayLike, current: ArrayLike, nodes: ArrayLike | None) -> tuple[Floats, Placement, Placement]:
+    tokens = np.array(load, np.float64)
+    if tokens.ndim != 2 or 0 in tokens.shape:
+        raise PlacementError(f"the load has the shape [layers, experts], and this one has {list(tokens.shape)}")
+    if not (np.isfinite(tokens) & (tokens >= 0)).all():
+        raise PlacementError("the load must be finite and not negative")
+    table = as_table(current, tokens.shape[1])
+    layers, ranks, slots = table.shape
+    if layers != len(tokens):
+        raise PlacementError(f"the load has {len(tokens)} layers and the placement has {layers}")
+    if ranks * slots < tokens.shape[1]:
+        raise PlacementError(f"{ranks} ranks of {slots} slots cannot hold {tokens.shape[1]} experts")
+    names = np.zeros(ranks) if nodes is None else np.asarray(nodes)
+    if names.shape != (ranks,):
+        raise PlacementError(f"nodes must name one node for each of the {ranks} ranks")
+    # A second copy on one rank shares no load, so its slot is as good as empty.
+    table[np.tril(table[..., None] == table[..., None, :], -1).any(-1)] = -1
+    return tokens, table, np.unique(names, return_inverse=True)[1]
+
+
+def _shares(load: Floats, table: Placement) -> tuple[Floats, Placement]:
+    """One layer's load on each slot, and its copies of each expert. Both take -1 for an empty slot."""
+    copies = np.bincount(table.ravel() % (len(load) + 1), minlength=len(load) + 1)
+    return (np.append(load, 0) / np.maximum(copies, 1))[table], copies
+
+
+def _restore_lost_experts(load: Floats, table: Placement) -> None:
+    """Each expert that one layer lacks, heaviest first, takes a spare slot of the rank that is then least busy."""
+    lost = np.setdiff1d(np.arange(len(load)), table)
+    for expert in lost[np.argsort(-load[lost], kind="stable")]:
+        shares, copies = _shares(load, table)
+        spare = (table < 0) | (copies[table] > 1)
+        # The load of an overwritten copy does not vanish, so it counts against the slot.
+        table.flat[np.where(spare, shares.sum(1, keepdims=True) + shares, np.inf).argmin()] = expert
+
+
+def _fill(load: Floats, table: Placement, ranks: NDArray[np.bool_]) -> None:
+    """The empty slots of these ranks, least busy rank first, take copies of the experts with most load per copy."""
+    while (room := ranks & ((table >= 0).sum(1) < min(table.shape[1], len(load)))).any():
+        shares, copies = _shares(load, table)
+        own = table[np.where(room, shares.sum(1), np.inf).argmin()]
+        each = load / copies[:-1]
+        each[own[own >= 0]] = -1
+        own[own.argmin()] = each.argmax()
+
+
+def _balances(load: Floats, table: Placement) -> Floats:
+    per_rank = rank_load(load, table)
+    ratios: Floats = per_rank.mean(1) / per_rank.max(1)
+    return ratios
+
+
+def _in_old_slots(old: Placement, new: Placement) -> Placement:
+    """`new`, with each rank's slots ordered so that the experts that stay need no copying."""
+    result = np.where(arrivals(new, old), -1, old)
+    arrived = arrivals(old, new)
+    free = result < 0
+    result[free & (free.cumsum(-1) <= arrived.sum(-1, keepdims=True))] = new[arrived]
+    return result

@@ -1,0 +1,66 @@
+import argparse
+import json
+
+import numpy as np
+import pytest
+
+from moray.cli import eplb
+from moray.eplb.files import read_placement, write_trace
+from moray.errors import MorayError
+
+
+def replay(*arguments):
+    parser = argparse.ArgumentParser()
+    eplb.register(parser.add_subparsers())
+    args = parser.parse_args(["eplb", "replay", *map(str, arguments)])
+    args.run(args)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    """On two ranks, the first is even only with experts 0 and 1 apart, and the second with 2 and 3 apart."""
+    for name, load in (("a", [30, 30, 10, 10]), ("b", [0, 0, 0, 80])):
+        write_trace(tmp_path / f"{name}.npz", np.tile(load, (6, 1, 1)))
+    return tmp_path / "a.npz", tmp_path / "b.npz"
+
+
+def test_each_window_is_scored_by_the_plan_from_the_one_before(traces, capsys):
+    replay(traces[0], "--ranks", 2, "--json")
+    result = json.loads(capsys.readouterr().out)
+    assert result["windows"] == [
+        {"name": "a.npz 1/2", "static_balance": 2 / 3, "balance": 2 / 3, "moved": 0},
+        {"name": "a.npz 2/2", "static_balance": 2 / 3, "balance": 1, "moved": 0.5},
+    ]
+    assert (result["static_balance"], result["balance"], result["slots"]) == (2 / 3, 1, 4)
+
+
+@pytest.mark.parametrize(("redundant", "last"), [(0, 0.5), (2, 1)])
+def test_redundancy_gains_where_one_expert_dominates(traces, capsys, redundant, last):
+    replay(*traces, "--ranks", 2, "--redundant", redundant, "--windows", 3, "--json")
+    windows = json.loads(capsys.readouterr().out)["windows"]
+    assert (len(windows), windows[-1]["balance"], windows[-1]["moved"]) == (6, last, 0)
+
+
+def test_table_plot_and_saved_placement(traces, tmp_path, capsys):
+    saved, image = tmp_path / "p.json", tmp_path / "plot.png"
+    replay(traces[0], "--ranks", 2, "--plot", image, "--save-placement", saved)
+    assert "balance 0.667 without, 1.000 with" in capsys.readouterr().out
+    assert image.read_bytes().startswith(b"\x89PNG")
+    assert (read_placement(saved) < 2).sum(-1).tolist() == [[1, 1]]
+    replay(traces[0], "--ranks", 2, "--placement", saved, "--json")
+    assert json.loads(capsys.readouterr().out)["static_balance"] == 1
+
+
+def test_faults_are_named(traces, tmp_path):
+    write_trace(tmp_path / "wide.npz", np.ones((4, 1, 5), int))
+    for arguments, message in [
+        ([tmp_path / "wide.npz"], "1 layers of 5 experts"),
+        (["--windows", 7], "6 samples with load, too few for 7 windows"),
+        (["--ranks", 2, "--redundant", 5], "more than a copy"),
+        (["--plot", tmp_path / "plot.txt"], "ends in .png"),
+        (["--save-placement", traces[0]], "would be overwritten"),
+    ]:
+        with pytest.raises(MorayError, match=message):
+            replay(traces[0], *arguments)
+    with pytest.raises(SystemExit):
+        replay(traces[0], "--ranks", 0)

@@ -1,0 +1,112 @@
+import argparse
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from moray.cli import status
+from moray.eplb.files import read_placement
+from moray.errors import MorayError
+
+RANKS = [{"rank": rank, "pid": 70 + rank, "node": "n1", "device": "cpu", "state": "serving"} for rank in (0, 1)]
+EPLB = {
+    "enabled": True,
+    "migrating": False,
+    "moves": 3,
+    "bytes": 3 << 20,
+    "failures": {"late": 1, "corrupt": 0},
+    "window_steps": 50,
+    "balance": 0.8125,
+    "expected_balance": 0.9,
+    "placement": [[[0, 1], [2, 3]]] * 2,
+    "expert_load": [[70, 10, 19, 1], [25, 25, 25, 25]],
+    "rank_load": [[80, 20], [50, 50]],
+}
+
+
+def groups(**eplb):
+    return {"groups": [{"state": "serving", "placement_version": 4, "ranks": RANKS, "eplb": EPLB | eplb}]}
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            allowed = httpd.key is None or self.headers["Authorization"] == f"Bearer {httpd.key}"
+            self.send_response(404 if self.path != "/moray/status" else 200 if allowed else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps(httpd.answer).encode())
+
+    monkeypatch.delenv("MORAY_API_KEY", raising=False)
+    monkeypatch.setenv("COLUMNS", "80")
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.answer, httpd.key, httpd.url = groups(), None, f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield httpd
+        httpd.shutdown()
+
+
+def run(url, *arguments):
+    parser = argparse.ArgumentParser()
+    status.register(parser.add_subparsers())
+    args = parser.parse_args(["status", "--url", url, *map(str, arguments)])
+    args.run(args)
+
+
+def test_ranks_and_heat_map(server, capsys):
+    run(server.url)
+    text = capsys.readouterr().out
+    rows = [line.split() for line in text.splitlines()]
+    assert "Group 0: serving, placement version 4" in text
+    assert "3 moves, 3.0 MiB, 1 failed" in text
+    assert ["1", "serving", "n1", "cpu", "71", "35.0%"] in rows
+    assert ["0", "0.625", "██··", "██░░▒▒··"] in rows
+    assert ["1", "1.000", "▒▒▒▒", "▒▒▒▒▒▒▒▒"] in rows
+
+
+def test_a_large_model_fits_the_terminal_and_keeps_its_hot_spots(server, capsys):
+    server.answer = groups(expert_load=[[1] * 255 + [9]], rank_load=[[9] + [1] * 319])
+    run(server.url)
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("    0")]
+    assert len(row) <= 80 and row.count("█") == 2 and row.endswith("█")
+
+
+def test_a_group_that_loads_and_one_without_load(server, capsys):
+    server.answer = groups(enabled=False, rank_load=[[0, 0]])
+    server.answer["groups"].append({"state": "loading", "placement_version": 0, "ranks": [{"rank": 2, "pid": None}]})
+    run(server.url)
+    text = capsys.readouterr().out
+    assert "Balancing is off" in text and "No tokens" in text and "Group 1: loading" in text
+
+
+def test_json_and_saved_placement(server, capsys, tmp_path):
+    run(server.url.removeprefix("http://") + "/v1/", "--json", "--save-placement", tmp_path / "p.json")
+    assert json.loads(capsys.readouterr().out) == server.answer
+    assert read_placement(tmp_path / "p.json").tolist() == EPLB["placement"]
+    with pytest.raises(MorayError, match="--group 1 does not exist"):
+        run(server.url, "--save-placement", tmp_path / "p.json", "--group", 1)
+
+
+def test_api_key(server, monkeypatch, capsys):
+    server.key = "sesame"
+    with pytest.raises(MorayError, match="wants an API key"):
+        run(server.url)
+    monkeypatch.setenv("MORAY_API_KEY", "wrong")
+    with pytest.raises(MorayError, match="refused the API key"):
+        run(server.url)
+    run(server.url, "--api-key", "sesame")
+    assert "serving" in capsys.readouterr().out
+
+
+def test_other_servers_and_none(server):
+    with pytest.raises(MorayError, match="answered 404"):
+        run(server.url + "/elsewhere")
+    server.answer = {"groups": [1]}
+    with pytest.raises(MorayError, match="not as a Moray server"):
+        run(server.url)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(MorayError, match="no answer from"):
+            run(f"http://127.0.0.1:{deaf.getsockname()[1]}")

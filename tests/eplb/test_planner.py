@@ -1,0 +1,142 @@
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from moray.eplb import plan_placement
+from moray.eplb.files import read_trace
+from moray.eplb.placement import arrivals, balance, initial_placement, rank_load
+from moray.errors import MorayError
+from tests.eplb.tables import assert_servable, random_load, random_placement, random_shape
+
+
+def score(load, table):
+    return balance(rank_load(load, table))
+
+
+def test_measures():
+    table = np.array([[[0, 1, -1], [0, 2, 3]]])
+    assert rank_load([[10, 1, 2, 8]], table).tolist() == [[6, 15]]
+    assert score([[10, 1, 2, 8]], table) == 0.7
+    assert arrivals(table, np.array([[[1, 0, 3], [-1, 2, 1]]])).tolist() == [[[0, 0, 1], [0, 0, 1]]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_invariants():
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        layers, experts, ranks, slots = shape = random_shape(rng)
+        old, load = random_placement(rng, *shape), random_load(rng, layers, experts)
+        nodes = rng.integers(0, 3, ranks) if seed % 2 else None
+        old.flags.writeable = load.flags.writeable = False
+        new = plan_placement(load, old, nodes=nodes)
+        assert new.shape == (layers, ranks, slots) and new.dtype == np.int64
+        assert_servable(new, experts)
+        assert np.array_equal(new, plan_placement(load, old, nodes=nodes))
+        assert np.array_equal(arrivals(old, new), (new != old) & (new >= 0)), "an expert changed slots within a rank"
+        for layer in np.flatnonzero((old >= 0).any(2).all(1) & (old != new).any((1, 2))):
+            one = slice(layer, layer + 1)
+            assert score(load[one], new[one]) >= score(load[one], old[one]) + 0.02
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_ranks_may_be_lost_or_new():
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        layers, experts, ranks, slots = shape = random_shape(rng)
+        survivors = random_placement(rng, *shape)[:, rng.random(ranks) < 0.6]
+        fresh = max(-(-experts // slots) - survivors.shape[1], 0) + int(rng.integers(0, 3))
+        old = np.concatenate([survivors, np.full((layers, fresh, slots), -1)], 1)
+        new = plan_placement(random_load(rng, layers, experts), old)
+        assert_servable(new, experts)
+        assert np.array_equal(arrivals(old, new), (new != old) & (new >= 0))
+
+
+def test_a_lost_rank_costs_few_moves_and_a_new_one_takes_its_share():
+    load = np.random.default_rng(0).lognormal(0, 0.6, (8, 32))
+    eight = plan_placement(load, initial_placement(8, 32, 8, 8))
+    seven = plan_placement(load, eight[:, 1:])
+    assert score(load, seven) > 0.94
+    assert arrivals(eight[:, 1:], seven).mean() < 0.3  # the lost experts alone are over 0.1
+    rejoined = plan_placement(load, np.concatenate([seven, np.full((8, 1, 5), -1)], 1))
+    assert score(load, rejoined) > 0.94
+    assert (rejoined[:, -1] >= 0).all()
+
+
+def test_a_hot_expert_is_replicated():
+    load = np.array([[100, 1, 1, 1, 1, 1, 1, 1]])
+    new = plan_placement(load, initial_placement(1, 8, 4, 4))
+    assert (new == 0).sum() == 4
+
+
+def test_even_and_idle_layers_are_left_alone():
+    old = initial_placement(3, 8, 4, 4)
+    new = plan_placement([[5] * 8, [0] * 8, [9, 9, 1, 1, 1, 1, 1, 1]], old)
+    assert np.array_equal(new[:2], old[:2])
+    assert not np.array_equal(new[2], old[2])
+
+
+def test_a_second_copy_on_a_rank_is_cleared():
+    assert plan_placement([[1, 1]], [[[0, 0], [1, 1]]]).tolist() == [[[0, -1], [1, -1]]]
+
+
+def test_copies_stay_within_a_node_where_they_can():
+    first, second = np.random.default_rng(0).lognormal(0, 0.5, (2, 16, 64))
+    old = plan_placement(first, initial_placement(16, 64, 16, 16))
+    nodes = np.repeat(["a", "b"], 8)
+
+    def remote(new):
+        return arrivals(old.reshape(16, 2, -1), new.reshape(16, 2, -1)).sum()
+
+    blind, aware = plan_placement(second, old), plan_placement(second, old, nodes=nodes)
+    assert remote(aware) < 0.8 * remote(blind)
+    assert score(second, aware) > score(second, blind) - 0.01
+
+
+@pytest.mark.parametrize(
+    ("load", "table", "nodes", "message"),
+    [
+        ([[1, 1, 1]], [[[0], [1]]], None, "2 ranks of 1 slots cannot hold 3 experts"),
+        ([1, 1], [[[0], [1]]], None, r"\[layers, experts\]"),
+        ([[1, 1]], [[0], [1]], None, r"\[layers, ranks, slots\]"),
+        ([[1, 1]], [[[0, 1], [1]]], None, "as many slots"),
+        ([[1, 1]] * 2, [[[0], [1]]], None, "2 layers"),
+        ([[1, np.nan]], [[[0], [1]]], None, "finite"),
+        ([[1, -1]], [[[0], [1]]], None, "not negative"),
+        ([[1, 1]], [[[0], [2]]], None, "rank 1 holds expert 2"),
+        ([[1, 1]], [[[0], [1.5]]], None, "whole numbers"),
+        ([[1, 1]], [[[0], [1]]], [0], "each of the 2 ranks"),
+    ],
+)
+def test_bad_arguments(load, table, nodes, message):
+    with pytest.raises(MorayError, match=message):
+        plan_placement(load, table, nodes=nodes)
+
+
+@pytest.mark.parametrize(("before", "after"), [("math", "code"), ("code", "math")])
+def test_real_routing(before, after):
+    if "MORAY_TEST_DATA" not in os.environ:
+        pytest.skip("MORAY_TEST_DATA does not name the folder with Granite's traces")
+    (old_first, old_second), (first, second) = (
+        read_trace(Path(os.environ["MORAY_TEST_DATA"], "traces", f"{name}.npz")).reshape(2, -1, 24, 32).sum(1)
+        for name in (before, after)
+    )
+    old = plan_placement(old_first, initial_placement(24, 32, 8, 8))
+    assert arrivals(old, plan_placement(old_second, old)).mean() <= 0.05
+    new = plan_placement(first, old)
+    assert score(second, new) >= 0.93
+    assert arrivals(old, new).mean() <= 0.25
+
+
+@pytest.mark.parametrize(("ranks", "redundant", "least", "seconds"), [(32, 32, 0.97, 1), (320, 64, 0.53, 3)])
+def test_a_large_model_is_planned_quickly(ranks, redundant, least, seconds):
+    first, second = np.random.default_rng(0).lognormal(0, 0.8, (2, 58, 256))
+    old = plan_placement(first, initial_placement(58, 256, ranks, redundant))
+    start = time.thread_time()
+    new = plan_placement(second, old)
+    took = time.thread_time() - start
+    print(f"{ranks} ranks: {took:.2f} s, balance {score(second, new):.3f}, {arrivals(old, new).mean():.1%} moved")
+    assert took < seconds
+    assert score(second, new) > least
