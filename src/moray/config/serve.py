@@ -17,20 +17,20 @@ class ServeConfig(EngineConfig):
     """The address to listen on."""
     port: int = Field(8000, ge=1, le=65535)
     """The port to listen on."""
-    served_model_name: list[str] = []
+    served_model_name: list[str] = Field([])
     """The model's names in the API; replies carry the first. Default: MODEL as given."""
-    api_key: list[Key] = []
+    api_key: list[Key] = Field([])
     """Keys that clients send as bearer tokens. Falls back to MORAY_API_KEY, then VLLM_API_KEY."""
     admin_key: Key | None = None
     """The only key for the routes that change the deployment. Falls back to MORAY_ADMIN_KEY."""
-    allowed_origins: list[str] = []
+    allowed_origins: list[str] = Field([])
     """Origins whose web pages may call the API, or `*`."""
     api_server_count: PositiveInt = 1
     """Ingress replicas. They share the port."""
 
     chat_template: str | None = None
     """A Jinja file, or the template itself. Default: the model's."""
-    default_chat_template_kwargs: dict[str, Any] = {}
+    default_chat_template_kwargs: dict[str, Any] = Field({})
     """Variables for the chat template, as JSON; a request's own take precedence."""
     enable_auto_tool_choice: bool = True
     """Let the model decide whether to call a tool."""

@@ -1,0 +1,197 @@
+"""The routes of the HTTP API, as an ASGI application that knows nothing of Ray Serve."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from moray.api.admission import check_ids
+from moray.api.dispatch import Dispatcher, Job
+from moray.api.errors import ApiError
+from moray.api.frontend import Frontend
+from moray.api.http import Generated, Guard, error_response, json_response, read_body
+from moray.api.jsontext import read_object
+from moray.api.openapi import Operation, document
+from moray.api.replies import ChatReply, CompletionReply, Reply
+from moray.api.schema import Addressed, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from moray.errors import MorayError
+from moray.messages.status import ModelInfo
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Addressed)
+RANK_HEADER = "X-data-parallel-rank"
+BULKY_BYTES = 2**16
+CONTROLLER_SECONDS = 10
+
+
+class Api:
+    def __init__(self, frontend: Frontend, dispatcher: Dispatcher, controller: Callable[..., Awaitable[Any]]) -> None:
+        """`controller` calls the controller's method of the given name."""
+        self._frontend = frontend
+        self._config = frontend.config
+        self._dispatcher = dispatcher
+        self._controller = controller
+        self._created = int(time.time())
+        # Large bodies have threads of their own, so that however many arrive, small ones do not queue behind them.
+        self._bulk_threads = ThreadPoolExecutor(2, thread_name_prefix="bulk")
+        self._operations = [
+            Operation("POST", "/v1/completions", self.completions, (CompletionBody,)),
+            Operation("POST", "/v1/chat/completions", self.chat, (ChatBody,)),
+            Operation("POST", "/tokenize", self.tokenize, (TokenizeText, TokenizeChat)),
+            Operation("POST", "/detokenize", self.detokenize, (DetokenizeBody,)),
+            Operation("GET", "/v1/models", self.models),
+            Operation("GET", "/v1/models/{name:path}", self.model),
+            Operation("GET", "/health", self.health),
+            Operation("GET", "/moray/status", self.status),
+            Operation("POST", "/moray/rebalance", self.rebalance),
+            Operation("GET", "/metrics", self.metrics),
+            Operation("GET", "/openapi.json", self.openapi),
+        ]
+
+    def asgi(self) -> Starlette:
+        middleware = [Middleware(Guard, self._config)]
+        if origins := self._config.allowed_origins:
+            middleware.insert(0, Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"]))
+        return Starlette(
+            routes=[Route(item.path, item.handler, methods=[item.method]) for item in self._operations],
+            middleware=middleware,
+            exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], error_response),
+        )
+
+    async def completions(self, request: Request) -> Response:
+        """Continue one or more prompts."""
+
+        def prepare(values: dict[str, Any], model: ModelInfo) -> Reply:
+            body = self._read(CompletionBody, values)
+            plan = self._frontend.completion(body, model)
+            return CompletionReply(body, plan, self._frontend.tokenizer, self._config.model_names[0])
+
+        return await self._generate(request, prepare)
+
+    async def chat(self, request: Request) -> Response:
+        """Write the next turn of a conversation."""
+
+        def prepare(values: dict[str, Any], model: ModelInfo) -> Reply:
+            body = self._read(ChatBody, values)
+            plan = self._frontend.chat(body, model)
+            return ChatReply(body, plan, self._frontend.tokenizer, self._config.model_names[0])
+
+        return await self._generate(request, prepare)
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a text or of a conversation."""
+
+        def work(values: dict[str, Any], model: ModelInfo) -> Response:
+            body = self._read(TokenizeChat, values) if "messages" in values else self._read(TokenizeText, values)
+            text = body.prompt if isinstance(body, TokenizeText) else self._frontend.render(body, body.tools)
+            tokens = self._frontend.tokenizer.encode(text, add_special_tokens=body.add_special_tokens)
+            names = list(map(self._frontend.tokenizer.name, tokens)) if body.return_token_strs else None
+            return json_response(
+                {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
+            )
+
+        return await self._off_loop(request, work)
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of token ids."""
+
+        def work(values: dict[str, Any], model: ModelInfo) -> Response:
+            tokens = self._read(DetokenizeBody, values).tokens
+            check_ids(tokens, model, "tokens")
+            if sum(len(self._frontend.tokenizer.piece(token)) for token in tokens) > self._config.max_request_bytes:
+                raise ApiError(
+                    f"their text is larger than the limit of {self._config.max_request_bytes} bytes", "tokens"
+                )
+            return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
+
+        return await self._off_loop(request, work)
+
+    async def models(self, request: Request) -> Response:
+        """The names that the model is served under."""
+        return json_response({"object": "list", "data": [self._card(name) for name in self._config.model_names]})
+
+    async def model(self, request: Request) -> Response:
+        """One entry of /v1/models."""
+        self._check_name(request.path_params["name"])
+        return json_response(self._card(request.path_params["name"]))
+
+    async def health(self, request: Request) -> Response:
+        """200 while some expert group serves, and 503 otherwise."""
+        state = self._dispatcher.topology.state
+        return JSONResponse({"state": state}, 200 if state == "serving" else 503)
+
+    async def status(self, request: Request) -> Response:
+        """The state of every expert group and rank."""
+        return json_response(await self._ask("status"))
+
+    async def metrics(self, request: Request) -> Response:
+        """Prometheus text for the whole deployment."""
+        return Response(await self._ask("metrics"), media_type="text/plain; version=0.0.4")
+
+    async def rebalance(self, request: Request) -> Response:
+        """Plan a placement from the present load and apply it. Answers when that is done."""
+        return json_response(await self._ask("rebalance", seconds=None))
+
+    async def openapi(self, request: Request) -> Response:
+        """This document."""
+        return json_response(document(self._operations))
+
+    async def _ask(self, method: str, seconds: float | None = CONTROLLER_SECONDS) -> Any:
+        try:
+            return await asyncio.wait_for(self._controller(method), seconds)
+        except MorayError as error:
+            raise ApiError(str(error), status=409) from None
+        except Exception as error:  # whatever Ray raises while the controller restarts
+            raise ApiError(f"the controller does not answer ({type(error).__name__})", status=503) from None
+
+    async def _generate(self, request: Request, prepare: Callable[[dict[str, Any], ModelInfo], Reply]) -> Response:
+        header = request.headers.get(RANK_HEADER)
+        if header is not None and not (header.isascii() and header.isdecimal() and len(header) < 10):
+            raise ApiError("must be the number of a rank", RANK_HEADER)
+        self._check_room(1)  # before the work of tokenising, so that turning a flood away is cheap
+        reply = await self._off_loop(request, prepare)
+
+        def start() -> Job:
+            self._check_room(len(reply.plan.requests))
+            return self._dispatcher.start(reply.plan.requests, None if header is None else int(header), RANK_HEADER)
+
+        await self._dispatcher.serving()
+        return Generated(start, reply)
+
+    async def _off_loop(self, request: Request, work: Callable[[dict[str, Any], ModelInfo], T]) -> T:
+        data = await read_body(request, self._config.max_request_bytes)
+        model = self._dispatcher.topology.model or await self._dispatcher.serving()
+        threads = self._bulk_threads if len(data) > BULKY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(read_object(data), model))
+
+    def _check_room(self, sequences: int) -> None:
+        """An idle server takes any request, or else one larger than the queue could never run."""
+        config, load = self._config, self._dispatcher.load
+        room = len(self._dispatcher.topology.ranks) * config.max_num_seqs + config.max_queued_requests
+        if load and load + sequences > room:
+            raise ApiError("the queue is full; try again shortly", status=429, code="queue_full")
+
+    def _read(self, kind: type[B], values: dict[str, Any]) -> B:
+        body = kind.read(values)
+        if body.model:
+            self._check_name(body.model)
+        return body
+
+    def _check_name(self, name: str) -> None:
+        if name not in self._config.model_names:
+            message = f"{name[:200]} is not served here; use {' or '.join(self._config.model_names)}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def _card(self, name: str) -> dict[str, Any]:
+        model = self._dispatcher.topology.model
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "moray"}
+        return card | {"root": self._config.model, "max_model_len": model and model.max_model_len}

@@ -1,0 +1,106 @@
+"""The Ray Serve application: one controller, and the ingress replicas in front of it."""
+
+import asyncio
+import gc
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import psutil
+from ray import serve
+
+from moray.actors.controller import Controller
+from moray.api.app import Api
+from moray.api.bulletin import Bulletin, subscribe
+from moray.api.dispatch import Dispatcher
+from moray.api.frontend import Frontend
+from moray.api.listener import Listener, bind
+from moray.api.template import read_template
+from moray.config.serve import ServeConfig
+from moray.errors import MorayError
+
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+OPTIONS: dict[str, Any] = {
+    "max_ongoing_requests": 1_000_000,  # the ingress has a queue limit of its own, which answers 429
+    "logging_config": QUIET,
+    "graceful_shutdown_wait_loop_s": 0.1,
+}
+
+
+class Home(NamedTuple):
+    """Where `moray serve` runs: the ingress listens on that node, and ends with that process."""
+
+    node: str
+    pid: int
+
+
+class ControllerReplica(Bulletin):
+    async def __init__(self, config: ServeConfig, controller: Any) -> None:  # type: ignore[misc]
+        super().__init__()
+        self._controller: Controller = controller(config)
+        await self._controller.start()
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Any of the controller's coroutines. A refusal is returned: Serve would log a traceback if it were raised."""
+        try:
+            return await getattr(self._controller, method)(*arguments)
+        except MorayError as refusal:
+            return refusal
+
+    async def __del__(self) -> None:
+        await self._controller.stop()
+
+
+class Ingress:
+    async def __init__(self, config: ServeConfig, controller: Any, listen: bool, owner: int | None) -> None:  # type: ignore[misc]
+        sys.setswitchinterval(0.0005)  # so that a thread at work on a large request holds up no stream
+        context = serve.get_replica_context()
+        frontend = await asyncio.to_thread(Frontend, config, context.rank.rank if context.rank else 0)
+
+        async def call(method: str, *arguments: Any) -> Any:
+            if isinstance(result := await controller.call.remote(method, *arguments), MorayError):
+                raise result
+            return result
+
+        self._dispatcher = Dispatcher(partial(call, "topology"), config, config.recovery_timeout)
+        self._dispatcher.open()
+        if config.api_server_count > 1:
+            subscribe(self._dispatcher, controller)
+        if owner is not None and psutil.pid_exists(owner):
+            self._dispatcher.spawn(_delete_after(psutil.Process(owner), context.app_name))
+        self._routes = Api(frontend, self._dispatcher, call).asgi()
+        self._listener = Listener(self._routes, bind(config.host, config.port, shared=True)) if listen else None
+        gc.freeze()  # or each full collection walks all that was imported, and every stream waits
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._routes
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_listener"):
+            await self._dispatcher.close()
+            if self._listener:
+                await self._listener.close()
+
+
+async def _delete_after(owner: psutil.Process, application: str) -> None:
+    """Serve's applications outlive their driver, and one that `moray serve` started should not."""
+    with suppress(psutil.NoSuchProcess):
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            await asyncio.sleep(1)
+    await asyncio.to_thread(serve.delete, application, _blocking=False)
+
+
+def application(config: ServeConfig, *, listen: bool, home: Home | None = None, controller: Any = Controller) -> Any:
+    """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy."""
+    if config.chat_template is not None:  # the file is here, and the replicas may be elsewhere
+        config = config.model_copy(update={"chat_template": read_template(config.chat_template)})
+    # Long polls are always open on the controller, so there is no point in waiting for its calls to end.
+    controlling = serve.deployment(ControllerReplica, name="controller", **OPTIONS).options(
+        ray_actor_options={"num_cpus": 0}, graceful_shutdown_timeout_s=2
+    )
+    placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
+    ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", **OPTIONS).options(
+        num_replicas=config.api_server_count, ray_actor_options={"num_cpus": 0, **placement}
+    )
+    return ingress.bind(config, controlling.bind(config, controller), listen, home and home.pid)

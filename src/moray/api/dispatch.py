@@ -1,0 +1,342 @@
+"""Carrying sequences to the ranks and their tokens back, and moving them when a rank is lost.
+
+Everything here runs on one event loop. Each step of a rank costs one Ray call, however many sequences it served.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, Self
+
+from moray.api.errors import ApiError
+from moray.api.router import Router, page_hashes
+from moray.config.engine import EngineConfig
+from moray.messages.requests import Finish, Logprobs, Request
+from moray.messages.status import ModelInfo, Report, Topology
+
+log = logging.getLogger(__name__)
+
+MOST_UNREAD = 2048
+"""Tokens that a sequence may run ahead of its reader. Then it leaves its rank until the reader catches up."""
+MOST_CRASHES = 4
+"""A sequence fails when this many ranks in a row are lost under it before it gains a token."""
+RETRY_SECONDS = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One choice of one prompt. The ingress holds all of it, so any rank can take it over."""
+
+    job: "Job"
+    index: int
+    request: Request
+    pages: list[int]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    error: ApiError | None = None
+    taken: int = 0
+    """How many of the tokens the reader has had."""
+    paused: bool = False
+    link: "Link | None" = None
+    id: str = ""
+    """Its name on that link: each submission has a new one, so late outputs of an old one match nothing."""
+    epoch: int = -1
+    """The dispatcher's, at the latest submission."""
+    lost_at: tuple[int, int] = (-1, -1)
+    """The epoch and the length of the output when its rank was last lost."""
+    crashes: int = 0
+    deadline: float = 0.0
+
+    def touch(self) -> None:
+        self.job.changed[self] = None
+        self.job.wake.set()
+
+
+@dataclass(eq=False)
+class Link:
+    """What this client has on one rank."""
+
+    rank: int
+    handle: Any
+    live: dict[str, Sequence] = field(default_factory=dict)
+    submits: dict[str, Request] = field(default_factory=dict)
+    aborts: list[str] = field(default_factory=list)
+    others: int = 0
+    """Sequences of other clients, as of the last report."""
+    polling: bool = False
+    rests_until: float = 0.0
+
+
+class Job:
+    """The sequences of one call. Leaving its `with` block, for any reason, frees whatever still runs."""
+
+    def __init__(self, dispatcher: "Dispatcher", rank: int | None) -> None:
+        self.dispatcher = dispatcher
+        self.rank = rank
+        self.sequences: list[Sequence] = []
+        self.changed: dict[Sequence, None] = {}
+        self.wake = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for sequence in self.sequences:
+            self.dispatcher.end(sequence)
+        self.sequences, self.changed = [], {}  # they point back here, and a cycle would wait for the collector
+
+    async def changes(self) -> list[Sequence]:
+        """Those that have news. Empty if something else has set `wake`."""
+        await self.wake.wait()
+        self.wake.clear()
+        changed, self.changed = list(self.changed), {}
+        return changed
+
+    def take(self, sequence: Sequence) -> list[int]:
+        """The tokens that have come since the last call."""
+        tokens = sequence.tokens[sequence.taken :]
+        sequence.taken += len(tokens)
+        if sequence.paused:
+            self.dispatcher.resume(sequence)
+        return tokens
+
+
+class Dispatcher:
+    def __init__(self, topologies: Callable[[int], Awaitable[Topology]], config: EngineConfig, patience: float) -> None:
+        """`topologies` is the controller's long poll. A sequence waits `patience` seconds for a rank to serve."""
+        self.topology = Topology(-1, "loading", {}, None)
+        self.router = Router()
+        self.client = secrets.token_hex(6)
+        self._topologies = topologies
+        self._patience = patience
+        self._caching = config.enable_prefix_caching
+        self._rank_count = config.data_parallel_size or 0
+        self._links: dict[int, Link] = {}
+        self._stranded: dict[Sequence, None] = {}
+        self._unsent: dict[Link, None] = {}
+        self._epoch = 0  # counts changes of the ranks; a new controller starts its versions afresh
+        self._news = asyncio.Event()
+        self._numbers = count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._retry: asyncio.TimerHandle | None = None
+
+    def open(self) -> None:
+        self.spawn(self._watch())
+
+    async def close(self) -> None:
+        self._apply(replace(self.topology, state="stopped", ranks={}))
+        self._send()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    @property
+    def load(self) -> int:
+        return len(self._stranded) + sum(len(link.live) for link in self._links.values())
+
+    async def serving(self, *, through_loading: bool = False) -> ModelInfo:
+        """Wait out a recovery. Raises a 503 if nothing serves by the deadline, or if nothing is going to."""
+        deadline = time.monotonic() + self._patience
+        while (topology := self.topology).state != "serving" or topology.model is None:
+            loading = topology.state == "loading" and topology.model is None
+            if topology.state in ("failed", "stopped") or (loading and not through_loading):
+                raise self.unavailable()
+            try:
+                async with asyncio.timeout(None if loading else deadline - time.monotonic()):
+                    await self._news.wait()
+            except TimeoutError:
+                raise self.unavailable() from None
+        return topology.model
+
+    def unavailable(self) -> ApiError:
+        state = self.topology.state
+        reasons = {"loading": "the model is still loading", "stopped": "the server is shutting down"}
+        reason = self.topology.error or reasons.get(state, f"no rank has recovered within {self._patience:g} s")
+        return ApiError(reason, status=503, code="recovering" if state == "serving" else state)
+
+    def start(self, requests: list[Request], rank: int | None = None, param: str = "data_parallel_rank") -> Job:
+        """`rank` pins the requests to that rank for as long as it serves."""
+        if rank is not None and not 0 <= rank < self._rank_count:
+            raise ApiError(f"must be from 0 to {self._rank_count - 1}", param)
+        job = Job(self, rank)
+        prompt, pages = None, []
+        for index, request in enumerate(requests):
+            if request.tokens is not prompt and self._caching and self._rank_count > 1:
+                prompt, pages = request.tokens, page_hashes(request.tokens)
+            job.sequences.append(Sequence(job, index, request, pages))
+            self.resume(job.sequences[-1])
+        return job
+
+    def resume(self, sequence: Sequence) -> None:
+        sequence.paused = False
+        sequence.deadline = time.monotonic() + self._patience
+        self._place(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Take it off its rank, if it is on one."""
+        self._stranded.pop(sequence, None)
+        link, sequence.link, sequence.paused = sequence.link, None, False
+        if link is not None:
+            del link.live[sequence.id]
+            if link.submits.pop(sequence.id, None) is None:
+                link.aborts.append(sequence.id)
+                self._send_soon(link)
+
+    def _place(self, sequence: Sequence) -> None:
+        now = time.monotonic()
+        loads = {rank: len(link.live) + link.others for rank, link in self._links.items() if link.rests_until <= now}
+        if not loads:
+            if self.topology.state in ("failed", "stopped") or now >= sequence.deadline:
+                self._fail(sequence, self.unavailable())
+            else:
+                self._stranded[sequence] = None
+                self._retry = self._retry or asyncio.get_running_loop().call_later(RETRY_SECONDS, self._place_stranded)
+            return
+        link = self._links[self.router.choose(loads, sequence.pages, sequence.job.rank)]
+        sequence.link, sequence.id = link, f"{self.client}-{next(self._numbers)}"
+        sequence.epoch = self._epoch
+        request = replace(sequence.request, id=sequence.id)
+        if sequence.tokens:  # the prompt has been scored already
+            params = request.params.model_copy(update={"prompt_logprobs": None})
+            request = replace(request, tokens=request.tokens + sequence.tokens, params=params)
+        link.live[sequence.id] = sequence
+        link.submits[sequence.id] = request
+        self._send_soon(link)
+
+    def _place_stranded(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        stranded, self._stranded, self._retry = self._stranded, {}, None
+        for sequence in stranded:
+            self._place(sequence)
+
+    def _fail(self, sequence: Sequence, error: ApiError) -> None:
+        sequence.finish, sequence.error = "error", error
+        sequence.touch()
+
+    def _send_soon(self, link: Link) -> None:
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send)
+        self._unsent[link] = None
+
+    def _send(self) -> None:
+        """One submit and one abort per rank, for all that came up in this turn of the loop."""
+        unsent, self._unsent = self._unsent, {}
+        for link in unsent:
+            aborts, link.aborts = link.aborts, []
+            submits, link.submits = list(link.submits.values()), {}
+            try:
+                if aborts:
+                    self.spawn(self._confirm(link.handle.abort.remote(aborts), link, []))
+                if submits:
+                    self.spawn(self._confirm(link.handle.submit.remote(self.client, submits), link, submits))
+            except Exception as error:
+                self._lose(link, error)
+            if link.live and not link.polling:
+                link.polling = True
+                self.spawn(self._poll(link))
+
+    async def _confirm(self, call: Awaitable[object], link: Link, submitted: list[Request]) -> None:
+        try:
+            await call
+        except Exception as error:
+            if any(request.id in link.live for request in submitted):
+                self._lose(link, error)
+
+    async def _poll(self, link: Link) -> None:
+        try:
+            while link.live:
+                self._deliver(link, await link.handle.poll.remote(self.client))
+        except Exception as error:  # whatever Ray raises, the remedy is the same
+            self._lose(link, error)
+        finally:
+            link.polling, link.others = False, 0
+
+    def _deliver(self, link: Link, report: Report) -> None:
+        live = link.live
+        for id_, token, finish, logprobs, prompt_logprobs, cached_tokens, error in report.outputs:
+            sequence = live.get(id_)
+            if sequence is None:
+                continue
+            if not sequence.tokens:
+                sequence.prompt_logprobs, sequence.cached_tokens = prompt_logprobs, cached_tokens
+            if token is not None:
+                sequence.tokens.append(token)
+                if logprobs is not None:
+                    sequence.logprobs.append(logprobs)
+            if finish is not None:
+                del live[id_]
+                sequence.link, sequence.finish = None, finish
+                if finish == "error":
+                    own_fault = sequence.request.grammar is not None and "grammar" in (error or "")
+                    sequence.error = ApiError(error or "the rank failed the request", status=400 if own_fault else 500)
+            elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
+                self.end(sequence)
+                sequence.paused = True
+            sequence.touch()
+        link.others = max(report.load.running + report.load.waiting - len(live), 0)
+
+    def _lose(self, link: Link, error: Exception | None = None) -> None:
+        """Move the rank's sequences elsewhere, and leave the rank alone for a moment."""
+        now = time.monotonic()
+        link.rests_until = now + RETRY_SECONDS
+        lost = list(link.live.values())
+        if lost and self.topology.state not in ("failed", "stopped"):
+            cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
+            log.warning("Moving %d sequences from rank %d: %s", len(lost), link.rank, cause)
+        for sequence in lost:
+            self.end(sequence)  # in case the rank is alive after all
+            progressed = len(sequence.tokens) > sequence.lost_at[1]
+            # A group's ranks go one after another; until the controller reports a change, that is all one crash.
+            if progressed or sequence.epoch != sequence.lost_at[0]:
+                sequence.crashes = 1 if progressed else sequence.crashes + 1
+                sequence.deadline = now + self._patience
+            sequence.lost_at = (sequence.epoch, len(sequence.tokens))
+            if sequence.crashes >= MOST_CRASHES:
+                message = f"a rank was lost {MOST_CRASHES} times in a row while it held this request"
+                self._fail(sequence, ApiError(message, status=500))
+            elif now >= sequence.deadline:
+                self._fail(sequence, self.unavailable())
+            else:
+                self._place(sequence)
+
+    async def _watch(self) -> None:
+        known = -1
+        while True:
+            try:
+                topology = await self._topologies(known)
+            except Exception:  # the controller is restarting; ranks that die with it show in their own calls
+                known = -1
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                known = topology.version
+                self._apply(topology)
+
+    def _apply(self, topology: Topology) -> None:
+        old = self._links
+        self.topology = replace(topology, model=topology.model or self.topology.model)
+        self._links = {
+            rank: old[rank] if rank in old and old[rank].handle == handle else Link(rank, handle)
+            for rank, handle in topology.ranks.items()
+        }
+        self._epoch += self._links != old
+        self._rank_count = max(self._rank_count, max(self._links, default=-1) + 1)
+        for rank, link in old.items():
+            if self._links.get(rank) is not link:
+                self.router.forget(rank)
+                self._lose(link)
+        self._place_stranded()
+        self._news.set()
+        self._news = asyncio.Event()
