@@ -51,7 +51,9 @@ def fetch(config: EngineConfig, *, weights: bool) -> Path:
             return download(offline=False)
     except Exception as error:  # the Hub client passes on whatever its HTTP library raises
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise MorayError(f"{config.model} is not a folder here, and fetching it from the Hub failed: {reason}") from None
+        raise MorayError(
+            f"{config.model} is not a folder here, and fetching it from the Hub failed: {reason}"
+        ) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -44,8 +44,12 @@ class EngineConfig(Settings):
     """With 0.5, two ranks share a card and its memory budget."""
     all2all_backend: TransportName = "auto"
     """How tokens travel between ranks. Falls back to VLLM_ALL2ALL_BACKEND."""
+    all2all_max_tokens: PositiveInt | None = None
+    """Tokens that a rank sends at once; larger steps go in rounds. Default: 32768 over the ranks of a group."""
     moe_backend: ExpertsName = "auto"
     """The expert kernels: `moray` on GPUs, `torch` on CPUs."""
+    enable_eplb: bool = False
+    """Move and replicate experts by their load while serving."""
     eplb_config: EplbConfig = EplbConfig()
     """Settings of expert load balancing, as JSON or dotted keys."""
 
@@ -75,8 +79,10 @@ class EngineConfig(Settings):
     enable_prefix_caching: bool = True
     """Reuse the KV cache of earlier requests that began with the same tokens."""
 
+    placement_timeout: Seconds = 10
+    """Seconds to wait for the cluster to have room. Raise it when nodes join late or are autoscaled."""
     step_timeout: Seconds = 120
-    """Seconds that a rank waits for its peers within a step."""
+    """Seconds that a step may take before its group is restarted."""
     startup_timeout: Seconds = 3600
     """Seconds that a rank waits for its peers to load and warm up."""
 
@@ -131,6 +137,12 @@ class EngineConfig(Settings):
     @property
     def token_budget(self) -> int:
         return _settled(self.max_num_batched_tokens)
+
+    @property
+    def round_tokens(self) -> int:
+        """Bounds the rows that can land on one rank, and so its memory, whatever the group's size."""
+        default = self.token_budget if self.group_size == 1 else max(32768 // self.group_size, 1)
+        return min(self.all2all_max_tokens or default, self.token_budget)
 
 
 def _settled(value: int | None) -> int:

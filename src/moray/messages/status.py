@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moray.messages.requests import Output
 
 State = Literal["loading", "serving", "recovering", "failed", "stopped"]
@@ -30,6 +33,27 @@ class ModelInfo:
     max_model_len: int
     """Any request of at most this many tokens, prompt and output together, fits on any rank."""
     eos_ids: frozenset[int]
+
+
+class RankInfo(NamedTuple):
+    """What a rank knows once it has started."""
+
+    model: ModelInfo
+    placement: NDArray[np.int64]
+    summary: dict[str, Any]
+    """The back ends and sizes that it chose, for /moray/status."""
+
+
+class Pulse(NamedTuple):
+    """What a rank is doing."""
+
+    phase: str
+    seconds: float
+    """Spent in this phase so far."""
+    step: int = 0
+    done: float = 0.0
+    """How much of a start-up phase is done, from 0 to 1."""
+    load: Load = Load(0, 0, 0.0)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,121 @@
+"""Joining a Ray cluster, or starting a private one that talks to nothing outside this machine."""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+from moray.config.engine import EngineConfig
+from moray.errors import MorayError
+
+RANKS_PER_CORE = 4
+FORWARDED = ("NCCL_", "NVSHMEM_", "GLOO_")
+
+
+def network_settings() -> dict[str, str]:
+    """This process's settings for the communication libraries, which the ranks inherit wherever they run."""
+    return {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def connect(config: EngineConfig) -> Iterator[None]:
+    """A Ray that the process has already initialised is used as it is, and left running."""
+    with ExitStack() as cleanup:
+        if not ray.is_initialized():
+            if config.ray_address:
+                _join(config.ray_address, cleanup)
+            else:
+                _start_private(cleanup)
+        yield
+
+
+def _init(address: str, env: dict[str, str], **options: Any) -> None:
+    ray.init(address, logging_level=logging.ERROR, runtime_env={"env_vars": env}, **options)
+
+
+def _join(address: str, cleanup: ExitStack) -> None:
+    cleanup.callback(ray.shutdown)
+    try:
+        _init(address, network_settings())
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise MorayError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def _start_private(cleanup: ExitStack) -> None:
+    home = Path(tempfile.mkdtemp(prefix="moray-"))
+    cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+    # Ray's head probes the clouds' metadata addresses unless its home holds this file. Workers get the real home.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    real_home = {"HOME": str(Path.home())}
+    inherited = {
+        "HOME": str(home),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # stay on 127.0.0.1, with no route lookup towards the internet
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    # Some of Ray's ports listen on every interface. Ray read these settings when it was imported, hence the reloads.
+    cleanup.callback(_reload_ray_settings)
+    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    cleanup.enter_context(_environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}))
+    _reload_ray_settings()
+    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    cleanup.callback(_shut_down, set(psutil.Process().children()), home)
+    with _environment(inherited):
+        _init(
+            "local", real_home, num_cpus=RANKS_PER_CORE * cores(), include_dashboard=False, object_store_memory=1 << 28
+        )
+
+
+def _shut_down(older: set[psutil.Process], home: Path) -> None:
+    """`ray.shutdown` returns while workers may still be exiting and holding their GPUs."""
+    ours = []
+    for child in set(psutil.Process().children()) - older:
+        try:
+            if child.environ().get("HOME") == str(home):
+                ours += [child, *child.children(recursive=True)]
+        except psutil.Error:
+            continue
+    ray.shutdown()
+    for process in ours:
+        try:
+            process.kill()
+        except psutil.Error:
+            continue
+    psutil.wait_procs(ours, timeout=3)
+
+
+def _reload_ray_settings() -> None:
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

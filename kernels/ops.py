@@ -1,0 +1,85 @@
+"""The decoder's and the sampler's small kernels: their torch twins, and the choice by device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_TOKEN = -1
+"""Drawn from a row that holds NaN or +inf, or no finite logit."""
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
+
+
+def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
+    """Add `scale * delta` to `[rows, hidden]` in place, and return the normalised sum."""
+    if delta is not None:
+        residual.add_(delta, alpha=scale)
+    return rms_norm(residual, weight, eps)
+
+
+def rotate_and_store(
+    qkv: Tensor, rotations: Tensor, where: tuple[Tensor, Tensor], cache: Tensor, norms: Tensor | None, eps: float
+) -> None:
+    """Rotate the queries of `[rows, heads + 2 * kv_heads, dim]` in place; put rotated keys and values in the cache.
+
+    `rotations` is float32 `[positions, cos or sin, dim / 2]`; `where` holds each row's position and its row in
+    the layer's `[2, pages, page, kv_heads, dim]` cache; `norms` is `[query or key, dim]`, applied to each head first.
+    """
+    positions, cache_rows = where
+    kv_heads = cache.shape[-2]
+    queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    cos, sin = rotations[positions, :, None].unbind(1)
+
+    def rotate(x: Tensor, which: int) -> Tensor:
+        low, high = (x.float() if norms is None else rms_norm(x.float(), norms[which], eps)).chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+    queries.copy_(rotate(queries, 0))
+    cache.flatten(1, 2)[:, cache_rows] = torch.stack([rotate(keys, 1), values])
+
+
+def apply_sinks(out: Tensor, log2_sums: Tensor, sinks: Tensor) -> None:
+    """Rescale `[rows, heads, dim]` in place, as if each head's sink logit had been in its softmax."""
+    out.copy_(out.float() * torch.sigmoid(log2_sums * 0.6931471805599453 - sinks)[..., None])
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of 32-bit words, held in int64, in which every input bit reaches every output bit."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+    """One int32 token for each row, by the Gumbel-max rule; temperature 0 is greedy.
+
+    A token's noise is a hash of its id and of the row's int64 key, so a draw does not depend on the batch.
+    """
+    scores = logits.to(torch.float32, copy=True)
+    ids = torch.arange(logits.shape[1], device=logits.device)
+    for row in temperatures.nonzero().flatten().tolist():
+        bits = _mix((_mix(ids ^ (keys[row] & 0xFFFFFFFF)) + (keys[row] >> 32)) & 0xFFFFFFFF)
+        uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)
+        scores[row] -= temperatures[row] * torch.log(-torch.log1p(-uniform))
+    best, tokens = scores.max(1)
+    return torch.where(best.isfinite(), tokens, NO_TOKEN).int()
+
+
+@dataclass(frozen=True)
+class Ops:
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], Tensor]
+    rotate_and_store: Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor, Tensor | None, float], None]
+    draw: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    @staticmethod
+    def on(device: torch.device) -> "Ops":
+        if device.type == "cpu":
+            return Ops(add_rms_norm, rotate_and_store, draw)
+        from moray.kernels import norm, rotary, sample
+
+        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw)

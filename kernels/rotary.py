@@ -1,0 +1,67 @@
+"""Head norms, the rotary embedding and the cache write in one kernel. Its twin is in `ops`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+HEADS_PER_PROGRAM = 16
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    cache_rows: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    norms: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    lane = tl.arange(0, HALF)[None, :]
+    inside = head < HEADS + 2 * KV_HEADS
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
+    raw_low = tl.load(source, inside, 0)
+    raw_high = tl.load(source + HALF, inside, 0)
+
+    low = raw_low.to(tl.float32)
+    high = raw_high.to(tl.float32)
+    if norms is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        weight = norms + tl.where(is_query, 0, 2 * HALF) + lane
+        low *= factor * tl.load(weight).to(tl.float32)
+        high *= factor * tl.load(weight + HALF).to(tl.float32)
+    angle = rotations + tl.load(positions + row).to(tl.int64) * 2 * HALF + lane
+    cos = tl.load(angle)
+    sin = tl.load(angle + HALF)
+    new_low = (low * cos - high * sin).to(raw_low.dtype)
+    new_high = (high * cos + low * sin).to(raw_low.dtype)
+
+    tl.store(source, new_low, is_query)
+    tl.store(source + HALF, new_high, is_query)
+    key_at = (tl.load(cache_rows + row).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF + lane
+    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(keys + key_at, new_low, is_key)
+    tl.store(keys + key_at + HALF, new_high, is_key)
+    value_at = key_at - KV_HEADS * 2 * HALF
+    tl.store(values + value_at, raw_low, is_value & inside)
+    tl.store(values + value_at + HALF, raw_high, is_value & inside)
+
+
+def rotate_and_store(
+    qkv: Tensor, rotations: Tensor, where: tuple[Tensor, Tensor], cache: Tensor, norms: Tensor | None, eps: float
+) -> None:
+    rows, all_heads, dim = qkv.shape
+    kv_heads = cache.shape[-2]
+    if rows:
+        grid = rows, triton.cdiv(all_heads, HEADS_PER_PROGRAM)
+        shape = all_heads - 2 * kv_heads, kv_heads, dim // 2, HEADS_PER_PROGRAM
+        _rotate_and_store[grid](qkv, rotations, *where, cache[0], cache[1], norms, eps, *shape, num_warps=2)

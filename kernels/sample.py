@@ -1,0 +1,68 @@
+"""Gumbel-max sampling in two kernels: the best of each block of the vocabulary, then of the blocks.
+
+Its twin is in `ops`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 2048
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _best_of_block(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    keys: tl.tensor,
+    scores: tl.tensor,
+    tokens: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    ids = first + tl.arange(0, BLOCK)
+    x = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf")).to(tl.float32)
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        key = tl.load(keys + row)
+        bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
+        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
+        # The winners have tiny uniforms, where log(1 - u) would lose its digits.
+        series = uniform * (1 + uniform * (0.5 + uniform * 0.33333334))
+        x -= temperature * tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
+    best, index = tl.max(tl.where(x == x, x, float("inf")), 0, return_indices=True)
+    at = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(scores + at, best)
+    tl.store(tokens + at, first + index)
+
+
+@triton.jit
+def _best_of_row(
+    scores: tl.tensor, tokens: tl.tensor, out: tl.tensor, BLOCKS: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    row = tl.program_id(0)
+    block = tl.arange(0, SPAN)
+    best, index = tl.max(tl.load(scores + row * BLOCKS + block, block < BLOCKS, float("-inf")), 0, return_indices=True)
+    tl.store(out + row, tl.where(tl.abs(best) < float("inf"), tl.load(tokens + row * BLOCKS + index), -1))
+
+
+def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+    rows, vocab = logits.shape
+    blocks = triton.cdiv(vocab, BLOCK)
+    scores = logits.new_empty(rows, blocks, dtype=torch.float32)
+    tokens = logits.new_empty(rows, blocks, dtype=torch.int32)
+    out = tokens.new_empty(rows)
+    if rows:
+        _best_of_block[rows, blocks](logits, temperatures, keys, scores, tokens, vocab, BLOCK)
+        _best_of_row[(rows,)](scores, tokens, out, blocks, triton.next_power_of_2(blocks), num_warps=1)
+    return out

@@ -1,0 +1,29 @@
+"""The entry point. Each sub-command's module imports its heavy parts only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from moray.cli import bench_engine, eplb, serve, status
+from moray.cli.flags import parse
+from moray.errors import MorayError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moray", description="Serve Mixture-of-Experts language models on Ray.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (serve, status, eplb):
+        command.register(commands)
+    benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="KIND")
+    bench_engine.register(benchmarks)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        arguments = parse(build_parser(), argv)
+        arguments.run(arguments)
+    except MorayError as error:
+        sys.exit(f"moray: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

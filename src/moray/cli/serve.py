@@ -1,0 +1,90 @@
+"""`moray serve`."""
+
+import argparse
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from moray.cli.flags import add_flags, read_config
+from moray.config.serve import ServeConfig
+from moray.errors import MorayError
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("serve", help="serve a model over the OpenAI API")
+    add_flags(parser, ServeConfig)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments, ServeConfig)
+    from moray.actors.cluster import connect
+    from moray.api.server import Server
+    from moray.engine.preflight import preflight_here
+
+    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    if config.ray_address is None:
+        preflight_here(config)
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        _end_on_signals()
+        running.enter_context(connect(config))
+        _end_on_signals()  # Ray has put in a handler of its own
+        server = running.enter_context(Server(config))
+        status = _show_progress(server.status, console)
+        server.wait_ready()
+        console.print(_describe(status))
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        console.print(f"Serving {config.model} at http://{host}:{config.port}")
+        while True:
+            time.sleep(3600)
+
+
+def _end_on_signals() -> None:
+    """The first signal shuts down in order; an impatient second one must not cut that short."""
+
+    def end(*_: object) -> NoReturn:
+        for number in ENDING_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in ENDING_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, end)
+
+
+def _show_progress(read_status: Callable[[], dict[str, Any]], console: Console) -> dict[str, Any]:
+    """A bar for each rank, or in a log a line for each of its phases, until the ranks serve."""
+    bars: dict[int, TaskID] = {}
+    shown: dict[int, str] = {}
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        while (status := read_status())["state"] == "loading":
+            for rank in (rank for group in status["groups"] for rank in group["ranks"]):
+                number, text = rank["rank"], f"rank {rank['rank']} on {rank['device']}: {rank['phase']}"
+                if number not in bars:
+                    bars[number] = progress.add_task(text, total=1.001)  # a full bar would stop its clock
+                progress.update(bars[number], description=text, completed=rank["progress"])
+                if not console.is_terminal and shown.get(number) != text:
+                    console.print(text)
+                shown[number] = text
+            time.sleep(0.25)
+    if status["state"] == "failed":
+        raise MorayError(status["error"])
+    return status
+
+
+def _describe(status: dict[str, Any]) -> str:
+    groups, first = status["groups"], status["groups"][0]
+    return (
+        f"{len(groups)} x {len(first['ranks'])} ranks; transport {first['transport']}; "
+        f"{first['experts']} experts, {first['weight_format']} x {first['activation_format']}; "
+        f"{first['graphs']} CUDA graphs; {first['kv_cache_tokens']:,} KV tokens a rank; "
+        f"requests of up to {status['max_model_len']:,} tokens"
+    )

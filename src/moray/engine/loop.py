@@ -1,0 +1,151 @@
+"""The step loop. All ranks of a group run it in lock-step, and sleep together when none has work."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from moray.comm.group import Group
+from moray.engine.grammar import Grammars
+from moray.engine.inbox import Inbox
+from moray.engine.requests import Requests
+from moray.engine.runner import Runner
+from moray.engine.sampler import Sampler, Samples
+from moray.messages.plan import StepPlan, Vote
+from moray.messages.requests import Request
+from moray.messages.status import Report
+from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.sequence import Chunk
+
+
+class Chore(Protocol):
+    """Work of the whole group that goes on between steps. Both methods run on the engine thread."""
+
+    def vote(self) -> int:
+        """0 when it needs no step. It may be asked more than once for a step."""
+
+    def run(self, step: int, votes: list[int]) -> None:
+        """Called on every rank, with the same arguments, before each step in which any vote is not 0."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Called on the engine thread, so they must not block."""
+
+    publish: Callable[[Report], None]
+    wake_peers: Callable[[int], None]
+
+
+class Phase(NamedTuple):
+    step: int
+    name: str
+    since: float  # time.monotonic()
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        group: Group,
+        grammars: Grammars,
+        *,
+        capacity: int,
+        eager_waits: bool,
+    ) -> None:
+        """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
+        self.runner, self.scheduler, self.group = runner, scheduler, group
+        self.capacity, self.eager_waits = capacity, eager_waits
+        self.inbox = Inbox()
+        self.chore: Chore | None = None
+        self.step = 0
+        self.phase = Phase(0, "idle", time.monotonic())
+        self._requests = Requests(scheduler, grammars, self.inbox)
+        self._sampler = Sampler(runner.decoder, runner.sampled)
+        self._pending: Samples | None = None
+        self._stopping = False
+
+    def submit(self, requests: list[Request]) -> None:
+        """From any thread, like `abort` and `stop`."""
+        self.inbox.post(lambda: self._requests.add(requests))
+
+    def abort(self, ids: list[str]) -> None:
+        self.inbox.post(lambda: self._requests.remove(ids))
+
+    def stop(self) -> None:
+        """Make `run` return on every rank of the group."""
+        self.inbox.post(lambda: setattr(self, "_stopping", True))
+
+    @torch.inference_mode()
+    def run(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._sleep()
+        while True:
+            self._enter("schedule")
+            self.inbox.run_actions()
+            chunks = self.scheduler.schedule()
+            votes = self._vote(chunks)
+            if any(vote.stop for vote in votes):
+                return
+            chores = [vote.chore for vote in votes]
+            if self.chore and any(chores):
+                self._enter("chore")
+                self.chore.run(self.step, chores)
+            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity)
+            if plan.rounds:
+                self._execute(chunks, plan)
+            else:
+                self._deliver()
+            self.step += 1
+            if not plan.rounds and not any(chores):
+                self._sleep()
+
+    def _vote(self, chunks: list[Chunk]) -> list[Vote]:
+        self._enter("agree")
+        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        mine = Vote(self.step, tokens, tokens == len(chunks), self._stopping, self.chore.vote() if self.chore else 0)
+        shared = self.group.share(mine)
+        votes = [Vote(step, rows, bool(decoding), bool(stop), chore) for step, rows, decoding, stop, chore in shared]
+        if any(vote.step != self.step for vote in votes):
+            raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
+        return votes
+
+    def _execute(self, chunks: list[Chunk], plan: StepPlan) -> None:
+        """Queue this step on the device, and only then collect the one before, so that the device never idles."""
+        waits = self.eager_waits and not plan.graph
+        if self._pending and (waits or self._pending.ready()):
+            self._deliver()
+        self._enter("forward")
+        hidden = self.runner.forward(chunks, plan.rows[self.group.rank], plan)
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        logits = self._sampler.last_logits(hidden, chunks) if sequences else None
+        self._deliver()  # penalties and grammars need the previous token
+        self._enter("sample")
+        self._sampler.score_prompts(hidden, chunks)
+        if logits is not None:
+            self._pending = self._sampler.sample(logits, sequences, self._requests.masks(sequences))
+            if waits:
+                self._deliver()
+
+    def _deliver(self) -> None:
+        if self._pending:
+            self._enter("collect")
+            self._requests.accept(self._pending)
+            self._pending = None
+        self._hooks.publish(Report(self._requests.take_outputs(), self.scheduler.load))
+
+    def _sleep(self) -> None:
+        """Until some rank has work. That rank wakes the others."""
+        self._enter("idle")
+        scheduler = self.scheduler
+        while not (scheduler.running or scheduler.waiting or self._stopping or (self.chore and self.chore.vote())):
+            if self.inbox.wait(self.step):
+                return
+            self.inbox.run_actions()
+            self._hooks.publish(Report(self._requests.take_outputs(), scheduler.load))
+        self._hooks.wake_peers(self.step)
+
+    def _enter(self, phase: str) -> None:
+        self.phase = Phase(self.step, phase, time.monotonic())

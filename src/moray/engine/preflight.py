@@ -1,0 +1,75 @@
+"""Everything that can be decided, and refused, before any weight is loaded."""
+
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from moray.config.engine import EngineConfig
+from moray.errors import MorayError
+from moray.hub import fetch
+from moray.models.load import open_weights, read_spec
+from moray.models.spec import ModelSpec
+from moray.models.weights import Weights
+from moray.moe.backends import Choice, choose
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.experts.formats import resolve_formats
+
+GPU_HEAD_DIMS = (64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: EngineConfig
+    folder: Path
+    weights: Weights
+    experts: ExpertSpec
+    """As they will run, which the flags may make differ from how they are stored."""
+    backends: Choice
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.weights.spec
+
+    @property
+    def max_length(self) -> int:
+        return self.config.max_model_len or self.spec.max_length
+
+
+def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
+    """For a settled config. The weights are downloaded only once the small files have passed."""
+    spec = read_spec(fetch(config, weights=False))
+    if (config.max_model_len or 0) > spec.max_length:
+        raise MorayError(f"--max-model-len {config.max_model_len} is beyond the model's {spec.max_length} positions")
+    if config.group_size > spec.routing.experts + config.eplb_config.num_redundant_experts:
+        raise MorayError(
+            f"an expert group of {config.group_size} ranks has more ranks than the model's {spec.routing.experts} "
+            "experts: lower --expert-parallel-size"
+        )
+    stored = spec.experts
+    formats = resolve_formats(stored.weights, stored.activations, config.quantization, config.moe_activations)
+    experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
+    experts.check()
+    backends = choose(config, spec.routing.top_k, capability)
+    if config.device == "cuda":
+        if not find_spec("flashinfer"):
+            raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
+        if spec.attention.head_dim not in GPU_HEAD_DIMS:
+            raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
+
+    dummy = config.load_format == "dummy"
+    folder = fetch(config, weights=not dummy)
+    weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
+    if not dummy:
+        weights.check()
+    return Blueprint(config, folder, weights, experts, backends)
+
+
+def preflight_here(config: EngineConfig) -> None:
+    """For ranks that will run on this machine: fail now rather than after Ray has started."""
+    gpus = torch.cuda.device_count()
+    settled = config.settle(gpus)
+    if settled.device == "cuda" and not gpus:
+        raise MorayError("--device cuda needs a GPU, and torch sees none on this machine")
+    preflight(settled)

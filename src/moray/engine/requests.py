@@ -1,0 +1,103 @@
+"""The life of the requests on one rank, from arrival to their last output."""
+
+from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray.engine.grammar import Grammars, Matcher
+from moray.engine.inbox import Inbox
+from moray.engine.sampler import Samples
+from moray.errors import MorayError
+from moray.kernels.ops import NO_TOKEN
+from moray.messages.requests import Finish, Logprobs, Output, Request
+from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.sequence import Sequence
+
+
+class Requests:
+    """Used on the engine thread only."""
+
+    def __init__(self, scheduler: Scheduler, grammars: Grammars, inbox: Inbox) -> None:
+        self.scheduler, self._grammars, self._inbox = scheduler, grammars, inbox
+        self._compiling: dict[str, Request] = {}
+        self._matchers: dict[str, Matcher] = {}
+        self._outputs: list[Output] = []
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            if request.grammar is None:
+                self.scheduler.add(Sequence(request))
+            else:
+                self._compile(request, request.grammar)
+
+    def remove(self, ids: list[str]) -> None:
+        for request_id in ids:
+            self.scheduler.remove(request_id)
+            self._compiling.pop(request_id, None)
+            self._matchers.pop(request_id, None)
+
+    def masks(self, sequences: list[Sequence]) -> dict[int, NDArray[np.int32]]:
+        masks = {}
+        for row, sequence in enumerate(sequences if self._matchers else ()):
+            if matcher := self._matchers.get(sequence.request.id):
+                try:
+                    masks[row] = matcher.mask()
+                except MorayError as error:
+                    self._fail(sequence.request, str(error))
+        return masks
+
+    def accept(self, samples: Samples) -> None:
+        """Wait for a step's tokens, and give each to its sequence unless that has ended meanwhile."""
+        tokens, logprobs = samples.wait()
+        for row, (sequence, token) in enumerate(zip(samples.sequences, tokens, strict=True)):
+            sequence.unknown -= 1
+            if sequence.done:
+                continue
+            try:
+                self._extend(sequence, token, logprobs.get(row))
+            except MorayError as error:
+                self._fail(sequence.request, str(error))
+
+    def _extend(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+        request = sequence.request
+        if token == NO_TOKEN:
+            raise MorayError("the model's logits for this request are not finite")
+        sequence.tokens.append(token)
+        matcher = self._matchers.get(request.id)
+        finish: Finish | None = None
+        if request.max_tokens and (token in request.stop_ids or (matcher and matcher.advance(token))):
+            finish = "stop"
+        elif len(sequence.tokens) - request.prompt_len >= request.max_tokens:
+            finish = "length"
+        output = Output(request.id, token, finish, logprobs) if request.max_tokens else Output(request.id, None, finish)
+        if len(sequence.tokens) == len(request.tokens) + 1:
+            output = output._replace(
+                prompt_logprobs=sequence.prompt_logprobs, cached_tokens=sequence.cached_tokens or 0
+            )
+            sequence.prompt_logprobs = None
+        self._outputs.append(output)
+        if finish:
+            self.remove([request.id])
+
+    def _compile(self, request: Request, grammar: str) -> None:
+        def start(compiled: Future[Matcher]) -> None:
+            if self._compiling.pop(request.id, None) is None:
+                return
+            if error := compiled.exception():
+                self._fail(request, str(error))
+            else:
+                self._matchers[request.id] = compiled.result()
+                self.scheduler.add(Sequence(request))
+
+        self._compiling[request.id] = request
+        future = self._grammars.start(grammar, request.stop_ids, request.tokens[request.prompt_len :])
+        future.add_done_callback(lambda compiled: self._inbox.post(lambda: start(compiled)))
+
+    def _fail(self, request: Request, reason: str) -> None:
+        self._outputs.append(Output(request.id, None, "error", error=reason))
+        self.remove([request.id])

@@ -1,0 +1,45 @@
+"""The step plan: everything that must match across an expert group in one step."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Vote(NamedTuple):
+    """What one rank brings to a step. Each rank sees every vote, and derives the same plan from them."""
+
+    step: int
+    tokens: int
+    decoding: bool
+    """No sequence has more than one token in this step."""
+    stop: bool = False
+    chore: int = 0
+    """A word from the rank's chore; anything but 0 keeps the group awake."""
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    rows: tuple[int, ...]
+    """Rows on each rank, padding included."""
+    capacity: int
+    """The most rows that a rank sends in one round of the transport."""
+    graph: bool = False
+    """Every rank replays the CUDA graph for this many rows, so shapes may not depend on data."""
+
+    @staticmethod
+    def agree(votes: list[Vote], buckets: list[int], capacity: int) -> "StepPlan":
+        """`buckets` holds the row counts that have a graph, in rising order."""
+        tokens = tuple(vote.tokens for vote in votes)
+        bucket = bisect_left(buckets, max(tokens))
+        if any(tokens) and bucket < len(buckets) and all(vote.decoding for vote in votes):
+            return StepPlan((buckets[bucket],) * len(votes), capacity, graph=True)
+        return StepPlan(tokens, capacity)
+
+    @property
+    def rounds(self) -> int:
+        return -(-max(self.rows) // self.capacity)
+
+    def round(self, index: int) -> "StepPlan":
+        """The plan for the rows from `index * capacity` on that fit one round."""
+        sent = index * self.capacity
+        return replace(self, rows=tuple(min(max(rows - sent, 0), self.capacity) for rows in self.rows))

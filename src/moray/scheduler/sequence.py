@@ -1,0 +1,57 @@
+"""A request's state on its rank."""
+
+from array import array
+from typing import NamedTuple
+
+from moray.messages.requests import PAGE_SIZE, Logprobs, Request
+from moray.scheduler.pages import page_key
+
+
+class Sequence:
+    """The counts include steps that are scheduled but have not finished, so scheduling can run ahead."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.tokens)
+        self.pages = array("i")
+        self.computed = 0
+        """Leading tokens whose keys and values are in `pages`."""
+        self.published = 0
+        """Leading pages that have been offered to the prefix cache."""
+        self.last = request.prompt_len + max(request.max_tokens, 1) - 1
+        """The value of `computed` at which the final token is sampled."""
+        self.unknown = 0
+        """Sampled tokens that are not in `tokens` yet."""
+        self.sample_row = -1
+        """Where the newest of those lies among its step's samples."""
+        self.cached_tokens: int | None = None
+        scoring = request.params.prompt_logprobs is not None and len(self.tokens) == request.prompt_len
+        self.prompt_logprobs: list[Logprobs] | None = [] if scoring else None
+        """Filled as the prompt is computed, and handed over with the first output."""
+        self.done = False
+        self._keys: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unknown
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the prefix cache: those whose logits nobody needs."""
+        return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+
+    def key(self, page: int) -> bytes:
+        while len(self._keys) <= page:
+            start = len(self._keys) * PAGE_SIZE
+            self._keys.append(page_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + PAGE_SIZE]))
+        return self._keys[page]
+
+
+class Chunk(NamedTuple):
+    """The tokens `[start, end)` of one sequence in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+    """Whether the chunk reaches the sequence's end, so that its last row yields a token."""

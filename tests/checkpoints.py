@@ -1,0 +1,217 @@
+"""Tiny seeded checkpoints in the Hub's layouts, and transformers as the oracle for them.
+
+Nothing here uses Moray: the quantised formats are decoded a second time, independently.
+"""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB, EOS = 272, 256
+SPECIAL = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCAB, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+    "num_experts_per_tok": 2, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "hidden_act": "silu",
+    "rope_theta": 10000.0, "eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": EOS,
+    "tie_word_embeddings": False, "torch_dtype": "bfloat16",
+}  # fmt: skip
+GRANITE = {
+    "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "hidden_size": 256,
+    "intermediate_size": 64, "num_local_experts": 8, "attention_multiplier": 0.1, "embedding_multiplier": 0.5,
+    "residual_multiplier": 0.7, "logits_scaling": 6.0, "tie_word_embeddings": True, "rope_scaling": None,
+}  # fmt: skip
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_size": 96, "intermediate_size": 160,
+    "num_local_experts": 8, "head_dim": 64, "attention_bias": True, "sliding_window": 24, "swiglu_limit": 7.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
+                     "original_max_position_embeddings": 64, "truncate": False},
+}  # fmt: skip
+QWEN3 = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 256, "head_dim": 64,
+    "intermediate_size": 512, "moe_intermediate_size": 128, "num_experts": 8, "norm_topk_prob": True,
+    "decoder_sparse_step": 1, "mlp_only_layers": [], "attention_bias": False,
+}  # fmt: skip
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FAMILIES = {
+    "granite": GRANITE,
+    "gpt_oss": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
+    "gpt_oss_bf16": GPT_OSS,
+    "qwen3": QWEN3,
+    "qwen3_fp8": QWEN3 | {"quantization_config": FP8},
+}
+
+
+def _normal(*shape, std=1.0):
+    return (torch.randn(shape) * std).bfloat16()
+
+
+def _gains(size):
+    return (1 + 0.2 * torch.randn(size)).bfloat16()
+
+
+def _linear(name, rows, cols, fp8=False):
+    if not fp8:
+        return {f"{name}.weight": _normal(rows, cols, std=cols**-0.5)}
+    scales = (0.5 + torch.rand(rows // 128, cols // 128)) * cols**-0.5 / 64
+    return {f"{name}.weight": _normal(rows, cols, std=64).to(torch.float8_e4m3fn), f"{name}.weight_scale_inv": scales}
+
+
+def _attention(config, fp8):
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    dim = config.get("head_dim", hidden // heads)
+    queries, keys = heads * dim, config["num_key_value_heads"] * dim
+    out = {"input_layernorm.weight": _gains(hidden), "post_attention_layernorm.weight": _gains(hidden)}
+    for part, shape in {
+        "q": (queries, hidden),
+        "k": (keys, hidden),
+        "v": (keys, hidden),
+        "o": (hidden, queries),
+    }.items():
+        out |= _linear(f"self_attn.{part}_proj", *shape, fp8)
+        if config.get("attention_bias"):
+            out[f"self_attn.{part}_proj.bias"] = _normal(shape[0], std=0.2)
+    return out
+
+
+def _granite(config):
+    experts, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
+    return _linear("block_sparse_moe.router.layer", experts, hidden) | {
+        "block_sparse_moe.input_linear.weight": _normal(experts, 2 * inner, hidden, std=hidden**-0.5),
+        "block_sparse_moe.output_linear.weight": _normal(experts, hidden, inner, std=2 * inner**-0.5),
+    }
+
+
+def _gpt_oss(config):
+    experts, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
+    out = _linear("mlp.router", experts, hidden)
+    out |= {"mlp.router.bias": _normal(experts, std=0.2), "self_attn.sinks": 2 + _normal(config["num_attention_heads"])}
+    # Gate and up are large enough to reach the clamp.
+    for part, rows, cols, exponent in (("gate_up", 2 * inner, hidden, 123), ("down", hidden, inner, 118)):
+        name = f"mlp.experts.{part}_proj"
+        out[f"{name}_bias"] = _normal(experts, rows, std=0.2)
+        if "quantization_config" in config:
+            out[f"{name}_blocks"] = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
+            out[f"{name}_scales"] = torch.randint(exponent - 1, exponent + 2, (experts, rows, cols // 32)).byte()
+        else:
+            out[name] = _normal(experts, cols, rows, std=4 * 2.0 ** (exponent - 127))
+    return out
+
+
+def _qwen3(config):
+    hidden, inner, fp8 = config["hidden_size"], config["moe_intermediate_size"], "quantization_config" in config
+    out = _linear("mlp.gate", config["num_experts"], hidden)
+    out |= {f"self_attn.{part}_norm.weight": _gains(config["head_dim"]) for part in "qk"}
+    for expert in range(config["num_experts"]):
+        for part, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+            out |= _linear(f"mlp.experts.{expert}.{part}_proj", *shape, fp8)
+    return out
+
+
+def write_tokenizer(folder):
+    """Token N is the byte N; the special tokens follow."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    rest = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(rest)}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[0], "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_tiny(folder, family="granite", **overrides):
+    """Two layers of 8 distinct experts, top 2. `overrides` go into config.json."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = COMMON | FAMILIES[family] | overrides
+    moe = {"granitemoe": _granite, "gpt_oss": _gpt_oss, "qwen3_moe": _qwen3}[config["model_type"]]
+    vocab, hidden = config["vocab_size"], config["hidden_size"]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        tensors = {"model.embed_tokens.weight": _normal(vocab, hidden), "model.norm.weight": _gains(hidden)}
+        if config["tie_word_embeddings"]:  # mixed signs, or each token would predict itself
+            tensors["model.norm.weight"] *= torch.randn(hidden).sign()
+        else:
+            tensors["lm_head.weight"] = _normal(vocab, hidden, std=2 * hidden**-0.5)
+        for layer in range(config["num_hidden_layers"]):
+            parts = _attention(config, family == "qwen3_fp8") | moe(config)
+            tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_tensors(folder, change):
+    """Rewrite a tiny checkpoint after `change` has altered its dict of tensors."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def _dequantised(tensors):
+    out = {}
+    for name, tensor in tensors.items():
+        if name.endswith("_blocks"):
+            stem = name.removesuffix("_blocks")
+            codes = torch.stack([tensor % 16, tensor // 16], -1).flatten(-2).float()
+            exponent, mantissa = codes % 8 // 2, codes % 2
+            size = torch.where(exponent == 0, mantissa / 2, 2 ** (exponent - 1) * (1 + mantissa / 2))
+            values = torch.where(codes >= 8, -size, size) * 2 ** (tensors[f"{stem}_scales"].float() - 127)[..., None]
+            out[stem] = values.flatten(-2).mT.bfloat16().contiguous()  # exact
+        elif f"{name}_scale_inv" in tensors:
+            scales = tensors[f"{name}_scale_inv"].float()
+            out[name] = tensor.float() * torch.kron(scales, scales.new_ones(128, 128))
+        elif not name.endswith(("_scales", "_scale_inv")):
+            out[name] = tensor
+    return out
+
+
+@cache
+def oracle(folder, device="cpu", dtype=torch.float32):
+    """The transformers model of a checkpoint, on dequantised weights."""
+    from transformers import AutoModelForCausalLM
+
+    def load(path):
+        options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        return AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map=device, **options)
+
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if not config.pop("quantization_config", None):
+        return load(folder)
+    with tempfile.TemporaryDirectory() as plain:
+        tensors = {}
+        for path in Path(folder).glob("*.safetensors"):
+            tensors |= _dequantised(load_file(path, device))
+        save_file(tensors, f"{plain}/model.safetensors", {"format": "pt"})
+        Path(plain, "config.json").write_text(json.dumps(config))
+        return load(plain)
+
+
+@torch.inference_mode()
+def reference_logprobs(model, tokens):
+    """`[len(tokens), vocab]`: row i predicts token i + 1."""
+    return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def assert_greedy_matches(model, prompt, tokens, logprobs, tolerance=1e-3):
+    expected = reference_logprobs(model, prompt + tokens)[len(prompt) - 1 : -1].max(-1)
+    assert tokens == expected.indices.tolist()
+    torch.testing.assert_close(torch.tensor(logprobs), expected.values, atol=tolerance, rtol=0)
+
+
+def random_prompt(length, seed=0, vocab=256):
+    return torch.randint(vocab, (length,), generator=torch.Generator().manual_seed(seed * 10007 + length)).tolist()

@@ -1,0 +1,80 @@
+"""Each family against transformers, through the engine."""
+
+import pytest
+import torch
+
+from tests.checkpoints import FAMILIES, assert_greedy_matches, oracle, random_prompt, reference_logprobs, write_tiny
+from tests.ranks import Engines, request
+
+PROMPTS = [random_prompt(length) for length in (1, 5, 16, 17, 70)]  # past gpt-oss's window, and on page bounds
+
+
+def check(engines, folder):
+    results = engines.generate([request(prompt, 20) for prompt in PROMPTS])
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert_greedy_matches(oracle(folder), prompt, result.tokens, result.logprobs)
+    assert len({token for result in results for token in result.tokens}) > 20, "the model says too little to test"
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_transformers(tiny, family, ranks):
+    with Engines(tiny(family), ranks, moe_activations="bf16", max_num_batched_tokens=29) as engines:
+        check(engines, tiny(family))
+
+
+def test_fp8_activations_are_the_default_of_an_fp8_checkpoint_and_stay_close(tiny):
+    folder, prompt = tiny("qwen3_fp8"), random_prompt(200)
+    with Engines(folder, 2) as engines:
+        assert engines.info.summary["activation_format"] == "fp8_group"
+        ((output,),) = engines.generate([request(prompt, 0, prompt_logprobs=0)])
+    expected = reference_logprobs(oracle(folder), prompt)[range(199), prompt[1:]]
+    errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
+    assert 1e-3 < errors.median() < 0.05
+
+
+def test_transformers_reads_our_mxfp4_checkpoint_as_we_do(tiny):
+    from transformers import AutoModelForCausalLM, Mxfp4Config
+
+    theirs = AutoModelForCausalLM.from_pretrained(tiny("gpt_oss"), quantization_config=Mxfp4Config(dequantize=True))
+    ours = oracle(tiny("gpt_oss")).state_dict()
+    for name, tensor in theirs.state_dict().items():
+        assert torch.equal(tensor.float(), ours[name]), name
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt_oss_bf16", "qwen3"])
+def test_opens_what_transformers_saves(tiny, family, tmp_path):
+    """Its own spellings of the config, its own tensor names, float32, and several files."""
+    oracle(tiny(family)).save_pretrained(tmp_path, max_shard_size="1MB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    with Engines(tmp_path) as engines:
+        check(engines, tiny(family))
+
+
+def test_qwen3_with_stacked_experts_and_unnormalised_weights(tmp_path):
+    folder = write_tiny(tmp_path / "tiny", "qwen3", norm_topk_prob=False)
+    oracle(folder).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    with Engines(tmp_path / "stacked", 2) as engines:
+        check(engines, folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dummy_weights_need_only_the_config_and_agree_across_layouts(tiny, family, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny(family) / "config.json").read_bytes())
+    results = []
+    for ranks in (1, 2):
+        with Engines(tmp_path, ranks, load_format="dummy", moe_activations="bf16") as engines:
+            results += engines.generate([request(PROMPTS[2])])
+    assert results[0].tokens == results[1].tokens
+    assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "mxfp4", "nvfp4"])
+def test_quantisation_on_load_stays_near_the_original(tiny, quantization):
+    folder, prompt = tiny("qwen3"), random_prompt(100)
+    with Engines(folder, 2, quantization=quantization) as engines:
+        assert engines.info.summary["weight_format"].startswith(quantization)
+        ((output,),) = engines.generate([request(prompt, 0, prompt_logprobs=0)])
+    expected = reference_logprobs(oracle(folder), prompt)[range(99), prompt[1:]]
+    errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
+    assert 1e-3 < errors.median() < 0.25

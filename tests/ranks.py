@@ -1,0 +1,187 @@
+"""Expert groups as plain processes. They fork from one that has imported torch, so they start in a moment."""
+
+import multiprocessing
+import os
+import queue
+import threading
+import traceback
+import uuid
+from collections import defaultdict
+
+import torch
+from ray import cloudpickle
+
+from moray.comm.group import Group, find_store, host_store
+from moray.config.engine import EngineConfig
+from moray.engine.loop import Hooks
+from moray.engine.startup import Seat, start_engine
+from moray.messages.requests import Request
+from moray.messages.sampling import SamplingParams
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.ranks"])
+PATIENCE = 180
+
+
+def _guarded(results, rank, payload, *arguments):
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}")
+    try:
+        results.put((rank, "returned", cloudpickle.dumps(cloudpickle.loads(payload)(rank, results, *arguments))))
+    except BaseException:
+        results.put((rank, "raised", cloudpickle.dumps(traceback.format_exc())))
+    threading.Event().wait()  # until the test ends it, so that no peer loses a connection early
+
+
+class _Processes:
+    def __init__(self, size, main, *arguments):
+        self.results = CONTEXT.Queue()
+        payload = cloudpickle.dumps(main)
+        self.processes = [
+            CONTEXT.Process(target=_guarded, args=(self.results, rank, payload, *arguments), daemon=True)
+            for rank in range(size)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def next(self):
+        for _ in range(PATIENCE):
+            try:
+                rank, kind, payload = self.results.get(timeout=1)
+            except queue.Empty:
+                assert all(process.is_alive() for process in self.processes), "a rank's process died"
+                continue
+            if kind == "raised":
+                raise AssertionError(f"rank {rank} raised:\n{cloudpickle.loads(payload)}")
+            return rank, kind, cloudpickle.loads(payload)
+        raise AssertionError("the ranks hang")
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def on_ranks(size, function, device="cpu"):
+    """The result of `function(group)` on each rank of a new group."""
+    store = host_store("127.0.0.1")
+    port = store.port
+
+    def main(rank, _):
+        with torch.inference_mode():
+            return function(Group(find_store("127.0.0.1", port, 60), rank, size, torch.device(device), 60))
+
+    processes = _Processes(size, main)
+    try:
+        return [value for _, _, value in sorted((processes.next() for _ in range(size)), key=lambda item: item[0])]
+    finally:
+        processes.close()
+
+
+def request(prompt, max_tokens=8, *, seed=0, stop_ids=(), output=(), grammar=None, **params):
+    """Greedy and with logprobs, unless told otherwise."""
+    params = SamplingParams(**{"temperature": 0, "logprobs": 0} | params)
+    tokens = [*prompt, *output]
+    return Request(uuid.uuid4().hex, tokens, len(prompt), max_tokens, seed, frozenset(stop_ids), params, grammar)
+
+
+class Result(list):
+    """A request's outputs."""
+
+    @property
+    def tokens(self):
+        return [output.token for output in self if output.token is not None]
+
+    @property
+    def logprobs(self):
+        return [output.logprobs.chosen for output in self]
+
+
+class Engines:
+    """One expert group's engines. On each rank, `before(rank)` runs before start-up and `after(engine)` after it."""
+
+    def __init__(self, folder, ranks=1, *, before=None, after=None, placement=None, **flags):
+        flags = {"model": str(folder), "device": "cpu", "data_parallel_size": ranks} | flags
+        config = EngineConfig.parse({"kv_cache_memory_bytes": 1 << 25} | flags).settle(0)
+        self._store = host_store("127.0.0.1")
+        self._commands = [CONTEXT.Queue() for _ in range(ranks)]
+        self._outputs = defaultdict(Result)
+        port = self._store.port
+
+        def main(rank, results, commands):
+            def send(kind, value):
+                results.put((rank, kind, cloudpickle.dumps(value)))
+
+            def obey():
+                while True:
+                    cloudpickle.loads(commands[rank].get())(engine, send)
+
+            def wake_peers(step):
+                for peer in set(range(ranks)) - {rank}:
+                    commands[peer].put(cloudpickle.dumps(lambda engine, _: engine.inbox.wake(step)))
+
+            if before:
+                before(rank)
+            device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
+            seat = Seat(rank, device, find_store("127.0.0.1", port, 60), ranks, placement)
+            engine, info = start_engine(config, seat, lambda phase, done: None)
+            if after:
+                with torch.inference_mode():
+                    after(engine)
+            threading.Thread(target=obey, daemon=True).start()
+            send("started", info)
+            engine.run(Hooks(lambda report: report.outputs and send("outputs", report.outputs), wake_peers))
+
+        self._processes = _Processes(ranks, main, self._commands)
+        self.pids = [process.pid for process in self._processes.processes]
+        try:
+            self.info, *_ = (self._expect("started") for _ in range(ranks))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self._processes.close()
+
+    def submit(self, requests, rank=0):
+        self._send(rank, lambda engine, _: engine.submit(requests))
+
+    def abort(self, ids, rank=0):
+        self._send(rank, lambda engine, _: engine.abort(ids))
+
+    def call(self, function, rank=0):
+        """The result of `function(engine)` on that rank's engine thread."""
+        self._send(rank, lambda engine, send: engine.inbox.post(lambda: send("answer", function(engine))))
+        return self._expect("answer")
+
+    def outputs(self, request, count=None):
+        """Waits for its end, or for `count` outputs."""
+        outputs = self._outputs[request.id]
+        while not (outputs and outputs[-1].finish) and (count is None or len(outputs) < count):
+            self._expect("outputs")
+        return outputs
+
+    def generate(self, requests, rank=None):
+        """Dealt out over the ranks, or all on one."""
+        size = len(self._commands)
+        for index in range(size) if rank is None else [rank]:
+            self.submit(requests[index::size] if rank is None else requests, index)
+        return [self.outputs(item) for item in requests]
+
+    def _send(self, rank, command):
+        self._commands[rank].put(cloudpickle.dumps(command))
+
+    def _expect(self, wanted):
+        while True:
+            _, kind, value = self._processes.next()
+            if kind == "outputs":
+                for output in value:
+                    self._outputs[output.id].append(output)
+            if kind == wanted:
+                return value

@@ -1,0 +1,93 @@
+"""`moray serve` as users run it: a process of its own, reached over HTTP."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+MORAY = (sys.executable, "-m", "moray")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, interval=0.1):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(interval)
+    return value
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@dataclass
+class Server:
+    url: str
+    model: str
+    process: subprocess.Popen
+    log: Path
+
+    def request(self, path, body=None, headers=None, timeout=300):
+        """The decoded JSON answer to a GET, or to a POST of `body`."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"} | (headers or {}))
+        with urllib.request.urlopen(request, timeout=timeout) as response:
+            return json.loads(response.read() or "null")
+
+    def complete(self, prompt, rank=None, **fields):
+        body = {"model": self.model, "prompt": prompt, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
+        return self.request("/v1/completions", body | fields, headers)["choices"][0]
+
+    def ranks(self):
+        return [rank for group in self.request("/moray/status")["groups"] for rank in group["ranks"]]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def serve(folder, *flags, command=MORAY, patience=300, **popen):
+    """Yields once the server says that it serves. On the CPU unless the flags name a device."""
+    port, flags = free_port(), [str(flag) for flag in flags]
+    flags += [] if "--device" in flags else ["--device", "cpu"]
+    with tempfile.NamedTemporaryFile(prefix="moray-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [*command, "serve", str(folder), "--port", str(port), *flags],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **popen,
+        )
+        server = Server(f"http://127.0.0.1:{port}", str(folder), process, Path(log.name))
+        try:
+            wait_until(lambda: f" at http://127.0.0.1:{port}" in server.log.read_text() or process.poll(), patience)
+            assert process.poll() is None, "the server did not start"
+            yield server
+        finally:
+            started = server.descendants() if process.poll() is None else []
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            for child in started:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+            print(server.log.read_text())
