@@ -1,6 +1,8 @@
 """From hidden states to slots: the router's projection, its top-k rule, and the choice among replicas."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -8,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moray.errors import MorayError
+from moray.kernels.operands import RouterState
 from moray.moe.batch import Routes
 
 
@@ -15,20 +19,71 @@ from moray.moe.batch import Routes
 class RoutingSpec:
     experts: int
     top_k: int
-    rule: Literal["softmax_topk", "topk_softmax"]
+    rule: Literal["softmax_topk", "topk_softmax", "sigmoid", "grouped"]
+    """`grouped` is DeepSeek's: sigmoid scores, chosen within the best groups, with a bias that only steers the choice.
+
+    Under the other rules the bias is added to the logits. Equal scores go to the lower expert.
+    """
     renormalise: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+    def check(self) -> None:
+        if self.groups < 1 or self.experts % self.groups or not 0 < self.top_groups <= self.groups:
+            raise MorayError(f"cannot keep {self.top_groups} of {self.groups} equal groups of {self.experts} experts")
+        if self.groups > 1 and (self.rule != "grouped" or self.experts < 2 * self.groups):
+            raise MorayError("groups of experts need the grouped rule, and two experts or more in each")
+        if not 0 < self.top_k <= (eligible := self.experts // self.groups * self.top_groups):
+            raise MorayError(f"cannot route each token to {self.top_k} of {eligible} experts")
+
+
+def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
+    """Each row's experts, best first, and their weights, from float32 logits without the bias."""
+    if spec.rule == "grouped":
+        keys = logits.sigmoid() if bias is None else logits.sigmoid() + bias
+    else:
+        keys = logits = logits if bias is None else logits + bias
+    keys = keys.nan_to_num(torch.finfo(keys.dtype).min)
+    if spec.top_groups < spec.groups:
+        keys = keys.unflatten(1, (spec.groups, -1))
+        dropped = keys.topk(2).values.sum(-1).argsort(dim=1, descending=True, stable=True)[:, spec.top_groups :]
+        keys = keys.scatter(1, dropped[..., None].expand(-1, -1, keys.shape[2]), -torch.inf).flatten(1)
+    experts = keys.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+    if spec.rule in ("sigmoid", "grouped"):
+        weights = logits.gather(1, experts).sigmoid()
+        if spec.renormalise:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    elif spec.rule == "topk_softmax" or spec.renormalise:
+        weights = logits.gather(1, experts).softmax(1)
+    else:
+        weights = logits.softmax(1).gather(1, experts)
+    return experts, weights * spec.scale
 
 
 class Router:
     """One layer's router. Its tensors keep their addresses, so captured graphs survive a new placement."""
 
     def __init__(self, spec: RoutingSpec, weight: Tensor, bias: Tensor | None, placement: NDArray[np.int64]) -> None:
-        self.spec, self.weight, self.bias = spec, weight, bias
+        spec.check()
+        if weight.dim() != 2 or len(weight) != spec.experts or (bias is not None and bias.shape != (spec.experts,)):
+            raise MorayError(f"a router's weight {tuple(weight.shape)} or bias does not fit {spec.experts} experts")
+        self.spec, self.weight = spec, weight.contiguous()
+        self.bias = None if bias is None else bias.to(weight.device, torch.float32)
         self.replicas = torch.empty(spec.experts, len(placement), dtype=torch.int32, device=weight.device)
         self.replica_counts = torch.empty(spec.experts, dtype=torch.int32, device=weight.device)
         self.load = torch.zeros(spec.experts, dtype=torch.int64, device=weight.device)
         """Tokens routed to each expert since the start, padding left out."""
         self.place(placement)
+        self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        if weight.is_cuda:
+            from moray.kernels.route import route
+
+            self._kernel = partial(route, state=self.state())
+
+    def state(self) -> RouterState:
+        spec, tensors = self.spec, (self.weight, self.bias, self.replicas, self.replica_counts, self.load)
+        return RouterState(*tensors, spec.top_k, spec.rule, spec.renormalise, spec.groups, spec.top_groups, spec.scale)
 
     def place(self, placement: NDArray[np.int64]) -> None:
         """Route by this `[ranks, slots]` table of experts from now on."""
@@ -43,12 +98,9 @@ class Router:
 
     def __call__(self, x: Tensor, rows: Tensor) -> Routes:
         """`rows` is an int32 scalar on the device: the rows of `x` from there on are padding."""
-        logits = torch.nn.functional.linear(x, self.weight, self.bias).float()
-        chosen, experts = logits.topk(self.spec.top_k)
-        if self.spec.rule == "topk_softmax" or self.spec.renormalise:
-            weights = chosen.softmax(-1)
-        else:
-            weights = logits.softmax(-1).gather(1, experts)
+        if self._kernel is not None:
+            return Routes(*self._kernel(x, rows))
+        experts, weights = choose(x.float() @ self.weight.float().T, self.bias, self.spec)
         row = torch.arange(len(x), device=x.device)[:, None]
         real = row < rows
         # The running count turns the choice from step to step, so that single tokens spread over replicas too.

@@ -29,7 +29,7 @@ def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> Qua
     check_width(format, values.shape[-1])
     values = values.float()
     if scale is not None:
-        scale = scale.to(values).expand(*values.shape[:-2], 1, 1).contiguous()
+        scale = values.new_empty(*values.shape[:-2], 1, 1).copy_(scale)
     if format in FP8:
         scales = _peaks(values, format).clamp(min=SMALLEST_PEAK) * (1 / E4M3_MAX) if scale is None else scale
         return QuantTensor(format, to_e4m3(_scaled(values, scales.reciprocal(), format)), scales)

@@ -1,0 +1,129 @@
+"""The torch router and the routing kernels against each rule written out for one token."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from moray.errors import MorayError
+from moray.moe.batch import Routes
+from moray.moe.routing import Router, RoutingSpec
+from tests.kernels.devices import DEVICE, DTYPE
+
+SPECS = [
+    RoutingSpec(128, 8, "softmax_topk", renormalise=True),
+    RoutingSpec(60, 6, "softmax_topk"),
+    RoutingSpec(32, 4, "topk_softmax"),
+    RoutingSpec(8, 1, "sigmoid"),
+    RoutingSpec(256, 8, "grouped", renormalise=True, groups=8, top_groups=4, scale=2.5),
+    RoutingSpec(24, 3, "grouped", groups=4, top_groups=1),
+]
+
+
+@pytest.fixture(params=["torch", "triton"])
+def build(request):
+    """`build(spec, placement)` gives a router, and a function that routes with it by one implementation."""
+
+    def make(spec, placement=None, hidden=96):
+        torch.manual_seed(0)
+        device, dtype = ("cpu", torch.float32) if request.param == "torch" else (DEVICE, DTYPE)
+        weight = (torch.randn(spec.experts, hidden) * hidden**-0.5).bfloat16().to(device, dtype)
+        placement = np.arange(spec.experts)[None] if placement is None else np.array(placement)
+        router = Router(spec, weight, torch.randn(spec.experts) * 0.1, placement)
+        if request.param == "torch":
+            call = router
+        else:
+            pytest.importorskip("triton")
+            from moray.kernels.route import route
+
+            def call(x, rows):
+                return Routes(*route(x, rows, router.state()))
+
+        def run(x, rows=None):
+            rows = torch.tensor(len(x) if rows is None else rows, dtype=torch.int32, device=device)
+            routes = call(x.to(device, dtype), rows)
+            assert (routes.slots.dtype, routes.weights.dtype) == (torch.int32, torch.float32)
+            return routes.slots.cpu(), routes.weights.cpu()
+
+        return router, run
+
+    return make
+
+
+def one_token(spec, logits, bias):
+    if spec.rule != "grouped":
+        logits = [logit + b for logit, b in zip(logits, bias, strict=True)]
+    scores = [math.exp(v) if "softmax" in spec.rule else 1 / (1 + math.exp(-v)) for v in logits]
+    keys = [s + b for s, b in zip(scores, bias, strict=True)] if spec.rule == "grouped" else logits
+    size = spec.experts // spec.groups
+    groups = sorted(range(spec.groups), key=lambda g: -sum(sorted(keys[g * size : (g + 1) * size])[-2:]))
+    eligible = [e for e in range(spec.experts) if e // size in groups[: spec.top_groups]]
+    chosen = sorted(eligible, key=lambda e: -keys[e])[: spec.top_k]
+    if spec.renormalise or spec.rule == "topk_softmax":
+        total = sum(scores[e] for e in chosen)
+    else:
+        total = sum(scores) if spec.rule == "softmax_topk" else 1
+    return chosen, [scores[e] / total * spec.scale for e in chosen]
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.rule}-{spec.experts}")
+def test_each_rule(build, spec, tokens):
+    router, run = build(spec, hidden=352)
+    x = torch.randn(tokens, 352).bfloat16()
+    slots, weights = run(x)
+    logits = x.double() @ router.weight.cpu().double().T
+    chosen, expected = zip(*(one_token(spec, row, router.bias.tolist()) for row in logits.tolist()), strict=True)
+    assert slots.tolist() == list(chosen)
+    torch.testing.assert_close(weights, torch.tensor(expected), rtol=1e-4, atol=1e-6)
+    assert router.load.tolist() == slots.flatten().bincount(minlength=spec.experts).tolist()
+
+
+@pytest.mark.parametrize("spec", SPECS[1:], ids=lambda spec: f"{spec.rule}-{spec.experts}")
+def test_padding_is_neither_routed_nor_counted_and_nan_stays_in_its_row(build, spec):
+    router, run = build(spec)
+    x = torch.randn(8, 96)
+    clean = run(x[:3])
+    x[1], x[3:6], x[6:] = torch.nan, torch.nan, torch.inf
+    slots, weights = run(x, rows=3)
+    assert (slots[3:] == -1).all() and (weights[3:] == 0).all()
+    assert torch.equal(slots[[0, 2]], clean[0][[0, 2]])
+    torch.testing.assert_close(weights[[0, 2]], clean[1][[0, 2]])
+    assert len(set(slots[1].tolist()) & set(range(spec.experts))) == spec.top_k
+    assert router.load.sum() == 6 * spec.top_k
+
+
+def test_no_rows(build):
+    router, run = build(SPECS[2])
+    assert [part.shape for part in run(torch.zeros(0, 96))] == [(0, 4), (0, 4)]
+    assert router.load.sum() == 0
+
+
+def test_single_tokens_take_turns_among_replicas_and_follow_a_new_placement(build):
+    router, run = build(RoutingSpec(2, 2, "topk_softmax"), [[0, 1], [-1, 0]])
+    x = torch.randn(1, 96)
+    assert sorted(sorted(run(x)[0][0].tolist()) for _ in range(4)) == [[0, 1], [0, 1], [1, 3], [1, 3]]
+    router.place(np.array([[-1, -1], [1, 0]]))
+    assert sorted(run(x)[0][0].tolist()) == [2, 3]
+
+
+def test_a_batch_spreads_over_replicas(build):
+    _, run = build(RoutingSpec(2, 2, "topk_softmax"), [[0, 1], [-1, 0]])
+    counts = run(torch.randn(64, 96))[0].flatten().bincount().tolist()
+    assert counts[1:3] == [64, 0] and counts[0] + counts[3] == 64 and abs(counts[0] - counts[3]) <= 8
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        RoutingSpec(8, 9, "sigmoid"),
+        RoutingSpec(8, 2, "grouped", groups=3),
+        RoutingSpec(8, 3, "grouped", groups=4),
+        RoutingSpec(8, 2, "softmax_topk", groups=2),
+        RoutingSpec(9, 2, "sigmoid"),
+    ],
+)
+def test_impossible_routers_are_refused(spec):
+    with pytest.raises(MorayError):
+        Router(spec, torch.zeros(8, 4), None, np.arange(8)[None])
