@@ -7,11 +7,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from prometheus_client import CollectorRegistry, generate_latest
+
 from moray.actors.group import ExpertGroup
 from moray.actors.reservation import cluster_gpus
 from moray.config.engine import EngineConfig
+from moray.eplb.recorder import Recorder
 from moray.errors import MorayError
 from moray.messages.status import State, Topology
+from moray.metrics.eplb import EplbMetrics
 
 logger = logging.getLogger(__name__)
 LONG_POLL_SECONDS = 30.0
@@ -52,10 +56,27 @@ class Controller:
         length = now.model.max_model_len if now.model else None
         return {"state": now.state, "error": now.error, "max_model_len": length, "groups": groups}
 
+    async def rebalance(self) -> dict[str, Any]:
+        """Plan each serving group's placement from its present load, and answer once the experts have moved."""
+        if not self.config.enable_eplb:
+            raise MorayError("expert load balancing is off: start the server with --enable-eplb")
+        serving = {index: group for index, group in enumerate(self.groups) if group.state == "serving"}
+        if not serving:
+            raise MorayError(f"no group can be rebalanced now: the server's state is {self._topology.state}")
+        results = await asyncio.gather(*(group.balancer.rebalance() for group in serving.values()))
+        return {"groups": [{"group": index} | result for index, result in zip(serving, results, strict=True)]}
+
+    async def metrics(self) -> str:
+        """In Prometheus's text format."""
+        registry = CollectorRegistry()
+        registry.register(EplbMetrics([group.balancer.status() for group in self.groups]))
+        return generate_latest(registry).decode()
+
     async def _run(self) -> None:
         try:
             config = self.config = self.config.settle(cluster_gpus())
-            self.groups = [ExpertGroup(config, first) for first in range(0, config.ranks, config.group_size)]
+            recorder = Recorder(path) if (path := config.eplb_config.trace_file) else None
+            self.groups = [ExpertGroup(config, first, recorder) for first in range(0, config.ranks, config.group_size)]
             for group in self.groups:  # one at a time, so that each sees what the others have taken
                 await group.reserve()
             async with asyncio.TaskGroup() as tasks:

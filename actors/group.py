@@ -10,11 +10,13 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from moray.actors.balancer import Balancer
 from moray.actors.cluster import network_settings
 from moray.actors.rank import Assignment, Rank, Whereabouts
 from moray.actors.reservation import bundle, reserve
 from moray.config.engine import EngineConfig
-from moray.eplb.placement import Placement
+from moray.eplb.files import saved_placement
+from moray.eplb.recorder import Recorder
 from moray.errors import MorayError
 from moray.messages.status import Pulse, RankInfo, State
 
@@ -33,14 +35,13 @@ class Member:
 
 
 class ExpertGroup:
-    def __init__(self, config: EngineConfig, first_rank: int) -> None:
+    def __init__(self, config: EngineConfig, first_rank: int, recorder: Recorder | None = None) -> None:
         self.config, self.first_rank = config, first_rank
         self.state: State = "loading"
         self.members: list[Member] = []
         self.info: RankInfo | None = None
-        self.placement: Placement | None = None
-        """What the ranks hold, and what they load when the group restarts. None is the even split."""
-        self.placement_version = 0
+        self.balancer = Balancer(config, first_rank, saved_placement(config.eplb_config, config.group_size), recorder)
+        """Knows what the ranks hold, which is what they load when the group restarts."""
         self.restarts = 0
         self.last_failure: str | None = None
         self._reservation: PlacementGroup | None = None
@@ -68,20 +69,22 @@ class ExpertGroup:
         starts = []
         for index, member in enumerate(members):
             peers = [peer.handle for peer in members if peer is not member]
-            assignment = Assignment(index, peers, store, ranks_on_node[member.where.node], self.placement)
+            assignment = Assignment(index, peers, store, ranks_on_node[member.where.node], self.balancer.placement)
             starts.append(self._start(member, assignment))
         infos = await _all_or_first_failure(starts)
-        self.info, self.placement = infos[0], infos[0].placement
+        self.info = infos[0]
+        self.balancer.attach(self.info.placement, [(member.handle, member.where.node_id) for member in members])
 
     async def watch(self) -> None:
         """Raises MorayError, naming the rank, when one dies, fails, or overruns the step deadline."""
-        await _all_or_first_failure([self._watch(member) for member in self.members])
+        await _all_or_first_failure([*map(self._watch, self.members), self.balancer.run()])
 
     def release(self) -> None:
         """Removing the placement group ends its actors at once, even frozen ones."""
         if self._reservation is not None:
             remove_placement_group(self._reservation)
         self._reservation, self.members = None, []
+        self.balancer.detach()
 
     async def status(self) -> dict[str, Any]:
         members = self.members
@@ -89,11 +92,13 @@ class ExpertGroup:
         ranks = [
             {"rank": m.rank, "pid": m.where.pid, "node": m.where.node, "device": m.where.device, "state": self.state}
             | {"phase": m.pulse.phase, "progress": m.pulse.done, "step": m.pulse.step, **m.pulse.load._asdict()}
+            | m.pulse.totals._asdict()
             for m in members
         ]
         history = {"restarts": self.restarts, "last_failure": self.last_failure}
         summary = self.info.summary if self.info else {}
-        return {"state": self.state, "placement_version": self.placement_version, **summary, **history, "ranks": ranks}
+        placement = {"placement_version": self.balancer.version, "eplb": self.balancer.status()}
+        return {"state": self.state, **summary, **history, "ranks": ranks, **placement}
 
     def _actor(self, index: int) -> Any:
         each = bundle(self.config)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moray.config.eplb import EplbConfig
-from moray.eplb.files import read_placement, read_trace, starting_placement, write_placement, write_trace
+from moray.eplb.files import read_placement, read_trace, saved_placement, write_placement, write_trace
 from moray.errors import MorayError
 
 TABLE = [[[0, 1], [2, -1]], [[2, 0], [1, 0]]]
@@ -44,11 +44,11 @@ def test_bad_placements(tmp_path, change, message):
 
 def test_starting_from_a_saved_placement(tmp_path):
     write_placement(path := str(tmp_path / "p.json"), np.array(TABLE))
-    assert starting_placement(EplbConfig(placement_file=path), 2, 3, 2).tolist() == TABLE
-    wider = starting_placement(EplbConfig(placement_file=path, num_redundant_experts=3), 2, 3, 2)
+    assert saved_placement(EplbConfig(placement_file=path), 2).tolist() == TABLE
+    wider = saved_placement(EplbConfig(placement_file=path, num_redundant_experts=3), 2)
     assert wider[0].tolist() == [[0, 1, -1], [2, -1, -1]]
-    with pytest.raises(MorayError, match="3 experts on 2 ranks, and here are 2 layers of 3 experts on 4 ranks"):
-        starting_placement(EplbConfig(placement_file=path), 2, 3, 4)
+    with pytest.raises(MorayError, match="on 2 ranks, and the group has 4"):
+        saved_placement(EplbConfig(placement_file=path), 4)
 
 
 def test_trace_format(tmp_path):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from moray.eplb.window import LoadHistory, LoadWindow
+from moray.eplb.window import LoadWindow
 
 APART, SWAPPED = np.array([[[0], [1]]]), np.array([[[1], [0]]])
 
@@ -24,8 +24,8 @@ def test_a_window_of_many_short_samples_stays_close_to_its_size():
     assert window.expert_load.tolist() == [[window.steps, 2 * window.steps]]
 
 
-def test_history_is_bounded_and_loses_nothing():
-    history = LoadHistory(limit=4)
-    for value in range(1, 11):
-        history.add(np.array([[value]]))
-    assert history.trace.ravel().tolist() == [1 + 2 + 3 + 4, 5 + 6 + 7 + 8, 9 + 10]
+def test_chance_is_not_taken_for_imbalance():
+    window = LoadWindow(10, layers=3, experts=2, ranks=2)
+    table = APART.repeat(3, 0)
+    window.add(1, np.array([[6, 4], [600, 400], [0, 0]]), table)
+    assert window.significant_load(table).tolist() == [[0, 0], [600, 400], [0, 0]]

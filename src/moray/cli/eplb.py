@@ -48,7 +48,8 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def run(args: argparse.Namespace) -> None:
     from moray.config.eplb import EplbConfig
-    from moray.eplb.files import read_trace, starting_placement, write_placement
+    from moray.eplb.files import read_trace, saved_placement, write_placement
+    from moray.eplb.placement import check_model, initial_placement
     from moray.eplb.replay import cut, plot, replay
 
     for output in filter(None, (args.save_placement, args.plot)):
@@ -65,7 +66,10 @@ def run(args: argparse.Namespace) -> None:
     if args.redundant > experts * (args.ranks - 1):
         raise MorayError(f"--redundant {args.redundant} is more than a copy of all {experts} experts on every rank")
     config = EplbConfig(num_redundant_experts=args.redundant, placement_file=args.placement or None)
-    first = starting_placement(config, layers, experts, args.ranks)
+    first = saved_placement(config, args.ranks)
+    if first is None:
+        first = initial_placement(layers, experts, args.ranks, args.redundant)
+    check_model(first, layers, experts)
     loads = [
         part for path, trace in zip(args.traces, traces, strict=True) for part in cut(path.name, trace, args.windows)
     ]

@@ -2,7 +2,7 @@
 
 import io
 import json
-import os
+import uuid
 import zipfile
 import zlib
 from pathlib import Path
@@ -25,19 +25,15 @@ TOKEN_SAMPLES = 384
 MAX_EXPERTS = 1 << 14
 
 
-def starting_placement(config: EplbConfig, layers: int, experts: int, ranks: int) -> Placement:
-    """The saved placement if there is one, with empty slots added up to the number that the settings ask for."""
-    plain = initial_placement(layers, experts, ranks, config.num_redundant_experts)
+def saved_placement(config: EplbConfig, ranks: int) -> Placement | None:
+    """The placement that the settings name, with empty slots added up to the number that they ask for."""
     if config.placement_file is None:
-        return plain
+        return None
     table = read_placement(config.placement_file)
-    found = (len(table), int(table.max()) + 1, table.shape[1])
-    if found != (layers, experts, ranks):
-        shape = "{} layers of {} experts on {} ranks".format
-        raise MorayError(
-            f"{config.placement_file} places {shape(*found)}, and here are {shape(layers, experts, ranks)}"
-        )
-    return np.pad(table, ((0, 0), (0, 0), (0, max(plain.shape[2] - table.shape[2], 0))), constant_values=-1)
+    if table.shape[1] != ranks:
+        raise MorayError(f"{config.placement_file} places experts on {table.shape[1]} ranks, and the group has {ranks}")
+    slots = initial_placement(1, int(table.max()) + 1, ranks, config.num_redundant_experts).shape[2]
+    return np.pad(table, ((0, 0), (0, 0), (0, max(slots - table.shape[2], 0))), constant_values=-1)
 
 
 def write_placement(path: str | Path, table: Placement) -> None:
@@ -71,13 +67,20 @@ def write_trace(path: str | Path, trace: Trace) -> None:
     write_whole(path, buffer.getvalue())
 
 
+def read_recording(path: str | Path) -> Trace | None:
+    """What a server has recorded here so far, if anything. Any other file is refused, lest it be overwritten."""
+    if not Path(path).expanduser().exists():
+        write_whole(path, b"")  # so that a folder that cannot be written is found before serving
+        Path(path).expanduser().unlink()
+        return None
+    if "load" not in _arrays(path):
+        raise MorayError(f"{path} exists, and is not a trace that a server recorded")
+    return read_trace(path)
+
+
 def read_trace(path: str | Path, experts: int | None = None) -> Trace:
     """Reads what a server records, or `expert_ids[tokens, layers, top_k]`, which leaves the expert count open."""
-    try:
-        with np.lib.npyio.NpzFile(io.BytesIO(_read(path))) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in ("version", "load", "expert_ids") if name in archive}
-    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise MorayError(f"{path} is not a trace: it is not a whole npz file of numbers ({error})") from None
+    arrays = _arrays(path)
     if "version" in arrays:
         _check_version(path, arrays["version"].tolist(), TRACE_VERSION)
     if "load" in arrays:
@@ -99,7 +102,7 @@ def read_trace(path: str | Path, experts: int | None = None) -> Trace:
 def write_whole(path: str | Path, content: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     target = Path(path).expanduser()
-    partial = target.parent / f".{target.name}.{os.getpid()}"
+    partial = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}"
     try:
         try:
             partial.write_bytes(content)
@@ -115,6 +118,14 @@ def _read(path: str | Path) -> bytes:
         return Path(path).expanduser().read_bytes()
     except OSError as error:
         raise MorayError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _arrays(path: str | Path) -> dict[str, NDArray[Any]]:
+    try:
+        with np.lib.npyio.NpzFile(io.BytesIO(_read(path))) as archive:
+            return {name: np.asarray(archive[name]) for name in ("version", "load", "expert_ids") if name in archive}
+    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise MorayError(f"{path} is not a trace: it is not a whole npz file of numbers ({error})") from None
 
 
 def _check_version(path: str | Path, found: Any, known: int) -> None:

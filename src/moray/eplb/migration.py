@@ -6,7 +6,7 @@ After every round the table is one that the group can serve from, so a migration
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,31 @@ class Migration:
     base_version: int
     """Of the placement that the first round starts from."""
     rounds: list[Round]
+
+
+Failure = Literal["late", "corrupt"]
+
+
+@dataclass(frozen=True)
+class MoverState:
+    """What a rank says of its migrations. All but the last field are the same on every rank of the group."""
+
+    table: Placement
+    staging: int
+    """How many experts a rank can receive in one round."""
+    record_bytes: int
+    version: int = 0
+    """Rounds committed."""
+    settled: int = 0
+    """The number of the last migration that has ended."""
+    failure: Failure | None = None
+    """Why that one was given up."""
+    moves: int = 0
+    """Copies committed."""
+    bytes: int = 0
+    """Sent between the group's ranks, rounds that were given up included."""
+    peak_step_bytes: int = 0
+    """The most that this rank has sent, or received, in one step."""
 
 
 class Piece(NamedTuple):

@@ -22,6 +22,14 @@ def initial_placement(layers: int, experts: int, ranks: int, redundant: int = 0)
     return table
 
 
+def check_model(table: Placement, layers: int, experts: int) -> None:
+    if (len(table), table.max() + 1) != (layers, experts):
+        raise PlacementError(
+            f"the placement is for {len(table)} layers of {table.max() + 1} experts, "
+            f"and the model has {layers} layers of {experts}"
+        )
+
+
 def as_table(values: ArrayLike, experts: int) -> Placement:
     """A copy of `values`, checked for its form only: it may lack experts."""
     try:

@@ -1,4 +1,4 @@
-"""What the controller remembers of the load: a sliding window for plans, and a bounded history for traces."""
+"""The recent load that plans are made from."""
 
 from collections import deque
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moray.eplb.files import Trace
 from moray.eplb.placement import Floats, Placement, rank_load
 
 
@@ -50,26 +49,13 @@ class LoadWindow:
         """`[layers, ranks]`, each sample by the placement that served it."""
         return np.asarray(sum(sample.ranks for sample in self._samples))
 
+    def significant_load(self, table: Placement) -> NDArray[np.int64]:
+        """The load, but none for the layers that `table` balances as well as so few tokens can tell.
 
-class LoadHistory:
-    """All load since the start in at most `limit` samples: when they run out, neighbours merge."""
-
-    def __init__(self, limit: int = 256) -> None:
-        self._limit = limit
-        self._samples: list[NDArray[np.int64]] = []
-        self._span = 1  # additions in a full sample
-        self._added = 0
-
-    def add(self, load: NDArray[np.int64]) -> None:
-        if self._added == self._limit * self._span:
-            self._samples = [sum(self._samples[i : i + 2], np.zeros_like(load)) for i in range(0, self._limit, 2)]
-            self._span *= 2
-        if self._added % self._span:
-            self._samples[-1] = self._samples[-1] + load
-        else:
-            self._samples.append(load)
-        self._added += 1
-
-    @property
-    def trace(self) -> Trace:
-        return np.stack(self._samples)
+        Of R ranks that each expect n tokens, chance alone puts the busiest about sqrt(2 n ln R) above the mean.
+        """
+        load, ranks = self.expert_load, table.shape[1]
+        per_rank = rank_load(load, table)
+        mean = per_rank.mean(1)
+        chance = np.sqrt(2 * mean * (1 - 1 / ranks) * np.log(ranks))
+        return np.where((per_rank.max(1) - mean > chance)[:, None], load, 0)

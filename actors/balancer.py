@@ -1,0 +1,250 @@
+"""A group's balancer: it samples the ranks' load, plans placements, and sees each migration through.
+
+It runs in the controller. No token waits for it: if it is slow or gone, the ranks serve on with the table they have.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast, get_args
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from moray.config.engine import EngineConfig
+from moray.eplb.files import write_trace
+from moray.eplb.migration import Failure, Migration, MoverState, plan_rounds
+from moray.eplb.placement import Placement, balance, rank_load
+from moray.eplb.planner import plan_placement
+from moray.eplb.recorder import Recorder
+from moray.eplb.window import LoadWindow
+from moray.errors import MorayError
+
+if TYPE_CHECKING:
+    from moray.engine.loop import Engine
+    from moray.engine.mover import Mover
+
+logger = logging.getLogger(__name__)
+SAMPLE_SECONDS = 1.0  # for up to 32 ranks, and longer in proportion for more
+FOLLOW_SECONDS = 0.05
+SAVE_SECONDS = 10.0
+LONGEST_RETRY_SECONDS = 300.0
+REASONS = {"late": "a rank did not acknowledge it in time", "corrupt": "an expert arrived with a wrong checksum"}
+
+
+# These run on a rank's engine thread.
+
+
+def _mover(engine: "Engine") -> "Mover":
+    return cast("Mover", engine.chore)
+
+
+def _read_load(engine: "Engine") -> tuple[int, NDArray[np.int64] | None]:
+    return engine.step, _mover(engine).read_load()
+
+
+def _read_state(engine: "Engine") -> MoverState:
+    return _mover(engine).state
+
+
+def _propose(migration: Migration, engine: "Engine") -> None:
+    _mover(engine).propose(migration)
+
+
+class Balancer:
+    """Its placement and counters outlast the group's ranks; `attach` gives it new ones."""
+
+    def __init__(
+        self, config: EngineConfig, first_rank: int, placement: Placement | None, recorder: Recorder | None
+    ) -> None:
+        self.config, self.enabled, self.first_rank = config.eplb_config, config.enable_eplb, first_rank
+        self.placement = placement
+        """As the ranks last reported it. Before they first start, None stands for the even split."""
+        self.version = 0
+        self._recorder = recorder
+        self._unsaved_since: float | None = None
+        self._counters = {"rebalances": 0, "moves": 0, "bytes": 0}
+        self._failures = dict.fromkeys(get_args(Failure), 0)
+        self._migrating = False
+        self._window: LoadWindow | None = None
+        self._requests: list[asyncio.Future[dict[str, Any]]] = []
+        self._requested = asyncio.Event()
+
+    def attach(self, placement: Placement, ranks: Sequence[tuple[Any, str]]) -> None:
+        """Take up ranks, each a handle and its node, whose movers are new and hold `placement`."""
+        layers, experts = len(placement), int(placement.max()) + 1
+        if self._recorder:
+            self._recorder.check_model(layers, experts)
+        self.placement = placement
+        self._handles, self._nodes = [handle for handle, _ in ranks], [node for _, node in ranks]
+        self._window = LoadWindow(self.config.window_size, layers, experts, len(ranks))
+        self._state = MoverState(placement, 0, 0)
+        self._number = self._step = self._steps_since_plan = 0
+        self._counts = np.zeros((layers, experts), np.int64)
+        self._sampled_at = time.monotonic()
+        self._retry_at: float | None = None
+        self._backoff = 0.0
+
+    def detach(self) -> None:
+        """The ranks are gone."""
+        self._migrating = False
+        self._answer(len(self._requests), MorayError("the group stopped serving before it was rebalanced"))
+
+    async def rebalance(self) -> dict[str, Any]:
+        """While the group serves. Requests that wait at the same time share one plan."""
+        answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
+        self._requests.append(answer)
+        self._requested.set()
+        return await answer
+
+    def status(self) -> dict[str, Any] | None:
+        if self._window is None or self.placement is None:
+            return None
+        load, served = self._window.expert_load, self._window.rank_load
+        return {
+            "enabled": self.enabled,
+            "migrating": self._migrating,
+            **self._counters,
+            "failures": dict(self._failures),
+            "window_steps": self._window.steps,
+            "balance": balance(served) if load.any() else None,
+            "expected_balance": balance(rank_load(load, self.placement)) if load.any() else None,
+            "first_rank": self.first_rank,
+            "rank_load": served.round(1).tolist(),
+            "expert_load": load.tolist(),
+            "placement": self.placement.tolist(),
+        }
+
+    async def run(self) -> None:
+        """Until it is cancelled. A fault here must not stop the group, so none is raised."""
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._requested.wait(), self._interval)
+            self._requested.clear()
+            asked = len(self._requests)
+            try:
+                await self._sample()
+                if asked:
+                    self._answer(asked, await self._balance(asked=True))
+                elif self._is_due() and self.enabled:
+                    await self._balance(asked=False)
+            except ray.exceptions.RayActorError:
+                await asyncio.Event().wait()  # the watch over the group names the rank, and cancels this task
+            except MorayError as error:
+                logger.warning("%s", error)
+                self._answer(asked, error)
+            except Exception as error:
+                logger.exception("the balancer failed")
+                self._answer(asked, MorayError(f"the balancer failed: {error!r}"))
+
+    @property
+    def _interval(self) -> float:
+        return SAMPLE_SECONDS * max(len(self._handles) / 32, 1)
+
+    def _answer(self, count: int, result: dict[str, Any] | MorayError) -> None:
+        answered, self._requests = self._requests[:count], self._requests[count:]
+        for request in answered:
+            if request.cancelled():
+                continue
+            if isinstance(result, MorayError):
+                request.set_exception(result)
+            else:
+                request.set_result(result)
+
+    def _is_due(self) -> bool:
+        assert self._window is not None
+        if self._steps_since_plan < self.config.step_interval:
+            return self._retry_at is not None and time.monotonic() >= self._retry_at
+        self._steps_since_plan = 0
+        if self.config.log_balancedness:
+            served, steps = balance(self._window.rank_load), self._window.steps
+            logger.warning("%s has a balance of %.3f over %d steps", self._name, served, steps)
+        return True
+
+    @property
+    def _name(self) -> str:
+        return f"the group of ranks {self.first_rank} to {self.first_rank + len(self._handles) - 1}"
+
+    async def _sample(self) -> None:
+        async def read(handle: Any) -> tuple[int, NDArray[np.int64]]:
+            while True:
+                step, counts = await handle.on_engine.remote(_read_load)
+                if counts is not None:
+                    return step, counts
+                await asyncio.sleep(FOLLOW_SECONDS / 5)
+
+        assert self._window is not None and self.placement is not None
+        steps, counts = zip(*await asyncio.gather(*map(read, self._handles)), strict=True)
+        total, passed = np.sum(counts, 0), max(steps) - self._step
+        load = total - self._counts
+        self._counts, self._step, self._sampled_at = total, max(steps), time.monotonic()
+        if load.any():
+            self._window.add(passed, load, self.placement)
+            self._steps_since_plan += passed
+        if self._recorder:
+            await self._record(self._recorder, load)
+
+    async def _record(self, recorder: Recorder, load: NDArray[np.int64]) -> None:
+        """The file is written now and then, and as soon as the traffic pauses."""
+        if load.any():
+            recorder.add(load)
+            self._unsaved_since = self._unsaved_since or time.monotonic()
+        if self._unsaved_since and (not load.any() or time.monotonic() - self._unsaved_since >= SAVE_SECONDS):
+            self._unsaved_since = None
+            try:
+                await asyncio.to_thread(write_trace, recorder.path, recorder.trace)
+            except MorayError as error:
+                logger.warning("%s", error)
+
+    async def _balance(self, asked: bool) -> dict[str, Any]:
+        assert self._window is not None
+        await self._follow()
+        before, load, self._retry_at = self._state, self._window.expert_load, None
+        heeded = load if asked or self._backoff else self._window.significant_load(before.table)
+        table = await asyncio.to_thread(plan_placement, heeded, before.table, nodes=self._nodes)
+        if rounds := await asyncio.to_thread(plan_rounds, before.table, table, before.staging, self._nodes):
+            self._number += 1
+            await self._migrate(Migration(self._number, before.version, rounds))
+        after, self._backoff = self._state, 0.0
+        return {
+            "placement_version": self.version,
+            "moves": after.moves - before.moves,
+            "bytes": after.bytes - before.bytes,
+            "window_steps": self._window.steps,
+            "balance_before": balance(rank_load(load, before.table)) if load.any() else None,
+            "balance_after": balance(rank_load(load, after.table)) if load.any() else None,
+        }
+
+    async def _migrate(self, migration: Migration) -> None:
+        self._migrating = True
+        try:
+            propose = partial(_propose, migration)
+            await asyncio.gather(*(handle.on_engine.remote(propose) for handle in self._handles))
+            while self._state.settled < migration.number:
+                await asyncio.sleep(FOLLOW_SECONDS)
+                await self._follow()
+                if time.monotonic() - self._sampled_at >= self._interval:
+                    await self._sample()
+        finally:
+            self._migrating, self._steps_since_plan = False, 0
+        if failure := self._state.failure:
+            self._failures[failure] += 1
+            self._backoff = min(2 * self._backoff + 1, LONGEST_RETRY_SECONDS)
+            self._retry_at = time.monotonic() + self._backoff
+            raise MorayError(
+                f"{self._name} gave up a transfer of experts, because {REASONS[failure]}. "
+                f"It serves on with placement version {self.version}, and tries again in {self._backoff:.0f} s"
+            )
+        self._counters["rebalances"] += 1
+
+    async def _follow(self) -> None:
+        """The ranks commit together, so the first speaks for all."""
+        old, new = self._state, await self._handles[0].on_engine.remote(_read_state)
+        self._state, self.placement = new, new.table
+        self.version += new.version - old.version
+        self._counters["moves"] += new.moves - old.moves
+        self._counters["bytes"] += new.bytes - old.bytes
