@@ -3,18 +3,16 @@
 import logging
 import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from moray.actors.reaper import PRIVATE_FOLDER, private_folder
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 
@@ -56,13 +54,13 @@ def _join(address: str, cleanup: ExitStack) -> None:
 
 
 def _start_private(cleanup: ExitStack) -> None:
-    home = Path(tempfile.mkdtemp(prefix="moray-"))
-    cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+    home = cleanup.enter_context(private_folder())
     # Ray's head probes the clouds' metadata addresses unless its home holds this file. Workers get the real home.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     real_home = {"HOME": str(Path.home())}
     inherited = {
         "HOME": str(home),
+        PRIVATE_FOLDER: str(home),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
@@ -77,29 +75,11 @@ def _start_private(cleanup: ExitStack) -> None:
     _reload_ray_settings()
     cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
-    cleanup.callback(_shut_down, set(psutil.Process().children()), home)
+    cleanup.callback(ray.shutdown)
     with _environment(inherited):
         _init(
             "local", real_home, num_cpus=RANKS_PER_CORE * cores(), include_dashboard=False, object_store_memory=1 << 28
         )
-
-
-def _shut_down(older: set[psutil.Process], home: Path) -> None:
-    """`ray.shutdown` returns while workers may still be exiting and holding their GPUs."""
-    ours = []
-    for child in set(psutil.Process().children()) - older:
-        try:
-            if child.environ().get("HOME") == str(home):
-                ours += [child, *child.children(recursive=True)]
-        except psutil.Error:
-            continue
-    ray.shutdown()
-    for process in ours:
-        try:
-            process.kill()
-        except psutil.Error:
-            continue
-    psutil.wait_procs(ours, timeout=3)
 
 
 def _reload_ray_settings() -> None:

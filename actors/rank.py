@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ import ray
 
 from moray.actors.cluster import cores
 from moray.actors.mailboxes import Mailboxes
+from moray.actors.reaper import PRIVATE_FOLDER
 from moray.config.engine import EngineConfig
 from moray.eplb.placement import Placement
 from moray.errors import MorayError
@@ -46,7 +48,7 @@ class Assignment:
     """Within the group."""
     peers: list[Any]
     """The handles of the group's other ranks."""
-    store: tuple[str, int]
+    store: str
     node_ranks: int
     placement: Placement | None = None
 
@@ -71,16 +73,18 @@ class Rank:
         node_id = ray.get_runtime_context().get_node_id()
         return Whereabouts(os.getpid(), ray.util.get_node_ip_address(), node_id, self._device())
 
-    async def host_store(self) -> tuple[str, int]:
-        """Open the group's meeting point here, and say where it is."""
+    async def host_store(self) -> str:
+        """Open a new meeting point for the group, and say where it is."""
+        if private := os.environ.get(PRIVATE_FOLDER):  # torch's TCP store would ask DNS for the names of its peers
+            return f"{private}/store-{uuid.uuid4().hex}"
 
-        def host() -> Any:
+        def host() -> tuple[Any, str]:
             from moray.comm.group import host_store
 
             return host_store(ray.util.get_node_ip_address())
 
-        self._store = await asyncio.to_thread(host)
-        return self._store.host, self._store.port
+        self._store, location = await asyncio.to_thread(host)
+        return location
 
     async def start(self, assignment: Assignment) -> RankInfo | None:
         """Answers once the rank serves; with None if it failed, and then `pulse` says why."""
@@ -131,7 +135,7 @@ class Rank:
         if abandoned := self._mailboxes.drop_abandoned():
             self._engine.abort(abandoned)
         step, phase, since = self._engine.phase
-        return Pulse(phase, time.monotonic() - since, step, load=self._mailboxes.load)
+        return Pulse(phase, time.monotonic() - since, step, load=self._mailboxes.load, totals=self._engine.totals)
 
     def _run(self, assignment: Assignment, loop: asyncio.AbstractEventLoop, started: asyncio.Future[Any]) -> None:
         def wake_peers(step: int) -> None:
@@ -172,7 +176,7 @@ class Rank:
             self._starting = (phase, done, time.monotonic())
 
         torch.set_num_threads(max(cores() // assignment.node_ranks, 1))
-        store = find_store(*assignment.store, self.config.startup_timeout)
+        store = find_store(assignment.store, self.config.startup_timeout)
         seat = Seat(assignment.rank, torch.device(self._device()), store, assignment.node_ranks, assignment.placement)
         return start_engine(self.config, seat, progress)
 

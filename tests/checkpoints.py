@@ -4,7 +4,6 @@ Nothing here uses Moray: the quantised formats are decoded a second time, indepe
 """
 
 import json
-import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -183,28 +182,30 @@ def _dequantised(tensors):
 @cache
 def oracle(folder, device="cpu", dtype=torch.float32):
     """The transformers model of a checkpoint, on dequantised weights."""
-    from transformers import AutoModelForCausalLM
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    def load(path):
-        options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        return AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map=device, **options)
-
-    config = json.loads((Path(folder) / "config.json").read_text())
-    if not config.pop("quantization_config", None):
-        return load(folder)
-    with tempfile.TemporaryDirectory() as plain:
-        tensors = {}
-        for path in Path(folder).glob("*.safetensors"):
-            tensors |= _dequantised(load_file(path, device))
-        save_file(tensors, f"{plain}/model.safetensors", {"format": "pt"})
-        Path(plain, "config.json").write_text(json.dumps(config))
-        return load(plain)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
+    config = AutoConfig.from_pretrained(folder)
+    if getattr(config, "quantization_config", None) is None:
+        return AutoModelForCausalLM.from_pretrained(folder, device_map=device, **options)
+    del config.quantization_config
+    tensors = {}
+    for path in Path(folder).glob("*.safetensors"):
+        tensors |= _dequantised(load_file(path, device))
+    family = getattr(transformers, config.architectures[0])
+    model, report = family.from_pretrained(
+        None, config=config, state_dict=tensors, device_map=device, output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
 
 
 @torch.inference_mode()
-def reference_logprobs(model, tokens):
-    """`[len(tokens), vocab]`: row i predicts token i + 1."""
-    return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+def reference_logprobs(model, tokens, last=0):
+    """`[len(tokens), vocab]`, or only its last rows: row i predicts token i + 1."""
+    logits = model(torch.tensor([tokens], device=model.device), logits_to_keep=last).logits[0]
+    return logits.float().log_softmax(-1).cpu()
 
 
 def assert_greedy_matches(model, prompt, tokens, logprobs, tolerance=1e-3):
@@ -215,3 +216,26 @@ def assert_greedy_matches(model, prompt, tokens, logprobs, tolerance=1e-3):
 
 def random_prompt(length, seed=0, vocab=256):
     return torch.randint(vocab, (length,), generator=torch.Generator().manual_seed(seed * 10007 + length)).tolist()
+
+
+def assert_within_bf16_error(folder, sequences, device="cpu", slack=1.5):
+    """Each sequence is (tokens, logprobs of its last tokens).
+
+    The yardstick is how far transformers in bfloat16 strays from transformers in float32 on the same tokens.
+    Either can break a near tie in the router the other way, which moves a few tokens far, hence the quantiles.
+    """
+    ours, theirs = [], []
+    for tokens, logprobs in sequences:
+        count = len(logprobs)
+        exact, rounded = (
+            reference_logprobs(oracle(folder, device, dtype), tokens[:-1], count)[range(count), tokens[-count:]]
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        ours.append((torch.tensor(logprobs) - exact).abs())
+        theirs.append((rounded - exact).abs())
+    levels = torch.tensor([0.5, 0.9, 0.99, 1])
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
+    mine, yardstick = ours.quantile(levels), theirs.quantile(levels)
+    print(f"{len(ours)} logprobs; error at {levels.tolist()}: ours {mine.tolist()}, bfloat16 {yardstick.tolist()}")
+    assert (mine[:2] <= slack * yardstick[:2]).all()
+    assert (ours > 4 * yardstick[1]).float().mean() <= (theirs > 4 * yardstick[1]).float().mean() + 0.02

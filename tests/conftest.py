@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+from tests.isolated import GRANITE
 
 
 def pytest_collection_modifyitems(items):

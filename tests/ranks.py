@@ -64,12 +64,11 @@ class _Processes:
 
 def on_ranks(size, function, device="cpu"):
     """The result of `function(group)` on each rank of a new group."""
-    store = host_store("127.0.0.1")
-    port = store.port
+    _store, location = host_store("127.0.0.1")
 
     def main(rank, _):
         with torch.inference_mode():
-            return function(Group(find_store("127.0.0.1", port, 60), rank, size, torch.device(device), 60))
+            return function(Group(find_store(location, 60), rank, size, torch.device(device), 60))
 
     processes = _Processes(size, main)
     try:
@@ -103,10 +102,9 @@ class Engines:
     def __init__(self, folder, ranks=1, *, before=None, after=None, placement=None, **flags):
         flags = {"model": str(folder), "device": "cpu", "data_parallel_size": ranks} | flags
         config = EngineConfig.parse({"kv_cache_memory_bytes": 1 << 25} | flags).settle(0)
-        self._store = host_store("127.0.0.1")
+        self._store, location = host_store("127.0.0.1")
         self._commands = [CONTEXT.Queue() for _ in range(ranks)]
         self._outputs = defaultdict(Result)
-        port = self._store.port
 
         def main(rank, results, commands):
             def send(kind, value):
@@ -123,7 +121,7 @@ class Engines:
             if before:
                 before(rank)
             device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
-            seat = Seat(rank, device, find_store("127.0.0.1", port, 60), ranks, placement)
+            seat = Seat(rank, device, find_store(location, 60), ranks, placement)
             engine, info = start_engine(config, seat, lambda phase, done: None)
             if after:
                 with torch.inference_mode():

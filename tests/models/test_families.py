@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moray.models.weights import Weights
 from tests.checkpoints import FAMILIES, assert_greedy_matches, oracle, random_prompt, reference_logprobs, write_tiny
 from tests.ranks import Engines, request
 
@@ -78,3 +79,14 @@ def test_quantisation_on_load_stays_near_the_original(tiny, quantization):
     expected = reference_logprobs(oracle(folder), prompt)[range(99), prompt[1:]]
     errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
     assert 1e-3 < errors.median() < 0.25
+
+
+def test_a_rank_reads_only_its_own_experts(tiny):
+    def spy(_):
+        expert, Weights.asked = Weights.expert, []
+        Weights.check = lambda _: None  # which looks at headers alone
+        Weights.expert = lambda self, *where: Weights.asked.append(where) or expert(self, *where)
+
+    with Engines(tiny("gpt_oss"), 3, before=spy) as engines:
+        asked = [engines.call(lambda _: Weights.asked, rank) for rank in range(3)]
+    assert asked == [[(layer, e) for layer in (0, 1) for e in own] for own in ((0, 1, 2), (3, 4, 5), (6, 7))]

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from moray.cli import bench_engine, eplb, serve, status
+from moray.cli import bench_engine, bench_layer, eplb, serve, status
 from moray.cli.flags import parse
 from moray.errors import MorayError
 
@@ -15,7 +15,8 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (serve, status, eplb):
         command.register(commands)
     benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="KIND")
-    bench_engine.register(benchmarks)
+    for command in (bench_layer, bench_engine):
+        command.register(benchmarks)
     return parser
 
 

@@ -32,16 +32,16 @@ def run(arguments: argparse.Namespace) -> None:
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     if config.ray_address is None:
         preflight_here(config)
+    server = Server(config)
     with suppress(KeyboardInterrupt), ExitStack() as running:
         _end_on_signals()
         running.enter_context(connect(config))
         _end_on_signals()  # Ray has put in a handler of its own
-        server = running.enter_context(Server(config))
+        running.enter_context(server)
         status = _show_progress(server.status, console)
         server.wait_ready()
         console.print(_describe(status))
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        console.print(f"Serving {config.model} at http://{host}:{config.port}")
+        console.print(f"Serving {config.model} at {config.url}")
         while True:
             time.sleep(3600)
 
@@ -65,7 +65,7 @@ def _show_progress(read_status: Callable[[], dict[str, Any]], console: Console) 
     shown: dict[int, str] = {}
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        while (status := read_status())["state"] == "loading":
+        while (status := read_status())["state"] not in ("serving", "failed"):
             for rank in (rank for group in status["groups"] for rank in group["ranks"]):
                 number, text = rank["rank"], f"rank {rank['rank']} on {rank['device']}: {rank['phase']}"
                 if number not in bars:

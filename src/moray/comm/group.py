@@ -13,15 +13,20 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def host_store(address: str) -> dist.TCPStore:
-    """A meeting point that listens on this address only, at a port that the system picks."""
+def host_store(address: str) -> tuple[dist.Store, str]:
+    """A meeting point that listens on this address only, and its location. It lasts as long as the store object."""
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return store, f"{address}:{port}"
 
 
-def find_store(address: str, port: int, timeout: float) -> dist.TCPStore:
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))
+def find_store(location: str, timeout: float) -> dist.Store:
+    """`location` comes from `host_store`, or is the absolute path of a new file that all ranks can reach."""
+    if location.startswith("/"):
+        return dist.FileStore(location, -1)
+    address, _, port = location.rpartition(":")
+    return dist.TCPStore(address, int(port), timeout=timedelta(seconds=timeout))
 
 
 class Group:

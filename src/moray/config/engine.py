@@ -10,8 +10,8 @@ from moray.config.eplb import EplbConfig
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0)]
-TransportName = Literal["auto", "naive", "alltoall", "deepep_high_throughput"]
-ExpertsName = Literal["auto", "torch", "moray"]
+TransportName = Literal["auto", "naive", "alltoall", "deepep_high_throughput", "deepep_low_latency", "pplx", "nvshmem"]
+ExpertsName = Literal["auto", "torch", "moray", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl"]
 
 
 class EngineConfig(Settings):
@@ -44,6 +44,8 @@ class EngineConfig(Settings):
     """With 0.5, two ranks share a card and its memory budget."""
     all2all_backend: TransportName = "auto"
     """How tokens travel between ranks. Falls back to VLLM_ALL2ALL_BACKEND."""
+    dispatch_format: Literal["auto", "bf16", "fp8", "mxfp8", "nvfp4"] = "auto"
+    """What tokens are quantised to on their way to the experts. VLLM_DEEPEPLL_NVFP4_DISPATCH=1 means `nvfp4`."""
     all2all_max_tokens: PositiveInt | None = None
     """Tokens that a rank sends at once; larger steps go in rounds. Default: 32768 over the ranks of a group."""
     moe_backend: ExpertsName = "auto"
@@ -92,6 +94,8 @@ class EngineConfig(Settings):
         if not isinstance(values, dict):
             return values
         name = values.get("all2all_backend") or os.environ.get("VLLM_ALL2ALL_BACKEND") or "auto"
+        if os.environ.get("VLLM_DEEPEPLL_NVFP4_DISPATCH") == "1":
+            values = {"dispatch_format": "nvfp4"} | values
         return values | {"all2all_backend": "naive" if name == "allgather_reducescatter" else name}
 
     @model_validator(mode="after")

@@ -28,7 +28,7 @@ def held_back(sequence: Sequence) -> frozenset[int]:
 
 
 def _floats(values: list[float], logits: Tensor) -> Tensor:
-    return upload(np.array(values, np.float64).clip(-1e30, 1e30).astype(np.float32), logits.device)
+    return upload(np.array(values, np.float32), logits.device)
 
 
 def _cells(tokens_by_row: dict[int, list[int]], logits: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def apply_penalties(logits: Tensor, sequences: list[Sequence]) -> None:
             tokens, which = np.unique(history, return_inverse=True)
             counts = np.bincount(which[prompt_len:], minlength=len(tokens))
             seen[row] = tokens.tolist()
-            factors += [max(params.repetition_penalty, 1e-20)] * len(tokens)
+            factors += [params.repetition_penalty] * len(tokens)
             amounts += (counts * params.frequency_penalty + (counts > 0) * params.presence_penalty).tolist()
     if seen:
         cells, factor = _cells(seen, logits), _floats(factors, logits)

@@ -15,7 +15,7 @@ from moray.engine.runner import Runner
 from moray.engine.sampler import Sampler, Samples
 from moray.messages.plan import StepPlan, Vote
 from moray.messages.requests import Request
-from moray.messages.status import Report
+from moray.messages.status import Report, Totals
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Chunk
 
@@ -62,6 +62,7 @@ class Engine:
         self.chore: Chore | None = None
         self.step = 0
         self.phase = Phase(0, "idle", time.monotonic())
+        self.totals = Totals()
         self._requests = Requests(scheduler, grammars, self.inbox)
         self._sampler = Sampler(runner.decoder, runner.sampled)
         self._pending: Samples | None = None
@@ -83,10 +84,12 @@ class Engine:
         self._hooks = hooks
         self._sleep()
         while True:
-            self._enter("schedule")
+            began = self._enter("schedule")
             self.inbox.run_actions()
             chunks = self.scheduler.schedule()
+            asked = self._enter("agree")
             votes = self._vote(chunks)
+            waited = time.monotonic() - asked
             if any(vote.stop for vote in votes):
                 return
             chores = [vote.chore for vote in votes]
@@ -96,6 +99,7 @@ class Engine:
             plan = StepPlan.agree(votes, self.runner.buckets, self.capacity)
             if plan.rounds:
                 self._execute(chunks, plan)
+                self._count(time.monotonic() - began, waited)
             else:
                 self._deliver()
             self.step += 1
@@ -103,7 +107,6 @@ class Engine:
                 self._sleep()
 
     def _vote(self, chunks: list[Chunk]) -> list[Vote]:
-        self._enter("agree")
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         mine = Vote(self.step, tokens, tokens == len(chunks), self._stopping, self.chore.vote() if self.chore else 0)
         shared = self.group.share(mine)
@@ -147,5 +150,16 @@ class Engine:
             self._hooks.publish(Report(self._requests.take_outputs(), scheduler.load))
         self._hooks.wake_peers(self.step)
 
-    def _enter(self, phase: str) -> None:
+    def _count(self, seconds: float, waited: float) -> None:
+        before = self.totals
+        self.totals = Totals(
+            self.scheduler.preemptions,
+            before.steps + 1,
+            before.step_seconds + seconds,
+            before.peer_wait_seconds + waited,
+            self.runner.all2all_seconds(),
+        )
+
+    def _enter(self, phase: str) -> float:
         self.phase = Phase(self.step, phase, time.monotonic())
+        return self.phase.since

@@ -77,7 +77,9 @@ class Requests:
         output = Output(request.id, token, finish, logprobs) if request.max_tokens else Output(request.id, None, finish)
         if len(sequence.tokens) == len(request.tokens) + 1:
             output = output._replace(
-                prompt_logprobs=sequence.prompt_logprobs, cached_tokens=sequence.cached_tokens or 0
+                prompt_logprobs=sequence.prompt_logprobs,
+                cached_tokens=sequence.cached_tokens,
+                queue_seconds=sequence.queue_seconds or 0.0,
             )
             sequence.prompt_logprobs = None
         self._outputs.append(output)

@@ -88,7 +88,7 @@ class Sampler:
             filters.add_biases(filtered, sequences)
             filters.apply_masks(filtered, masks)
             filters.truncate(filtered, sequences)
-        temperatures = np.array([min(p.temperature, 1e30) * (p.temperature >= filters.COLDEST) for p in params], "f")
+        temperatures = np.array([p.temperature * (p.temperature >= filters.COLDEST) for p in params], "f")
         keys = draw_keys([s.request.seed for s in sequences], [len(s.tokens) for s in sequences])
         tokens = self.decoder.ops.draw(filtered, upload(temperatures, self.device), upload(keys, self.device))
         # A failed row's request ends on the host, but the next step may already count on a token from it.

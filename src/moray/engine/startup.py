@@ -14,18 +14,17 @@ from moray.engine.grammar import Grammars
 from moray.engine.graphs import GraphPool, bucket_sizes
 from moray.engine.loop import Engine
 from moray.engine.memory import GIB, gpu_room, host_room
+from moray.engine.mover import Mover
 from moray.engine.preflight import Blueprint, preflight
 from moray.engine.runner import Runner
 from moray.engine.warmup import warm_up
-from moray.eplb.placement import Placement, initial_placement
+from moray.eplb.placement import Placement, check_model, initial_placement
 from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.messages.requests import PAGE_SIZE
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.decoder import Decoder
 from moray.models.load import Shard, load_decoder
-from moray.moe.transports.base import Transport, TransportSpec
-from moray.moe.transports.local import Local
 from moray.scheduler.scheduler import Scheduler, pages_for
 
 Progress = Callable[[str, float], None]
@@ -48,7 +47,7 @@ class Seat:
 def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[Engine, RankInfo]:
     """Collective. Slow work comes before a barrier with its own timeout, so no collective waits for a compiler."""
     cuda, size = seat.device.type == "cuda", config.group_size
-    progress("downloading", 0)
+    progress("fetching", 0)
     capability = None
     if cuda:
         torch.cuda.set_device(seat.device)
@@ -56,22 +55,28 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
         capability = 10 * major + minor
     blueprint = preflight(config, capability)
     spec, backends = blueprint.spec, blueprint.backends
-    make_transport = backends.transport.load()
+    backends.transport.load()  # a library that will not import should fail before the weights load
     placement = seat.placement
     if placement is None:
         placement = initial_placement(spec.layers, spec.routing.experts, size, config.eplb_config.num_redundant_experts)
+    check_model(placement, spec.layers, spec.routing.experts)
 
     shard = Shard(placement, seat.rank, seat.device, blueprint.experts, backends.experts.load(), blueprint.max_length)
     decoder = load_decoder(blueprint.weights, shard, lambda done: progress("loading", done))
     progress("compiling", 0)
     sequences = min(config.max_num_seqs, config.token_budget)
-    wire = TransportSpec(spec.hidden, spec.routing.top_k, placement.shape[2], config.round_tokens, shard.experts.dtype)
-    scratch = warm_up(Runner(decoder, _attention(blueprint, decoder, 1), Local(), sequences), wire, config)
+    wire = backends.wire(config, shard.experts, spec.routing.top_k, placement.shape[2])
+    rehearsal = Runner(decoder, _attention(blueprint, decoder, 1), backends.rehearsal(wire, size), sequences)
+    scratch = warm_up(rehearsal, backends, wire, config)
+    del rehearsal
     progress("waiting for peers", 0)
     meet(seat.store, "warm", seat.rank, size, config.startup_timeout)
 
     group = Group(seat.store, seat.rank, size, seat.device, config.step_timeout)
-    transport: Transport = make_transport(wire, group) if size > 1 else Local()
+    transport = backends.connect(wire, group)
+    mover = Mover([layer.moe for layer in decoder.layers], placement, group, config.eplb_config)
+    if config.enable_eplb and size > 1:
+        scratch += mover.reserve()
     pages = min(pages for (pages,) in group.share([_cache_pages(blueprint, seat, scratch)]))
     runner = Runner(decoder, _attention(blueprint, decoder, pages), transport, sequences)
     runner.forward([], 1, StepPlan((1,) * size, wire.capacity))  # proves the transport, and connects it
@@ -87,6 +92,7 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
     waits = not cuda or backends.transport.waits or backends.experts.waits
     grammars = Grammars(blueprint.folder, spec.vocab)
     engine = Engine(runner, scheduler, group, grammars, capacity=wire.capacity, eager_waits=waits)
+    engine.chore = mover
     cache_tokens = scheduler.pool.size * PAGE_SIZE
     model = ModelInfo(spec.model_type, spec.vocab, min(blueprint.max_length, cache_tokens), spec.eos_ids)
     summary = {

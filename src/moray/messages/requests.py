@@ -50,3 +50,5 @@ class Output(NamedTuple):
     cached_tokens: int = 0
     """On the first output: how many prompt tokens the prefix cache held."""
     error: str | None = None
+    queue_seconds: float = 0.0
+    """On the first output: how long the request waited on its rank before it first ran."""

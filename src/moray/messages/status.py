@@ -18,6 +18,18 @@ class Load(NamedTuple):
     """The share of pages that requests hold, from 0 to 1."""
 
 
+class Totals(NamedTuple):
+    """Since the rank started."""
+
+    preemptions: int = 0
+    steps: int = 0
+    """Those in which some rank of the group had tokens."""
+    step_seconds: float = 0.0
+    peer_wait_seconds: float = 0.0
+    """Spent waiting for the other ranks to agree a step. The straggler is the rank that waits least."""
+    all2all_seconds: float = 0.0
+
+
 class Report(NamedTuple):
     """A rank's answer to a poll: every output for that client since its last poll, in order."""
 
@@ -54,6 +66,7 @@ class Pulse(NamedTuple):
     done: float = 0.0
     """How much of a start-up phase is done, from 0 to 1."""
     load: Load = Load(0, 0, 0.0)
+    totals: Totals = Totals()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The forward pass that all families share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class Decoder:
     norm: Tensor
     head: Linear
 
-    def forward(self, rows: Rows, attention: Attention, transport: Transport, plan: StepPlan) -> Tensor:
+    def forward(self, rows: Rows, attention: Attention, transports: Sequence[Transport], plan: StepPlan) -> Tensor:
         """The final hidden state of each row. With no rows, it still serves the other ranks' tokens."""
         spec, norm = self.spec, self.ops.add_rms_norm
         residual = self.embedding.index_select(0, rows.tokens)
@@ -68,7 +69,7 @@ class Decoder:
                 x = norm(residual, delta, layer.attention_norm, spec.eps, spec.residual_scale)
                 delta = self._attend(index, x, rows, attention)
                 x = norm(residual, delta, layer.moe_norm, spec.eps, spec.residual_scale)
-            delta = layer.moe(x, rows.real, transport, plan)
+            delta = layer.moe(x, rows.real, transports[index], plan)
         return norm(residual, delta, self.norm, spec.eps, spec.residual_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:

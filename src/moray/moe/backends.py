@@ -6,8 +6,13 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
+from moray.comm.group import Group
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.transports.base import Transport, TransportSpec
+from moray.moe.transports.local import Local
+from moray.moe.transports.rehearsal import Rehearsal
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,25 @@ class Choice:
     transport: Backend
     experts: Backend
 
+    def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
+        return TransportSpec(experts.hidden, top_k, slots, config.round_tokens, experts.dtype)
+
+    def connect(self, wire: TransportSpec, group: Group) -> Transport:
+        """Collective."""
+        return self.transport.load()(wire, group) if group.size > 1 else Local()
+
+    def rehearsal(self, wire: TransportSpec, ranks: int) -> Transport:
+        """A stand-in for the warm-up, which needs no other rank."""
+        return Rehearsal(wire, ranks)
+
 
 def choose(config: EngineConfig, top_k: int, capability: int | None = None) -> Choice:
     """The back ends for a settled config. `capability` is None where the ranks' GPU is not in sight."""
     ranks = config.group_size
 
     def usable(flag: str, name: str, table: dict[str, Backend]) -> Backend:
+        if name not in table:
+            raise MorayError(f"{flag} {name} is not available. These are: {', '.join(table)}")
         if obstacles := table[name].obstacles(config.device, ranks, capability):
             others = [other for other in table if not table[other].obstacles(config.device, ranks, capability)]
             raise MorayError(f"{flag} {name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}")

@@ -1,5 +1,6 @@
 """Continuous batching: chunked prefill, prefix reuse and preemption, first come first served."""
 
+import time
 from collections import OrderedDict
 
 from moray.messages.requests import PAGE_SIZE
@@ -70,7 +71,8 @@ class Scheduler:
             return False
         sequence.pages.extend(self.pool.allocate() for _ in range(missing))
         sequence.computed, sequence.published = reused * PAGE_SIZE, reused
-        if sequence.cached_tokens is None:
+        if sequence.queue_seconds is None:  # not after a preemption
+            sequence.queue_seconds = time.monotonic() - sequence.arrived
             sequence.cached_tokens = min(sequence.computed, sequence.request.prompt_len)
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         return True

@@ -1,5 +1,6 @@
 """A request's state on its rank."""
 
+import time
 from array import array
 from typing import NamedTuple
 
@@ -24,7 +25,9 @@ class Sequence:
         """Sampled tokens that are not in `tokens` yet."""
         self.sample_row = -1
         """Where the newest of those lies among its step's samples."""
-        self.cached_tokens: int | None = None
+        self.cached_tokens = 0
+        self.arrived = time.monotonic()
+        self.queue_seconds: float | None = None
         scoring = request.params.prompt_logprobs is not None and len(self.tokens) == request.prompt_len
         self.prompt_logprobs: list[Logprobs] | None = [] if scoring else None
         """Filled as the prompt is computed, and handed over with the first output."""

@@ -1,0 +1,165 @@
+"""Write a checkpoint with random weights, in the Hub's layout and at a real model's size.
+
+    python -m moray.bench.synth gpt-oss-20b /tmp/gpt-oss-20b
+    python -m moray.bench.synth qwen3-30b-a3b /tmp/qwen --format fp8 --layers 4
+
+Two engines that load the same folder do the same work, so their speeds compare. The embedding
+dominates the residual stream, which spreads tokens evenly over the experts. Speed only: the
+text such a model writes means nothing, and no tokenizer is written.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+Tensors = dict[str, torch.Tensor]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_act": "silu",
+    "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24,
+    "num_local_experts": 32, "num_experts_per_tok": 4, "experts_per_token": 4,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True,
+    "sliding_window": 128, "swiglu_limit": 7.0, "rms_norm_eps": 1e-5, "vocab_size": 201088,
+    "max_position_embeddings": 131072, "initial_context_length": 4096, "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
+                     "original_max_position_embeddings": 4096, "truncate": False},
+    "eos_token_id": 200002, "pad_token_id": 199999,
+}  # fmt: skip
+QWEN3_30B_A3B = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_act": "silu",
+    "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768,
+    "num_hidden_layers": 48, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
+    "decoder_sparse_step": 1, "mlp_only_layers": [], "num_attention_heads": 32,
+    "num_key_value_heads": 4, "head_dim": 128, "attention_bias": False, "rms_norm_eps": 1e-6,
+    "vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1000000.0,
+    "bos_token_id": 151643, "eos_token_id": 151645,
+}  # fmt: skip
+# The expert work of one DeepSeek-R1 rank at EP 8 (32 of 256 experts), in a Qwen3 shell.
+R1_SHARD = QWEN3_30B_A3B | {
+    "hidden_size": 7168, "moe_intermediate_size": 2048, "num_experts": 32,
+    "num_hidden_layers": 2, "vocab_size": 1024, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+MODELS = {"gpt-oss-20b": GPT_OSS_20B, "qwen3-30b-a3b": QWEN3_30B_A3B, "r1-shard": R1_SHARD}
+
+QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
+    "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": [
+        "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]},
+    "fp8": {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16,
+              "ignore": ["lm_head", "*self_attn*", "*mlp.gate"]},
+}  # fmt: skip
+
+
+def normal(*shape: int, std: float) -> torch.Tensor:
+    return (torch.randn(shape, device=DEVICE) * std).bfloat16()
+
+
+def ones(size: int) -> torch.Tensor:
+    return torch.ones(size, dtype=torch.bfloat16)
+
+
+def random_bytes(*shape: int, low: int = 0, high: int = 256) -> torch.Tensor:
+    return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE)
+
+
+def linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tensors:
+    """One projection whose outputs have about `gain` times its inputs' spread."""
+    std = gain * cols**-0.5
+    if fmt == "fp8":
+        scales = (0.5 + torch.rand(rows // 128, cols // 128)) * std / 64
+        codes = normal(rows, cols, std=64).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
+    if fmt == "nvfp4":
+        scales = 64 + 128 * torch.rand(rows, cols // 16, device=DEVICE)
+        return {
+            f"{name}.weight": random_bytes(rows, cols // 2),
+            f"{name}.weight_scale": scales.to(torch.float8_e4m3fn),
+            f"{name}.weight_scale_2": torch.tensor(std / 384),
+            f"{name}.input_scale": torch.tensor(8 / (6 * 448)),
+        }
+    return {f"{name}.weight": normal(rows, cols, std=std)}
+
+
+def attention(config: dict[str, Any], fmt: str) -> Tensors:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden),
+              "o": (hidden, queries)}  # fmt: skip
+    out = {"input_layernorm.weight": ones(hidden), "post_attention_layernorm.weight": ones(hidden)}
+    for part, (rows, cols) in shapes.items():
+        out |= linear(f"self_attn.{part}_proj", rows, cols, fmt, 0.05 if part == "o" else 1.0)
+        if config["attention_bias"]:
+            out[f"self_attn.{part}_proj.bias"] = normal(rows, std=0.002)
+    return out
+
+
+def gpt_oss_layer(config: dict[str, Any]) -> Tensors:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    experts = config["num_local_experts"]
+    out = attention(config, "bf16") | linear("mlp.router", experts, hidden, "bf16")
+    out["mlp.router.bias"] = normal(experts, std=0.002)
+    out["self_attn.sinks"] = normal(config["num_attention_heads"], std=1)
+    for part, rows, cols, exponent in (("gate_up", 2 * inner, hidden, 119), ("down", hidden, inner, 115)):
+        name = f"mlp.experts.{part}_proj"
+        out[f"{name}_blocks"] = random_bytes(experts, rows, cols // 32, 16)
+        out[f"{name}_scales"] = random_bytes(experts, rows, cols // 32, low=exponent - 1, high=exponent + 2)
+        out[f"{name}_bias"] = normal(experts, rows, std=0.002)
+    return out
+
+
+def qwen3_layer(config: dict[str, Any], fmt: str) -> Tensors:
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+    out = attention(config, "fp8" if fmt == "fp8" else "bf16")
+    out |= linear("mlp.gate", config["num_experts"], hidden, "bf16")
+    out |= {f"self_attn.{part}_norm.weight": ones(config["head_dim"]) for part in "qk"}
+    for expert in range(config["num_experts"]):
+        out |= linear(f"mlp.experts.{expert}.gate_proj", inner, hidden, fmt)
+        out |= linear(f"mlp.experts.{expert}.up_proj", inner, hidden, fmt)
+        out |= linear(f"mlp.experts.{expert}.down_proj", hidden, inner, fmt, 0.2)
+    return out
+
+
+def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> None:
+    torch.manual_seed(0)
+    config: dict[str, Any] = MODELS[model] | {"torch_dtype": "bfloat16", "tie_word_embeddings": False}
+    count = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    if model == "gpt-oss-20b":
+        fmt = "mxfp4"
+        config["layer_types"] = [("sliding_attention", "full_attention")[i % 2] for i in range(count)]
+    if fmt != "bf16":
+        config["quantization_config"] = dict(QUANTIZATION_CONFIGS[fmt])
+    if fmt == "fp8":
+        routers = [f"model.layers.{i}.mlp.gate" for i in range(count)]
+        config["quantization_config"]["modules_to_not_convert"] = ["lm_head", *routers]
+    folder.mkdir(parents=True, exist_ok=True)
+    weight_map: dict[str, str] = {}
+
+    def save(index: int, tensors: Tensors) -> None:
+        file = f"model-{index:05}-of-{count:05}.safetensors"
+        save_file({k: v.cpu() for k, v in tensors.items()}, folder / file, {"format": "pt"})
+        weight_map.update(dict.fromkeys(tensors, file))
+
+    for i in range(count):
+        layer = gpt_oss_layer(config) if fmt == "mxfp4" else qwen3_layer(config, fmt)
+        save(i, {f"model.layers.{i}.{name}": tensor for name, tensor in layer.items()})
+    vocab, hidden = config["vocab_size"], config["hidden_size"]
+    ends = {"model.embed_tokens.weight": normal(vocab, hidden, std=1), "model.norm.weight": ones(hidden)}
+    save(count, ends | linear("lm_head", vocab, hidden, "bf16", 2.0))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--format", choices=["bf16", "fp8", "nvfp4"], default="fp8", help="gpt-oss is always MXFP4")
+    parser.add_argument("--layers", type=int)
+    args = parser.parse_args()
+    write_checkpoint(args.model, args.folder, args.format, args.layers)

@@ -1,0 +1,12 @@
+"""Stand-ins that let the CPU take the paths which a GPU takes."""
+
+from moray.engine.sampler import Samples
+from moray.messages.plan import StepPlan
+
+
+def as_on_a_gpu(engine):
+    """Decode steps are padded to a bucket, and each step is queued before the last one's tokens arrive."""
+    for rows in (1, 4, 8, 32):
+        engine.runner.capture(StepPlan((rows,) * engine.group.size, engine.capacity, graph=True), lambda step: step)
+    engine.eager_waits = False
+    Samples.ready = lambda _: False

@@ -1,0 +1,111 @@
+"""The ranks of a group always agree about the next collective."""
+
+import random
+import time
+from collections import defaultdict
+
+import pytest
+
+from moray.comm.group import Group
+from moray.engine import startup
+from moray.engine.runner import Runner
+from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
+from tests.engine.standins import as_on_a_gpu
+from tests.ranks import Engines, request
+from tests.server import wait_until
+
+TRANSPORTS = ["naive", "alltoall"]
+
+
+def record(_):
+    """Log each collective and each step's plan in this rank's process."""
+    Group.log = log = defaultdict(list)
+
+    def logged(original, name, describe):
+        def call(self, *arguments):
+            log[name].append(describe(*arguments))
+            return original(self, *arguments)
+
+        return call
+
+    for name in ("share", "all_gather", "reduce_scatter", "all_to_all"):
+        setattr(Group, name, logged(getattr(Group, name), "collectives", lambda *_, name=name: name))
+    Runner.forward = logged(Runner.forward, "plans", lambda chunks, rows, plan: plan)
+
+
+def logs(engines, name):
+    """Once every rank sleeps."""
+    ranks = range(len(engines.pids))
+    wait_until(lambda: all(engines.call(lambda engine: engine.phase.name == "idle", rank) for rank in ranks))
+    return [engines.call(lambda _: Group.log[name], rank) for rank in ranks]
+
+
+def check(folder, item, result):
+    assert_greedy_matches(oracle(folder), item.tokens, result.tokens, result.logprobs)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_one_rank_with_work_wakes_the_other_whenever_the_work_lands(tiny, transport):
+    rng = random.Random(0)
+    with Engines(tiny(), 2, before=record, all2all_backend=transport) as engines:
+        # From a cold start, after an idle gap, and then around the moment at which the group falls asleep.
+        done = []
+        for index, gap in enumerate([0, 1, *(rng.uniform(0, 0.004) for _ in range(60))]):
+            time.sleep(gap)
+            item = request(random_prompt(5, index), 2)
+            done.append((item, engines.generate([item], rank=1 if index < 2 else rng.randrange(2))[0]))
+        first, second = logs(engines, "collectives")
+    assert first == second
+    assert len(set(first)) > 1
+    for item, result in done:
+        check(tiny(), item, result)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_rounds(tiny, transport):
+    chunk, folder = 8, tiny("gpt_oss")
+    flags = {"all2all_backend": transport, "all2all_max_tokens": chunk}
+    with Engines(folder, 3, before=record, after=as_on_a_gpu, **flags) as engines:
+        decoding = request([5], 400)
+        engines.submit([decoding], 1)
+        engines.outputs(decoding, 2)
+        for later in ([request(random_prompt(3 * chunk + 1), 3)], [request([seed], 5) for seed in range(11)]):
+            for item, result in zip(later, engines.generate(later, rank=2), strict=True):
+                check(folder, item, result)
+        check(folder, decoding, engines.outputs(decoding))
+        plans, collectives = logs(engines, "plans"), logs(engines, "collectives")
+    assert plans[0] == plans[1] == plans[2]
+    assert collectives[0] == collectives[1] == collectives[2]
+    seen = {(plan.rows, plan.graph, plan.rounds) for plan in plans[0]}
+    assert seen >= {((0, 1, 3 * chunk + 1), False, 4), ((1, 1, 1), True, 1), ((32, 32, 32), True, 4)}
+
+
+def test_a_warm_up_far_longer_than_a_step_delays_the_start_of_every_rank(tiny):
+    step_timeout = 2
+
+    def slow(rank):
+        warm_up = startup.warm_up
+        startup.warm_up = lambda *arguments: time.sleep(2 * step_timeout * rank) or warm_up(*arguments)
+        startup.began = time.monotonic()
+
+    def note(engine):
+        startup.took = time.monotonic() - startup.began
+
+    with Engines(tiny(), 2, before=slow, after=note, step_timeout=step_timeout) as engines:
+        assert engines.call(lambda _: startup.took, rank=0) > 1.5 * step_timeout
+        item = request(random_prompt(5))
+        check(tiny(), item, engines.generate([item])[0])
+
+
+def test_the_totals_point_at_a_straggler(tiny):
+    def dawdle(engine):
+        schedule = engine.scheduler.schedule
+        engine.scheduler.schedule = lambda: time.sleep(0.05 * engine.group.rank) or schedule()
+
+    with Engines(tiny(), 2, after=dawdle, max_num_seqs=1) as engines:
+        first, second = engines.generate([request([1], 10), request([2], 10)], rank=0)
+        prompt, slow = (engines.call(lambda engine: engine.totals, rank) for rank in (0, 1))
+    assert prompt.steps == slow.steps == 20
+    assert prompt.peer_wait_seconds > slow.peer_wait_seconds + 0.5
+    assert 0 < slow.all2all_seconds < 2 * slow.step_seconds
+    assert second[0].queue_seconds > first[0].queue_seconds + 0.4
