@@ -13,7 +13,7 @@ class RouterState(NamedTuple):
     bias: Tensor | None  # float32 [experts]
     replicas: Tensor  # int32 [experts, ranks]
     replica_counts: Tensor  # int32 [experts]
-    load: Tensor  # int64 [experts]
+    load: Tensor | None  # int64 [experts]; None counts nothing
     top_k: int
     rule: str
     renormalise: bool

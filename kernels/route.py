@@ -1,11 +1,24 @@
 """The router as one Triton kernel: projection, top-k rule, load count and choice of replica."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moray.kernels.hopper import HopperRouter, is_hopper
 from moray.kernels.operands import RouterState, aligned, ceil_div
+from moray.kernels.tiles import ROUTER_TOKENS
+
+
+def make_router(state: RouterState) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """`route`, except that on Hopper few tokens take a kernel that spreads each over eight multiprocessors."""
+    if not (is_hopper(state.weight.device) and HopperRouter.takes(state)):
+        return partial(route, state=state)
+    few = HopperRouter(state)
+    return lambda x, rows: few(x, rows) if x.shape[0] <= ROUTER_TOKENS else route(x, rows, state)
 
 
 def route(x: Tensor, rows: Tensor, state: RouterState) -> tuple[Tensor, Tensor]:
@@ -95,9 +108,11 @@ def _route(
     elif RULE == "softmax_topk":
         chosen /= tl.sum(tl.where(allowed, scores, 0.0), 1, keep_dims=True)
 
-    hits = tl.sum((allowed & ~free & real).to(tl.int32), 0)
-    earlier = tl.atomic_add(load + every, hits.to(tl.int64), hits > 0, sem="relaxed").to(tl.int32) & 0xFFFFFF
-    turn = token.to(tl.int32) + tl.gather(tl.broadcast_to(earlier[None, :], [ROWS, SPAN]), ids, 1)
+    turn = token.to(tl.int32)
+    if load is not None:
+        hits = tl.sum((allowed & ~free & real).to(tl.int32), 0)
+        earlier = tl.atomic_add(load + every, hits.to(tl.int64), hits > 0, sem="relaxed").to(tl.int32) & 0xFFFFFF
+        turn += tl.gather(tl.broadcast_to(earlier[None, :], [ROWS, SPAN]), ids, 1)
     slot = tl.load(replicas + ids * ranks + turn % tl.maximum(tl.load(replica_counts + ids), 1))
     inside = (token < tokens) & (choice < TOP_K)
     tl.store(slots + token * TOP_K + choice, tl.where(real, slot, -1), inside)

@@ -1,6 +1,7 @@
 """The torch router and the routing kernels against each rule written out for one token."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from moray.errors import MorayError
 from moray.moe.batch import Routes
 from moray.moe.routing import Router, RoutingSpec
 from tests.kernels.devices import DEVICE, DTYPE
+from tests.kernels.emulation import hopper_or_emulation
 
 SPECS = [
     RoutingSpec(128, 8, "softmax_topk", renormalise=True),
@@ -21,13 +23,14 @@ SPECS = [
 ]
 
 
-@pytest.fixture(params=["torch", "triton"])
-def build(request):
+@pytest.fixture(params=["torch", "triton", "hopper"])
+def build(request, monkeypatch):
     """`build(spec, placement)` gives a router, and a function that routes with it by one implementation."""
 
     def make(spec, placement=None, hidden=96):
         torch.manual_seed(0)
         device, dtype = ("cpu", torch.float32) if request.param == "torch" else (DEVICE, DTYPE)
+        dtype = torch.bfloat16 if request.param == "hopper" else dtype
         weight = (torch.randn(spec.experts, hidden) * hidden**-0.5).bfloat16().to(device, dtype)
         placement = np.arange(spec.experts)[None] if placement is None else np.array(placement)
         router = Router(spec, weight, torch.randn(spec.experts) * 0.1, placement)
@@ -35,10 +38,16 @@ def build(request):
             call = router
         else:
             pytest.importorskip("triton")
+            from moray.kernels.hopper import HopperRouter
             from moray.kernels.route import route
 
+            kernel = partial(route, state=router.state())
+            if request.param == "hopper":
+                hopper_or_emulation(monkeypatch)
+                kernel = HopperRouter(router.state())
+
             def call(x, rows):
-                return Routes(*route(x, rows, router.state()))
+                return Routes(*kernel(x, rows))
 
         def run(x, rows=None):
             rows = torch.tensor(len(x) if rows is None else rows, dtype=torch.int32, device=device)
@@ -67,7 +76,7 @@ def one_token(spec, logits, bias):
     return chosen, [scores[e] / total * spec.scale for e in chosen]
 
 
-@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("tokens", [1, 137])
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.rule}-{spec.experts}")
 def test_each_rule(build, spec, tokens):
     router, run = build(spec, hidden=352)

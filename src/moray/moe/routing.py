@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -77,9 +76,9 @@ class Router:
         self.place(placement)
         self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         if weight.is_cuda:
-            from moray.kernels.route import route
+            from moray.kernels.route import make_router
 
-            self._kernel = partial(route, state=self.state())
+            self._kernel = make_router(self.state())
 
     def state(self) -> RouterState:
         spec, tensors = self.spec, (self.weight, self.bias, self.replicas, self.replica_counts, self.load)
@@ -93,8 +92,9 @@ class Router:
             if expert >= 0:
                 replicas[expert, counts[expert]] = slot
                 counts[expert] += 1
-        self.replicas.copy_(torch.from_numpy(replicas))
-        self.replica_counts.copy_(torch.from_numpy(counts))
+        for target, table in ((self.replicas, replicas), (self.replica_counts, counts)):
+            source = torch.from_numpy(table)  # pinned, so that the copy waits in the stream and not here
+            target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
     def __call__(self, x: Tensor, rows: Tensor) -> Routes:
         """`rows` is an int32 scalar on the device: the rows of `x` from there on are padding."""

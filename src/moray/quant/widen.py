@@ -9,7 +9,7 @@ from moray.quant.tensor import Format, QuantTensor
 def widen_to_fp8(weights: QuantTensor) -> QuantTensor:
     """Fold the block scales into the codes, as the kernels do in registers.
 
-    MXFP4 stays exact in every block whose scale is within 2 ** -14 of its row's largest.
+    MXFP4 stays exact in every block whose scale is within 2 ** -11 of its row's largest.
     NVFP4's products of code and scale have up to six significant bits, and are rounded to e4m3's four.
     """
     assert weights.scales is not None

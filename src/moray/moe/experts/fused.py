@@ -4,18 +4,25 @@ import torch
 from torch import Tensor
 
 from moray.errors import MorayError
+from moray.kernels.hopper import is_hopper
+from moray.kernels.tiles import ROUTER_TOKENS
 from moray.moe.batch import Batch
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
+from moray.moe.experts.hopper import HopperExperts
 from moray.moe.experts.portable import TritonExperts
+from moray.quant.tensor import FP8
 
 
 class FusedExperts:
-    """Compiles all its kernels when it is built."""
+    """CUDA C++ on Hopper for the formats that it takes, and Triton otherwise. All is compiled on construction."""
 
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         if device.type != "cuda" or spec.dtype != torch.bfloat16:
             raise MorayError(f"--moe-backend moray runs in bfloat16 on a GPU, not in {spec.dtype} on {device.type}")
-        self.kernels = TritonExperts(spec, slots, device)
+        if spec.activations in FP8 and torch.cuda.get_device_capability(device) < (8, 9):
+            raise MorayError("this GPU has no FP8 tensor cores. Use --moe-activations bf16.")
+        kind = HopperExperts if is_hopper(device) and HopperExperts.takes(spec, slots) else TritonExperts
+        self.kernels = kind(spec, slots, device)
         self.kernels.compile()
 
     def load(self, slot: int, weights: ExpertWeights) -> None:
@@ -28,4 +35,5 @@ class FusedExperts:
         return self.kernels.forward(batch)
 
     def warm_up_sizes(self, max_rows: int) -> list[int]:
-        return [max_rows]
+        """Only the router has a kernel left to compile."""
+        return [min(max_rows, ROUTER_TOKENS + 1)]

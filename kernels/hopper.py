@@ -1,0 +1,148 @@
+"""Calls into csrc/: the Hopper router and experts. The structures here have twins there."""
+
+import ctypes
+import math
+from ctypes import Structure, byref, c_char_p, c_float, c_int, c_int64, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moray.kernels import nvcc, tiles
+from moray.kernels.operands import RouterState, aligned
+from moray.kernels.packing import Packed
+from moray.quant.tensor import QuantTensor
+
+_RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped")
+
+
+def _fields(pointers: str = "", integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
+    kinds = ((pointers, c_void_p), (integers, c_int), (floats, c_float))
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class _Router(Structure):
+    _fields_ = _fields(
+        "weight bias replicas replica_counts load",
+        "experts hidden ranks top_k rule renormalise groups top_groups",
+        "scale",
+    )
+
+
+class _Matrix(Structure):
+    _fields_ = _fields("units scales affine", "rows cols bands steps")
+
+
+class _Layer(Structure):
+    _fields_ = (
+        ("gate_up", _Matrix),
+        ("down", _Matrix),
+        *_fields(floats="clamp slope offset"),
+        *_fields(integers="slot_count grouped_scales weight_on_input processors"),
+    )
+
+
+class _Call(Structure):
+    _fields_ = _fields(
+        "x x_scales slots weights counts out scratch stream", "rows top_k first_stages second_stages prefetch_steps"
+    )
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _stream(device: torch.device) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _check(error: bytes | None) -> None:
+    if error is not None:
+        raise RuntimeError(f"a Hopper kernel did not launch: {error.decode()}")
+
+
+@cache
+def _library(source: str, defines: tuple[str, ...], device: torch.device) -> ctypes.CDLL:
+    library = nvcc.load(source, defines)
+    library.moray_ready.restype = c_char_p
+    with torch.cuda.device(device):
+        _check(library.moray_ready())
+    return library
+
+
+class HopperRouter:
+    @staticmethod
+    def takes(state: RouterState) -> bool:
+        experts, hidden = state.weight.shape
+        return state.weight.dtype == torch.bfloat16 and experts <= 512 and state.top_k <= 32 and hidden % 32 == 0
+
+    def __init__(self, state: RouterState) -> None:
+        self.state = state = state._replace(weight=aligned(state.weight))
+        self.route = _library("router.cu", (), state.weight.device).moray_route
+        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 5, c_int, c_void_p]
+        self.router = _Router(
+            *map(_address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
+            _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
+        )  # fmt: skip
+
+    def __call__(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        x, rows, tokens = aligned(x.bfloat16()), rows.int(), x.shape[0]
+        slots = torch.empty(tokens, self.state.top_k, dtype=torch.int32, device=x.device)
+        weights = torch.empty(tokens, self.state.top_k, dtype=torch.float32, device=x.device)
+        if tokens:
+            _check(self.route(byref(self.router), *map(_address, (x, rows, slots, weights)), tokens, _stream(x.device)))
+        return slots, weights
+
+
+class Options(NamedTuple):
+    hidden: int
+    inner: int
+    clamp: float | None
+    grouped_scales: bool
+    weight_on_input: bool
+
+
+class HopperLayer:
+    """Runs the experts whose weights lie in `gate_up` and `down`."""
+
+    def __init__(self, variant: tiles.Variant, gate_up: Packed, down: Packed, options: Options) -> None:
+        self.variant, self.device = variant, down.units.device
+        self.library = _library("experts.cu", variant.defines, self.device)
+        self.library.moray_experts.restype, self.library.moray_scratch_bytes.restype = c_char_p, c_int64
+        shapes = ((gate_up, 2 * options.inner, options.hidden), (down, options.hidden, options.inner))
+        matrices = [
+            _Matrix(*map(_address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
+        ]
+        activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
+        self.layer = _Layer(*matrices, *activation, len(down.units), *options[3:], _processors(self.device))
+
+    def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
+        """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
+        call = _Call(slots=slots.data_ptr(), weights=weights.data_ptr(), rows=slots.shape[0], top_k=slots.shape[1])
+        if tiles.runs_singly(pairs := slots.numel(), self.layer.slot_count):
+            first, second = self.layer.gate_up, self.layer.down
+            call.first_stages = self.variant.single_stages(0, 2 * pairs * first.bands, first.steps)
+            call.second_stages = self.variant.single_stages(1, 2 * pairs * second.bands, second.steps)
+        return self._run(x, call)
+
+    def expert_major(self, x: QuantTensor, counts: Tensor) -> Tensor:
+        return self._run(x, _Call(counts=counts.data_ptr(), rows=x.shape[0] * x.shape[1], top_k=1))
+
+    def _run(self, x: QuantTensor, call: _Call) -> Tensor:
+        out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
+        call.x, call.x_scales, call.out = x.codes.data_ptr(), _address(x.scales), out.data_ptr()
+        size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
+        scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+        call.scratch, call.stream = scratch.data_ptr(), _stream(self.device)
+        call.prefetch_steps = self.variant.prefetch_steps()
+        _check(self.library.moray_experts(byref(self.layer), byref(call)))
+        return out

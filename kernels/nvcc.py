@@ -1,0 +1,59 @@
+"""Compiles the sources in csrc/ on first use, into a cache that every rank on the machine shares."""
+
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+import moray
+from moray.errors import MorayError
+
+SOURCES = Path(moray.__file__).parent / "csrc"
+FLAGS = ("-std=c++20", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v")
+
+
+def find_nvcc() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
+    first, last = (shutil.which("nvcc", path=f"{home}/bin") if home else None for home in homes)
+    return first or shutil.which("nvcc") or last
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moray" / "kernels"
+
+
+def build(source: str, defines: tuple[str, ...] = ()) -> Path:
+    """The shared library for one source. The compiler's report lies beside it, ending in `.log`."""
+    texts = [path.read_bytes() for path in (SOURCES / source, *sorted(SOURCES.glob("*.cuh")))]
+    digest = hashlib.sha256(repr((FLAGS, defines, texts)).encode()).hexdigest()[:16]
+    library = cache_folder() / f"{Path(source).stem}-{digest}.so"
+    if library.exists():
+        return library
+    if (nvcc := find_nvcc()) is None:
+        raise MorayError("Moray compiles its Hopper kernels with nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                partial = library.with_suffix(".part")
+                command = [nvcc, *FLAGS, f"-I{SOURCES}", *(f"-D{d}" for d in defines), str(SOURCES / source)]
+                done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, check=False)
+                if done.returncode:
+                    raise MorayError(f"{nvcc} could not compile {source}:\n{done.stderr[-2000:]}")
+                library.with_suffix(".log").write_text(done.stderr)
+                partial.rename(library)
+    except OSError as error:
+        raise MorayError(
+            f"cannot build kernels in {library.parent} ({error}). XDG_CACHE_HOME moves that folder."
+        ) from error
+    return library
+
+
+@cache
+def load(source: str, defines: tuple[str, ...] = ()) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build(source, defines)))

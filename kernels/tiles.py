@@ -1,0 +1,64 @@
+"""Which Hopper kernel runs, with which tiles. Chosen by measurement on an H100, as rules that hold for any shape."""
+
+from dataclasses import dataclass
+
+from moray.quant.tensor import FOUR_BIT, FP8, Format
+
+MAX_SLOTS = 512
+ROUTER_TOKENS = 1024
+"""Beyond this the Triton router's larger tiles win."""
+_IN_FLIGHT = (12 << 20, 13 << 20)
+"""Bytes of weights that all the blocks of each single-pair GEMM hold between them."""
+_PREFETCH = 64 << 10
+"""Bytes that each block of the second grouped GEMM asks L2 for, beyond its stages, while it waits for the first."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One build of csrc/experts.cu."""
+
+    weights: str
+    fp8_input: bool
+    tokens: int
+    """The most pairs in a job of the grouped kernel: as many as the registers hold."""
+    steps: int
+    """In each of its stages."""
+
+    @property
+    def defines(self) -> tuple[str, ...]:
+        values = {"WEIGHTS": self.weights, "FP8_INPUT": int(self.fp8_input), "TOKENS": self.tokens, "STEPS": self.steps}
+        return tuple(f"MORAY_{name}={value}" for name, value in values.items())
+
+    @property
+    def step_cols(self) -> int:
+        return 128 if self.fp8_input else 64
+
+    @property
+    def unit_bytes(self) -> int:
+        grain = {"MXFP4": 32, "NVFP4": 16}.get(self.weights)
+        return 64 * 128 if grain is None else 32 * self.step_cols + 64 * self.step_cols // grain
+
+    def single_stages(self, gemm: int, blocks: int, steps: int) -> int:
+        """Deep enough to keep memory busy, and shallow enough for both GEMMs to be resident at once."""
+        each = 4 if self.weights in ("MXFP4", "NVFP4") and not self.fp8_input else 2
+        wanted = round(_IN_FLIGHT[gemm] / (blocks * each * self.unit_bytes))
+        return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
+
+    def prefetch_steps(self) -> int:
+        return _PREFETCH // (4 * self.unit_bytes)
+
+
+def choose_variant(weights: Format, activations: Format) -> Variant | None:
+    """None for the pairings that only the Triton kernels take."""
+    if weights is Format.PLAIN and activations is Format.PLAIN:
+        return Variant("BF16", False, 160, 1)
+    if weights in FP8 and weights is not Format.FP8_GROUP and activations in (Format.FP8_ROW, Format.FP8_GROUP):
+        return Variant("FP8", True, 128, 1)
+    if weights in FOUR_BIT and activations in (Format.PLAIN, Format.FP8_ROW):
+        return Variant(weights.name, activations is Format.FP8_ROW, 160, 1)
+    return None
+
+
+def runs_singly(pairs: int, slots: int) -> bool:
+    """While pairs seldom share a slot, grouping them costs more than it saves."""
+    return pairs <= min(max(8, slots // 2), 64)

@@ -1,0 +1,66 @@
+"""Experts in CUDA C++ for Hopper, over weights that are repacked at load."""
+
+import torch
+from torch import Tensor
+
+from moray.kernels import packing, tiles
+from moray.kernels.hopper import HopperLayer, Options
+from moray.kernels.operands import aligned
+from moray.kernels.quantise import dequantise, quantise
+from moray.moe.batch import Batch, ExpertMajor
+from moray.moe.experts.base import ExpertSpec, ExpertWeights
+from moray.moe.experts.store import check_batch, check_weights
+from moray.quant.tensor import FOUR_BIT, Format, QuantTensor
+
+
+class HopperExperts:
+    @staticmethod
+    def takes(spec: ExpertSpec, slots: int) -> bool:
+        known = tiles.choose_variant(spec.weights, spec.activations) is not None
+        return known and 0 < slots <= tiles.MAX_SLOTS and spec.hidden % 16 == spec.inner % 16 == 0
+
+    def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
+        spec.check()
+        variant = tiles.choose_variant(spec.weights, spec.activations)
+        assert variant is not None
+        self.spec, self.slots, self.device, self.variant = spec, slots, device, variant
+        affine = spec.bias or spec.weights in (*FOUR_BIT, Format.FP8_ROW)
+        self.gate_up = packing.allocate(variant, (slots, 2 * spec.inner, spec.hidden), affine, device)
+        self.down = packing.allocate(variant, (slots, spec.hidden, spec.inner), affine, device)
+        options = Options(
+            spec.hidden, spec.inner, spec.clamp, spec.activations is Format.FP8_GROUP, spec.weight_on_input
+        )
+        self.layer = HopperLayer(variant, self.gate_up, self.down, options)
+
+    def load(self, slot: int, weights: ExpertWeights) -> None:
+        check_weights(self.spec, weights)
+        for target, sources, biases in (
+            (self.gate_up, [weights.gate, weights.up], [weights.gate_bias, weights.up_bias]),
+            (self.down, [weights.down], [weights.down_bias]),
+        ):
+            halves = [source.to(self.device) for source in sources]
+            halves = [h if h.format is self.spec.weights else quantise(h.codes, self.spec.weights) for h in halves]
+            for to, part in zip(target, packing.pack(self.variant, halves, biases), strict=True):
+                if to is not None and part is not None:
+                    to[slot].copy_(part)
+
+    def record(self, slot: int) -> list[Tensor]:
+        return [part[slot] for part in (*self.gate_up, *self.down) if part is not None]
+
+    def compile(self) -> None:
+        """Only rows that arrive in a foreign format need Triton."""
+        shape = (1, self.spec.hidden)
+        dequantise(QuantTensor.empty(Format.FP8_ROW, shape, self.spec.dtype, self.device), self.spec.dtype)
+
+    def forward(self, batch: Batch) -> Tensor:
+        check_batch(self.spec, self.slots, batch)
+        x = batch.x
+        if x.codes.numel() == 0:
+            return torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
+        if x.scales is not None and x.format is self.spec.activations:
+            x = QuantTensor(x.format, aligned(x.codes), aligned(x.scales.float()))
+        else:
+            x = QuantTensor.plain(aligned(dequantise(x, torch.bfloat16)))
+        if isinstance(batch, ExpertMajor):
+            return self.layer.expert_major(x, batch.counts.int().contiguous())
+        return self.layer.token_major(x, aligned(batch.slots.int()), batch.weights.float().contiguous())

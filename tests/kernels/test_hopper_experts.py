@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.experts.reference import TorchExperts
+from moray.quant.tensor import Format
+from tests.kernels.cases import Layer
+from tests.kernels.devices import DEVICE
+from tests.kernels.emulation import hopper_or_emulation
+
+pytest.importorskip("triton")
+from moray.moe.experts.hopper import HopperExperts
+
+PAIRINGS = [
+    (weights, activations)
+    for weights in Format
+    for activations in Format
+    if HopperExperts.takes(ExpertSpec(32, 32, torch.bfloat16, weights, activations), 1)
+]
+
+
+@pytest.fixture(autouse=True)
+def hopper(monkeypatch):
+    hopper_or_emulation(monkeypatch)
+
+
+@pytest.mark.parametrize(("weights", "activations"), PAIRINGS)
+def test_every_format_in_both_layouts(weights, activations):
+    turn = PAIRINGS.index((weights, activations))
+    spec = ExpertSpec(
+        352, 160, torch.bfloat16, weights, activations,
+        bias=turn % 2 == 1, clamp=7.0 if turn % 3 == 1 else None, weight_on_input=turn % 4 == 2,
+    )  # fmt: skip
+    layer = Layer.random(spec, 3, DEVICE)
+    experts, twin = layer.build(HopperExperts), layer.build(TorchExperts)
+    for batch in (layer.token_major(2), layer.token_major(23), layer.expert_major([3, 0, 18], 18)):
+        layer.check(experts, batch, twin)
