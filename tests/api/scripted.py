@@ -98,7 +98,7 @@ class ScriptedRank:
         return Report(self._boxes.pop(client, []), Load(len(self.running), 0, 0.0))
 
     async def counters(self):
-        return dict(self.calls)
+        return {**self.calls, "clients": len(self._filled)}
 
     def die(self):
         self.dead = True

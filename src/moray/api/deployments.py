@@ -20,7 +20,7 @@ from moray.api.template import read_template
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 
-QUIET = {"log_level": "WARNING", "enable_access_log": False}
+QUIET = {"log_level": "ERROR", "enable_access_log": False}
 OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # the ingress has a queue limit of its own, which answers 429
     "logging_config": QUIET,

@@ -50,6 +50,7 @@ class Dialect:
                 raise MorayError(f"{flag} {name} does not fit this model: its tokenizer has no {missing[0]} token")
             return name
 
+        tools = "hermes" if tools.startswith("qwen3_") else tools  # one parser reads JSON and XML between the tags
         return cls(
             choose("--tool-call-parser", tools, ["openai", "hermes", "granite"]),
             choose("--reasoning-parser", reasoning, ["openai_gptoss", "qwen3"]),

@@ -14,7 +14,7 @@ from moray.api.errors import ApiError
 from moray.api.parser import Parser
 from moray.api.schema import ChatBody, CompletionBody, Conversation, Generation, Tool, explain
 from moray.api.template import ChatTemplate
-from moray.api.tokenizer import ByteLevelTokenizer, Tokenizer
+from moray.api.tokenizer import HubTokenizer, Tokenizer
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 from moray.hub import fetch, read_json
@@ -41,7 +41,7 @@ class Frontend:
         """Raises a MorayError for any fault in the tokenizer, the chat template or the generation config."""
         self.config = config
         folder = fetch(config, weights=False)
-        self.tokenizer = Tokenizer() if config.skip_tokenizer_init else ByteLevelTokenizer(folder)
+        self.tokenizer = Tokenizer() if config.skip_tokenizer_init else HubTokenizer(folder)
         self.dialect = Dialect.of(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         self.template = ChatTemplate(folder, self.tokenizer, self.dialect, config.chat_template)
         self.gate = Gate(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
@@ -93,9 +93,11 @@ class Frontend:
         limited = _limited(params, wanted, self._max_new_tokens, model.max_model_len - len(tokens))
         requests = self.gate.admit(tokens, limited, model, constraint, "messages")
         _check_scoring(requests)
-        names = frozenset(tool.function.name for tool in tools)
-        parsed = bool(names) or self.dialect.harmony or self.dialect.thinks
-        parsers = [Parser(self.dialect, opening, names, body.parallel_tool_calls) if parsed else None for _ in requests]
+        offered = {tool.function.name: tool.function.parameters or {} for tool in tools}
+        parsed = bool(offered) or self.dialect.harmony or self.dialect.thinks
+        parsers = [
+            Parser(self.dialect, opening, offered, body.parallel_tool_calls) if parsed else None for _ in requests
+        ]
         decoders = [Decoder(self.tokenizer, params, requests[0].stop_ids, parser) for parser in parsers]
         last = body.messages[-1]
         return Plan(requests, decoders, [last.text if body.echo and last.role == "assistant" else ""])

@@ -5,9 +5,11 @@ events cannot depend on how the text was split; and whatever does not parse is c
 """
 
 import json
+import math
 import re
-from collections.abc import Generator
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from moray.api.dialect import (
     CALL,
@@ -27,6 +29,8 @@ from moray.api.dialect import (
     Dialect,
     Opening,
 )
+from moray.api.errors import ApiError
+from moray.api.jsontext import read_object
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -48,9 +52,9 @@ class Event(NamedTuple):
 
 class Parser:
     def __init__(
-        self, dialect: Dialect, opening: Opening = "turn", tools: frozenset[str] = frozenset(), parallel: bool = True
+        self, dialect: Dialect, opening: Opening = "turn", tools: Mapping[str, Any] = {}, parallel: bool = True
     ) -> None:
-        """`tools` names those on offer; with none, nothing is read as a call."""
+        """`tools` holds the parameters' schema of each one on offer; with none, nothing is read as a call."""
         self.dialect = dialect
         self.calls = 0
         self.in_call = False
@@ -146,7 +150,8 @@ class Parser:
         """One call or a list of them. If there is none, the text from `start` was content after all."""
         before = self.calls
         listed = yield from self._accept("[")
-        while (listed or marked) and (yield from self._call(marked=marked)):
+        xml = marked and (yield from self._accept("<function="))
+        while (listed or marked) and (yield from (self._xml_call() if xml else self._call(marked=marked))):
             if not self._parallel:
                 return
             start = self._at
@@ -181,6 +186,37 @@ class Parser:
             self._emit("arguments", "{}")
             self.in_call = False
         return named
+
+    def _xml_call(self) -> Steps[bool]:
+        """Qwen3-Coder's <function=NAME><parameter=KEY>VALUE</parameter>...</function>, as JSON."""
+        if not (name := (yield from self._until(">", ends=MARKS + "\n"))):
+            return False
+        self._emit("call", name)
+        self._emit("arguments", "{")
+        self.in_call, separator = True, ""
+        while (yield from self._accept("<parameter=")):
+            key = yield from self._until(">", ends=MARKS + "\n")
+            text = yield from self._until("</parameter>")
+            if key is None or text is None:
+                return True
+            value = _typed(text.removeprefix("\n").removesuffix("\n"), self._tools.get(name, {}), key)
+            self._emit("arguments", separator + json.dumps({key: value}, ensure_ascii=False)[1:-1])
+            separator = ", "
+        if (yield from self._accept("</function>")) or (yield from self._skip_space()) == END_TOOL:
+            self._emit("arguments", "}")
+            self.in_call = False
+        else:
+            yield from self._until(END_TOOL)  # the rest of a broken call is not content
+        return True
+
+    def _until(self, closing: str, ends: str = "") -> Steps[str | None]:
+        """The text up to `closing`, which is taken too. None if one of `ends`, or the end, comes first."""
+        start = self._at
+        while (char := (yield from self._peek())) and char not in ends:
+            self._at += 1
+            if char == closing[-1] and self._since(max(start, self._at - len(closing))) == closing:
+                return self._since(start).removesuffix(closing).translate(SPELL)
+        return None
 
     def _arguments(self, *, emit: bool) -> Steps[str]:
         if (yield from self._skip_space()) == '"':  # some models write the object inside a string
@@ -259,3 +295,15 @@ class Parser:
             return "arguments"
         private = re.search(rf"{CHANNEL}\s*analysis", header) or (recipient and name != "assistant")
         return "reasoning" if private and self.dialect.reasoning != "none" else "content"
+
+
+def _typed(text: str, schema: Mapping[str, Any], key: str) -> Any:
+    """XML has only text, so the tool's schema says whether 7 is a number or a string."""
+    with suppress(ApiError, AttributeError, LookupError, TypeError):  # nothing has checked the schema
+        field = schema["properties"][key]
+        types = [option.get("type", "") for option in field.get("anyOf") or field.get("oneOf") or [field]]
+        if not any("string" in kind for kind in types):
+            literal = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+            value = read_object(f'{{"value": {literal}}}'.encode())["value"]
+            return text if value in (math.inf, -math.inf) else value
+    return text

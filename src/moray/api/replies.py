@@ -140,8 +140,9 @@ class CompletionReply(Reply):
         for token in prompt:
             offsets.append(length)
             text = utf8.decode(self._tokenizer.piece(token))
-            if token not in self._tokenizer.special or echo.startswith(text, length):  # an added BOS is not echoed
-                length += len(text)
+            if not length and not echo.startswith(text):  # a BOS or a space that the tokenizer added is not echoed
+                text = "" if token in self._tokenizer.special else text.removeprefix(" ")
+            length += len(text)
         return offsets
 
 

@@ -25,17 +25,12 @@ class Router:
     def __init__(self) -> None:
         self.announce: Callable[[int, list[int]], None] | None = None
         """Tells the other ingress replicas of each choice."""
-        self._pages: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self._pages: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+        """By rank, oldest first: each page, and how many prompts have parted from the known ones right after it."""
 
     def choose(self, loads: Mapping[int, int], pages: list[int], wanted: int | None = None) -> int:
         """`loads` counts the sequences on each rank that serves."""
-        if wanted is not None and wanted in loads:
-            rank = wanted
-        else:
-            # A cached page is worth one sequence of load, but no cache is worth an overloaded rank.
-            overload = 1.5 * sum(loads.values()) / len(loads) + 2
-            able = [rank for rank, load in loads.items() if load <= overload]
-            rank = min(able, key=lambda rank: (loads[rank] - self._cached(rank, pages), len(self._pages[rank])))
+        rank = wanted if wanted is not None and wanted in loads else self._best(loads, pages)
         self.remember(rank, pages)
         if self.announce and pages:
             self.announce(rank, pages)
@@ -43,14 +38,28 @@ class Router:
 
     def remember(self, rank: int, pages: list[int]) -> None:
         known = self._pages[rank]
+        if cached := self._cached(rank, pages):
+            known[pages[cached - 1]] += 1
         for page in reversed(pages):  # so that a prompt is forgotten from its end
-            known[page] = None
+            known.setdefault(page, 0)
             known.move_to_end(page)
         while len(known) > REMEMBERED_PAGES:
             known.popitem(last=False)
 
     def forget(self, rank: int) -> None:
         self._pages.pop(rank, None)
+
+    def _best(self, loads: Mapping[int, int], pages: list[int]) -> int:
+        """A cached page is worth one sequence of load, but no cache is worth an overloaded rank.
+
+        A prefix that many prompts share, as a system prompt is, counts for less: computing it on one more rank pays
+        off for all of them. A conversation parts from the known prompts at a new place each turn, and counts in full.
+        """
+        overload = min(1.5 * sum(loads.values()) / len(loads) + 2, 2 * min(loads.values()) + 6)
+        cached = {rank: self._cached(rank, pages) for rank, load in loads.items() if load <= overload}
+        longest = max(cached.values())
+        sharers = 1 + sum(self._pages[rank].get(pages[longest - 1], 0) for rank in loads if longest)
+        return min(cached, key=lambda rank: (loads[rank] - cached[rank] / sharers, len(self._pages[rank])))
 
     def _cached(self, rank: int, pages: list[int]) -> int:
         known = self._pages[rank]

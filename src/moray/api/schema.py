@@ -61,11 +61,12 @@ def explain(error: ValidationError, values: dict[str, Any], model: type[BaseMode
 def _path(problem: Mapping[str, Any], value: Any) -> list[str | int]:
     """The problem's location without the names of union members."""
     path = []
-    for part in problem["loc"]:
+    missing = problem["type"] == "missing"
+    for part in problem["loc"][: -1 if missing else None]:
         if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
             path.append(part)
             value = value[part]
-    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
+    return [*path, problem["loc"][-1]] if missing else path
 
 
 class StreamOptions(Body):

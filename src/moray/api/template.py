@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,8 @@ def read_template(source: str) -> str:
     if "{{" in source or "{%" in source:
         return source
     try:
-        return Path(source).expanduser().read_text(encoding="utf-8-sig")
+        data = Path(source).expanduser().read_bytes()
+        return data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
     except (OSError, ValueError) as error:
         raise MorayError(f"the chat template {source} cannot be read: {getattr(error, 'strerror', error)}") from None
 
@@ -38,8 +40,11 @@ class ChatTemplate:
             found = read_template(override)
         elif (folder / "chat_template.jinja").exists():
             found = read_template(str(folder / "chat_template.jinja"))
-        named = {item["name"]: item["template"] for item in found} if isinstance(found, list) else {"default": found}
-        self._texts: dict[str, str] = {name: text for name, text in named.items() if text is not None}
+        self._texts: dict[str, str] = {}
+        for item in found if isinstance(found, list) else [{"name": "default", "template": found}] * bool(found):
+            if not (isinstance(item, dict) and isinstance(item.get("template"), str)):
+                raise MorayError("the chat_template in tokenizer_config.json is neither text nor a list of templates")
+            self._texts[str(item.get("name"))] = item["template"]
         self._dialect = dialect
         self._tokens = {
             name: value["content"] if isinstance(value, dict) else value
@@ -61,13 +66,15 @@ class ChatTemplate:
         for param, given in {"tools": bool(tools), "documents": bool(chat.documents)}.items():
             if given and not _mentions(text, param):
                 raise ApiError(f"the model's chat template has no place for {param}", param)
-        for name in variables.keys() & RESERVED:
-            raise ApiError(f"cannot set {name}", "chat_template_kwargs")
+        if reserved := variables.keys() & RESERVED:
+            raise ApiError(f"cannot set {min(reserved)}", "chat_template_kwargs")
         messages = [self._plain(message, text) for message in chat.messages]
         if self._dialect.harmony:
             messages = list(_for_harmony(messages))
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
-        arguments = {
+        arguments: dict[str, Any] = {
+            "tools": tools or None,
+            "chat_template": text,
             **self._tokens,
             "documents": chat.documents,
             **variables,
@@ -76,7 +83,7 @@ class ChatTemplate:
             "continue_final_message": chat.continue_final_message,
         }
         try:
-            rendered, _ = render_jinja_template([messages], tools=[*tools] or None, chat_template=text, **arguments)
+            rendered = render_jinja_template([messages], **arguments)[0]
         except Exception as error:  # a template is a program, and raises what it likes
             reason = str(error).partition("\n")[0]
             raise ApiError(f"the chat template refuses this conversation: {reason}", "messages") from None

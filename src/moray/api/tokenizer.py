@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes. Uses the `tokenizers` library alone: transformers would import torch."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 BYTES = _byte_alphabet()
+SPACE = "\u2581"  # as SentencePiece writes it
 
 
 class Tokenizer:
@@ -50,7 +52,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class ByteLevelTokenizer(Tokenizer):
+class HubTokenizer(Tokenizer):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         path = folder / "tokenizer.json"
@@ -62,8 +64,10 @@ class ByteLevelTokenizer(Tokenizer):
             self._inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises a plain Exception
             raise MorayError(f"{path} is damaged: {error}") from None
-        if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
-            raise MorayError(f"{path} is not a byte-level tokenizer, which is the only kind that Moray reads")
+        decoder = repr(self._inner.decoder)
+        if "ByteLevel" not in decoder and SPACE not in decoder:
+            raise MorayError(f"{path} is neither byte-level nor SentencePiece, which are the kinds that Moray reads")
+        self._byte_level = "ByteLevel" in decoder
         self._inner.no_truncation()
         self._inner.no_padding()
         added = self._inner.get_added_tokens_decoder()
@@ -81,7 +85,16 @@ class ByteLevelTokenizer(Tokenizer):
         """Empty for the ids that only pad the model's vocabulary."""
         piece = self._pieces.get(token)
         if piece is None:
-            text = self._inner.id_to_token(token) or ""
-            piece = bytes(BYTES[char] for char in text) if BYTES.keys() >= set(text) else text.encode()
-            self._pieces[token] = piece
+            piece = self._pieces[token] = self._bytes(self._inner.id_to_token(token) or "")
         return piece
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Unlike the pieces joined, this drops the space that SentencePiece puts before a text."""
+        return str(self._inner.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def _bytes(self, text: str) -> bytes:
+        if self._byte_level:
+            return bytes(BYTES[char] for char in text) if BYTES.keys() >= set(text) else text.encode()
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", text):
+            return bytes.fromhex(byte[1])
+        return text.replace(SPACE, " ").encode()

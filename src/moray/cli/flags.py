@@ -116,7 +116,7 @@ def _read_file(path: Path, cls: type[EngineConfig]) -> dict[str, Any]:
         values = {} if root is None else _plain(root)
         if not isinstance(values, dict | None):
             raise MorayError("expected lines of the form `key: value`")
-        return cls.flatten(values or {})
+        return {name: value for name, value in cls.flatten(values or {}).items() if value is not None}
     except OSError as error:
         raise MorayError(f"{path} cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -138,4 +138,4 @@ def _plain(node: yaml.Node, typed: bool = False) -> Any:
         if name in values:
             raise MorayError(f"line {key.start_mark.line + 1} gives {name} a second time")
         values[name] = _plain(value, typed or name.endswith("kwargs"))  # free-form values have no field to read them
-    return {name: value for name, value in values.items() if typed or value is not None}
+    return values

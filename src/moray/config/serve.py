@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, model_valida
 from moray.config.engine import EngineConfig, Seconds
 
 Key = Annotated[SecretStr, Field(min_length=1)]
-ToolParser = Literal["auto", "none", "granite", "hermes", "openai"]
+ToolParser = Literal["auto", "none", "granite", "hermes", "qwen3_coder", "qwen3_xml", "openai"]
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "openai_gptoss"]
 
 

@@ -1,0 +1,212 @@
+"""Bad requests, limits and keys."""
+
+import json
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import pytest
+
+from moray.api import limits
+from moray.errors import MorayError
+from tests.api.stage import CHAT, COMPLETIONS, HI, WEATHER, finish_reading, joined
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+
+
+EITHER = [
+    *(({name: value}, name) for name, values in {
+        "temperature": [-1, 1e300, "hot", True], "top_p": [0, 1.5], "top_k": [-2, 1.5], "min_p": [2],
+        "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, 1e-300, 1e300],
+        "max_tokens": [-1, 10**6, 10**30, "5"], "min_tokens": [-1, 10**6], "n": [0, limits.CHOICES + 1],
+        "seed": [0.5], "stream": ["yes"], "prompt_logprobs": [-1, 10**6], "truncate_prompt_tokens": [0, -2],
+        "stop": [7, ["x"] * (limits.STOP_STRINGS + 1), "x" * (limits.STOP_LENGTH + 1)],
+        "stop_token_ids": [[-1], [10**6], [1] * (limits.STOP_IDS + 1)],
+        "logit_bias": [{"-1": 1}, {"1000000": 1}, {"1": 101}, [1]],
+        "best_of": [2], "use_beam_search": [True], "priority": [1], "bad_words": [["x"]], "max_token": [5],
+        "guided_regex": ["(", "a\\", "(?=a)"], "structured_outputs": [{}, {"json": "{"}],
+    }.items() for value in values),
+    ({"stop": [""]}, "stop[0]"),
+    ({"logit_bias": {"a": 1}}, "logit_bias.a"),
+    ({"logit_bias": {"1": "up"}}, "logit_bias.1"),
+    ({"stream_options": {"usage": True}}, "stream_options.usage"),
+    ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (schema({"type": "nonsense"}), "response_format"),
+    (schema({"$ref": "#/$defs/absent"}), "response_format"),
+    (schema({"type": "array", "uniqueItems": True}), "response_format"),
+    (schema({"description": "x" * limits.GRAMMAR_BYTES}), "response_format"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+    ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+    ({"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
+]  # fmt: skip
+BAD_COMPLETIONS = [
+    *(({"prompt": value}, "prompt") for value in (None, "", [], [[]], [-1], [10**6], [2**70], 5, "x" * 10**5)),
+    ({"prompt": [1, "a"]}, "prompt[1]"),
+    ({"prompt": ["a"] * (limits.PROMPTS + 1)}, "prompt"),
+    ({"prompt": ["a"] * 100, "n": 100}, "n"),
+    ({"prompt": [[1] * 2000] * 110, "echo": True, "logprobs": 20}, "logprobs"),
+    ({"logprobs": 21}, "logprobs"),
+    ({"suffix": "end"}, "suffix"),
+]
+BAD_CHATS = [
+    ({"messages": []}, "messages"),
+    ({"messages": [{"content": "x"}]}, "messages[0].role"),
+    ({"messages": [{"role": "king"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": "x" * 10**5}]}, "messages"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tools": [WEATHER], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+    ({"tools": [WEATHER, WEATHER]}, "tools"),
+    ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+    ({"functions": []}, "functions"),
+    ({"chat_template": "{{ 1 }}"}, "chat_template"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"modalities": ["audio"]}, "modalities[0]"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+]
+BAD = [
+    *((COMPLETIONS, {"prompt": "x"} | fields, param) for fields, param in EITHER + BAD_COMPLETIONS),
+    *((CHAT, {"messages": HI} | fields, param) for fields, param in EITHER + BAD_CHATS),
+    ("/detokenize", {"tokens": [10**6]}, "tokens"),
+    ("/tokenize", {}, "prompt"),
+]
+
+
+def assert_all_refused(client):
+    for path, body, param in BAD:
+        answer = client.send(path, body)
+        assert answer.status == 400, (str(body)[:200], answer.data[:200])
+        error = answer.json["error"]
+        assert (error["param"], error["type"]) == (param, "invalid_request_error"), str(body)[:200]
+        assert error["message"].startswith(param)
+
+
+def test_each_bad_value_is_named_and_a_healthy_stream_goes_on(stage):
+    fields = {"prompt": "x", "seed": 3, "max_tokens": 2000}
+    expected = stage.post(COMPLETIONS, **fields)["choices"][0]["text"]
+    stage.ranks[0].step_seconds = 0.01
+    healthy = stage.open(COMPLETIONS, stream=True, **fields)
+    assert_all_refused(stage)
+    assert (len(stage.ranks[0].seen), stage.running) == (2, 1)
+    stage.ranks[0].step_seconds = 0
+    assert joined(finish_reading(healthy).chunks)["choices"][0]["text"] == expected
+
+
+def test_messages_help(stage):
+    def error(**fields):
+        return stage.send(COMPLETIONS, {"prompt": "x"} | fields).json["error"]
+
+    assert error(temprature=1)["message"] == "temprature: is not supported (did you mean temperature?)"
+    assert error(prompt="x" * 9000)["code"] == "context_length_exceeded"
+    assert "maximum context length is 8192 tokens" in error(max_tokens=9000)["message"]
+    assert "uniqueItems" in error(**schema({"type": "array", "uniqueItems": True}))["message"]
+
+
+def nested(depth):
+    return b'{"prompt": "x", "metadata": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "x", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "x", "temperature": 1e999}', "temperature"),
+        (b'{"prompt": "x", "logit_bias": {"1": 1e999}}', "logit_bias"),
+        pytest.param(b'{"prompt": [' + b"9" * 9000 + b"]}", "not valid JSON", id="long number"),
+        pytest.param(nested(limits.JSON_DEPTH + 1), "nests deeper", id="deep"),
+        pytest.param(nested(10**6), "nests deeper", id="very deep"),
+        pytest.param(json.dumps(dict.fromkeys(range(10**5), 1)).encode(), "100000 fields", id="many fields"),
+        pytest.param(json.dumps({"prompt": [None] * 10**6}).encode(), "prompt[0]", id="many faults"),
+    ],
+)
+def test_a_malformed_body_gets_a_quick_400(stage, body, message):
+    start = time.monotonic()
+    answer = stage.send(COMPLETIONS, body)
+    assert (answer.status, message in answer.json["error"]["message"]) == (400, True), answer.data
+    assert time.monotonic() - start < 3
+
+
+def test_what_lies_at_the_limits_is_served(stage):
+    assert stage.send(COMPLETIONS, b"\xef\xbb\xbf" + nested(limits.JSON_DEPTH)).status == 200
+    stops = [f"{index:0{limits.STOP_LENGTH}}" for index in range(limits.STOP_STRINGS)]
+    reply = stage.post(COMPLETIONS, prompt=["x"] * limits.PROMPTS, n=2, max_tokens=1, stop=stops)
+    assert len(reply["choices"]) == limits.SEQUENCES
+    assert stage.post(COMPLETIONS, prompt=[1] * 8192, max_tokens=0)["usage"]["total_tokens"] == 8192
+
+
+def test_a_large_body_gets_a_413_whether_or_not_it_declares_its_length(stage_of):
+    stage = stage_of(max_request_bytes="1k")
+    body = json.dumps({"prompt": "x" * 1000}).encode()
+    assert stage.send(COMPLETIONS, body).status == 413
+    assert stage.send(COMPLETIONS, iter([body[:600], body[600:]])).status == 413
+
+
+def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
+    stage.ranks[0].step_seconds = 0.01
+    body = json.dumps({"prompt": "many words " * 200_000}).encode()
+    with stage.open(COMPLETIONS, prompt="x", stream=True, max_tokens=8000) as stream, ThreadPoolExecutor() as pool:
+        huge, times = pool.submit(stage.send, "/tokenize", body), [time.monotonic()]
+        while not huge.done():
+            assert stream.recv(2**16)
+            times.append(time.monotonic())
+    assert huge.result().json["count"] == 2_200_000
+    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def test_the_key_guards_every_route_but_health_and_metrics(stage_of, monkeypatch):
+    monkeypatch.setenv("MORAY_API_KEY", "secret\n")
+    stage = stage_of()
+    paths = stage.send("/openapi.json", headers=bearer("secret")).json["paths"]
+    for path, (method,) in [*paths.items(), ("/unknown", ["get"]), ("/health/../v1/models", ["get"])]:
+        for headers in ({}, bearer("secre"), bearer("secrets"), bearer("é"), {"Authorization": "Basic secret"}):
+            status = stage.send(path, None, headers, method.upper()).status
+            assert status == (200 if path in ("/health", "/metrics") else 401), path
+        assert stage.send(path, None, {"authorization": "bearer secret"}, method.upper()).status != 401
+
+
+def test_the_admin_key_alone_changes_the_deployment(stage_of):
+    stage = stage_of(api_key=["one", "two"], admin_key="boss")
+    for path in ("/moray/rebalance", "/scale_elastic_ep"):
+        assert [stage.send(path, {}, bearer(key)).status for key in ("", "two")] == [401, 403]
+    assert stage.send("/moray/rebalance", {}, bearer("boss")).json["error"]["message"] == "balancing is off"
+    assert [stage.send("/moray/status", None, bearer(key)).status for key in ("one", "two", "boss")] == [200] * 3
+    stage = stage_of(admin_key="boss")
+    assert (stage.send("/moray/status").status, stage.send("/moray/rebalance", {}).status) == (200, 401)
+
+
+def test_web_pages_may_call_only_from_allowed_origins(stage_of):
+    stage = stage_of(api_key="secret", allowed_origins="http://app.test")
+    for origin, status in [("http://app.test", 200), ("http://other.test", 400)]:
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        assert stage.send(CHAT, None, headers, "OPTIONS").status == status
+
+
+def test_prompts_stay_out_of_the_log(stage_of, caplog):
+    def fail(request, output):
+        raise MorayError("the logits are not finite")
+
+    caplog.set_level(logging.DEBUG)
+    stage = stage_of(recovery_timeout=0.1)
+    assert stage.send(COMPLETIONS, {"prompt": "private", "top_p": 9}).status == 400
+    stage.say(fail)
+    assert stage.send(COMPLETIONS, {"prompt": "private"}).status == 500
+    stage.on_loop(stage.ranks[0].die)
+    assert stage.send(COMPLETIONS, {"prompt": "private"}).status == 503
+    assert "rank 0" in caplog.text
+    assert "private" not in caplog.text

@@ -1,0 +1,173 @@
+"""The application on a real Ray Serve, in front of scripted rank actors that take 10 ms a step."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import ray
+from ray import serve
+
+from moray.actors.cluster import connect
+from moray.api import build_app
+from moray.api.deployments import QUIET
+from moray.api.server import Server
+from moray.config.serve import ServeConfig
+from moray.errors import MorayError
+from tests.api.scripted import controller_of_actors, write_model
+from tests.api.stage import CHAT, COMPLETIONS, HI, Client
+from tests.api.test_dispatch import hit_rate
+from tests.server import free_port, wait_until
+
+STEP_MS, BUDGET_MS = 10, 2
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("scripted"), "granite")
+
+
+@pytest.fixture(scope="module")
+def cluster(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")  # for the scripted actors
+        with connect(ServeConfig(model=str(folder))):
+            yield
+
+
+async def stream(port, tokens):
+    """Seconds to the first token, and from there to the last. A bare client, to leave the cores to the server."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    body = json.dumps({"prompt": "x", "stream": True, "max_tokens": tokens, "stream_options": {"include_usage": True}})
+    start, first, data = time.perf_counter(), None, b""
+    writer.write(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    while b"[DONE]" not in data:
+        data = data[-1000:] + (chunk := await reader.read(2**16))
+        assert chunk
+        first = first or (time.perf_counter() if b"data: " in data else None)
+    writer.close()
+    assert b'"completion_tokens":%d' % tokens in data
+    return first - start, time.perf_counter() - first
+
+
+def measure(client, streams, tokens=200):
+    def calls():
+        ranks = client.send("/moray/status").json["calls"]
+        return {name: sum(rank.get(name, 0) for rank in ranks) for name in ("step", "poll", "submit", "abort")}
+
+    async def run():
+        return await asyncio.gather(*(stream(client.port, tokens) for _ in range(streams)))
+
+    before = calls()
+    firsts, spans = zip(*asyncio.run(run()), strict=True)
+    used = {name: count - before[name] for name, count in calls().items()}
+    return used | {"first_ms": 1000 * min(firsts), "added_ms": 1000 * sum(spans) / streams / (tokens - 1) - STEP_MS}
+
+
+def test_the_cost_of_a_token(cluster, folder):
+    config = ServeConfig.parse({"model": str(folder), "dp": 2, "port": free_port()})
+    with Server(config, controller_of_actors) as server:
+        server.wait_ready()
+        client = Client(config.url)
+        measure(client, 8, tokens=5)
+        for streams in (1, 32, 256):
+            runs = [measure(client, streams) for _ in range(3)]
+            print(streams, "streams:", *runs, sep="\n  ")
+            for run in runs:
+                assert run["poll"] <= run["step"] + 2
+                assert run["submit"] <= streams
+                assert run["abort"] == 0
+            # The best of three, since other programs share the machine.
+            assert min(run["added_ms"] for run in runs) < BUDGET_MS
+        with pytest.raises(MorayError, match=f"port {config.port}: Address already in use"):
+            Server(config)
+    assert not serve.status().applications
+    socket.create_server(("127.0.0.1", config.port)).close()
+
+
+def test_the_first_token_waits_for_nothing(stage):
+    stage.ranks[0].step_seconds = 0.5
+    first, rest = asyncio.run(stream(stage.port, 2))
+    assert first < 0.25 < rest
+
+
+def test_replicas_share_the_port_and_what_they_know_of_the_caches(cluster, folder):
+    config = ServeConfig.parse({"model": str(folder), "dp": 4, "port": free_port(), "api_server_count": 2})
+    with Server(config, controller_of_actors) as server:
+        server.wait_ready()
+        client = Client(config.url)
+        spread, single = hit_rate(client, 1), hit_rate(client, 2, {"X-data-parallel-rank": "0"})
+        print(f"hit rate {spread:.3f} over four ranks, {single:.3f} on one")
+        assert spread >= 0.9 * single > 0.5
+        assert [rank["clients"] for rank in server.status()["calls"]] == [2] * 4
+
+
+def test_the_builders_application_answers_through_serves_proxy(cluster, tiny):
+    with pytest.raises(MorayError, match="did you mean --max-model-len"):
+        build_app({"model": "m", "max-modl-len": 5})
+    serve.shutdown()
+    client = Client(f"http://127.0.0.1:{free_port()}")
+    serve.start(http_options={"host": "127.0.0.1", "port": client.port}, logging_config=QUIET)
+    free = ray.available_resources()["CPU"]
+    serve.run(build_app({"model": str(tiny()), "device": "cpu", "kv-cache-memory-bytes": "16M"}))
+    try:
+        wait_until(lambda: client.send("/health").status == 200, 120)
+        assert client.both(CHAT, messages=HI, max_tokens=8, ignore_eos=True)["usage"]["completion_tokens"] == 8
+        assert client.send(COMPLETIONS, {"prompt": []}).status == 400
+    finally:
+        serve.shutdown()
+    wait_until(lambda: ray.available_resources()["CPU"] == free)
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({"tokenizer.json": None}, {}, "tokenizer.json is missing; .* --skip-tokenizer-init"),
+        ({"tokenizer.json": "{"}, {}, "tokenizer.json is damaged"),
+        ({"tokenizer_config.json": "[]"}, {}, "must hold a JSON object"),
+        ({"tokenizer_config.json": '{"chat_template": [7]}'}, {}, "chat_template"),
+        ({"chat_template.jinja": "\n{% for %}"}, {}, "chat template has a fault on line 2"),
+        ({"generation_config.json": '{"top_p": 7}'}, {}, "generation_config.json: top_p"),
+        ({}, {"chat_template": "absent.jinja"}, "absent.jinja cannot be read"),
+        ({}, {"tool_call_parser": "hermes"}, "no <tool_call> token"),
+    ],
+)
+def test_a_fault_is_found_before_ray_is_needed(tmp_path, files, flags, message):
+    write_model(tmp_path, "granite")
+    for name, text in files.items():
+        (tmp_path / name).unlink() if text is None else (tmp_path / name).write_text(text)
+    with pytest.raises(MorayError, match=message):
+        Server(ServeConfig(model=str(tmp_path), port=free_port(), **flags))
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"), [({}, False), ({"host": "0.0.0.0"}, True), ({"host": "0.0.0.0", "api_key": "k"}, False)]
+)
+def test_an_open_address_without_a_key_earns_a_warning(folder, capsys, flags, warns):
+    Server(ServeConfig.parse({"model": str(folder), "port": free_port()}, flags))  # it listens only once entered
+    assert ("--api-key" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_template_file_reads_the_same_however_it_was_saved(stage_of, tmp_path, encoding, newline):
+    path = tmp_path / "template.jinja"
+    path.write_text("é:\n{{ messages[0].content }}\n", encoding=encoding, newline=newline)
+    stage = stage_of(chat_template=str(path))
+    stage.post(CHAT, messages=HI, max_tokens=1)
+    assert stage.last_prompt == "é:\nHi"
+
+
+def test_the_ingress_does_not_import_torch(folder):
+    program = f"""
+import sys
+from moray.api.deployments import Frontend, ServeConfig
+from moray.api.schema import Conversation
+Frontend(ServeConfig(model={str(folder)!r})).render(Conversation(messages={HI}), [])
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
