@@ -78,10 +78,9 @@ def test_swap_cycle_and_100_random_placements_while_decoding(tiny, family, quant
                 assert np.array_equal(np.sort(state.table), np.sort(table)) and state.moves == moves
             assert_slots_hold(group, experts)
 
-        for results in generate_while_shuffling(group, prompts, 12, placements=100):
-            for result, wanted in zip(results, expected, strict=True):
-                assert result.tokens == wanted.tokens
-                assert result.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+        for index, result in generate_while_shuffling(group, prompts, 12, placements=100):
+            assert result.tokens == expected[index].tokens
+            assert result.logprobs == pytest.approx(expected[index].logprobs, abs=1e-4)
         assert_slots_hold(group, experts)
         for rank in range(3):
             assert min(group.call(lambda engine: engine.chore.decode_steps, rank)) > 0

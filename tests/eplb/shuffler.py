@@ -1,6 +1,7 @@
 """Driving the movers of `tests.ranks.Engines` through random placements, and looking into their slots."""
 
 import zlib
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -45,25 +46,27 @@ def state_of(group, rank=0):
 
 
 def generate_while_shuffling(group, prompts, max_tokens, placements):
-    """Yields the results for `prompts`, again and again, until the group has been through that many placements.
+    """Yields (index of prompt, result), going round `prompts` until the group has been through that many placements.
 
-    Long requests run behind them, so that no rank is out of work between two waves.
+    Long requests run behind them, so that no rank is out of work between two batches.
     """
     ranks, goal = len(group.pids), state_of(group).settled + placements
 
-    def submit(length):
-        wave = [request(prompt, length) for prompt in prompts]
+    def submit(indices, length):
+        wave = [request(prompts[index], length) for index in indices]
         for rank in range(ranks):
             group.submit(wave[rank::ranks], rank)
         return wave
 
-    backdrop = submit(2000)
+    backdrop = submit(range(ranks), 2000)
     for item in backdrop:
         group.outputs(item, 1)
     for rank in range(ranks):
         group.call(lambda engine: setattr(engine, "chore", Shuffler(engine, placements)), rank)
+    turns = cycle(range(len(prompts)))
     while state_of(group).settled < goal:
-        yield [group.outputs(item) for item in submit(max_tokens)]
+        indices = list(islice(turns, 3 * ranks))
+        yield from zip(indices, map(group.outputs, submit(indices, max_tokens)), strict=True)
     for rank in range(ranks):
         group.abort([item.id for item in backdrop[rank::ranks]], rank)
     assert state_of(group).failure is None
