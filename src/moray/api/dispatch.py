@@ -266,22 +266,23 @@ class Dispatcher:
 
     def _deliver(self, link: Link, report: Report) -> None:
         live = link.live
-        for id_, token, finish, logprobs, prompt_logprobs, cached_tokens, error in report.outputs:
-            sequence = live.get(id_)
+        for output in report.outputs:
+            sequence = live.get(output.id)
             if sequence is None:
                 continue
             if not sequence.tokens:
-                sequence.prompt_logprobs, sequence.cached_tokens = prompt_logprobs, cached_tokens
-            if token is not None:
-                sequence.tokens.append(token)
-                if logprobs is not None:
-                    sequence.logprobs.append(logprobs)
-            if finish is not None:
-                del live[id_]
-                sequence.link, sequence.finish = None, finish
-                if finish == "error":
-                    own_fault = sequence.request.grammar is not None and "grammar" in (error or "")
-                    sequence.error = ApiError(error or "the rank failed the request", status=400 if own_fault else 500)
+                sequence.prompt_logprobs, sequence.cached_tokens = output.prompt_logprobs, output.cached_tokens
+            if output.token is not None:
+                sequence.tokens.append(output.token)
+                if output.logprobs is not None:
+                    sequence.logprobs.append(output.logprobs)
+            if output.finish is not None:
+                del live[output.id]
+                sequence.link, sequence.finish = None, output.finish
+                if output.finish == "error":
+                    reason = output.error or "the rank failed the request"
+                    own_fault = sequence.request.grammar is not None and "grammar" in reason
+                    sequence.error = ApiError(reason, status=400 if own_fault else 500)
             elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
                 self.end(sequence)
                 sequence.paused = True

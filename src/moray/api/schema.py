@@ -156,6 +156,14 @@ class Part(Body):
     refusal: str = ""
     cache_control: Harmless = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, values: Any) -> Any:
+        kind = values.get("type") if isinstance(values, dict) else None
+        if isinstance(kind, str) and kind.startswith(("image", "input_", "audio", "video", "file")):
+            raise ValueError(f"{kind[:50]} is not supported: Moray serves text only")
+        return values
+
 
 class CalledFunction(Body):
     name: str
