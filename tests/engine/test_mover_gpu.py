@@ -83,7 +83,7 @@ def microseconds(replay):
 def time_a_layer(engine, rows):
     """Its part of the last decode step's graph, and its router with and without counting."""
     from moray.engine.graphs import GraphPool
-    from moray.kernels.route import route
+    from moray.kernels.route import make_router
 
     routers = [layer.moe.router for layer in engine.runner.decoder.layers]
     _, replay = engine.runner._graphs[rows]
@@ -93,8 +93,8 @@ def time_a_layer(engine, rows):
     x, real = torch.randn(rows, 2880).to(routers[0].weight), torch.tensor(rows, dtype=torch.int32, device="cuda")
 
     def routing(**change):
-        states = [router.state()._replace(**change) for router in routers] * 25
-        return microseconds(GraphPool().capture(lambda: [route(x, real, state) for state in states])) / len(states)
+        kernels = [make_router(router.state()._replace(**change)) for router in routers] * 25
+        return microseconds(GraphPool().capture(lambda: [kernel(x, real) for kernel in kernels])) / len(kernels)
 
     return microseconds(replay) / len(routers), routing(), routing(load=None)
 
