@@ -7,7 +7,6 @@ import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -49,10 +48,8 @@ def write_model(folder, family):
     return folder
 
 
-def model_info(folder, max_model_len=8192):
-    tokenizer = Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
-    ends = {tokenizer.token_to_id(name) for name in ("<|endoftext|>", "<|call|>", "<|return|>")}
-    return ModelInfo("scripted", max(VOCAB, tokenizer.get_vocab_size()), max_model_len, frozenset(ends - {None}))
+def model_info(max_model_len=8192):
+    return ModelInfo("scripted", VOCAB, max_model_len, frozenset([EOS]))
 
 
 def letters(request, output):
@@ -200,4 +197,4 @@ def controller_of_actors(config):
     sys.setswitchinterval(0.0005)
     actor = ray.remote(num_cpus=0)(ScriptedRank)
     ranks = {rank: actor.remote(step_seconds=0.01) for rank in range(config.data_parallel_size)}
-    return ScriptedController(model_info(config.model), ranks)
+    return ScriptedController(model_info(), ranks)

@@ -127,12 +127,15 @@ def comparable(reply):
 
 
 class Stage(Client):
+    def __init__(self):
+        """`start` does the work, on the stage's own loop."""
+
     async def start(self, folder, ranks, max_model_len, flags):
         self.loop = asyncio.get_running_loop()
         self.folder, self.config = folder, ServeConfig.parse({"model": str(folder), "served_model_name": "m"}, flags)
         self.ranks = [ScriptedRank() for _ in range(ranks)]
         handles = dict(enumerate(map(Handle, self.ranks)))
-        self.controller = ScriptedController(model_info(folder, max_model_len), handles)
+        self.controller = ScriptedController(model_info(max_model_len), handles)
         self.frontend = Frontend(self.config)
         self.dispatcher = Dispatcher(self.controller.topology, self.config, self.config.recovery_timeout)
         self.dispatcher.open()
@@ -141,9 +144,6 @@ class Stage(Client):
         super().__init__(f"http://127.0.0.1:{bound.getsockname()[1]}")
         api = Api(self.frontend, self.dispatcher, lambda method: getattr(self.controller, method)())
         self.listener = Listener(api.asgi(), bound)
-
-    def __init__(self):
-        """`start` does the work, on the stage's own loop."""
 
     def on_loop(self, function, *args, **kwargs):
         async def call():

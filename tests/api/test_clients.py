@@ -117,7 +117,7 @@ TASKS = {
     "tiny_generation": {
         "output_type": "generate_until",
         "doc_to_target": "{{ answer }}",
-        "generation_kwargs": {"until": ["\n", "e"], "do_sample": False, "temperature": 0.0, "max_gen_toks": 6},
+        "generation_kwargs": {"until": ["\n", "V"], "do_sample": False, "temperature": 0.0, "max_gen_toks": 6},
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     },
     "tiny_likelihood": {

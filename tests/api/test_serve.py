@@ -14,7 +14,7 @@ from ray import serve
 
 from moray.actors.cluster import connect
 from moray.api import build_app
-from moray.api.deployments import QUIET
+from moray.api.deployments import QUIET, Home
 from moray.api.server import Server
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
@@ -95,7 +95,11 @@ def test_the_first_token_waits_for_nothing(stage):
     assert first < 0.25 < rest
 
 
-def test_replicas_share_the_port_and_what_they_know_of_the_caches(cluster, folder):
+def test_replicas_share_the_port_and_what_they_know_of_the_caches_and_end_with_their_driver(
+    cluster, folder, monkeypatch
+):
+    driver = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+    monkeypatch.setattr("moray.api.server.Home", lambda node, pid: Home(node, driver.pid))
     config = ServeConfig.parse({"model": str(folder), "dp": 4, "port": free_port(), "api_server_count": 2})
     with Server(config, controller_of_actors) as server:
         server.wait_ready()
@@ -104,6 +108,8 @@ def test_replicas_share_the_port_and_what_they_know_of_the_caches(cluster, folde
         print(f"hit rate {spread:.3f} over four ranks, {single:.3f} on one")
         assert spread >= 0.9 * single > 0.5
         assert [rank["clients"] for rank in server.status()["calls"]] == [2] * 4
+        driver.communicate(b"\n")
+        wait_until(lambda: not serve.status().applications)
 
 
 def test_the_builders_application_answers_through_serves_proxy(cluster, tiny):

@@ -108,6 +108,14 @@ def test_regex_choice_and_vllms_spellings(wild, fields, pattern):
         assert re.fullmatch(pattern, choice["text"])
 
 
+@pytest.mark.parametrize("opening", ["<|tool_call|>", "<tool_call>", ""])
+def test_granite_cannot_slip_past_a_strict_tool_by_spelling_its_marker(stage, opening):
+    stage.post(CHAT, messages=HI, tools=[{"function": WEATHER["function"] | {"strict": True}}], max_tokens=1)
+    start = stage.encode(opening + '[{"name": "get_weather", "arguments": {"')
+    matcher = Grammars(stage.folder, VOCAB).start(stage.last_request.grammar, frozenset([EOS]), start).result()
+    assert allowed(matcher) == [ord("c")]
+
+
 def test_json_object(wild):
     reply = wild("plain").both(CHAT, messages=HI, response_format={"type": "json_object"}, n=8)
     assert all(isinstance(json.loads(choice["message"]["content"]), dict) for choice in reply["choices"])

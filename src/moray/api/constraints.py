@@ -28,6 +28,8 @@ from moray.messages.sampling import StructuredOutputs
 
 # One line, with fixed separators: a model that may write any white space can write nothing else until max_tokens.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Granite may open a call with ordinary tokens, so its free text must not begin like one.
+NOT_A_CALL = r"/(?s:.*)/ & ~/(?s:\s*(<tool_call>|\[\s*\{).*)/"
 REGEX_ESCAPES = {"/": "\\/", "\n": "\\n", "\r": "\\r", "\\\n": "\\n", "\\\r": "\\r"}
 
 
@@ -63,6 +65,7 @@ def grammar(dialect: Dialect, opening: Opening, answer: str | None, calls: Calls
     replies = [f'{mark[CHANNEL]} "final" {mark[MESSAGE]} answer' if fresh else "answer"]
     if calls:
         rules |= _call_rules(dialect, mark, calls)
+        rules["answer"] = answer or "PROSE"
         preamble = "" if calls.required or answer or dialect.harmony else "answer "
         replies = [preamble + "calls", *([] if calls.required else replies)]
     reasoning = ""
@@ -79,7 +82,7 @@ def grammar(dialect: Dialect, opening: Opening, answer: str | None, calls: Calls
 
 
 def _call_rules(dialect: Dialect, mark: dict[str, str], calls: Calls) -> dict[str, str]:
-    rules, options = {}, []
+    rules, options = {"PROSE": "TEXT"}, []
     for index, function in enumerate(calls.functions):
         schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
         rules[f"arguments{index}"] = _json(schema, strict=bool(function.get("strict")))
@@ -95,9 +98,9 @@ def _call_rules(dialect: Dialect, mark: dict[str, str], calls: Calls) -> dict[st
     if dialect.tools == "hermes":
         one = f'{mark[TOOL]} "\\n" call "\\n" {mark[END_TOOL]}'
         return rules | {"calls": f'{one} ("\\n" {one})*' if calls.parallel else one}
-    marker = mark[TOOL_LIST] + "?" * calls.required if dialect.tools == "granite" else ""
+    marker = f'({mark[TOOL_LIST]} | "<tool_call>")?' if dialect.tools == "granite" else ""
     more = '(", " call)*' if calls.parallel else ""
-    return rules | {"calls": f'{marker} "[" call {more} "]"'}
+    return rules | {"calls": f'{marker} "[" call {more} "]"', "PROSE": NOT_A_CALL}
 
 
 def _literal(text: str) -> str:

@@ -1,6 +1,6 @@
 """From a request's body to sequences that the ranks can run. The work here is done off the event loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,7 +9,7 @@ from moray.api import limits
 from moray.api.admission import Gate
 from moray.api.constraints import Calls, answer_rule, grammar
 from moray.api.decoding import Decoder
-from moray.api.dialect import Dialect, Opening
+from moray.api.dialect import CALL, RETURN, Dialect, Opening
 from moray.api.errors import ApiError
 from moray.api.parser import Parser
 from moray.api.schema import ChatBody, CompletionBody, Conversation, Generation, Tool, explain
@@ -91,6 +91,9 @@ class Frontend:
         tokens = self._tokens(text, body, model, "messages")
         wanted = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         limited = _limited(params, wanted, self._max_new_tokens, model.max_model_len - len(tokens))
+        if self.dialect.harmony:  # some of its checkpoints do not list the end of a call among their end tokens
+            ends = {token for mark, token in self.dialect.ids.items() if mark in (CALL, RETURN)}
+            model = replace(model, eos_ids=model.eos_ids | ends)
         requests = self.gate.admit(tokens, limited, model, constraint, "messages")
         _check_scoring(requests)
         offered = {tool.function.name: tool.function.parameters or {} for tool in tools}

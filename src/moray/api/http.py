@@ -62,7 +62,7 @@ class Guard:
         await (error_response(None, refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         for_admin = bool(self._admin_keys) and changes_deployment(scope["method"], path)
         if path in OPEN_PATHS or not (self._keys or for_admin):
             return None
