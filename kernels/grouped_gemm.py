@@ -10,7 +10,7 @@ from torch import Tensor
 from moray.kernels.codes import decode_e2m1, decode_e4m3, decode_e8m0, encode_e4m3, reciprocal
 from moray.kernels.operands import ceil_div, raw
 from moray.kernels.pairs import Groups
-from moray.quant.tensor import FP8, Format, QuantTensor
+from moray.quant.tensor import FP8, QuantTensor
 
 ROW_TILES = (16, 64)
 _COLS = 128

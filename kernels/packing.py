@@ -110,7 +110,7 @@ def _unsigned_scales(codes: Tensor, scales: Tensor, for_fp8: bool) -> tuple[Tens
 def _for_bf16(codes: Tensor, scales: Tensor, steps: int) -> Tensor:
     """A thread gets a word for each wgmma, whose halves each scatter four codes as `to_bf16` expects."""
     bands = len(codes) // 128
-    # band, warp, line, tile, half, step, wgmma, far, quad, odd -> far, half, band, tile, step, warp, line, quad, wgmma, odd
+    # band, warp, line, tile, half, step, wgmma, far, quad, odd -> far, half, band, tile, step, thread, ...
     ordered = codes.view(bands, 4, 8, 2, 2, steps, 4, 2, 4, 2).permute(7, 4, 0, 3, 5, 1, 2, 8, 6, 9)
     ordered = ordered.to(torch.int16, memory_format=torch.contiguous_format).view(4, bands, 2, steps, -1)
     sizes, signs = ordered & 7, ordered >> 3

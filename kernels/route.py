@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moray.kernels.hopper import HopperRouter, is_hopper
 from moray.kernels.operands import RouterState, aligned, ceil_div
-from moray.kernels.tiles import ROUTER_TOKENS
+from moray.kernels.tiles import ROUTER_NARROW_TOKENS, ROUTER_TOKENS
 
 
 def make_router(state: RouterState) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -28,11 +28,11 @@ def route(x: Tensor, rows: Tensor, state: RouterState) -> tuple[Tensor, Tensor]:
     slots = torch.empty(tokens, state.top_k, dtype=torch.int32, device=x.device)
     weights = torch.empty(tokens, state.top_k, device=x.device)
     span = max(16, triton.next_power_of_2(experts))
-    tile = 32 if span <= 128 else 16
+    tile = 64 if tokens > ROUTER_NARROW_TOKENS and span <= 128 else 16
     step = max(16, min(256, 32768 // (span * x.element_size())))
     _route[(ceil_div(tokens, tile),)](
         aligned(x), rows, *state[:5], slots, weights, tokens, state.replicas.shape[1], hidden, experts, *state[5:],
-        span, triton.next_power_of_2(state.top_k), tile, step, num_stages=4 if step < 256 else 3,
+        span, triton.next_power_of_2(state.top_k), tile, step, num_stages=4 if tile == 16 else 3,
     )  # fmt: skip
     return slots, weights
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from moray.quant.tensor import FOUR_BIT, FP8, Format
 
 MAX_SLOTS = 512
-ROUTER_TOKENS = 1024
-"""Beyond this the Triton router's larger tiles win."""
+ROUTER_TOKENS = 256
+"""The most that the CUDA router takes. The Triton one reads the router's weights less often."""
+ROUTER_NARROW_TOKENS = 2048
+"""The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
 _IN_FLIGHT = (12 << 20, 13 << 20)
 """Bytes of weights that all the blocks of each single-pair GEMM hold between them."""
 _PREFETCH = 64 << 10

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from moray.kernels import tiles
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.reference import TorchExperts
 from moray.quant.tensor import Format
@@ -35,3 +36,24 @@ def test_every_format_in_both_layouts(weights, activations):
     experts, twin = layer.build(HopperExperts), layer.build(TorchExperts)
     for batch in (layer.token_major(2), layer.token_major(23), layer.expert_major([3, 0, 18], 18)):
         layer.check(experts, batch, twin)
+
+
+@pytest.mark.parametrize("formats", ["plain plain", "fp8_block fp8_group", "mxfp4 plain", "mxfp4 fp8_row"])
+def test_every_width_of_job(formats):
+    counts = [*range(5, 165, 16), 12, 160, 161]
+    layer = Layer.random(ExpertSpec(64, 32, torch.bfloat16, *map(Format, formats.split())), len(counts), DEVICE)
+    layer.check(layer.build(HopperExperts), layer.expert_major(counts, 161))
+
+
+@pytest.mark.parametrize("formats", ["fp8_block fp8_group", "mxfp4 plain", "mxfp4 fp8_row"])
+def test_rows_longer_than_the_ring_of_stages(formats, monkeypatch):
+    monkeypatch.setattr(tiles, "_IN_FLIGHT", (0, 0))
+    layer = Layer.random(ExpertSpec(1184, 32, torch.bfloat16, *map(Format, formats.split())), 2, DEVICE)
+    experts = layer.build(HopperExperts)
+    for tokens in (1, 11):
+        layer.check(experts, layer.token_major(tokens))
+
+
+def test_many_slots_and_choices():
+    layer = Layer.random(ExpertSpec(32, 32, torch.bfloat16), 70, DEVICE)
+    layer.check(layer.build(HopperExperts), layer.token_major(5, top_k=11, absent=0.5))

@@ -111,6 +111,7 @@ namespace e = emulation;
 
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 template <class T> T atomicAdd(T* p, T x) { return (*p += x) - x; }
 template <class T> T __shfl_sync(unsigned, T x, int lane) { return std::bit_cast<T>(e::share({std::bit_cast<uint32_t>(x)}).words[lane][0]); }
@@ -125,6 +126,7 @@ inline int __reduce_add_sync(unsigned, int x) {
 inline unsigned __ballot_sync(unsigned mask, bool x) { return __reduce_add_sync(mask, unsigned(x) << threadIdx.x % 32); }
 inline void __syncwarp() { e::meet(e::block().warps[threadIdx.x / 32].gate, 32); }
 inline void sync_threads(int name, int count) { e::meet(e::block().gates[name], count); }
+inline void signal_threads(int name, int count) { e::arrive(e::block().gates[name], count); }
 inline void __syncthreads() { sync_threads(0, e::block().warps.size() * 32); }
 
 inline uint8_t* shared_memory() { return e::block().memory; }
@@ -198,7 +200,12 @@ template <int HALF> uint32_t scale_pair(uint32_t pair, uint32_t scales) {
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float min_or_nan(float a, float b) { return b < a ? b : a; }
 
-inline void warp_mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+inline void load_matrices(uint32_t (&r)[4], const void* row) {
+  e::check_shared(row, 16, 16);
+  const e::Warp warp = e::share({shared_address(row)});
+  for (int i = 0; i < 4; i++) memcpy(r + i, shared_memory() + warp.words[8 * i + threadIdx.x % 32 / 4][0] + threadIdx.x % 4 * 4, 4);
+}
+inline void warp_mma(float* d, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
   const e::Warp warp = e::share({a0, a1, a2, a3, b0, b1});
   for (int i = 0; i < 4; i++) {
     float a[16], b[16];

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
-from moray.kernels.tiles import ROUTER_TOKENS
+from moray.kernels.tiles import ROUTER_NARROW_TOKENS
 from moray.moe.batch import Batch
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.experts.hopper import HopperExperts
@@ -35,5 +35,5 @@ class FusedExperts:
         return self.kernels.forward(batch)
 
     def warm_up_sizes(self, max_rows: int) -> list[int]:
-        """Only the router has a kernel left to compile."""
-        return [min(max_rows, ROUTER_TOKENS + 1)]
+        """Only the router has kernels left to compile."""
+        return sorted({min(max_rows, ROUTER_NARROW_TOKENS + extra) for extra in (0, 1)})
