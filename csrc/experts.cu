@@ -38,7 +38,7 @@ struct Scratch {
     take(order, call.counts ? 0 : pairs);
     take(x, rounds_x * call.rows * hidden);
     take(x_scales, int64_t(rounds_x) * call.rows * layer.gate_up.steps);
-    take(inner, pairs * width);
+    take(inner, rounds && layer.grouped_scales ? 0 : pairs * width);
     take(inner_codes, rounds * pairs * width);
     take(inner_scales, rounds * pairs * layer.down.steps);
     take(y, call.counts ? 0 : pairs * hidden);
@@ -73,11 +73,12 @@ static const char* run_grouped(const Layer& layer, const Call& call, const Scrat
     first.x = s.x, first.x_scales = s.x_scales;
   }
   TRY(run_prepare({routing, x, s.order, s.counts, s.tickets, call.counts ? 0 : layer.slot_count}, call.stream));
+  if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
   TRY(launch(grouped_gemm, grid, call.stream, Grouped{first, routing, s.order, s.tickets, 0}));
-  if (FP8_INPUT) {
-    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, second.grouped_scales, true}}, call.stream));
-    second.x = s.inner_codes, second.x_scales = s.inner_scales;
+  if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
+    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, false, true}}, call.stream));
   }
+  if (FP8_INPUT) second.x = s.inner_codes, second.x_scales = s.inner_scales;
   return launch(grouped_gemm, grid, call.stream, Grouped{second, routing, s.order, s.tickets + 1, call.prefetch_steps});
 }
 

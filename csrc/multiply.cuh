@@ -52,6 +52,7 @@ struct Gemm {
   int fan_out;
   bool grouped_scales, gated;
   Activation activation;
+  float* out_scales;      // when given, `out` is e4m3 with a scale for every 128 columns
   Shifts shifts;
 };
 
@@ -137,21 +138,23 @@ DEVICE void release(const Ring& ring, int stage) {
   if (stage >= 0 && threadIdx.x % 32 == 0) ring.empty[stage].arrive();
 }
 
-// What one warpgroup multiplies in one stage. Strides that are not given here are those of `Tile`.
+// What one warpgroup multiplies in one stage.
 struct Operands {
-  const uint8_t* units;
-  uint64_t tokens;
-  const float* token_scales;  // in the order of `scale_place`
-  const float* row_scales;    // two a step
+  const uint8_t *units, *tokens;
+  const float *token_scales, *row_scales;  // one and two a step, when BLOCK_SCALED
 };
 
-// A thread's tokens are 2q, 2q + 1, 2q + 8 and 2q + 9 of every 16; this puts their scales side by side.
-DEVICE int scale_place(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
+// A wgmma with weights in registers takes as long for 8 tokens as for 64, and memory delivers weights faster than that.
+#ifndef MORAY_WARP
+#define MORAY_WARP 32
+#endif
+__host__ __device__ constexpr bool warp_mma_takes(int tokens) { return UNPACKED && !FP8_INPUT && tokens <= MORAY_WARP; }
 
 // Multiplies TILES tiles of weights with N tokens. `Tile` gives TILES, the steps in a full stage (STEPS), and the
-// distances from one step's tokens and token scales to the next.
+// distance from one step's tokens to the next (STEP_BYTES).
 template <int N, class Tile> struct Multiplier {
   static constexpr int TILES = Tile::TILES;
+  static constexpr bool ONE_ROW = Tile::STEP_BYTES == 128, BY_WARP = warp_mma_takes(N);
   float (&sums)[TILES][N / 2];
   Ring& ring;
   const Shifts& by;
@@ -166,7 +169,7 @@ template <int N, class Tile> struct Multiplier {
     if (STEPS == 1 || steps >= STEPS) {
       // The loop waits for registers of the stage before. Were there none at first, ptxas would keep them alive
       // from the kernel's start, run out, and make every wgmma synchronous.
-      if constexpr (UNPACKED) stage<STEPS>(find(0)), step = STEPS;
+      if constexpr (UNPACKED && !BY_WARP) stage<STEPS>(find(0)), step = STEPS;
       _Pragma("unroll 1") for (; step + STEPS <= steps; step += STEPS) stage<STEPS>(find(step));
       drain();
     }
@@ -176,6 +179,7 @@ template <int N, class Tile> struct Multiplier {
   }
 
   DEVICE void drain() {
+    if constexpr (BLOCK_SCALED || BY_WARP) return;
     mma_wait<0>();
     release(ring, busy);
     busy = -1;
@@ -187,8 +191,9 @@ template <int N, class Tile> struct Multiplier {
   template <int STEPS> DEVICE void stage(const Operands& in) {
     ring.await_data();
     if constexpr (BLOCK_SCALED) {
-      scale_and_add<STEPS * TILES>(in);
-      release(ring, ring.stage);
+      scale_and_add<STEPS>(in);
+    } else if constexpr (BY_WARP) {
+      accumulate_by_warp<STEPS>(in);
     } else {
       accumulate<STEPS * TILES>(in);
       busy = ring.stage;
@@ -199,7 +204,9 @@ template <int N, class Tile> struct Multiplier {
   static DEVICE const uint8_t* weights(const Operands& in, int unit) {
     return in.units + (unit % TILES * Tile::STEPS + unit / TILES) * UNIT_BYTES;
   }
-  static DEVICE uint64_t tokens(const Operands& in, int unit) { return in.tokens + unit / TILES * (Tile::STEP_BYTES / 16); }
+  static DEVICE uint64_t tokens(const Operands& in, int unit) {
+    return (ONE_ROW ? single_row(in.tokens) : swizzled_tile(in.tokens)) + unit / TILES * (Tile::STEP_BYTES / 16);
+  }
 
   // One unit is unpacked while the one before is multiplied.
   template <int UNITS> DEVICE void accumulate(const Operands& in) {
@@ -226,38 +233,45 @@ template <int N, class Tile> struct Multiplier {
     }
   }
 
-  // As many units at a time as 64 spare registers hold.
-  template <int UNITS> DEVICE void scale_and_add(const Operands& in) {
-    constexpr int BATCH = UNITS * N <= 128 ? UNITS : 1;
-    UNROLL for (int first = 0; first < UNITS; first += BATCH) {
-      float parts[BATCH][N / 2];
-      mma_begin();
-      UNROLL for (int j = 0; j < 4; j++) {
-        UNROLL for (int i = 0; i < BATCH; i++) {
-          Mma<N, true>::run(parts[i], swizzled_tile(weights(in, first + i)) + 2 * j, tokens(in, first + i) + 2 * j, j);
-        }
+  // mma.sync has wgmma's layouts for weights and sums, one warp at a time.
+  template <int STEPS> DEVICE void accumulate_by_warp(const Operands& in) {
+    const int line = threadIdx.x % 8, chunk = threadIdx.x % 32 / 8;
+    Packed packed[STEPS * TILES];
+    uint32_t b[STEPS][N / 8][2][4];
+    UNROLL for (int unit = 0; unit < STEPS * TILES; unit++) packed[unit].read(weights(in, unit));
+    UNROLL for (int step = 0; step < STEPS; step++) {
+      UNROLL for (int i = 0; i < N / 4; i++) {
+        const int place = ONE_ROW ? (i % 2 * 4 + chunk) * 16 : (i / 2 * 8 + line) * 128 + ((i % 2 * 4 + chunk) ^ line) * 16;
+        load_matrices(b[step][i / 2][i % 2], in.tokens + step * Tile::STEP_BYTES + place);
       }
-      mma_commit();
-      float2 rows[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++) rows[i] = at<float2>(in.row_scales + (first + i) / TILES * 2);
-      mma_wait<0>();
-      UNROLL for (int i = 0; i < BATCH; i++) {
-        UNROLL for (int k = 0; k < N / 2; k++) pin(parts[i][k]);
-        add(sums[(first + i) % TILES], parts[i], rows[i], in.token_scales + (first + i) / TILES * Tile::STEP_SCALES);
+      if (step == STEPS - 1) release(ring, ring.stage);
+      UNROLL for (int tile = 0; tile < TILES; tile++) {
+        uint32_t w[16];
+        packed[step * TILES + tile].to_bf16(w, by);
+        UNROLL for (int j = 0; j < 4; j++) {
+          UNROLL for (int n = 0; n < N / 8; n++) {
+            const uint32_t* pair = b[step][n][j / 2] + j % 2 * 2;
+            warp_mma(sums[tile] + 4 * n, w[4 * j], w[4 * j + 1], w[4 * j + 2], w[4 * j + 3], pair[0], pair[1]);
+          }
+        }
       }
     }
   }
 
-  static DEVICE void add(float* sum, const float* part, float2 rows, const float* token_scales) {
-    if constexpr (N == 8) {  // only the first token is real
-      sum[0] += part[0] * (rows.x * *token_scales);
-      sum[2] += part[2] * (rows.y * *token_scales);
-    } else {
-      UNROLL for (int k = 0; k < N / 2; k += 8) {
-        const float4 four = at<float4>(token_scales + 2 * k + threadIdx.x % 4 * 4);
-        const float scales[] = {four.x, four.y, four.z, four.w};
-        UNROLL for (int i = 0; i < 8; i++) sum[k + i] += part[k + i] * ((i & 2 ? rows.y : rows.x) * scales[i / 4 * 2 + i % 2]);
-      }
+  // For one row. csrc/scaled.cuh has the same for many.
+  template <int STEPS> DEVICE void scale_and_add(const Operands& in) {
+    float parts[STEPS][4];
+    mma_begin();
+    UNROLL for (int j = 0; j < 4; j++) {
+      UNROLL for (int i = 0; i < STEPS; i++) Mma<8, true>::run(parts[i], swizzled_tile(weights(in, i)) + 2 * j, tokens(in, i) + 2 * j, j);
+    }
+    mma_commit();
+    mma_wait<0>();
+    release(ring, ring.stage);
+    UNROLL for (int i = 0; i < STEPS; i++) {
+      UNROLL for (int k = 0; k < 4; k++) pin(parts[i][k]);
+      sums[0][0] += parts[i][0] * (in.row_scales[2 * i] * in.token_scales[i]);
+      sums[0][2] += parts[i][2] * (in.row_scales[2 * i + 1] * in.token_scales[i]);
     }
   }
 };

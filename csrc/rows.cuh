@@ -20,6 +20,8 @@ DEVICE float finite_peak(const float (&values)[8], float peak) {
   return peak;
 }
 
+DEVICE float fp8_scale(float peak) { return fmaxf(peak, 0x1p-100f) * float(1.0 / 448); }
+
 template <int LANES> DEVICE float widest(float peak) {
   UNROLL for (int distance = LANES / 2; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, distance));
   return peak;
@@ -57,7 +59,7 @@ DEVICE void quantise_row(const uint16_t* row, int cols, bool grouped, uint8_t* c
       const int col = start + (i * TEAM + member) * 8;
       widen_bf16(chunks[i], values);
       if (grouped) peak = widest<16>(finite_peak(values, 0));
-      const float scale = fmaxf(peak, 0x1p-100f) * float(1.0 / 448), inverse = __frcp_rn(scale);
+      const float scale = fp8_scale(peak), inverse = __frcp_rn(scale);
       uint32_t pairs[4];
       UNROLL for (int k = 0; k < 4; k++) pairs[k] = pack_e4m3(values[2 * k] * inverse, values[2 * k + 1] * inverse);
       if (col < cols) {

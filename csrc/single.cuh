@@ -11,12 +11,12 @@ struct Single {
 };
 
 struct SingleTile {
-  static constexpr int TILES = 1, STEP_BYTES = 128, STEP_SCALES = 1;
+  static constexpr int TILES = 1, STEP_BYTES = 128;
   static constexpr int STEPS = UNPACKED && !FP8_INPUT ? 4 : 2;
   static constexpr int THREADS = 160, STAGE_BYTES = STEPS * UNIT_BYTES, MAX_STAGES = 16;
 };
 
-// Follows the ring of stages, and is followed by the row and its scales.
+// Follows the ring of stages. After it come the row, room for wgmma to read past the row's end, and the scales.
 struct alignas(16) SingleShared {
   Barrier full[SingleTile::MAX_STAGES], empty[SingleTile::MAX_STAGES];
   float peaks[4];
@@ -24,7 +24,7 @@ struct alignas(16) SingleShared {
 };
 
 inline int single_shared_bytes(int stages, int steps) {
-  return stages * SingleTile::STAGE_BYTES + sizeof(SingleShared) + (steps + 1) * 128 + steps * 12;
+  return stages * SingleTile::STAGE_BYTES + sizeof(SingleShared) + (steps + 2) * 128 + steps * 12;
 }
 
 DEVICE void stream_tile(const Matrix& w, int slot, int tile, Ring ring) {
@@ -62,7 +62,7 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
   const Gemm& g = p.gemm;
   auto& shared = at<SingleShared>(shared_memory() + p.stages * SingleTile::STAGE_BYTES);
   uint8_t* row = reinterpret_cast<uint8_t*>(&shared + 1);
-  float* row_scales = reinterpret_cast<float*>(row + (g.w.steps + 1) * 128);
+  float* row_scales = reinterpret_cast<float*>(row + (g.w.steps + 2) * 128);
   float* token_scales = row_scales + 2 * g.w.steps;
   // Neighbours take the same tile, so that two pairs with one slot share its trip from memory.
   const int pair = blockIdx.x % p.pairs, tile = blockIdx.x / p.pairs, thread = threadIdx.x;
@@ -73,15 +73,13 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
 
   // The second GEMM starts after the first has seen the routes, so its weights need not wait for the first's results.
   if (g.gated) await_previous_kernel();
+  allow_next_kernel();
   const int slot = p.slots[pair];
   Ring ring{shared.full, shared.empty, p.stages};
   if (thread >= 128) {
-    if (thread == 128 && slot >= 0) stream_tile(g.w, slot, tile, ring);
-    // Not earlier: the next kernel's copies would compete with ours, which are needed first.
-    __syncwarp();
-    return allow_next_kernel();
+    if (slot >= 0 && first_lane()) stream_tile(g.w, slot, tile, ring);
+    return;
   }
-  allow_next_kernel();
   if (slot < 0) return await_previous_kernel();
 
   const int64_t band = int64_t(slot) * g.w.bands + tile / 2;
@@ -98,7 +96,7 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
   float sums[1][4] = {};
   Multiplier<8, SingleTile>{sums, ring, g.shifts, shared.magnitudes}.run(g.w.steps, [&](int step) {
     const uint8_t* stage = shared_memory() + ring.stage * SingleTile::STAGE_BYTES;
-    return Operands{stage, single_row(row + step * 128), token_scales + step, row_scales + 2 * step};
+    return Operands{stage, row + step * 128, token_scales + step, row_scales + 2 * step};
   });
 
   if (FP8_INPUT && !BLOCK_SCALED) factor *= token_scales[0];

@@ -1,0 +1,42 @@
+"""csrc/ compiles for Hopper, without the quiet slowdowns that the compiler only mentions."""
+
+import re
+import shutil
+
+import pytest
+
+from moray.errors import MorayError
+from moray.kernels import nvcc, tiles
+from moray.quant.tensor import Format
+
+VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
+BUILDS = [("router.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
+needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("source", "defines"), BUILDS, ids=lambda part: " ".join(part[:2]))
+def test_no_spills_and_no_serialised_wgmma(source, defines):
+    report = nvcc.build(source, defines).with_suffix(".log").read_text()
+    assert "serialized" not in report and "ignored" not in report
+    assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= 16
+
+
+@needs_nvcc
+def test_a_changed_source_is_built_again_and_a_broken_one_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nvcc, "SOURCES", tmp_path)
+    (tmp_path / "a.cu").write_text("int a;")
+    first = nvcc.build("a.cu")
+    made = first.stat().st_mtime_ns
+    assert nvcc.build("a.cu").stat().st_mtime_ns == made
+    (tmp_path / "a.cu").write_text("nonsense here")
+    with pytest.raises(MorayError, match="nonsense"):
+        nvcc.build("a.cu")
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    with pytest.raises(MorayError, match="CUDA_HOME"):
+        nvcc.build("router.cu")
