@@ -16,7 +16,7 @@ import ray
 from numpy.typing import NDArray
 
 from moray.config.engine import EngineConfig
-from moray.eplb.files import write_trace
+from moray.eplb.files import Trace, write_trace
 from moray.eplb.migration import Failure, Migration, MoverState, plan_rounds
 from moray.eplb.placement import Placement, balance, rank_load
 from moray.eplb.planner import plan_placement
@@ -36,7 +36,14 @@ LONGEST_RETRY_SECONDS = 300.0
 REASONS = {"late": "a rank did not acknowledge it in time", "corrupt": "an expert arrived with a wrong checksum"}
 
 
-# These run on a rank's engine thread.
+def _save(path: str, trace: Trace) -> None:
+    try:
+        write_trace(path, trace)
+    except MorayError as error:
+        logger.warning("%s", error)
+
+
+# These four run on a rank's engine thread.
 
 
 def _mover(engine: "Engine") -> "Mover":
@@ -92,6 +99,9 @@ class Balancer:
     def detach(self) -> None:
         """The ranks are gone."""
         self._migrating = False
+        if self._recorder and self._unsaved_since:
+            self._unsaved_since = None
+            _save(self._recorder.path, self._recorder.trace)
         self._answer(len(self._requests), MorayError("the group stopped serving before it was rebalanced"))
 
     async def rebalance(self) -> dict[str, Any]:
@@ -195,10 +205,7 @@ class Balancer:
             self._unsaved_since = self._unsaved_since or time.monotonic()
         if self._unsaved_since and (not load.any() or time.monotonic() - self._unsaved_since >= SAVE_SECONDS):
             self._unsaved_since = None
-            try:
-                await asyncio.to_thread(write_trace, recorder.path, recorder.trace)
-            except MorayError as error:
-                logger.warning("%s", error)
+            await asyncio.to_thread(_save, recorder.path, recorder.trace)
 
     async def _balance(self, asked: bool) -> dict[str, Any]:
         assert self._window is not None

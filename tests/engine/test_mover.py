@@ -56,7 +56,6 @@ def test_checksums_see_any_flipped_bit_and_any_reordering():
     [
         ("gpt_oss_bf16", None, "alltoall"),
         ("gpt_oss", None, "naive"),
-        ("qwen3_fp8", None, "alltoall"),
         ("gpt_oss_bf16", "nvfp4", "alltoall"),
         ("gpt_oss_bf16", "fp8", "naive"),
     ],

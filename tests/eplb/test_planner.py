@@ -1,6 +1,4 @@
-import os
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,12 +114,9 @@ def test_bad_arguments(load, table, nodes, message):
 
 
 @pytest.mark.parametrize(("before", "after"), [("math", "code"), ("code", "math")])
-def test_real_routing(before, after):
-    if "MORAY_TEST_DATA" not in os.environ:
-        pytest.skip("MORAY_TEST_DATA does not name the folder with Granite's traces")
+def test_real_routing(test_data, before, after):
     (old_first, old_second), (first, second) = (
-        read_trace(Path(os.environ["MORAY_TEST_DATA"], "traces", f"{name}.npz")).reshape(2, -1, 24, 32).sum(1)
-        for name in (before, after)
+        read_trace(test_data / "traces" / f"{name}.npz").reshape(2, -1, 24, 32).sum(1) for name in (before, after)
     )
     old = plan_placement(old_first, initial_placement(24, 32, 8, 8))
     assert arrivals(old, plan_placement(old_second, old)).mean() <= 0.05
