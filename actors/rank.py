@@ -16,10 +16,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import psutil
 import ray
 
 from moray.actors.cluster import cores
+from moray.actors.interface import use_ray_interface
 from moray.actors.mailboxes import Mailboxes
 from moray.actors.reaper import PRIVATE_FOLDER
 from moray.config.engine import EngineConfig
@@ -199,12 +199,6 @@ class Rank:
         return f"cuda:{visible.split(',').index(given) if visible else given}"
 
     def _configure_network(self) -> None:
-        """Use the interface by which Ray knows this node: Gloo would go by the host's name, which may be loopback."""
-        address = ray.util.get_node_ip_address()
-        for name, addresses in psutil.net_if_addrs().items():
-            ours = {item.address for item in addresses}
-            if address in ours or (address.startswith("127.") and "127.0.0.1" in ours):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        use_ray_interface()
         if self.config.gpus_per_rank < 1:  # NCCL refuses two ranks on one card of one host
             os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"

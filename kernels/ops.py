@@ -22,25 +22,28 @@ def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: fl
     return rms_norm(residual, weight, eps)
 
 
+def rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """`[rows, heads, dim]` by float32 `[rows, cos or sin, dim / 2]`; column i pairs with column i + dim / 2."""
+    (low, high), (cos, sin) = x.chunk(2, -1), rotations[:, :, None].unbind(1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
 def rotate_and_store(
-    qkv: Tensor, rotations: Tensor, where: tuple[Tensor, Tensor], cache: Tensor, norms: Tensor | None, eps: float
+    qkv: Tensor, rotations: Tensor | None, cache_rows: Tensor, cache: Tensor, norms: Tensor | None, eps: float
 ) -> None:
     """Rotate the queries of `[rows, heads + 2 * kv_heads, dim]` in place; put rotated keys and values in the cache.
 
-    `rotations` is float32 `[positions, cos or sin, dim / 2]`; `where` holds each row's position and its row in
-    the layer's `[2, pages, page, kv_heads, dim]` cache; `norms` is `[query or key, dim]`, applied to each head first.
+    `cache` is the layer's `[2, pages, page, kv_heads, dim]`; `norms` is `[query or key, dim]`, and comes first.
     """
-    positions, cache_rows = where
     kv_heads = cache.shape[-2]
     queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    cos, sin = rotations[positions, :, None].unbind(1)
 
-    def rotate(x: Tensor, which: int) -> Tensor:
-        low, high = (x.float() if norms is None else rms_norm(x.float(), norms[which], eps)).chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+    def prepare(x: Tensor, which: int) -> Tensor:
+        wide = x.float() if norms is None else rms_norm(x.float(), norms[which], eps)
+        return (wide if rotations is None else rotate(wide, rotations)).to(x.dtype)
 
-    queries.copy_(rotate(queries, 0))
-    cache.flatten(1, 2)[:, cache_rows] = torch.stack([rotate(keys, 1), values])
+    queries.copy_(prepare(queries, 0))
+    cache.flatten(1, 2)[:, cache_rows] = torch.stack([prepare(keys, 1), values])
 
 
 def apply_sinks(out: Tensor, log2_sums: Tensor, sinks: Tensor) -> None:
@@ -73,12 +76,12 @@ def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Ops:
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], Tensor]
-    rotate_and_store: Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Tensor, Tensor | None, float], None]
+    rotate_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, float], None]
     draw: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     @staticmethod
     def on(device: torch.device) -> "Ops":
-        if device.type == "cpu":
+        if device.type != "cuda":
             return Ops(add_rms_norm, rotate_and_store, draw)
         from moray.kernels import norm, rotary, sample
 

@@ -11,7 +11,6 @@ HEADS_PER_PROGRAM = 16
 def _rotate_and_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
-    positions: tl.tensor,
     cache_rows: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -39,11 +38,12 @@ def _rotate_and_store(
         weight = norms + tl.where(is_query, 0, 2 * HALF) + lane
         low *= factor * tl.load(weight).to(tl.float32)
         high *= factor * tl.load(weight + HALF).to(tl.float32)
-    angle = rotations + tl.load(positions + row).to(tl.int64) * 2 * HALF + lane
-    cos = tl.load(angle)
-    sin = tl.load(angle + HALF)
-    new_low = (low * cos - high * sin).to(raw_low.dtype)
-    new_high = (high * cos + low * sin).to(raw_low.dtype)
+    if rotations is not None:
+        cos = tl.load(rotations + row * 2 * HALF + lane)
+        sin = tl.load(rotations + row * 2 * HALF + HALF + lane)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    new_low = low.to(raw_low.dtype)
+    new_high = high.to(raw_low.dtype)
 
     tl.store(source, new_low, is_query)
     tl.store(source + HALF, new_high, is_query)
@@ -57,11 +57,11 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, rotations: Tensor, where: tuple[Tensor, Tensor], cache: Tensor, norms: Tensor | None, eps: float
+    qkv: Tensor, rotations: Tensor | None, cache_rows: Tensor, cache: Tensor, norms: Tensor | None, eps: float
 ) -> None:
     rows, all_heads, dim = qkv.shape
     kv_heads = cache.shape[-2]
     if rows:
         grid = rows, triton.cdiv(all_heads, HEADS_PER_PROGRAM)
         shape = all_heads - 2 * kv_heads, kv_heads, dim // 2, HEADS_PER_PROGRAM
-        _rotate_and_store[grid](qkv, rotations, *where, cache[0], cache[1], norms, eps, *shape, num_warps=2)
+        _rotate_and_store[grid](qkv, rotations, cache_rows, cache[0], cache[1], norms, eps, *shape, num_warps=2)

@@ -7,6 +7,10 @@ import torch
 from tests.isolated import GRANITE
 
 
+def pytest_configure():
+    torch.set_num_threads(1)  # the oracles are tiny, and OpenMP's threads spin when ranks hold the other cores
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

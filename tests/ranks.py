@@ -1,9 +1,13 @@
 """Expert groups as plain processes. They fork from one that has imported torch, so they start in a moment."""
 
+import faulthandler
 import multiprocessing
 import os
 import queue
+import signal
+import sys
 import threading
+import time
 import traceback
 import uuid
 from collections import defaultdict
@@ -24,6 +28,7 @@ PATIENCE = 180
 
 
 def _guarded(results, rank, payload, *arguments):
+    faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}")
     try:
@@ -57,6 +62,10 @@ class _Processes:
         raise AssertionError("the ranks hang")
 
     def close(self):
+        if sys.exception():  # show where each rank is
+            for process in filter(CONTEXT.Process.is_alive, self.processes):
+                os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.2)
         for process in self.processes:
             process.kill()
             process.join()
@@ -102,6 +111,7 @@ class Engines:
     def __init__(self, folder, ranks=1, *, before=None, after=None, placement=None, **flags):
         flags = {"model": str(folder), "device": "cpu", "data_parallel_size": ranks} | flags
         config = EngineConfig.parse({"kv_cache_memory_bytes": 1 << 25} | flags).settle(0)
+        ranks, self._stride = config.ranks, config.tensor_parallel_size
         self._store, location = host_store("127.0.0.1")
         self._commands = [CONTEXT.Queue() for _ in range(ranks)]
         self._outputs = defaultdict(Result)
@@ -166,10 +176,10 @@ class Engines:
         return outputs
 
     def generate(self, requests, rank=None):
-        """Dealt out over the ranks, or all on one."""
-        size = len(self._commands)
-        for index in range(size) if rank is None else [rank]:
-            self.submit(requests[index::size] if rank is None else requests, index)
+        """Dealt out over the replicas, or all on one rank."""
+        leaders = range(0, len(self._commands), self._stride) if rank is None else [rank]
+        for index, leader in enumerate(leaders):
+            self.submit(requests[index :: len(leaders)], leader)
         return [self.outputs(item) for item in requests]
 
     def _send(self, rank, command):

@@ -37,10 +37,11 @@ def test_add_rms_norm(rows, with_delta):
 
 
 @pytest.mark.parametrize("rows", [0, 5])
+@pytest.mark.parametrize("rotates", [True, False])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(64, 8, 64, False), (12, 3, 128, True)])
-def test_rotate_and_store(rows, heads, kv_heads, dim, normed):
-    qkv, rotations = normal(rows, heads + 2 * kv_heads, dim), normal(50, 2, dim // 2, dtype=torch.float32)
-    where = tuple(torch.randperm(48, device=DEVICE, dtype=torch.int32)[:rows] for _ in range(2))
+def test_rotate_and_store(rows, rotates, heads, kv_heads, dim, normed):
+    qkv, where = normal(rows, heads + 2 * kv_heads, dim), torch.randperm(48, device=DEVICE, dtype=torch.int32)[:rows]
+    rotations = normal(rows, 2, dim // 2, dtype=torch.float32) if rotates else None
     cache = torch.full((2, 3, 16, kv_heads, dim), torch.nan, dtype=DTYPE, device=DEVICE)
     norms, expected_qkv, expected_cache = normal(2, dim) if normed else None, qkv.clone(), cache.clone()
     ops.rotate_and_store(expected_qkv, rotations, where, expected_cache, norms, 1e-6)

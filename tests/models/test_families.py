@@ -5,6 +5,7 @@ import torch
 
 from moray.models.weights import Weights
 from tests.checkpoints import FAMILIES, assert_greedy_matches, oracle, random_prompt, reference_logprobs, write_tiny
+from tests.engine.standins import as_on_a_gpu
 from tests.ranks import Engines, request
 
 PROMPTS = [random_prompt(length) for length in (1, 5, 16, 17, 70)]  # past gpt-oss's window, and on page bounds
@@ -90,3 +91,15 @@ def test_a_rank_reads_only_its_own_experts(tiny):
     with Engines(tiny("gpt_oss"), 3, before=spy) as engines:
         asked = [engines.call(lambda _: Weights.asked, rank) for rank in range(3)]
     assert asked == [[(layer, e) for layer in (0, 1) for e in own] for own in ((0, 1, 2), (3, 4, 5), (6, 7))]
+
+
+@pytest.mark.parametrize(("replicas", "parts"), [(2, 2), (1, 4)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensor_parallel_replicas_match_transformers_and_dispatch_each_token_once(tiny, family, replicas, parts):
+    flags = {"tensor_parallel_size": parts, "moe_activations": "bf16", "max_num_batched_tokens": 29}
+    with Engines(tiny(family), replicas, after=as_on_a_gpu if parts == 2 else None, **flags) as engines:
+        check(engines, tiny(family))
+        routed = [engines.call(lambda e: int(e.runner.decoder.moe_layers[0].router.load.sum()), r) for r in range(4)]
+        top_k = engines.call(lambda engine: engine.runner.decoder.spec.routing.top_k)
+    assert sum(routed) == top_k * sum(len(prompt) + 19 for prompt in PROMPTS)
+    assert min(routed) > 0

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Renamed in torch 2.13, which warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def host_store(address: str) -> tuple[dist.Store, str]:
@@ -35,7 +35,7 @@ class Group:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:
         """Collective; `timeout` bounds this call and every later collective."""
         self.rank, self.size, self.device = rank, size, device
-        deadline = timedelta(seconds=timeout)
+        self.deadline = deadline = timedelta(seconds=timeout)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=deadline)
         self.host = dist.group.WORLD
         # NCCL connects at its first collective, so a transport that needs none pays nothing.
@@ -52,16 +52,16 @@ class Group:
             return [list(values)]
         mine = torch.tensor([values], dtype=torch.int64)
         everyone = torch.empty(self.size, len(values), dtype=torch.int64)
-        _all_gather(everyone, mine, group=self.host)
+        all_gather(everyone, mine, group=self.host)
         return everyone.tolist()
 
     def all_gather(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
         out = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        return out, _started(_all_gather(out, rows, group=self.data, async_op=True))
+        return out, _started(all_gather(out, rows, group=self.data, async_op=True))
 
     def reduce_scatter(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
         out = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
-        return out, _started(_reduce_scatter(out, rows, group=self.data, async_op=True))
+        return out, _started(reduce_scatter(out, rows, group=self.data, async_op=True))
 
     def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, dist.Work]:
         """`send[r]` consecutive rows go to rank r, and `receive[r]` come from it. Gloo takes no float8: send bytes."""

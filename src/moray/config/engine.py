@@ -34,8 +34,8 @@ class EngineConfig(Settings):
     """`auto` takes GPUs when the cluster has any."""
     data_parallel_size: PositiveInt | None = None
     """Attention replicas in all. Default: as many as the GPUs hold, or 1 on CPUs."""
-    tensor_parallel_size: Literal[1] = 1
-    """Ranks per attention replica; only 1 is supported."""
+    tensor_parallel_size: PositiveInt = 1
+    """Ranks per attention replica. There are DP x TP ranks in all."""
     expert_parallel_size: PositiveInt | None = None
     """Ranks per expert group. Default: all ranks."""
     enable_expert_parallel: Literal[True] = True
@@ -100,7 +100,10 @@ class EngineConfig(Settings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        ranks, group = self.data_parallel_size, self.expert_parallel_size
+        parts, group = self.tensor_parallel_size, self.expert_parallel_size
+        ranks = (self.data_parallel_size or 0) * parts
+        if group and group % parts:
+            raise ValueError(f"--expert-parallel-size {group} is no multiple of --tensor-parallel-size {parts}")
         if ranks and group and ranks % group:
             raise ValueError(f"--expert-parallel-size {group} does not divide the {ranks} ranks into whole groups")
         if self.device == "cpu" and self.gpus_per_rank != 1:
@@ -113,14 +116,15 @@ class EngineConfig(Settings):
         """Fill in the defaults that depend on the cluster, which has `gpus` cards."""
         cuda = self.device == "cuda" or (self.device == "auto" and gpus > 0)
         fitting = gpus * self.ranks_per_gpu if cuda else 0
-        group = self.expert_parallel_size or 1
-        ranks = self.data_parallel_size or max(fitting // group, 1) * group
+        parts = self.tensor_parallel_size
+        group = self.expert_parallel_size or parts
+        ranks = (self.data_parallel_size or 0) * parts or max(fitting // group, 1) * group
         return self.parse(
             self.model_dump()
             | {
                 "device": "cuda" if cuda else "cpu",
                 "dtype": self.dtype if self.dtype != "auto" else "bfloat16" if cuda else "float32",
-                "data_parallel_size": ranks,
+                "data_parallel_size": ranks // parts,
                 "expert_parallel_size": self.expert_parallel_size or ranks,
                 "max_num_batched_tokens": self.max_num_batched_tokens or (8192 if cuda else 512),
             }
@@ -132,7 +136,7 @@ class EngineConfig(Settings):
 
     @property
     def ranks(self) -> int:
-        return _settled(self.data_parallel_size)
+        return _settled(self.data_parallel_size) * self.tensor_parallel_size
 
     @property
     def group_size(self) -> int:

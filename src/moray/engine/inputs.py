@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.attention.cache import Ints, Layout
+from moray.attention.cache import Ints, Layout, starts
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE
@@ -21,12 +21,6 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the device, which a copy from pageable memory would do."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def _starts(counts: Ints) -> Ints:
-    starts = np.zeros(len(counts) + 1, np.int32)
-    np.cumsum(counts, out=starts[1:])
-    return starts
 
 
 def pack(chunks: Sequence[Chunk], rows: int) -> tuple[Ints, Layout]:
@@ -41,7 +35,7 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[Ints, Layout]:
     pages.extend([PADDING_PAGE] * padding)
     lengths = np.array([chunk.end for chunk in chunks] + [1] * padding, np.int32)
     counts = np.array([chunk.end - chunk.start for chunk in chunks] + [1] * padding, np.int32)
-    layout = Layout(_starts(counts), _starts(-(-lengths // PAGE_SIZE)), np.array(pages, np.int32), lengths)
+    layout = Layout(starts(counts), starts(-(-lengths // PAGE_SIZE)), np.array(pages, np.int32), lengths)
 
     positions = np.arange(rows) + np.repeat(lengths - layout.row_starts[1:], counts)
     page = layout.pages[np.repeat(layout.page_starts[:-1], counts) + positions // PAGE_SIZE]
@@ -52,6 +46,12 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[Ints, Layout]:
     table[3, :rows] = page * PAGE_SIZE + positions % PAGE_SIZE
     table[4, 0] = real
     return table, layout
+
+
+def for_rank(table: Ints, index: int, share: int) -> Ints:
+    """Count the real rows among those of the replica's rank `index`, each of whose ranks takes `share`."""
+    table[4, 0] = min(max(table[4, 0] - index * share, 0), share)
+    return table
 
 
 def unpack(table: Tensor, rows: int, sampled: Tensor) -> Rows:

@@ -96,7 +96,7 @@ class Engine:
             if self.chore and any(chores):
                 self._enter("chore")
                 self.chore.run(self.step, chores)
-            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity)
+            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.replica.size)
             if plan.rounds:
                 self._execute(chunks, plan)
                 self._count(time.monotonic() - began, waited)

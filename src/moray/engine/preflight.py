@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from moray.attention.cache import AttentionSpec
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.hub import fetch
@@ -16,7 +17,7 @@ from moray.moe.backends import Choice, choose
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.formats import resolve_formats
 
-GPU_HEAD_DIMS = (64, 128, 256)
+GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Blueprint:
         return self.weights.spec
 
     @property
+    def attention(self) -> AttentionSpec:
+        """One rank's share."""
+        return self.spec.attention.shard(self.config.tensor_parallel_size)
+
+    @property
     def max_length(self) -> int:
         return self.config.max_model_len or self.spec.max_length
 
@@ -47,9 +53,15 @@ def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
             f"an expert group of {config.group_size} ranks has more ranks than the model's {spec.routing.experts} "
             "experts: lower --expert-parallel-size"
         )
+    heads, kv_heads, parts = spec.attention.heads, spec.attention.kv_heads, config.tensor_parallel_size
+    if heads % parts or (kv_heads % parts and parts % kv_heads):
+        raise MorayError(
+            f"--tensor-parallel-size {parts} does not divide {heads} heads with {kv_heads} KV heads evenly"
+        )
     stored = spec.experts
     formats = resolve_formats(stored.weights, stored.activations, config.quantization, config.moe_activations)
     experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
+    experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
     backends = choose(config, spec.routing.top_k, capability)
     if config.device == "cuda":

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import Attention
-from moray.engine.inputs import pack, unpack, upload
+from moray.comm.replica import Replica
+from moray.engine.inputs import for_rank, pack, unpack, upload
 from moray.engine.stopwatch import TimedTransport
 from moray.messages.plan import StepPlan
-from moray.models.decoder import Decoder
+from moray.models.decoder import Decoder, Links
 from moray.moe.transports.base import Transport
 from moray.moe.transports.local import Local
 from moray.scheduler.sequence import Chunk
@@ -19,14 +20,17 @@ Step = Callable[[], Tensor]
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, attention: Attention, transport: Transport, max_sequences: int) -> None:
-        self.decoder, self.attention = decoder, attention
+    def __init__(
+        self, decoder: Decoder, attention: Attention, transport: Transport, replica: Replica, max_sequences: int
+    ) -> None:
+        self.decoder, self.attention, self.replica = decoder, attention, replica
         self.device = decoder.embedding.device
-        self._transports = [transport] * len(decoder.layers)
-        self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
-        self._transports[len(decoder.layers) // 2] = self._timed or transport
         self.sampled = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
         """The last step's tokens, which the next step reads without a trip to the host."""
+        transports, moe_layers = [transport] * decoder.spec.depth, decoder.spec.moe_layers
+        self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
+        transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
+        self._links = Links(attention, transports, replica)
         self._graphs: dict[int, tuple[Tensor, Step]] = {}
 
     @property
@@ -35,26 +39,32 @@ class Runner:
 
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
-        return self._timed.seconds() * len(self._transports) if self._timed else 0.0
+        return self._timed.seconds() * self.decoder.spec.layers if self._timed else 0.0
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
         """Collective: keep a replayable step for this plan's row count."""
         rows = plan.rows[0]
-        table, layout = pack([], rows)
-        fixed = upload(table, self.device)
-        self.attention.plan(layout, graph=True)
+        fixed = self._prepare([], rows, plan)
         self._graphs[rows] = fixed, record(partial(self._step, fixed, rows, plan))
 
     def forward(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Tensor:
-        """Collective. The hidden states of the chunks' rows in order, then of the padding up to `rows`."""
-        table, layout = pack(chunks, rows)
-        if rows:
-            self.attention.plan(layout, graph=plan.graph)
+        """Collective. The hidden states of the chunks' rows in order, then of the padding.
+
+        Each rank of the replica takes `rows` of them; only its leader has chunks.
+        """
+        table = self._prepare(chunks, rows, plan)
         if not plan.graph:
-            return self._step(upload(table, self.device), rows, plan)
+            return self._step(table, rows, plan)
         fixed, replay = self._graphs[rows]
-        fixed.copy_(upload(table, self.device))
+        fixed.copy_(table)
         return replay()
 
+    def _prepare(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Tensor:
+        table, layout = pack(chunks, rows * self.replica.size)
+        if rows:
+            table, layout = self.replica.announce((table, layout))
+            self.attention.plan(layout, graph=plan.graph)
+        return upload(for_rank(table, self.replica.index, rows), self.device)
+
     def _step(self, table: Tensor, rows: int, plan: StepPlan) -> Tensor:
-        return self.decoder.forward(unpack(table, rows, self.sampled), self.attention, self._transports, plan)
+        return self.decoder.forward(unpack(table, rows * self.replica.size, self.sampled), self._links, plan)

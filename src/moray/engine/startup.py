@@ -9,6 +9,7 @@ import torch.distributed as dist
 from moray.attention.cache import Attention, allocate_cache
 from moray.attention.reference import TorchAttention
 from moray.comm.group import Group, meet
+from moray.comm.replica import Alone, TensorParallel
 from moray.config.engine import EngineConfig
 from moray.engine.grammar import Grammars
 from moray.engine.graphs import GraphPool, bucket_sizes
@@ -23,8 +24,8 @@ from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.messages.requests import PAGE_SIZE
 from moray.messages.status import ModelInfo, RankInfo
+from moray.models.build import Shard, load_decoder
 from moray.models.decoder import Decoder
-from moray.models.load import Shard, load_decoder
 from moray.scheduler.scheduler import Scheduler, pages_for
 
 Progress = Callable[[str, float], None]
@@ -46,7 +47,7 @@ class Seat:
 @torch.inference_mode()
 def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[Engine, RankInfo]:
     """Collective. Slow work comes before a barrier with its own timeout, so no collective waits for a compiler."""
-    cuda, size = seat.device.type == "cuda", config.group_size
+    cuda, size, parts = seat.device.type == "cuda", config.group_size, config.tensor_parallel_size
     progress("fetching", 0)
     capability = None
     if cuda:
@@ -61,12 +62,14 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
         placement = initial_placement(spec.layers, spec.routing.experts, size, config.eplb_config.num_redundant_experts)
     check_model(placement, spec.layers, spec.routing.experts)
 
-    shard = Shard(placement, seat.rank, seat.device, blueprint.experts, backends.experts.load(), blueprint.max_length)
+    shard = Shard(placement, seat.rank, seat.device, blueprint.experts, backends.experts.load(), parts)
     decoder = load_decoder(blueprint.weights, shard, lambda done: progress("loading", done))
     progress("compiling", 0)
     sequences = min(config.max_num_seqs, config.token_budget)
     wire = backends.wire(config, shard.experts, spec.routing.top_k, placement.shape[2])
-    rehearsal = Runner(decoder, _attention(blueprint, decoder, 1), backends.rehearsal(wire, size), sequences)
+    rehearsal = Runner(
+        decoder, _attention(blueprint, decoder, 1), backends.rehearsal(wire, size), Alone(parts), sequences
+    )
     scratch = warm_up(rehearsal, backends, wire, config)
     del rehearsal
     progress("waiting for peers", 0)
@@ -74,14 +77,15 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
 
     group = Group(seat.store, seat.rank, size, seat.device, config.step_timeout)
     transport = backends.connect(wire, group)
-    mover = Mover([layer.moe for layer in decoder.layers], placement, group, config.eplb_config)
+    mover = Mover(decoder.moe_layers, placement, group, config.eplb_config)
     if config.enable_eplb and size > 1:
         scratch += mover.reserve()
     pages = min(pages for (pages,) in group.share([_cache_pages(blueprint, seat, scratch)]))
-    runner = Runner(decoder, _attention(blueprint, decoder, pages), transport, sequences)
+    replica = TensorParallel(group, parts) if parts > 1 else Alone()
+    runner = Runner(decoder, _attention(blueprint, decoder, pages), transport, replica, sequences)
     runner.forward([], 1, StepPlan((1,) * size, wire.capacity))  # proves the transport, and connects it
     if cuda and not config.enforce_eager and backends.transport.capturable(size) and backends.experts.capturable(size):
-        pool, buckets = GraphPool(), bucket_sizes(sequences)
+        pool, buckets = GraphPool(), bucket_sizes(-(-sequences // parts))
         for index, rows in enumerate(reversed(buckets)):  # the largest first, so that the rest reuse its memory
             progress("capturing graphs", index / len(buckets))
             runner.capture(StepPlan((rows,) * size, wire.capacity, graph=True), pool.capture)
@@ -107,19 +111,21 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
 
 
 def _attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Attention:
-    spec, embedding = decoder.spec.attention, decoder.embedding
+    spec, embedding = blueprint.attention, decoder.embedding
     cache = allocate_cache(spec, pages, embedding.dtype, embedding.device)
     if not cache.is_cuda:
         return TorchAttention(spec, cache)
-    from moray.attention.flashinfer import FlashInferAttention
+    from moray.attention.flashinfer import FlashInferAttention, FlashInferLatentAttention
 
-    return FlashInferAttention(spec, cache, blueprint.config.max_num_seqs * pages_for(blueprint.max_length))
+    config = blueprint.config
+    step_pages = (config.max_num_seqs + config.tensor_parallel_size) * min(pages_for(blueprint.max_length), pages)
+    return (FlashInferLatentAttention if spec.latent else FlashInferAttention)(spec, cache, step_pages)
 
 
 def _cache_pages(blueprint: Blueprint, seat: Seat, scratch: int) -> int:
     """Including the padding page."""
     config = blueprint.config
-    page_bytes = blueprint.spec.attention.page_bytes(blueprint.experts.dtype)
+    page_bytes = blueprint.attention.page_bytes(blueprint.experts.dtype)
     if config.kv_cache_memory_bytes:
         room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
     elif seat.device.type == "cuda":

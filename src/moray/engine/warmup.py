@@ -20,11 +20,11 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     """The bytes that the largest step needs beyond the weights. `runner` is a rehearsal, with a one-page cache."""
     if runner.device.type == "cpu":
         return 0
-    decoder, budget = runner.decoder, config.token_budget
+    decoder, budget = runner.decoder, -(-config.token_budget // runner.replica.size)
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
 
-    moe = decoder.layers[0].moe
+    moe = decoder.moe_layers[0]
     for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
         real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
         moe(decoder.embedding[:1].repeat(rows, 1), real, backends.rehearsal(wire, 1), StepPlan((rows,), rows))
@@ -38,6 +38,6 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
         sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
         sampler.sample(logits[:rows], [sequence] * rows, masks).wait()
-    for layer in decoder.layers:
-        layer.moe.router.load.zero_()
+    for layer in decoder.moe_layers:
+        layer.router.load.zero_()
     return int((torch.cuda.max_memory_allocated() - resting) * MARGIN)

@@ -27,9 +27,12 @@ class StepPlan:
     """Every rank replays the CUDA graph for this many rows, so shapes may not depend on data."""
 
     @staticmethod
-    def agree(votes: list[Vote], buckets: list[int], capacity: int) -> "StepPlan":
-        """`buckets` holds the row counts that have a graph, in rising order."""
-        tokens = tuple(vote.tokens for vote in votes)
+    def agree(votes: list[Vote], buckets: list[int], capacity: int, replica: int = 1) -> "StepPlan":
+        """`buckets` holds the row counts that have a graph, in rising order.
+
+        Each run of `replica` ranks splits the tokens of its first.
+        """
+        tokens = tuple(-(-votes[rank - rank % replica].tokens // replica) for rank in range(len(votes)))
         bucket = bisect_left(buckets, max(tokens))
         if any(tokens) and bucket < len(buckets) and all(vote.decoding for vote in votes):
             return StepPlan((buckets[bucket],) * len(votes), capacity, graph=True)

@@ -40,7 +40,7 @@ class Report(NamedTuple):
 @dataclass(frozen=True)
 class ModelInfo:
     model_type: str
-    """As in config.json: `granitemoe`, `gpt_oss` or `qwen3_moe`."""
+    """As in config.json."""
     vocab_size: int
     max_model_len: int
     """Any request of at most this many tokens, prompt and output together, fits on any rank."""

@@ -1,5 +1,6 @@
 """Named tensors from safetensors files. They are mapped, so only the bytes that a rank copies are read."""
 
+import math
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,19 +24,26 @@ class Source(Protocol):
     ) -> Tensor:
         """A read-only tensor, or one index of its first dimension. Without `dtype`, any float type will do."""
 
+    def release(self) -> None:
+        """Let go of what has been read, so that a rank's resident memory holds one layer and not the model."""
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, Any] = {}
-        for path in self._paths():
-            try:
-                file = safe_open(path, "pt")
-            except FileNotFoundError:
-                raise MorayError(f"{path} is missing, though {INDEX} names it") from None
-            except (SafetensorError, OSError) as error:
-                raise MorayError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+        self._open: dict[Path, Any] = {}
+        self._homes = {name: path for path in self._paths() for name in self._file(path).keys()}  # noqa: SIM118
+
+    def release(self) -> None:
+        self._open.clear()
+
+    def _file(self, path: Path) -> Any:
+        try:
+            return self._open.get(path) or self._open.setdefault(path, safe_open(path, "pt"))
+        except FileNotFoundError:
+            raise MorayError(f"{path} is missing, though {INDEX} names it") from None
+        except (SafetensorError, OSError) as error:
+            raise MorayError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
 
     def _paths(self) -> list[Path]:
         if (self.folder / INDEX).exists():
@@ -48,15 +56,15 @@ class Checkpoint:
         raise MorayError(f"{self.folder} holds no .safetensors file. Pickled checkpoints (.bin, .pt) are never read.")
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._homes
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
     ) -> Tensor:
-        if name not in self._files:
+        if name not in self._homes:
             raise MorayError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-        tensor: Tensor = self._files[name].get_tensor(name)
-        if tensor.shape != shape and not (shape == () and tensor.numel() == 1):
+        tensor: Tensor = self._file(self._homes[name]).get_tensor(name)
+        if tensor.shape != shape and not tensor.numel() == math.prod(shape) == 1:
             raise MorayError(f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         if tensor.dtype not in ([dtype] if dtype else FLOATS):
             raise MorayError(f"the tensor {name} is {tensor.dtype}, but config.json implies {dtype or 'a float type'}")
@@ -71,6 +79,9 @@ class DummyCheckpoint:
 
     def has(self, name: str) -> bool:
         return False
+
+    def release(self) -> None:
+        pass
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None

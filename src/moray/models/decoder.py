@@ -8,42 +8,40 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import Attention
+from moray.comm.replica import Replica
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
+from moray.models.blocks import GroupedAttention, LatentAttention, Linear, Mlp, Places
 from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport
 
 
 class Rows(NamedTuple):
-    """One step's input, as int32 on the device."""
+    """One step's input for a whole replica, as int32 on the device."""
 
-    tokens: Tensor
+    tokens: Tensor  # only the leader's are right
     positions: Tensor
     cache_rows: Tensor  # page * PAGE_SIZE + offset
-    real: Tensor  # a scalar: the rows from here on are padding
+    real: Tensor  # a scalar: this rank's share of the rows is padding from here on
 
 
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
+class Links(NamedTuple):
+    """What a step reaches beyond the weights."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cpu and 4 <= len(x) <= 48:  # here the CPU's BLAS is faster with the weight on the left
-            y = (self.weight @ x.T).T.contiguous()
-            return y if self.bias is None else y + self.bias
-        return torch.nn.functional.linear(x, self.weight, self.bias)
+    attention: Attention
+    transports: Sequence[Transport]  # one for each layer
+    replica: Replica
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Linear
-    head_norms: Tensor | None
-    sinks: Tensor | None
-    output: Linear
-    moe_norm: Tensor
-    moe: MoeLayer
+    attention: GroupedAttention | LatentAttention
+    mlp_norm: Tensor
+    moe: MoeLayer | None
+    mlp: Mlp | None
+    """Beside routed experts, the whole shared expert; without them, this rank's part of the dense block."""
 
 
 @dataclass(frozen=True)
@@ -51,34 +49,57 @@ class Decoder:
     spec: ModelSpec
     ops: Ops
     embedding: Tensor
-    rotations: Tensor
+    frequencies: Tensor
     layers: list[Layer]
     norm: Tensor
     head: Linear
 
-    def forward(self, rows: Rows, attention: Attention, transports: Sequence[Transport], plan: StepPlan) -> Tensor:
-        """The final hidden state of each row. With no rows, it still serves the other ranks' tokens."""
-        spec, norm = self.spec, self.ops.add_rms_norm
-        residual = self.embedding.index_select(0, rows.tokens)
+    @property
+    def moe_layers(self) -> list[MoeLayer]:
+        """In the order of a placement's layers."""
+        return [layer.moe for layer in self.layers if layer.moe]
+
+    def forward(self, rows: Rows, links: Links, plan: StepPlan) -> Tensor:
+        """The final hidden state of each row.
+
+        Each rank of a replica keeps the residual of its share of the rows, so a token is dispatched once.
+        """
+        spec, (attention, transports, replica) = self.spec, links
+        if not len(rows.tokens):  # only the other ranks' tokens to serve
+            nothing = self.embedding[:0]
+            for layer, transport in zip(self.layers, transports, strict=True):
+                if layer.moe:
+                    layer.moe(nothing, rows.real, transport, plan)
+            return nothing
+
+        def norm(delta: Tensor | None, weight: Tensor) -> Tensor:
+            return self.ops.add_rms_norm(residual, delta, weight, spec.eps, spec.residual_scale)
+
+        residual = self.embedding.index_select(0, replica.own_rows(rows.tokens))
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
-        delta = None
-        for index, layer in enumerate(self.layers):
-            x = residual
-            if len(residual):
-                x = norm(residual, delta, layer.attention_norm, spec.eps, spec.residual_scale)
-                delta = self._attend(index, x, rows, attention)
-                x = norm(residual, delta, layer.moe_norm, spec.eps, spec.residual_scale)
-            delta = layer.moe(x, rows.real, transports[index], plan)
-        return norm(residual, delta, self.norm, spec.eps, spec.residual_scale)
+        places, delta = self._places(rows), None
+        for layer, transport in zip(self.layers, transports, strict=True):
+            x = replica.gather(norm(delta, layer.attention_norm))
+            x = norm(replica.sum_own_rows(layer.attention(x, places, attention)), layer.mlp_norm)
+            if layer.moe:
+                delta = layer.moe(x, rows.real, transport, plan)
+                if layer.mlp:
+                    delta = delta + layer.mlp(x)
+            elif layer.mlp:
+                delta = replica.sum_own_rows(layer.mlp(replica.gather(x)))
+        return replica.gather(norm(delta, self.norm))
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)
         return logits if self.spec.logit_divisor == 1 else logits.div_(self.spec.logit_divisor)
 
-    def _attend(self, index: int, x: Tensor, rows: Rows, attention: Attention) -> Tensor:
-        layer, shape = self.layers[index], self.spec.attention
-        qkv = layer.qkv(x).view(len(x), -1, shape.head_dim)
-        where = rows.positions, rows.cache_rows
-        self.ops.rotate_and_store(qkv, self.rotations, where, attention.cache[index], layer.head_norms, self.spec.eps)
-        return layer.output(attention(index, qkv[:, : shape.heads], layer.sinks).flatten(1))
+    def _places(self, rows: Rows) -> Places:
+        angles = rows.positions[:, None] * self.frequencies
+        rotations = torch.stack([angles.cos(), angles.sin()], 1)
+        if (gain := self.spec.rope.gain) != 1:
+            rotations *= gain
+        scales = None
+        if growth := self.spec.query_growth:
+            scales = 1 + growth.rate * ((rows.positions[:, None, None] + 1) // growth.tokens).log1p()
+        return Places(rotations, rows.cache_rows, scales)

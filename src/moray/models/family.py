@@ -1,53 +1,63 @@
-"""What a model family supplies, and the tensor layouts that families share."""
+"""What a model family supplies, and the layouts of experts that families share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from moray.models.checkpoint import Source
+from moray.models.formats import read_input_scale, read_matrix
 from moray.models.spec import ModelSpec
 from moray.moe.experts.base import ExpertWeights
-from moray.quant.tensor import Format, QuantTensor, scale_shape
+from moray.quant.tensor import QuantTensor
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str
-    """As in config.json's `architectures`."""
+    architectures: tuple[str, ...]
+    """As in config.json."""
     spec: Callable[[dict[str, Any]], ModelSpec]
-    router: str
-    """The router's name within a layer."""
     expert: Callable[[Source, ModelSpec, str, int], ExpertWeights]
-    """Reads one expert, given the layer's prefix."""
+    """Reads one expert, given the name of its layer's block."""
+    block: str = "mlp"
+    """The MoE or dense block's name within a layer. The names below are within that block."""
+    router: str = "gate"
+    router_bias: str | None = None
+    shared_expert: str = "shared_experts"
 
 
-def read_matrix(source: Source, name: str, shape: tuple[int, int], format: Format) -> QuantTensor:
-    """The `[out, in]` weight of a projection that is stored by itself."""
-    if format is Format.FP8_BLOCK:  # despite its name, the scale multiplies
-        codes = source.read(f"{name}.weight", shape, torch.float8_e4m3fn)
-        return QuantTensor(format, codes, source.read(f"{name}.weight_scale_inv", scale_shape(format, shape)))
-    if format is Format.NVFP4:
-        return QuantTensor(
-            format,
-            source.read(f"{name}.weight", (shape[0], shape[1] // 2), torch.uint8),
-            source.read(f"{name}.weight_scale", scale_shape(format, shape), torch.float8_e4m3fn),
-            source.read(f"{name}.weight_scale_2", ()),
-        )
-    return QuantTensor.plain(source.read(f"{name}.weight", shape))
+def read_expert(
+    source: Source, spec: ModelSpec, block: str, index: int, names: tuple[str, str, str] = PROJECTIONS
+) -> ExpertWeights:
+    """From experts that are stored one by one, or stacked as transformers 5 holds them."""
+    if source.has(f"{block}.experts.gate_up_proj"):
+        return read_stacked(source, spec, (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"), index)
+    experts, (gate, up, down) = spec.experts, (f"{block}.experts.{index}.{name}" for name in names)
+    shape = experts.inner, experts.hidden
+    weights = ExpertWeights(
+        read_matrix(source, gate, shape, experts.weights),
+        read_matrix(source, up, shape, experts.weights),
+        read_matrix(source, down, shape[::-1], experts.weights),
+    )
+    if not experts.static_scales:
+        return weights
+    shared = torch.maximum(read_input_scale(source, gate), read_input_scale(source, up))
+    return replace(weights, input_scale=shared, inner_scale=read_input_scale(source, down))
 
 
-def stored_format(source: Source, name: str) -> Format:
-    """Checkpoints quantise some dense projections and not others; the scales beside each tell which."""
-    if source.has(f"{name}.weight_scale_inv"):
-        return Format.FP8_BLOCK
-    return Format.NVFP4 if source.has(f"{name}.weight_scale_2") else Format.PLAIN
+def read_stacked(
+    source: Source, spec: ModelSpec, names: tuple[str, str], index: int, *, transposed: bool = False
+) -> ExpertWeights:
+    """From unquantised `[experts, gate then up, hidden]` and `[experts, hidden, inner]`, or their transposes."""
 
+    def matrix(name: str, rows: int, cols: int) -> torch.Tensor:
+        if transposed:
+            return source.read(name, (spec.routing.experts, cols, rows), row=index).T
+        return source.read(name, (spec.routing.experts, rows, cols), row=index)
 
-def read_stacked_expert(source: Source, spec: ModelSpec, names: tuple[str, str], expert: int) -> ExpertWeights:
-    """From unquantised `[experts, gate then up, hidden]` and `[experts, hidden, inner]`."""
-    count, hidden, inner = spec.routing.experts, spec.hidden, spec.experts.inner
-    gate, up = source.read(names[0], (count, 2 * inner, hidden), row=expert).chunk(2)
-    down = source.read(names[1], (count, hidden, inner), row=expert)
-    return ExpertWeights(QuantTensor.plain(gate), QuantTensor.plain(up), QuantTensor.plain(down))
+    hidden, inner = spec.hidden, spec.experts.inner
+    gate, up = matrix(names[0], 2 * inner, hidden).chunk(2)
+    return ExpertWeights(*map(QuantTensor.plain, (gate, up, matrix(names[1], hidden, inner))))

@@ -34,7 +34,7 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     )
 
 
-def expert(source: Source, spec: ModelSpec, layer: str, index: int) -> ExpertWeights:
+def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWeights:
     count, hidden, inner = spec.routing.experts, spec.hidden, spec.experts.inner
 
     def matrix(name: str, rows: int, cols: int, keep: slice) -> QuantTensor:
@@ -44,7 +44,7 @@ def expert(source: Source, spec: ModelSpec, layer: str, index: int) -> ExpertWei
         scales = source.read(f"{name}_scales", (count, rows, cols // 32), torch.uint8, row=index)
         return QuantTensor(Format.MXFP4, codes.flatten(1)[keep], scales[keep])
 
-    first, second = f"{layer}.mlp.experts.gate_up_proj", f"{layer}.mlp.experts.down_proj"
+    first, second = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
     gate, up = slice(0, None, 2), slice(1, None, 2)  # their rows alternate
     bias = source.read(f"{first}_bias", (count, 2 * inner), row=index)
     return ExpertWeights(
@@ -57,4 +57,4 @@ def expert(source: Source, spec: ModelSpec, layer: str, index: int) -> ExpertWei
     )
 
 
-FAMILY = Family("GptOssForCausalLM", spec, "mlp.router", expert)
+FAMILY = Family(("GptOssForCausalLM",), spec, expert, router="router", router_bias="router.bias")

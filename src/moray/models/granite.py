@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from moray.models.checkpoint import Source
-from moray.models.family import Family, read_stacked_expert
+from moray.models.family import Family, read_stacked
 from moray.models.spec import HubConfig, ModelSpec
 from moray.moe.experts.base import ExpertWeights
 from moray.moe.routing import RoutingSpec
@@ -33,9 +33,8 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     )
 
 
-def expert(source: Source, spec: ModelSpec, layer: str, index: int) -> ExpertWeights:
-    block = f"{layer}.block_sparse_moe"
-    return read_stacked_expert(source, spec, (f"{block}.input_linear.weight", f"{block}.output_linear.weight"), index)
+def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWeights:
+    return read_stacked(source, spec, (f"{block}.input_linear.weight", f"{block}.output_linear.weight"), index)
 
 
-FAMILY = Family("GraniteMoeForCausalLM", spec, "block_sparse_moe.router.layer", expert)
+FAMILY = Family(("GraniteMoeForCausalLM",), spec, expert, "block_sparse_moe", "router.layer")

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, plain or stretched by YaRN."""
+"""Rotary position embeddings: plain, or stretched by YaRN or by Llama 3's rule."""
 
 import math
 from typing import Literal, Self
@@ -13,7 +13,7 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    rope_type: Literal["default", "yarn"]
+    rope_type: Literal["default", "yarn", "llama3"]
     rope_theta: float = Field(gt=1)
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt | None = None
@@ -21,34 +21,53 @@ class Rope(BaseModel):
     beta_slow: PositiveFloat = 1.0
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
 
     @model_validator(mode="after")
-    def _check_yarn(self) -> Self:
-        if self.rope_type == "yarn" and self.original_max_position_embeddings is None:
-            raise ValueError("YaRN needs original_max_position_embeddings")
+    def _check_stretch(self) -> Self:
+        if self.rope_type != "default" and self.original_max_position_embeddings is None:
+            raise ValueError(f"{self.rope_type} needs original_max_position_embeddings")
         return self
 
     @property
     def stretched_length(self) -> int:
         return int(self.factor * (self.original_max_position_embeddings or 0)) if self.rope_type == "yarn" else 0
 
-    def table(self, length: int, dim: int) -> Tensor:
-        """float32 `[positions, cos or sin, dim / 2]`."""
+    def magnitude(self, weight: float | None) -> float:
+        """YaRN's correction for the flatter attention of a stretched context."""
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1)) if weight and self.rope_type == "yarn" else 1.0
+
+    @property
+    def gain(self) -> float:
+        """Multiplies the rotated queries and keys."""
+        if self.attention_factor and self.rope_type == "yarn":
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.magnitude(self.mscale) / self.magnitude(self.mscale_all_dim)
+        return self.magnitude(1)
+
+    def frequencies(self, dim: int) -> Tensor:
+        """Radians a token for each of the `dim / 2` pairs.
+
+        Both stretches keep the pairs that turn often within the trained length, and slow those that turn rarely.
+        """
         frequencies = 1 / self.rope_theta ** (torch.arange(0, dim, 2) / dim)
-        gain = 1.0
-        if self.rope_type == "yarn":
-            # Pairs that turn often within the trained length keep their speed; those that turn rarely are slowed.
-            fast, slow = (self._pair_turning(turns, dim) for turns in (self.beta_fast, self.beta_slow))
+        trained = self.original_max_position_embeddings
+        if self.rope_type == "default" or trained is None:
+            return frequencies
+        if self.rope_type == "llama3":
+            turns = frequencies * trained / (2 * math.pi)
+            slowed = (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor or 1e-9)
+        else:
+            fast, slow = (
+                dim / 2 * math.log(trained / (2 * math.pi * count), self.rope_theta)
+                for count in (self.beta_fast, self.beta_slow)
+            )
             if self.truncate:
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, dim - 1)
-            slowed = ((torch.arange(dim // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
-            frequencies = torch.lerp(frequencies, frequencies / self.factor, slowed)
-            gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
-        angles = torch.arange(length)[:, None] * frequencies
-        return torch.stack([angles.cos(), angles.sin()], 1) * gain
-
-    def _pair_turning(self, turns: float, dim: int) -> float:
-        """The index of the pair that makes this many turns over the trained length."""
-        assert self.original_max_position_embeddings
-        return dim / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
+            slowed = (torch.arange(dim // 2) - fast) / (slow - fast or 1e-3)
+        return torch.lerp(frequencies, frequencies / self.factor, slowed.clamp(0, 1))

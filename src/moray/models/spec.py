@@ -1,8 +1,9 @@
 """A model's shape, read from config.json, in the terms of the shared decoder."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -10,10 +11,27 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, Posit
 from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.hub import read_json
+from moray.models.formats import declared_formats
 from moray.models.rope import Rope
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.routing import RoutingSpec
-from moray.quant.tensor import Format
+
+
+class Latent(NamedTuple):
+    """The sizes of latent attention. The last three are per head."""
+
+    query_rank: int
+    kv_rank: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+
+
+class QueryGrowth(NamedTuple):
+    """Queries of layers that do not rotate are scaled by 1 + rate * log(1 + whole runs of `tokens` so far)."""
+
+    tokens: int
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -29,15 +47,33 @@ class ModelSpec:
     routing: RoutingSpec
     experts: ExpertSpec
     attention_bias: bool = False
-    head_norms: bool = False
+    head_norms: Literal["learned", "unit"] | None = None
+    paired_rope: bool = False
+    """Neighbouring columns rotate together, rather than a head's two halves."""
+    unrotated_layers: frozenset[int] = frozenset()
+    query_growth: QueryGrowth | None = None
+    latent: Latent | None = None
+    dense_layers: frozenset[int] = frozenset()
+    dense_inner: int = 0
+    shared_inner: int = 0
+    """The shared expert's inner size; 0 for none."""
     sinks: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
 
     @property
-    def layers(self) -> int:
+    def depth(self) -> int:
         return len(self.attention.windows)
+
+    @cached_property
+    def moe_layers(self) -> list[int]:
+        return [index for index in range(self.depth) if index not in self.dense_layers]
+
+    @property
+    def layers(self) -> int:
+        """Those with experts, which are the ones that a placement counts."""
+        return len(self.moe_layers)
 
     @property
     def hidden(self) -> int:
@@ -87,13 +123,17 @@ class HubConfig(BaseModel):
         )
 
     def experts(self, inner: int, **extras: Any) -> ExpertSpec:
-        return ExpertSpec(self.hidden_size, inner, torch.bfloat16, *stored_formats(self.quantization_config), **extras)
+        declared = declared_formats(self.quantization_config)._asdict()
+        return ExpertSpec(self.hidden_size, inner, torch.bfloat16, **declared, **extras)
 
     def spec(self, attention: AttentionSpec, routing: RoutingSpec, experts: ExpertSpec, **extras: Any) -> ModelSpec:
         if self.hidden_act != "silu":
             raise MorayError(f"config.json: hidden_act is {self.hidden_act!r}, and only 'silu' is supported")
         if routing.top_k > routing.experts:
             raise MorayError(f"config.json: num_experts_per_tok is {routing.top_k}, of {routing.experts} experts")
+        if len(extras.get("dense_layers", ())) == self.num_hidden_layers:
+            raise MorayError("config.json: no layer has experts")
+        routing.check()
         rope = self.rope_parameters
         return ModelSpec(
             model_type=self.model_type,
@@ -121,20 +161,3 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not values.get("quantization_config") and modelopt.exists():
         values["quantization_config"] = {"quant_method": "modelopt", **read_json(modelopt).get("quantization", {})}
     return values
-
-
-def stored_formats(quantization: dict[str, Any] | None) -> tuple[Format, Format]:
-    """The formats of the experts' weights and activations that a checkpoint declares."""
-    match quantization:
-        case None:
-            return Format.PLAIN, Format.PLAIN
-        case {"quant_method": "mxfp4"}:
-            return Format.MXFP4, Format.PLAIN
-        case {"quant_method": "fp8", "weight_block_size": [128, 128]}:
-            return Format.FP8_BLOCK, Format.FP8_GROUP
-        case {"quant_method": "modelopt", "quant_algo": "NVFP4"}:
-            return Format.NVFP4, Format.NVFP4
-    raise MorayError(
-        f"config.json: this {quantization.get('quant_method')!r} quantization is not supported. "
-        "Supported are mxfp4, fp8 in 128x128 blocks, and ModelOpt's NVFP4."
-    )

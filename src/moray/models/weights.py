@@ -1,14 +1,16 @@
 """A checkpoint's tensors by their role. Nothing is copied here, so walking all of them is a cheap check."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
 from moray.errors import MorayError
 from moray.models.checkpoint import Source
-from moray.models.family import Family, read_matrix, stored_format
-from moray.models.spec import ModelSpec
+from moray.models.family import PROJECTIONS, Family
+from moray.models.formats import read_dense
+from moray.models.spec import Latent, ModelSpec
 from moray.moe.experts.base import ExpertWeights
 from moray.quant.tensor import QuantTensor
 
@@ -19,18 +21,16 @@ class Projection(NamedTuple):
 
 
 class LayerWeights(NamedTuple):
-    attention_norm: Tensor
-    qkv: list[Projection]
-    output: Projection
-    head_norms: list[Tensor]  # query and key, or empty
-    sinks: Tensor | None
-    moe_norm: Tensor
+    """By their names within the layer, less any `self_attn.` or block in front and `.weight` behind."""
+
+    projections: dict[str, Projection]
+    vectors: dict[str, Tensor]
 
 
 class EndWeights(NamedTuple):
     embedding: Tensor
     norm: Tensor
-    head: Tensor | None  # None when it is the embedding
+    head: QuantTensor | None  # None when it is the embedding
 
 
 @dataclass(frozen=True)
@@ -39,40 +39,49 @@ class Weights:
     spec: ModelSpec
     family: Family
 
+    @cached_property
+    def _root(self) -> str:
+        """A multimodal checkpoint keeps its text model in a corner."""
+        return "language_model." if self.source.has("language_model.model.embed_tokens.weight") else ""
+
     def ends(self) -> EndWeights:
-        read, shape = self.source.read, (self.spec.vocab, self.spec.hidden)
-        head = None if self.spec.tied_embeddings else read("lm_head.weight", shape)
-        return EndWeights(read("model.embed_tokens.weight", shape), read("model.norm.weight", shape[1:]), head)
+        spec, root, shape = self.spec, self._root, (self.spec.vocab, self.spec.hidden)
+        return EndWeights(
+            self.source.read(f"{root}model.embed_tokens.weight", shape),
+            self.source.read(f"{root}model.norm.weight", shape[1:]),
+            None if spec.tied_embeddings else read_dense(self.source, f"{root}lm_head", shape, spec.experts.weights),
+        )
 
     def layer(self, index: int) -> LayerWeights:
-        spec, read, prefix = self.spec, self.source.read, f"model.layers.{index}"
-        heads, dim = spec.attention.heads, spec.attention.head_dim
-        queries, keys = heads * dim, spec.attention.kv_heads * dim
+        """All of a layer but its router and routed experts."""
+        spec, prefix, hidden = self.spec, f"{self._root}model.layers.{index}", self.spec.hidden
+        shapes, sizes = self._latent_shapes(spec.latent) if spec.latent else self._grouped_shapes()
+        projections = {
+            name: self._projection(f"{prefix}.self_attn.{name}", shape, spec.attention_bias)
+            for name, shape in shapes.items()
+        }
+        vectors = {name: self.source.read(f"{prefix}.self_attn.{name}.weight", (size,)) for name, size in sizes.items()}
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            vectors[name] = self.source.read(f"{prefix}.{name}.weight", (hidden,))
+        if spec.sinks:
+            vectors["sinks"] = self.source.read(f"{prefix}.self_attn.sinks", (spec.attention.heads,))
 
-        def projection(part: str, rows: int, cols: int) -> Projection:
-            name = f"{prefix}.self_attn.{part}_proj"
-            weight = read_matrix(self.source, name, (rows, cols), stored_format(self.source, name))
-            return Projection(weight, read(f"{name}.bias", (rows,)) if spec.attention_bias else None)
-
-        return LayerWeights(
-            read(f"{prefix}.input_layernorm.weight", (spec.hidden,)),
-            [projection(part, rows, spec.hidden) for part, rows in (("q", queries), ("k", keys), ("v", keys))],
-            projection("o", spec.hidden, queries),
-            [read(f"{prefix}.self_attn.{part}_norm.weight", (dim,)) for part in "qk" if spec.head_norms],
-            read(f"{prefix}.self_attn.sinks", (heads,)) if spec.sinks else None,
-            read(f"{prefix}.post_attention_layernorm.weight", (spec.hidden,)),
-        )
+        block, inner = f"{prefix}.{self.family.block}", spec.dense_inner
+        if index not in spec.dense_layers:
+            block, inner = f"{block}.{self.family.shared_expert}", spec.shared_inner
+        if inner:
+            for name, shape in zip(PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
+                projections[name] = self._projection(f"{block}.{name}", shape, False)
+        return LayerWeights(projections, vectors)
 
     def router(self, layer: int) -> tuple[Tensor, Tensor | None]:
-        name, experts = f"model.layers.{layer}.{self.family.router}", self.spec.routing.experts
-        bias = self.source.read(f"{name}.bias", (experts,)) if self.spec.experts.bias else None
-        return self.source.read(f"{name}.weight", (experts, self.spec.hidden)), bias
+        """Here and in `expert`, layers are counted as in a placement: only those with experts."""
+        block, experts, bias = self._block(layer), self.spec.routing.experts, self.family.router_bias
+        weight = self.source.read(f"{block}.{self.family.router}.weight", (experts, self.spec.hidden))
+        return weight, self.source.read(f"{block}.{bias}", (experts,)) if bias else None
 
     def expert(self, layer: int, index: int) -> ExpertWeights:
-        weights, declared = (
-            self.family.expert(self.source, self.spec, f"model.layers.{layer}", index),
-            self.spec.experts,
-        )
+        weights, declared = self.family.expert(self.source, self.spec, self._block(layer), index), self.spec.experts
         if weights.gate.format is not declared.weights:
             raise MorayError(f"config.json declares {declared.weights} experts, but they are {weights.gate.format}")
         return weights
@@ -80,8 +89,35 @@ class Weights:
     def check(self) -> None:
         """Raise for the first tensor that is missing, or of the wrong shape or type."""
         self.ends()
+        for index in range(self.spec.depth):
+            self.layer(index)
         for layer in range(self.spec.layers):
-            self.layer(layer)
             self.router(layer)
             for index in range(self.spec.routing.experts):
                 self.expert(layer, index)
+        self.source.release()
+
+    def _block(self, layer: int) -> str:
+        return f"{self._root}model.layers.{self.spec.moe_layers[layer]}.{self.family.block}"
+
+    def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
+        weight = read_dense(self.source, name, shape, self.spec.experts.weights)
+        return Projection(weight, self.source.read(f"{name}.bias", shape[:1]) if bias else None)
+
+    def _grouped_shapes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        attention, hidden = self.spec.attention, self.spec.hidden
+        queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+        shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
+        norms = ("q_norm", "k_norm") if self.spec.head_norms == "learned" else ()
+        return shapes | {"o_proj": (hidden, queries)}, dict.fromkeys(norms, attention.head_dim)
+
+    def _latent_shapes(self, latent: Latent) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        heads, hidden = self.spec.attention.heads, self.spec.hidden
+        shapes = {
+            "q_a_proj": (latent.query_rank, hidden),
+            "q_b_proj": (heads * (latent.plain_dim + latent.rotary_dim), latent.query_rank),
+            "kv_a_proj_with_mqa": (latent.kv_rank + latent.rotary_dim, hidden),
+            "kv_b_proj": (heads * (latent.plain_dim + latent.value_dim), latent.kv_rank),
+            "o_proj": (hidden, heads * latent.value_dim),
+        }
+        return shapes, {"q_a_layernorm": latent.query_rank, "kv_a_layernorm": latent.kv_rank}

@@ -1,0 +1,83 @@
+"""The ranks of one attention replica. They split the heads within attention, and the rows everywhere else."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from moray.comm.group import Group, all_gather, reduce_scatter
+
+Value = TypeVar("Value")
+
+
+class Replica(Protocol):
+    """Its first rank, the leader, holds the requests. Row counts are multiples of `size`."""
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def announce(self, value: Value) -> Value:
+        """The leader's value, through the host."""
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """This rank's share of the leader's rows."""
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's share, in order."""
+
+    def sum_own_rows(self, rows: Tensor) -> Tensor:
+        """This rank's share of the sum over the ranks."""
+
+
+@dataclass(frozen=True)
+class Alone:
+    """A replica of one rank; or, in the warm-up, a leader that goes through the motions without the rest."""
+
+    size: int = 1
+    index: int = 0
+
+    def announce(self, value: Value) -> Value:
+        return value
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        return rows if self.size == 1 else rows[: len(rows) // self.size]
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return rows if self.size == 1 else rows.repeat(self.size, 1)
+
+    sum_own_rows = own_rows
+
+
+class TensorParallel:
+    def __init__(self, group: Group, size: int) -> None:
+        """Collective over the whole group, in which each run of `size` ranks is a replica."""
+        self.size, self.index = size, group.rank % size
+        self._leader = group.rank - self.index
+        self._host, _ = dist.new_subgroups(size, timeout=group.deadline, backend="gloo")
+        self._data = self._host
+        if group.device.type == "cuda":
+            self._data, _ = dist.new_subgroups(size, timeout=group.deadline, backend="nccl")
+
+    def announce(self, value: Value) -> Value:
+        box: list[Any] = [value]
+        dist.broadcast_object_list(box, self._leader, self._host)
+        found: Value = box[0]
+        return found
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        dist.broadcast(rows, self._leader, self._data)
+        return rows.chunk(self.size)[self.index]
+
+    def gather(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(len(rows) * self.size, rows.shape[1])
+        all_gather(out, rows, group=self._data)
+        return out
+
+    def sum_own_rows(self, rows: Tensor) -> Tensor:
+        out = rows.new_empty(len(rows) // self.size, rows.shape[1])
+        reduce_scatter(out, rows, group=self._data)
+        return out
