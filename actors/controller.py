@@ -132,7 +132,8 @@ class Controller:
         serving = [group for group in self.groups if group.state == "serving"]
         models = (group.info.model for group in serving if group.info)
         model = self._topology.model or min(models, key=lambda model: model.max_model_len)
-        ranks = {member.rank: member.handle for group in serving for member in group.members}
+        parts = self.config.tensor_parallel_size  # only a replica's first rank takes requests
+        ranks = {member.rank // parts: member.handle for group in serving for member in group.members[::parts]}
         self._publish(state="serving" if serving else "recovering", ranks=ranks, model=model)
 
     def _end(self, state: State, error: str | None = None) -> None:
