@@ -65,6 +65,7 @@ def _start_private(cleanup: ExitStack) -> None:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # stay on 127.0.0.1, with no route lookup towards the internet
+        "RAY_worker_niceness": "0",  # at Ray's 15, ranks and ingress starve beside any other busy process
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
