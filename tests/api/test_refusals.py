@@ -128,6 +128,7 @@ def nested(depth):
         pytest.param(nested(limits.JSON_DEPTH + 1), "nests deeper", id="deep"),
         pytest.param(nested(10**6), "nests deeper", id="very deep"),
         pytest.param(json.dumps(dict.fromkeys(range(10**5), 1)).encode(), "100000 fields", id="many fields"),
+        pytest.param(json.dumps({"prompt": "a b " * 4_000_000}).encode(), "context length", id="long text"),
         pytest.param(json.dumps({"prompt": [None] * 10**6}).encode(), "prompt[0]", id="many faults"),
     ],
 )

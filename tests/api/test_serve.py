@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import mean, median
 
 import pytest
 import ray
@@ -40,18 +41,19 @@ def cluster(folder):
 
 
 async def stream(port, tokens):
-    """Seconds to the first token, and from there to the last. A bare client, to leave the cores to the server."""
+    """Seconds to the first token and from there to the last, and the chunks. A bare client leaves the cores free."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     body = json.dumps({"prompt": "x", "stream": True, "max_tokens": tokens, "stream_options": {"include_usage": True}})
-    start, first, data = time.perf_counter(), None, b""
+    start, first, data, chunks = time.perf_counter(), None, b"", 0
     writer.write(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
     while b"[DONE]" not in data:
         data = data[-1000:] + (chunk := await reader.read(2**16))
         assert chunk
+        chunks += chunk.count(b'"text":')
         first = first or (time.perf_counter() if b"data: " in data else None)
     writer.close()
     assert b'"completion_tokens":%d' % tokens in data
-    return first - start, time.perf_counter() - first
+    return first - start, time.perf_counter() - first, chunks
 
 
 def measure(client, streams, tokens=200):
@@ -63,9 +65,13 @@ def measure(client, streams, tokens=200):
         return await asyncio.gather(*(stream(client.port, tokens) for _ in range(streams)))
 
     before = calls()
-    firsts, spans = zip(*asyncio.run(run()), strict=True)
+    firsts, spans, chunks = zip(*asyncio.run(run()), strict=True)
     used = {name: count - before[name] for name, count in calls().items()}
-    return used | {"first_ms": 1000 * min(firsts), "added_ms": 1000 * sum(spans) / streams / (tokens - 1) - STEP_MS}
+    return used | {
+        "first_ms": 1000 * median(firsts),
+        "added_ms": 1000 * mean(spans) / (tokens - 1) - STEP_MS,
+        "tokens_per_chunk": tokens / mean(chunks),
+    }
 
 
 def test_the_cost_of_a_token(cluster, folder):
@@ -76,7 +82,7 @@ def test_the_cost_of_a_token(cluster, folder):
         measure(client, 8, tokens=5)
         for streams in (1, 32, 256):
             runs = [measure(client, streams) for _ in range(3)]
-            print(streams, "streams:", *runs, sep="\n  ")
+            print(f"{streams} streams:", *runs, sep="\n  ")
             for run in runs:
                 assert run["poll"] <= run["step"] + 2
                 assert run["submit"] <= streams
@@ -91,7 +97,7 @@ def test_the_cost_of_a_token(cluster, folder):
 
 def test_the_first_token_waits_for_nothing(stage):
     stage.ranks[0].step_seconds = 0.5
-    first, rest = asyncio.run(stream(stage.port, 2))
+    first, rest, _ = asyncio.run(stream(stage.port, 2))
     assert first < 0.25 < rest
 
 

@@ -5,11 +5,12 @@ from collections.abc import Collection
 
 from moray.api import limits
 from moray.api.errors import ApiError
-from moray.api.tokenizer import Tokenizer
+from moray.api.tokenizer import HubTokenizer, Tokenizer
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.messages.status import ModelInfo
 
+SLICE = 2**16
 COLDEST = 1e-5
 """Lower temperatures are greedy: dividing by them could overflow float32."""
 
@@ -36,9 +37,12 @@ class Gate:
         self._max_logprobs = max_logprobs
 
     def encode(self, text: str, model: ModelInfo, param: str, *, add_special_tokens: bool) -> list[int]:
-        """Text that cannot possibly fit is refused unread."""
-        if 0 < self._tokenizer.longest * model.max_model_len < len(text):
-            raise too_long(f"the prompt has {len(text)} characters", model, param)
+        """Tokenising takes a second and 140 MiB for each MiB of text, so text far past the context is only begun."""
+        count = 0
+        for start in range(0, len(text), SLICE) if len(text) > max(8 * model.max_model_len, SLICE) else ():
+            count += len(self._tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
+            if count > 2 * model.max_model_len:  # far more than the cuts between slices can have added
+                raise too_long(f"the prompt has over {count}", model, param)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def admit(
@@ -101,7 +105,7 @@ class Gate:
         self.check_logprobs(params.prompt_logprobs, model, "prompt_logprobs")
 
     def _check_with_grammar(self, params: SamplingParams) -> None:
-        if not self._tokenizer.longest:
+        if not isinstance(self._tokenizer, HubTokenizer):
             raise ApiError("structured output needs a tokenizer, and --skip-tokenizer-init is set")
         for param in ("min_tokens", "ignore_eos"):  # either could leave no token to choose from
             if getattr(params, param):

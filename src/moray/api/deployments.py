@@ -53,7 +53,9 @@ class ControllerReplica(Bulletin):
 
 
 class Ingress:
-    async def __init__(self, config: ServeConfig, controller: Any, listen: bool, owner: int | None) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, controller: Any, listen: bool, owner: int | None
+    ) -> None:
         sys.setswitchinterval(0.0005)  # so that a thread at work on a large request holds up no stream
         context = serve.get_replica_context()
         frontend = await asyncio.to_thread(Frontend, config, context.rank.rank if context.rank else 0)

@@ -36,6 +36,7 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 Kind = Literal["content", "reasoning", "call", "arguments"]
 
+ENDS = END + CALL + RETURN
 LONGEST_HEADER = 256
 SPELL = str.maketrans(SPELLING)
 RECIPIENT = re.compile(rf"to=([^\s{MARKS}]+)")
@@ -265,13 +266,12 @@ class Parser:
     # Harmony (gpt-oss): messages of the form <|start|>assistant<|channel|>NAME to=RECIPIENT<|message|>...<|end|>.
 
     def _harmony(self, opening: Opening) -> Steps[None]:
-        ends = END + CALL + RETURN
         seen: set[Kind] = set()
         if opening == "answer":
-            yield from self._copy("content", ends, trim=False)
+            yield from self._body("content")
         while (self._parallel or not self.calls) and (yield from self._peek()):
             start = self._at
-            while (char := (yield from self._peek())) and char not in MESSAGE + ends:
+            while (char := (yield from self._peek())) and char not in MESSAGE + ENDS:
                 if self._at - start == LONGEST_HEADER:
                     break
                 self._at += 1
@@ -284,8 +284,11 @@ class Parser:
                 seen.add(kind)
             elif char or not (self._cut and header.startswith((START, CHANNEL, " to"))):
                 self._emit("content", HEADER_WORDS.sub("", header, count=1))  # a header that never ends is content
-            if (yield from self._copy(kind, ends + START + CHANNEL, trim=False)) in (START, CHANNEL):
-                self._at -= 1  # the model left out <|end|>
+            yield from self._body(kind)
+
+    def _body(self, kind: Kind) -> Steps[None]:
+        if (yield from self._copy(kind, ENDS + START + CHANNEL, trim=False)) in (START, CHANNEL):
+            self._at -= 1  # the model left out <|end|>
 
     def _open_message(self, header: str) -> Kind:
         recipient = RECIPIENT.search(header)

@@ -31,8 +31,6 @@ class Tokenizer:
         self.added: dict[str, int] = {}
         """The tokens that stand outside the learned vocabulary, by their text."""
         self.special: frozenset[int] = frozenset()
-        self.longest = 0
-        """No token covers more characters than this."""
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise ApiError("there is no tokenizer (--skip-tokenizer-init), so send token ids", "prompt")
@@ -73,7 +71,6 @@ class HubTokenizer(Tokenizer):
         added = self._inner.get_added_tokens_decoder()
         self.added = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        self.longest = max(map(len, self._inner.get_vocab()), default=1)
         self._pieces = {token: text.encode() for text, token in self.added.items()}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
