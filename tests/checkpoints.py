@@ -40,6 +40,27 @@ QWEN3 = {
     "intermediate_size": 512, "moe_intermediate_size": 128, "num_experts": 8, "norm_topk_prob": True,
     "decoder_sparse_step": 1, "mlp_only_layers": [], "attention_bias": False,
 }  # fmt: skip
+MIXTRAL = {
+    "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "hidden_size": 256, "intermediate_size": 96,
+    "num_local_experts": 8, "sliding_window": None,
+}  # fmt: skip
+DEEPSEEK = {
+    "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "hidden_size": 128, "num_hidden_layers": 3,
+    "num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64,
+    "v_head_dim": 48, "first_k_dense_replace": 1, "intermediate_size": 208, "moe_intermediate_size": 128,
+    "n_routed_experts": 8, "n_shared_experts": 1, "n_group": 4, "topk_group": 2, "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "num_nextn_predict_layers": 1,
+    "rope_scaling": {"type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0,
+                     "mscale_all_dim": 1.0, "original_max_position_embeddings": 64},
+}  # fmt: skip
+LLAMA4 = {
+    "architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "hidden_size": 128, "head_dim": 64,
+    "intermediate_size": 96, "intermediate_size_mlp": 160, "num_local_experts": 8, "num_experts_per_tok": 1,
+    "num_hidden_layers": 3, "moe_layers": [0, 2], "no_rope_layers": [], "no_rope_layer_interval": 2,
+    "attention_chunk_size": 32, "floor_scale": 20, "attn_scale": 0.5, "use_qk_norm": True,
+    "rope_scaling": {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+                     "original_max_position_embeddings": 64},
+}  # fmt: skip
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FAMILIES = {
     "granite": GRANITE,
@@ -47,6 +68,10 @@ FAMILIES = {
     "gpt_oss_bf16": GPT_OSS,
     "qwen3": QWEN3,
     "qwen3_fp8": QWEN3 | {"quantization_config": FP8},
+    "mixtral": MIXTRAL,
+    "deepseek": DEEPSEEK,
+    "deepseek_fp8": DEEPSEEK | {"quantization_config": FP8},
+    "llama4": LLAMA4,
 }
 
 
@@ -61,28 +86,36 @@ def _gains(size):
 def _linear(name, rows, cols, fp8=False):
     if not fp8:
         return {f"{name}.weight": _normal(rows, cols, std=cols**-0.5)}
-    scales = (0.5 + torch.rand(rows // 128, cols // 128)) * cols**-0.5 / 64
+    scales = (0.5 + torch.rand(-(-rows // 128), -(-cols // 128))) * cols**-0.5 / 64
     return {f"{name}.weight": _normal(rows, cols, std=64).to(torch.float8_e4m3fn), f"{name}.weight_scale_inv": scales}
+
+
+def _mlp(name, hidden, inner, fp8=False, parts=("gate_proj", "up_proj", "down_proj")):
+    shapes = zip(parts, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True)
+    return {key: value for part, shape in shapes for key, value in _linear(f"{name}.{part}", *shape, fp8).items()}
 
 
 def _attention(config, fp8):
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    dim = config.get("head_dim", hidden // heads)
-    queries, keys = heads * dim, config["num_key_value_heads"] * dim
     out = {"input_layernorm.weight": _gains(hidden), "post_attention_layernorm.weight": _gains(hidden)}
-    for part, shape in {
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "o": (hidden, queries),
-    }.items():
-        out |= _linear(f"self_attn.{part}_proj", *shape, fp8)
+    if "kv_lora_rank" in config:
+        query, latent = config["q_lora_rank"], config["kv_lora_rank"]
+        plain, rotary, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+        out |= {"self_attn.q_a_layernorm.weight": _gains(query), "self_attn.kv_a_layernorm.weight": _gains(latent)}
+        shapes = {"q_a_proj": (query, hidden), "q_b_proj": (heads * (plain + rotary), query)}
+        shapes |= {"kv_a_proj_with_mqa": (latent + rotary, hidden), "kv_b_proj": (heads * (plain + value), latent)}
+    else:
+        value = config.get("head_dim", hidden // heads)
+        keys = config["num_key_value_heads"] * value
+        shapes = {"q_proj": (heads * value, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
+    for part, shape in (shapes | {"o_proj": (hidden, heads * value)}).items():
+        out |= _linear(f"self_attn.{part}", *shape, fp8)
         if config.get("attention_bias"):
-            out[f"self_attn.{part}_proj.bias"] = _normal(shape[0], std=0.2)
+            out[f"self_attn.{part}.bias"] = _normal(shape[0], std=0.2)
     return out
 
 
-def _granite(config):
+def _granite(config, _):
     experts, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
     return _linear("block_sparse_moe.router.layer", experts, hidden) | {
         "block_sparse_moe.input_linear.weight": _normal(experts, 2 * inner, hidden, std=hidden**-0.5),
@@ -90,7 +123,7 @@ def _granite(config):
     }
 
 
-def _gpt_oss(config):
+def _gpt_oss(config, _):
     experts, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
     out = _linear("mlp.router", experts, hidden)
     out |= {"mlp.router.bias": _normal(experts, std=0.2), "self_attn.sinks": 2 + _normal(config["num_attention_heads"])}
@@ -106,14 +139,48 @@ def _gpt_oss(config):
     return out
 
 
-def _qwen3(config):
+def _qwen3(config, _):
     hidden, inner, fp8 = config["hidden_size"], config["moe_intermediate_size"], "quantization_config" in config
     out = _linear("mlp.gate", config["num_experts"], hidden)
     out |= {f"self_attn.{part}_norm.weight": _gains(config["head_dim"]) for part in "qk"}
     for expert in range(config["num_experts"]):
-        for part, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
-            out |= _linear(f"mlp.experts.{expert}.{part}_proj", *shape, fp8)
+        out |= _mlp(f"mlp.experts.{expert}", hidden, inner, fp8)
     return out
+
+
+def _mixtral(config, _):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    out = _linear("block_sparse_moe.gate", config["num_local_experts"], hidden)
+    for expert in range(config["num_local_experts"]):
+        out |= _mlp(f"block_sparse_moe.experts.{expert}", hidden, inner, parts=("w1", "w3", "w2"))
+    return out
+
+
+def _deepseek(config, layer):
+    hidden, experts, fp8 = config["hidden_size"], config["n_routed_experts"], "quantization_config" in config
+    if layer < config["first_k_dense_replace"]:
+        return _mlp("mlp", hidden, config["intermediate_size"], fp8)
+    out = _linear("mlp.gate", experts, hidden) | {"mlp.gate.e_score_correction_bias": 5 + 0.1 * torch.randn(experts)}
+    for name in ("shared_experts", *(f"experts.{expert}" for expert in range(experts))):
+        out |= _mlp(f"mlp.{name}", hidden, config["moe_intermediate_size"], fp8)
+    return out
+
+
+def _llama4(config, layer):
+    experts, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
+    if layer not in config["moe_layers"]:
+        return _mlp("feed_forward", hidden, config["intermediate_size_mlp"])
+    out = _linear("feed_forward.router", experts, hidden) | _mlp("feed_forward.shared_expert", hidden, inner)
+    return out | {
+        "feed_forward.experts.gate_up_proj": _normal(experts, hidden, 2 * inner, std=hidden**-0.5),
+        "feed_forward.experts.down_proj": _normal(experts, inner, hidden, std=2 * inner**-0.5),
+    }
+
+
+BLOCKS = {
+    "granitemoe": _granite, "gpt_oss": _gpt_oss, "qwen3_moe": _qwen3, "mixtral": _mixtral, "deepseek_v3": _deepseek,
+    "llama4_text": _llama4,
+}  # fmt: skip
 
 
 def write_tokenizer(folder):
@@ -131,11 +198,10 @@ def write_tokenizer(folder):
 
 
 def write_tiny(folder, family="granite", **overrides):
-    """Two layers of 8 distinct experts, top 2. `overrides` go into config.json."""
+    """Two MoE layers of 8 distinct experts. `overrides` go into config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = COMMON | FAMILIES[family] | overrides
-    moe = {"granitemoe": _granite, "gpt_oss": _gpt_oss, "qwen3_moe": _qwen3}[config["model_type"]]
     vocab, hidden = config["vocab_size"], config["hidden_size"]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -145,7 +211,7 @@ def write_tiny(folder, family="granite", **overrides):
         else:
             tensors["lm_head.weight"] = _normal(vocab, hidden, std=2 * hidden**-0.5)
         for layer in range(config["num_hidden_layers"]):
-            parts = _attention(config, family == "qwen3_fp8") | moe(config)
+            parts = _attention(config, family.endswith("_fp8")) | BLOCKS[config["model_type"]](config, layer)
             tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))
@@ -173,7 +239,7 @@ def _dequantised(tensors):
             out[stem] = values.flatten(-2).mT.bfloat16().contiguous()  # exact
         elif f"{name}_scale_inv" in tensors:
             scales = tensors[f"{name}_scale_inv"].float()
-            out[name] = tensor.float() * torch.kron(scales, scales.new_ones(128, 128))
+            out[name] = tensor.float() * torch.kron(scales, scales.new_ones(128, 128))[: len(tensor), : tensor.shape[1]]
         elif not name.endswith(("_scales", "_scale_inv")):
             out[name] = tensor
     return out

@@ -57,7 +57,9 @@ def test_the_whole_model_answers_30_concurrent_requests(tmp_path):
 
 def test_four_layers_survive_uneven_bursts_and_agree_with_transformers(tmp_path):
     folder, rng, answers = synthesise(tmp_path, 4), random.Random(0), []
-    with serve(folder, *FLAGS, "--gpu-memory-utilization", 0.25) as server:
+    with serve(
+        folder, *FLAGS, "--gpu-memory-utilization", 0.25, "--step-timeout", 20, "--recovery-timeout", 1
+    ) as server:
         for burst in range(20):
             ranks = rng.choice([[0], [1], [0, 1], [0, 0, 0, 1]])
             lengths = rng.choices([1, 2, 30, 129, 600, 3000], [2, 2, 4, 4, 2, 1], k=rng.choice([1, 2, 5, 13, 30]))
@@ -65,7 +67,10 @@ def test_four_layers_survive_uneven_bursts_and_agree_with_transformers(tmp_path)
                 (random_prompt(n, rng.randrange(10**6), 200_000), rng.randint(1, 12), rng.choice(ranks))
                 for n in lengths
             ]
+            started = time.monotonic()
             answers += ask_at_once(server, jobs)
+            print(f"burst {burst}: {len(jobs)} requests on ranks {set(ranks)} in {time.monotonic() - started:.1f} s")
+            assert_undisturbed(server)
             time.sleep(3 if burst == 10 else rng.uniform(0, 0.5))
         print(f"{len(answers)} requests in {assert_undisturbed(server)} steps")
     assert_within_bf16_error(folder, answers[::3], "cuda")

@@ -44,7 +44,7 @@ def test_transformers_reads_our_mxfp4_checkpoint_as_we_do(tiny):
         assert torch.equal(tensor.float(), ours[name]), name
 
 
-@pytest.mark.parametrize("family", ["granite", "gpt_oss_bf16", "qwen3"])
+@pytest.mark.parametrize("family", ["granite", "gpt_oss_bf16", "qwen3", "mixtral", "deepseek", "llama4"])
 def test_opens_what_transformers_saves(tiny, family, tmp_path):
     """Its own spellings of the config, its own tensor names, float32, and several files."""
     oracle(tiny(family)).save_pretrained(tmp_path, max_shard_size="1MB")

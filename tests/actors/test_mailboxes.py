@@ -1,0 +1,40 @@
+import asyncio
+
+from moray.actors import mailboxes
+from moray.messages.requests import Output
+from moray.messages.status import Load, Report
+
+
+def report(*outputs):
+    return Report(list(outputs), Load(1, 0, 0.5))
+
+
+def test_each_client_gets_its_own_outputs_in_one_batch_and_at_once():
+    async def main():
+        boxes = mailboxes.Mailboxes()
+        boxes.expect("one", ["a", "aborted"])
+        boxes.expect("two", ["b"])
+        boxes.forget(["aborted"])
+        waiting = asyncio.create_task(boxes.poll("two"))
+        await asyncio.sleep(0)
+        boxes.deliver(report(Output("a", 1), Output("aborted", 2), Output("b", 3)))
+        boxes.deliver(report(Output("a", 4, "stop"), Output("a", 5)))
+        async with asyncio.timeout(mailboxes.POLL_SECONDS / 2):
+            assert await waiting == report(Output("b", 3))
+            assert await boxes.poll("one") == report(Output("a", 1), Output("a", 4, "stop"))
+
+    asyncio.run(main())
+
+
+def test_the_requests_of_a_silent_client_are_dropped_and_it_is_told_if_it_returns(monkeypatch):
+    monkeypatch.setattr(mailboxes, "ABANDONED_SECONDS", 0.2)
+
+    async def main():
+        boxes = mailboxes.Mailboxes()
+        boxes.expect("silent", ["a"])
+        await asyncio.sleep(0.25)
+        boxes.expect("present", ["b"])
+        assert boxes.drop_abandoned() == ["a"]
+        assert [(output.id, output.finish) for output in (await boxes.poll("silent")).outputs] == [("a", "error")]
+
+    asyncio.run(main())
