@@ -1,106 +1,267 @@
-"""Every transport in the table, with every kind of experts, against a dense float32 layer."""
+"""The conformance suite: every transport in the table, in every layout and wire format, with every kind of experts."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from moray.eplb.placement import initial_placement
+from moray.errors import MorayError
+from moray.kernels.nvcc import SOURCES
 from moray.messages.plan import StepPlan
-from moray.moe.backends import EXPERTS, TRANSPORTS
-from moray.moe.experts.base import ExpertSpec, ExpertWeights
-from moray.moe.layer import MoeLayer
-from moray.moe.routing import Router, RoutingSpec
-from moray.moe.transports.base import TransportSpec
-from moray.quant.tensor import QuantTensor
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, TRANSPORTS
+from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.probe import multiply, probe, sample
+from moray.moe.transports.wire import WIRE_FORMATS, as_bytes
+from moray.quant.quantise import quantise
+from moray.quant.tensor import FP8, Format
+from tests.moe.conformance import CASES, COUNT, Model, expert_specs, poison_new_tensors, wire_for
+from tests.moe.standins import deepep, flashinfer, nvshmem, pplx
 from tests.ranks import on_ranks
 
-COUNT, TOP_K, INNER, CAPACITY = 8, 2, 32, 8
-# Rows on the first three ranks, how many of them are real, and the experts that every token is sent to.
-CASES = {
-    "uneven": ((5, 2, 7), None, None),
-    "idle ranks": ((0, 3, 0), None, None),
-    "all to rank 0": ((3, 4, 1), None, (0, 1)),
-    "all to the last rank": ((3, 0, 1), None, (6, 7)),
-    "exactly one round": ((8, 1, 0), None, (2, 3)),
-    "one over": ((9, 1, 0), None, (2, 3)),
-    "four rounds": ((0, 25, 9), None, (2, 3)),
-    "padded with NaN": ((8, 8, 8), (3, 0, 8), None),
-    "after all that": ((1, 1, 1), None, None),
-}
+ALL = TRANSPORTS | {"deepep_by_step": DEEPEP_BY_STEP}
+WAYS = [(name, layout) for name, one in ALL.items() for layout in one.layouts[: 1 if one is DEEPEP_BY_STEP else 2]]
+FEW_CASES = ["uneven", "idle ranks", "a graph, padded with NaN"]
+HOLES = np.array([[7, -1, 0, 3, 2], [0, 5, -1, -1, 2], [-1, 6, 4, 1, 0]])
 
 
-def combinations():
-    for transport in TRANSPORTS.values():
-        for experts in EXPERTS.values():
-            for device, counts in (("cpu", (2, 3)), ("cuda", (2,))):
-                for ranks in counts:
-                    if device in set(transport.devices) & set(experts.devices):
-                        marks = [pytest.mark.gpu] * (device == "cuda")
-                        yield pytest.param(transport.name, experts.name, device, ranks, marks=marks)
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """A function that gives a rank's process the stand-ins, and our kernels built for the CPU."""
+    if platform.machine() != "x86_64" or not shutil.which("g++") or torch.cuda.is_available():
+        pytest.skip("the stand-ins are for x86-64 machines with g++ and no GPU")
+    folder = tmp_path_factory.mktemp("standins")
+    flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-fcf-protection=none", "-shared", "-fPIC", "-xc++"]
+    include = f"-I{Path(__file__).parents[1]}/kernels/emulation"
+    subprocess.run(["g++", *flags, include, SOURCES / "exchange.cu", "-o", folder / "exchange.so"], check=True)
+
+    def install(deepep_build=deepep.WITH_NVFP4, unreachable=()):
+        deepep.install(deepep_build), pplx.install(), flashinfer.install(), nvshmem.install(folder, unreachable)
+        nvshmem.emulate_kernels(str(folder / "exchange.so"))
+
+    return install
 
 
-def run_cases(group, transport_name, experts_name, hidden, placement):
-    device, dtype = group.device, torch.bfloat16 if group.device.type == "cuda" else torch.float32
-    torch.manual_seed(0)
-
-    def normal(*shape, std=1.0):
-        return (torch.randn(shape) * std).to(dtype)
-
-    gate, up = normal(2, COUNT, INNER, hidden, std=hidden**-0.5)
-    down, biases = normal(COUNT, hidden, INNER, std=INNER**-0.5), normal(COUNT, 2 * INNER + hidden)
-    gate_bias, up_bias, down_bias = biases.tensor_split([INNER, 2 * INNER], 1)
-    experts = EXPERTS[experts_name].load()(ExpertSpec(hidden, INNER, dtype, bias=True), placement.shape[1], device)
-    for slot, e in enumerate(placement[group.rank].tolist()):
-        if e >= 0:
-            matrices = (QuantTensor.plain(part[e]) for part in (gate, up, down))
-            experts.load(slot, ExpertWeights(*matrices, gate_bias[e], up_bias[e], down_bias[e]))
-    wire = TransportSpec(hidden, TOP_K, placement.shape[1], CAPACITY, dtype)
-    transport = TRANSPORTS[transport_name].load()(wire, group)
-
-    results = {}
-    for name, (rows, real, forced) in CASES.items():
-        # The router reads the first columns, which hold distinct values, so rounding cannot change the choice.
-        logits = torch.rand(32, group.size, COUNT).argsort(-1)[: rows[group.rank], group.rank] / 4
-        logits[:, list(forced or ())] += 4
-        x = normal(32, group.size, hidden)[: len(logits), group.rank].contiguous()
-        x[:, :COUNT] = logits
-        count = (real or rows)[group.rank]
-        wide, (weights, chosen) = x[:count].float(), logits[:count].topk(TOP_K)
-        inner = torch.nn.functional.silu(wide @ gate.float().mT + gate_bias[:, None])
-        every = (inner * (wide @ up.float().mT + up_bias[:, None])) @ down.float().mT + down_bias[:, None]
-        expected = (every[chosen, torch.arange(count)[:, None]] * weights.softmax(1)[..., None]).sum(1)
-
-        x[count:] = torch.nan
-        weight = torch.eye(COUNT, hidden, dtype=dtype, device=device)
-        layer = MoeLayer(Router(RoutingSpec(COUNT, TOP_K, "topk_softmax"), weight, None, placement), experts)
-        plan = StepPlan(rows[: group.size], CAPACITY, graph=real is not None)
-        y = layer(x.to(device), torch.tensor(count, dtype=torch.int32, device=device), transport, plan)
-        assert (y.shape, y.dtype, y.is_contiguous()) == (x.shape, dtype, True), name
-        assert layer.router.load.sum() == count * TOP_K, name
-        results[name] = y[:count].float().cpu(), expected
-    return results
+def conform(group, way, kinds, placement, widths):
+    """Every case at the first width with the first experts, and a few of them otherwise."""
+    backend, layout, faults, runs = ALL[way[0]], way[1], [], 0
+    dtype = torch.float32 if group.device.type == "cpu" and "cpu" in backend.devices else torch.bfloat16
+    layouts = set(Layout) if backend is DEEPEP_BY_STEP else {layout}
+    poison_new_tensors()
+    for hidden in widths:
+        models = [
+            Model(group, kind, spec, placement)
+            for kind in map(EXPERTS.get, kinds)
+            if layouts <= set(kind.layouts) and (kind.name in ("torch", "moray") or hidden == widths[0])
+            for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.package else dtype))
+            if spec.weights is Format.PLAIN or hidden == widths[0]
+        ]
+        for format in backend.formats:
+            if backend.lacks(format) or (hidden % 32 and format not in (Format.PLAIN, *FP8)):
+                continue
+            transports = {}
+            for model in models:
+                small = 4 * (backend is DEEPEP_BY_STEP)
+                wire = wire_for(model.spec, placement, format=format, layout=layout, small_steps=small)
+                if wire not in transports:
+                    transports[wire] = backend.load()(wire, group)
+                    probe(backend.name, transports[wire], wire, group)
+                every = model is models[0] and hidden == widths[0]
+                faults += model.run(transports[wire], wire, CASES if every else FEW_CASES)
+                runs += 1
+    assert runs
+    return faults
 
 
-def check(results, tolerance):
-    for rank, cases in enumerate(results):
-        for name, (y, expected) in cases.items():
-            assert ((y - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all(), f"{name}, rank {rank}"
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_the_collectives_on_the_cpu(ranks):
+    ways = [way for way in WAYS if "cpu" in ALL[way[0]].devices]
+    placement = HOLES if ranks == 3 else initial_placement(1, COUNT, ranks)[0]
+    widths = (96, 2880, 100) if ranks == 2 else (96,)
+    faults = on_ranks(
+        ranks, lambda group: [f for way in ways for f in conform(group, way, ["torch"], placement, widths)]
+    )
+    assert faults == [[]] * ranks
 
 
-@pytest.mark.parametrize(("transport", "experts", "device", "ranks"), list(combinations()))
-def test_equals_the_dense_layer(transport, experts, device, ranks):
-    if obstacles := TRANSPORTS[transport].obstacles(device, ranks, None):
-        pytest.skip("; ".join(obstacles))
-    placement = initial_placement(1, COUNT, ranks)[0]
+@pytest.mark.parametrize(("name", "layout"), WAYS)
+def test_libraries_through_their_stand_ins(stand_ins, name, layout):
+    ranks = 3 if name in ("nvshmem", "pplx", "deepep_low_latency") else 2
+    placement = HOLES if ranks == 3 else initial_placement(1, COUNT, ranks)[0]
+    libraries = [kind for kind in EXPERTS if kind.startswith("flashinfer")]
+    kinds, widths = (libraries, (96,)) if "cpu" in ALL[name].devices else (["torch", *libraries], (96, 2880, 100))
+    assert (
+        on_ranks(ranks, lambda group: stand_ins() or conform(group, (name, layout), kinds, placement, widths))
+        == [[]] * ranks
+    )
 
-    def both_widths(group):
-        cases = {hidden: run_cases(group, transport, experts, hidden, placement) for hidden in (96, 2880)}
-        return {f"{name} at {hidden}": pair for hidden, found in cases.items() for name, pair in found.items()}
 
-    check(on_ranks(ranks, both_widths, device), 0.02 if device == "cuda" else 1e-5)
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", EXPERTS)
+@pytest.mark.parametrize(("name", "layout"), WAYS)
+def test_two_processes_on_a_gpu(name, layout, kind):
+    major, minor = torch.cuda.get_device_capability()
+    for backend in (ALL[name], EXPERTS[kind]):
+        if obstacles := backend.obstacles("cuda", 2, 10 * major + minor):
+            pytest.skip("; ".join(obstacles))
+    if not set(Layout if ALL[name] is DEEPEP_BY_STEP else [layout]) <= set(EXPERTS[kind].layouts):
+        pytest.skip("they share no layout")
+    placement = np.array([[7, -1, 0, 3, 2, 5], [0, 6, 4, -1, 2, 1]])
+    assert on_ranks(2, lambda group: conform(group, (name, layout), [kind], placement, (2880, 96)), "cuda") == [[], []]
 
 
-@pytest.mark.parametrize("transport", ["naive", "alltoall"])
-def test_any_table_with_replicas_and_holes_gives_each_contribution_once(transport):
-    placement = np.array([[7, -1, 0, 3, 2], [0, 5, -1, -1, 2], [-1, 6, 4, 1, 0]])
-    check(on_ranks(3, lambda group: run_cases(group, transport, "torch", 96, placement)), 1e-5)
+def test_deepep_builds_without_nvfp4_take_the_same_calls(stand_ins):
+    def main(group):
+        stand_ins(deepep.WITHOUT_NVFP4)
+        assert "has no NVFP4 dispatch" in DEEPEP_BY_STEP.lacks(Format.NVFP4)
+        return conform(
+            group, ("deepep_by_step", Layout.TOKEN_MAJOR), ["torch"], initial_placement(1, COUNT, 2)[0], (96,)
+        )
+
+    assert on_ranks(2, main) == [[], []]
+
+
+def test_the_largest_rank_decides_which_of_deepeps_kernels_all_use(stand_ins):
+    def main(group):
+        stand_ins()
+        spec = TransportSpec(64, 2, 4, 600, torch.bfloat16, small_steps=512)
+        transport = DEEPEP_BY_STEP.load()(spec, group)
+        for rows in ((1, 0), (513, 1), (0, 512), (0, 600)):
+            x, routes = sample(spec, group.rank, 2, rows[group.rank], group.device)
+            batch, handle = transport.dispatch(x, routes, StepPlan(rows, 600))()
+            transport.combine(multiply(batch, spec, group.rank), handle)()
+        return transport.buffer.calls
+
+    assert on_ranks(2, main) == [["low latency", "high throughput"] * 2] * 2
+
+
+def test_deepep_between_nodes_cleans_the_shared_buffer(stand_ins):
+    def main(group):
+        stand_ins()
+        spec = TransportSpec(64, 2, 1, 8, torch.bfloat16, Format.FP8_GROUP, small_steps=5)
+        probe("deepep", transport := DEEPEP_BY_STEP.load()(spec, group), spec, group)
+        return transport.buffer.calls, transport.buffer.queues
+
+    assert on_ranks(16, main) == [(["high throughput", "low latency"], 20)] * 16
+
+
+def test_pplx_goes_over_nvshmem_between_nodes(stand_ins):
+    def main(group):
+        import socket
+
+        stand_ins()
+        spec, kinds = TransportSpec(64, 2, 4, 8, torch.bfloat16, Format.FP8_ROW), []
+        for host in ("node", f"node{group.rank}"):
+            socket.gethostname = lambda host=host: host
+            probe("pplx", transport := TRANSPORTS["pplx"].load()(spec, group), spec, group)
+            kinds.append(transport.kernels.kind)
+        return kinds
+
+    assert on_ranks(2, main) == [["intranode", "internode"]] * 2
+
+
+def test_a_transport_that_is_wrong_on_one_rank_fails_its_check_on_all():
+    def main(group):
+        spec = TransportSpec(64, 2, 4, 8, torch.float32)
+        transport = TRANSPORTS["naive"].load()(spec, group)
+        combine = transport.combine
+        transport.combine = lambda y, handle: lambda: combine(y, handle)() * (1 + 0.05 * group.rank)
+        with pytest.raises(MorayError, match=r"came back wrong on ranks \[1\]"):
+            probe("naive", transport, spec, group)
+
+    on_ranks(2, main)
+
+
+def test_nvshmem_refuses_ranks_that_cannot_map_each_other(stand_ins):
+    def main(group):
+        stand_ins(unreachable=[1])
+        with pytest.raises(MorayError, match="can map each other's memory"):
+            TRANSPORTS["nvshmem"].load()(TransportSpec(64, 2, 4, 8, torch.bfloat16), group)
+
+    on_ranks(2, main)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_peers(request):
+    """Runs `function(make, device)` in a new process. `make(spec, ranks)` gives all of a group's transports."""
+    install = request.getfixturevalue("stand_ins") if request.param == "cpu" else lambda: None
+    if request.param == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+    def run(function):
+        def main(group):
+            install()
+            from moray.moe.transports.nvshmem import PeerMemory
+
+            def make(spec, ranks):
+                size = PeerMemory.heap_bytes(spec, ranks, group.device)
+                heaps = torch.zeros(ranks, size, dtype=torch.uint8, device=group.device).unbind()
+                return [PeerMemory(spec, rank, heaps) for rank in range(ranks)]
+
+            poison_new_tensors()
+            function(make, group.device)
+
+        on_ranks(1, main, request.param)
+
+    return run
+
+
+def test_nvshmem_quantises_to_the_bits_of_the_torch_quantiser(with_peers):
+    def main(make, device):
+        for format in WIRE_FORMATS:
+            for hidden in (96, 8352, *[50] * (format in FP8)):
+                spec = TransportSpec(hidden, 1, 6, 6, torch.bfloat16, format)
+                x, routes = sample(spec, 0, 1, 6, device)
+                x *= torch.logspace(-3, 2, hidden, device=device)
+                x[0], x[1], x[2, ::7], x[3, 5], x[4, 9] = 0, 1e-38, torch.finfo(x.dtype).max, 1e4, torch.inf
+                routes.slots[:, 0] = torch.arange(6)
+                (transport,), scale = make(spec, 1), torch.tensor(0.07, device=device)
+                batch, _ = transport.dispatch(x, routes, StepPlan((6,), 6), scale)()
+                expected = quantise(
+                    x.cpu(), format, scale.cpu() if format in (Format.FP8_TENSOR, Format.NVFP4) else None
+                )
+                for got, part in zip(batch.x.parts, expected.parts, strict=True):
+                    got = got[:, 0] if got.dim() == 3 else got
+                    assert torch.equal(as_bytes(got).cpu(), as_bytes(part)), (format, hidden)
+
+    with_peers(main)
+
+
+def test_nvshmem_gives_the_same_bits_for_any_number_of_ranks(with_peers):
+    def main(make, device):
+        outputs = []
+        for ranks in (1, 2, 5):
+            spec = TransportSpec(160, 10, 20 // ranks, 4, torch.bfloat16, Format.MXFP8)
+            transports, plan = make(spec, ranks), StepPlan((3,) * ranks, 4)
+            receives = [
+                one.dispatch(*sample(spec, rank, ranks, 3, device), plan) for rank, one in enumerate(transports)
+            ]
+            batches = [receive() for receive in receives]
+            sums = [
+                transports[r].combine(multiply(batch, spec, r), handle) for r, (batch, handle) in enumerate(batches)
+            ]
+            outputs.append(sums[0]())
+        assert outputs[0].isfinite().all() and all(torch.equal(output, outputs[0]) for output in outputs)
+
+    with_peers(main)
+
+
+@pytest.mark.parametrize("phase", ["dispatch", "combine"])
+def test_nvshmem_names_the_silent_rank_and_returns_no_partial_sum(with_peers, phase):
+    def main(make, device):
+        spec, plan = TransportSpec(64, 3, 1, 4, torch.bfloat16, timeout=0.2), StepPlan((2, 2, 2), 4)
+        transports = make(spec, 3)
+        senders = [0, 1] if phase == "dispatch" else [0, 1, 2]
+        receives = [transports[rank].dispatch(*sample(spec, rank, 3, 2, device), plan) for rank in senders]
+        batches = [receive() for receive in receives[:2]]
+        sums = [transports[r].combine(multiply(batch, spec, r), handle) for r, (batch, handle) in enumerate(batches)]
+        assert sums[0]().isnan().all()
+        with pytest.raises(RuntimeError, match=f"rank 2 was silent for 0.2 s in {phase}"):
+            transports[0].check()
+
+    with_peers(main)

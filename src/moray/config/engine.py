@@ -47,7 +47,7 @@ class EngineConfig(Settings):
     dispatch_format: Literal["auto", "bf16", "fp8", "mxfp8", "nvfp4"] = "auto"
     """What tokens are quantised to on their way to the experts. VLLM_DEEPEPLL_NVFP4_DISPATCH=1 means `nvfp4`."""
     all2all_max_tokens: PositiveInt | None = None
-    """Tokens that a rank sends at once; larger steps go in rounds. Default: 32768 over the ranks of a group."""
+    """Tokens that a rank sends at once; larger steps go in rounds. Default: what suits the transport."""
     moe_backend: ExpertsName = "auto"
     """The expert kernels: `moray` on GPUs, `torch` on CPUs."""
     enable_eplb: bool = False

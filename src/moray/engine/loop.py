@@ -135,6 +135,9 @@ class Engine:
     def _deliver(self) -> None:
         if self._pending:
             self._enter("collect")
+            if self._pending.arrived is not None:
+                self._pending.arrived.synchronize()
+            self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
             self._requests.accept(self._pending)
             self._pending = None
         self._hooks.publish(Report(self._requests.take_outputs(), self.scheduler.load))

@@ -63,7 +63,7 @@ def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
     experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
     experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
-    backends = choose(config, spec.routing.top_k, capability)
+    backends = choose(config, experts, spec.routing.top_k, capability)
     if config.device == "cuda":
         if not find_spec("flashinfer"):
             raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
@@ -75,7 +75,7 @@ def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
     weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
     if not dummy:
         weights.check()
-    return Blueprint(config, folder, weights, experts, backends)
+    return Blueprint(config, folder, weights, backends.spec, backends)
 
 
 def preflight_here(config: EngineConfig) -> None:

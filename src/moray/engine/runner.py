@@ -23,7 +23,7 @@ class Runner:
     def __init__(
         self, decoder: Decoder, attention: Attention, transport: Transport, replica: Replica, max_sequences: int
     ) -> None:
-        self.decoder, self.attention, self.replica = decoder, attention, replica
+        self.decoder, self.attention, self.replica, self.transport = decoder, attention, replica, transport
         self.device = decoder.embedding.device
         self.sampled = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
         """The last step's tokens, which the next step reads without a trip to the host."""

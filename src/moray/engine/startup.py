@@ -77,6 +77,7 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
 
     group = Group(seat.store, seat.rank, size, seat.device, config.step_timeout)
     transport = backends.connect(wire, group)
+    scratch += transport.reserved_bytes
     mover = Mover(decoder.moe_layers, placement, group, config.eplb_config)
     if config.enable_eplb and size > 1:
         scratch += mover.reserve()
@@ -84,8 +85,8 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
     replica = TensorParallel(group, parts) if parts > 1 else Alone()
     runner = Runner(decoder, _attention(blueprint, decoder, pages), transport, replica, sequences)
     runner.forward([], 1, StepPlan((1,) * size, wire.capacity))  # proves the transport, and connects it
-    if cuda and not config.enforce_eager and backends.transport.capturable(size) and backends.experts.capturable(size):
-        pool, buckets = GraphPool(), bucket_sizes(-(-sequences // parts))
+    if cuda and not config.enforce_eager and (graph_rows := backends.graph_rows(wire, -(-sequences // parts))):
+        pool, buckets = GraphPool(), bucket_sizes(graph_rows)
         for index, rows in enumerate(reversed(buckets)):  # the largest first, so that the rest reuse its memory
             progress("capturing graphs", index / len(buckets))
             runner.capture(StepPlan((rows,) * size, wire.capacity, graph=True), pool.capture)
@@ -101,6 +102,7 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
     model = ModelInfo(spec.model_type, spec.vocab, min(blueprint.max_length, cache_tokens), spec.eos_ids)
     summary = {
         "transport": backends.transport.name,
+        "dispatch_format": str(wire.format),
         "experts": backends.experts.name,
         "weight_format": str(shard.experts.weights),
         "activation_format": str(shard.experts.activations),

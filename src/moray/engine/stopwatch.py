@@ -18,7 +18,7 @@ def _add_host_time(total: Tensor, sign: int) -> None:
     total += sign * time.monotonic_ns()
 
 
-class TimedTransport:
+class TimedTransport(Transport):
     """Sums the spans from each send to the end of its receive. It costs four launches, so only one layer uses it."""
 
     def __init__(self, transport: Transport, device: torch.device) -> None:
@@ -37,9 +37,11 @@ class TimedTransport:
             self._on_host.copy_(self._total, non_blocking=True)
         return int(self._on_host) / 1e9
 
-    def dispatch(self, x: Tensor, routes: Routes, plan: StepPlan) -> Callable[[], tuple[Batch, Any]]:
+    def dispatch(
+        self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
+    ) -> Callable[[], tuple[Batch, Any]]:
         self._add_time(self._total, -1)
-        return self._stopping(self._transport.dispatch(x, routes, plan))
+        return self._stopping(self._transport.dispatch(x, routes, plan, scale))
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
         self._add_time(self._total, -1)

@@ -83,9 +83,7 @@ class Decoder:
             x = replica.gather(norm(delta, layer.attention_norm))
             x = norm(replica.sum_own_rows(layer.attention(x, places, attention)), layer.mlp_norm)
             if layer.moe:
-                delta = layer.moe(x, rows.real, transport, plan)
-                if layer.mlp:
-                    delta = delta + layer.mlp(x)
+                delta = layer.moe(x, rows.real, transport, plan, layer.mlp)
             elif layer.mlp:
                 delta = replica.sum_own_rows(layer.mlp(replica.gather(x)))
         return replica.gather(norm(delta, self.norm))

@@ -1,119 +1,184 @@
-"""The table of transports and experts, and the choice among them at start-up."""
+"""The choice of a transport, a wire format and a kind of experts at start-up."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from importlib.util import find_spec
-from pkgutil import resolve_name
-from typing import Any
+from dataclasses import dataclass, replace
 
 from moray.comm.group import Group
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.transports.base import Transport, TransportSpec
+from moray.moe.table import (
+    DEEPEP_BY_STEP,
+    DISPATCH_FORMATS,
+    EXPERTS,
+    LOCAL,
+    TRANSPORTS,
+    ExpertsBackend,
+    TransportBackend,
+)
+from moray.moe.transports.base import Layout, Transport, TransportSpec
 from moray.moe.transports.local import Local
+from moray.moe.transports.probe import probe
 from moray.moe.transports.rehearsal import Rehearsal
+from moray.moe.transports.weighted import WeightedAtHome
+from moray.moe.transports.wire import Wire
+from moray.quant.tensor import FP8, Format, check_width
 
+__all__ = ["EXPERTS", "TRANSPORTS", "Choice", "choose"]
 
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    path: str
-    """`module:Class`, imported only when chosen."""
-    devices: tuple[str, ...] = ("cpu", "cuda")
-    package: tuple[str, str] | None = None
-    """A module that it needs, and the extra that installs it."""
-    capability: int = 0
-    """The least CUDA compute capability, as 10 * major + minor."""
-    rank_counts: tuple[int, ...] | None = None
-    graph_ranks: int | None = None
-    """The largest group in which a CUDA graph can capture it: None for any, 0 for none."""
-    waits: bool = False
-    """Outside a graph, the host waits for the device in every layer."""
-    node_ranks: int | None = None
-    """It needs each run of this many ranks to share a node."""
-
-    def load(self) -> Callable[..., Any]:
-        try:
-            found: Callable[..., Any] = resolve_name(self.path)
-        except (ImportError, OSError) as error:
-            raise MorayError(f"the {self.name} back end is installed but does not load: {error}") from error
-        return found
-
-    def capturable(self, ranks: int) -> bool:
-        return self.graph_ranks is None or ranks <= self.graph_ranks
-
-    def obstacles(self, device: str, ranks: int, capability: int | None) -> list[str]:
-        found = []
-        if self.rank_counts and ranks not in self.rank_counts:
-            found.append(f"it takes expert groups of {', '.join(map(str, self.rank_counts))} ranks, not {ranks}")
-        if device not in self.devices:
-            found.append("it needs GPUs, and the ranks run on CPUs")
-        elif self.package and not find_spec(self.package[0]):
-            found.append(f"{self.package[0]} is not installed (it comes with the `{self.package[1]}` extra)")
-        elif capability is not None and capability < self.capability:
-            found.append(f"it needs compute capability {self.capability / 10}, and this GPU has {capability / 10}")
-        return found
-
-
-def _table(*backends: Backend) -> dict[str, Backend]:
-    return {backend.name: backend for backend in backends}
-
-
-LOCAL = Backend("local", "moray.moe.transports.local:Local")
-TRANSPORTS = _table(
-    Backend("naive", "moray.moe.transports.naive:Naive"),
-    Backend("alltoall", "moray.moe.transports.alltoall:AllToAll", waits=True),
-    Backend(
-        "deepep_high_throughput",
-        "moray.moe.transports.deepep:DeepEPHighThroughput",
-        devices=("cuda",),
-        package=("deep_ep", "deepep"),
-        capability=90,
-        rank_counts=(2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160),
-        graph_ranks=8,
-        waits=True,
-        node_ranks=8,
-    ),
-)
-EXPERTS = _table(
-    Backend("torch", "moray.moe.experts.reference:TorchExperts", graph_ranks=0, waits=True),
-    Backend("moray", "moray.moe.experts.fused:FusedExperts", ("cuda",), ("triton", "cuda"), capability=90),
-)
+BATCH_BYTES = 1 << 30
+"""An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
+DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the watchdog strikes
 
 
 @dataclass(frozen=True)
 class Choice:
-    transport: Backend
-    experts: Backend
+    transport: TransportBackend
+    experts: ExpertsBackend
+    spec: ExpertSpec
+    """The experts as this back end runs them."""
+    format: Format
+    layout: Layout
+    ranks: int
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
-        return TransportSpec(experts.hidden, top_k, slots, config.round_tokens, experts.dtype)
+        capacity, small_steps = config.round_tokens, 0
+        if self.transport is DEEPEP_BY_STEP:
+            small_steps = min(capacity, TRANSPORTS["deepep_low_latency"].round_tokens or capacity)
+        elif self.layout is Layout.EXPERT_MAJOR and not config.all2all_max_tokens:
+            fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
+            capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
+        shape = (experts.hidden, top_k, slots, capacity, experts.dtype)
+        return TransportSpec(*shape, self.format, self.layout, small_steps, DEADLINE_SHARE * config.step_timeout)
 
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
-        """Collective."""
-        return self.transport.load()(wire, group) if group.size > 1 else Local()
+        """Collective. A transport that rests on an optional library must first pass a round trip."""
+        if self.transport is LOCAL:
+            return Local(None if wire.format is Format.PLAIN else Wire(wire, group.device))
+        transport: Transport = self.transport.load()(wire, group)
+        if self.transport.package:
+            probe(self.transport.name, transport, wire, group)
+        return WeightedAtHome(transport) if self.spec.weight_on_input and wire.top_k == 1 else transport
+
+    def buffer_bytes(self, wire: TransportSpec, ranks: int) -> int:
+        """An estimate of a rank's memory for the transport and for the largest batch, in and out."""
+        row, name = wire.hidden * wire.dtype.itemsize, self.transport.name
+        grouped = ranks * wire.slots * (wire.capacity if wire.layout is Layout.EXPERT_MAJOR else wire.small_steps)
+        held = 0
+        if "deepep_low_latency" in name:
+            held += 4 * grouped
+        if "deepep_high_throughput" in name:
+            held += 4096 * (min(ranks, 8) + ranks // 8)  # its queues: about that many rows for each peer and node
+        held += {"pplx": 3 * grouped, "nvshmem": wire.capacity * (ranks + wire.top_k)}.get(name, 0)
+        return 0 if self.transport is LOCAL else row * (held + 2 * max(grouped, ranks * wire.capacity))
 
     def rehearsal(self, wire: TransportSpec, ranks: int) -> Transport:
         """A stand-in for the warm-up, which needs no other rank."""
-        return Rehearsal(wire, ranks)
+        return Rehearsal(wire, ranks, self.ranks)
+
+    def graph_rows(self, wire: TransportSpec, rows: int) -> int:
+        """The most rows, up to `rows`, of a step that a CUDA graph can capture."""
+        if not self.experts.capturable(self.ranks):
+            return 0
+        return rows if self.transport.capturable(self.ranks) else min(rows, wire.small_steps)
 
 
-def choose(config: EngineConfig, top_k: int, capability: int | None = None) -> Choice:
+def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int | None = None) -> Choice:
     """The back ends for a settled config. `capability` is None where the ranks' GPU is not in sight."""
-    ranks = config.group_size
+    case = _Case(config, spec, top_k, capability)
+    experts = EXPERTS[config.moe_backend.replace("auto", "moray" if config.device == "cuda" else "torch")]
+    if obstacles := case.against_experts(experts):
+        others = [name for name, other in EXPERTS.items() if not case.against_experts(other)]
+        raise MorayError(
+            f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}"
+        )
+    if config.all2all_backend == "auto":
+        # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
+        names = ["deepep_high_throughput", "deepep_low_latency", *["naive"] * (config.group_size <= top_k), "alltoall"]
+        candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
+        transport = next((one for one in candidates if not case.against_pair(one, experts)), candidates[-1])
+    else:
+        transport = TRANSPORTS[config.all2all_backend]
+    if obstacles := case.against_pair(transport, experts):
+        pairs = [
+            f"{one.name} with {other.name}"
+            for other in EXPERTS.values()
+            for one in TRANSPORTS.values()
+            if not case.against_experts(other) and not case.against_pair(one, other)
+        ]
+        raise MorayError(
+            f"--all2all-backend {transport.name} cannot run: {'; '.join(obstacles)}. "
+            + (f"These can: {', '.join(pairs)}" if pairs else "Choose another --dispatch-format")
+        )
+    if config.group_size == 1:
+        transport = LOCAL if Layout.TOKEN_MAJOR in experts.layouts else TRANSPORTS["alltoall"]
+    format = case.wire_formats(transport, experts)[0]
+    return Choice(
+        transport, experts, case.as_run_by(experts), format, case.layouts(transport, experts)[0], config.group_size
+    )
 
-    def usable(flag: str, name: str, table: dict[str, Backend]) -> Backend:
-        if name not in table:
-            raise MorayError(f"{flag} {name} is not available. These are: {', '.join(table)}")
-        if obstacles := table[name].obstacles(config.device, ranks, capability):
-            others = [other for other in table if not table[other].obstacles(config.device, ranks, capability)]
-            raise MorayError(f"{flag} {name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}")
-        return table[name]
 
-    # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
-    default = "naive" if ranks <= top_k else "alltoall"
-    transport = usable("--all2all-backend", config.all2all_backend.replace("auto", default), TRANSPORTS)
-    default = "moray" if config.device == "cuda" else "torch"
-    experts = usable("--moe-backend", config.moe_backend.replace("auto", default), EXPERTS)
-    return Choice(transport if ranks > 1 else LOCAL, experts)
+@dataclass(frozen=True)
+class _Case:
+    """A model on a machine. The `against` methods give the reasons why something cannot serve it."""
+
+    config: EngineConfig
+    spec: ExpertSpec
+    top_k: int
+    capability: int | None
+
+    def as_run_by(self, experts: ExpertsBackend) -> ExpertSpec:
+        """Blackwell's kernels have their own meaning of FP8 activations, and of what an NVFP4 checkpoint declares."""
+        weights, activations = self.spec.weights, self.spec.activations
+        if activations in FP8 and (weights, Format.MXFP8) in (experts.formats or ()):
+            activations = Format.MXFP8
+        elif self.config.moe_activations == "auto" and (weights, Format.NVFP4) in (experts.formats or ()):
+            activations = Format.NVFP4
+        return replace(self.spec, activations=activations)
+
+    def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Layout]:
+        return [layout for layout in transport.layouts if layout in experts.layouts]
+
+    def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
+        """Best first. `auto` quantises early only to the format that the experts would round to anyway."""
+        own, flag = self.as_run_by(experts).activations, self.config.dispatch_format
+        early = [own] if own in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8) else []
+        if flag == "auto":
+            wanted = [*(early if self.config.group_size > 1 else []), Format.PLAIN]
+        else:
+            wanted = [*(early if flag == "fp8" and own in FP8 else []), DISPATCH_FORMATS[flag]]
+        return [format for format in wanted if format in transport.formats]
+
+    def against_experts(self, experts: ExpertsBackend) -> list[str]:
+        found = experts.obstacles(self.config.device, self.config.group_size, self.capability)
+        spec = self.as_run_by(experts)
+        if experts.formats and (spec.weights, spec.activations) not in experts.formats:
+            known = ", ".join(f"{weights} with {activations}" for weights, activations in experts.formats)
+            found.append(f"it takes weights with activations as {known}, not {spec.weights} with {spec.activations}")
+        if experts.plain_swiglu and (spec.bias or spec.clamp is not None):
+            found.append("it has no biases and no clamp, and this model's experts do")
+        if experts.formats and spec.weight_on_input:
+            found.append("it cannot apply the router's weight to an expert's input")
+        return found
+
+    def against_pair(self, transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
+        config, layouts = self.config, self.layouts(transport, experts)
+        found = transport.obstacles(config.device, config.group_size, self.capability)
+        found += transport.limits(self.spec.hidden, self.top_k)
+        if len(layouts) < (2 if transport is DEEPEP_BY_STEP else 1):
+            found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")
+        elif (
+            self.spec.weight_on_input
+            and self.top_k > 1
+            and (layouts[0] is Layout.EXPERT_MAJOR or transport is DEEPEP_BY_STEP)
+        ):
+            found.append("it can apply the router's weight to an expert's input only when a token has one expert")
+        if not (formats := self.wire_formats(transport, experts)):
+            return [*found, f"it does not carry --dispatch-format {config.dispatch_format}"]
+        try:
+            check_width(formats[0], self.spec.hidden)
+        except MorayError as error:
+            found.append(str(error))
+        on_a_rank = self.capability is not None and config.group_size > 1
+        if not found and on_a_rank and formats[0] is Format.NVFP4 and (reason := transport.lacks(formats[0])):
+            found.append(reason)
+        return found

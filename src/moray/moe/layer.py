@@ -1,5 +1,6 @@
 """The MoE layer: route, dispatch, run the local experts, combine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,23 +12,33 @@ from moray.moe.experts.base import Experts
 from moray.moe.routing import Router
 from moray.moe.transports.base import Transport
 
+Shared = Callable[[Tensor], Tensor] | None
+
 
 @dataclass(frozen=True)
 class MoeLayer:
     router: Router
     experts: Experts
+    input_scale: Tensor | None = None
+    """A calibrated scale for tokens that travel as per-tensor FP8 or NVFP4."""
 
-    def __call__(self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan) -> Tensor:
+    def __call__(
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared = None
+    ) -> Tensor:
+        """`shared` is the shared expert, which runs at home while the tokens travel."""
         routes = self.router(x, real_rows)
         if plan.rounds == 1:
-            return self._round(x, routes, transport, plan)
+            return self._round(x, routes, transport, plan, shared)
         parts = []
         for index in range(plan.rounds):
             span = slice(index * plan.capacity, (index + 1) * plan.capacity)
             share = Routes(routes.slots[span], routes.weights[span])
-            parts.append(self._round(x[span], share, transport, plan.round(index)))
+            parts.append(self._round(x[span], share, transport, plan.round(index), shared))
         return torch.cat(parts)
 
-    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan) -> Tensor:
-        batch, handle = transport.dispatch(x, routes, plan)()
-        return transport.combine(self.experts.forward(batch), handle)()
+    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared) -> Tensor:
+        receive = transport.dispatch(x, routes, plan, self.input_scale)
+        extra = shared(x) if shared and len(x) else None
+        batch, handle = receive()
+        routed = transport.combine(self.experts.forward(batch), handle)()
+        return routed if extra is None else routed + extra

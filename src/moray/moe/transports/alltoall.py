@@ -1,4 +1,4 @@
-"""Each token once to each rank that holds any of its experts, over Gloo or NCCL."""
+"""Each token once to each rank that holds any of its experts, over Gloo or NCCL, delivered in either layout."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,37 +8,54 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.messages.plan import StepPlan
-from moray.moe.batch import Routes, TokenMajor
-from moray.moe.transports.base import TransportSpec, pack_rows, unpack_rows
+from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
+from moray.moe.transports.base import Layout, Transport, TransportSpec, padded
+from moray.moe.transports.wire import Wire, as_bytes
 
 
-class Handle(NamedTuple):
-    tokens: int
-    order: Tensor  # the token in each row sent
+class Counts(NamedTuple):
+    """Rows for and from each rank."""
+
     send: list[int]
     receive: list[int]
 
 
-class AllToAll:
+class Handle(NamedTuple):
+    routes: Routes
+    order: Tensor  # the token in each row sent
+    tokens: Counts
+    pairs: Counts | None  # of tokens and choices; None in a graph, where every choice of every row comes back
+    places: Tensor | None = None  # expert-major: [rows received, top_k] rows of the batch, -1 for other ranks'
+
+
+class AllToAll(Transport):
     def __init__(self, spec: TransportSpec, group: Group) -> None:
-        self.spec, self.group = spec, group
+        self.spec, self.group, self.wire = spec, group, Wire(spec, group.device)
 
-    def dispatch(self, x: Tensor, routes: Routes, plan: StepPlan) -> Callable[[], tuple[TokenMajor, Handle]]:
-        handle = self._fixed(x) if plan.graph else self._counted(routes)
-        arrived, work = self.group.all_to_all(pack_rows(x, routes)[handle.order], handle.send, handle.receive)
+    def dispatch(
+        self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
+    ) -> Callable[[], tuple[Batch, Handle]]:
+        handle = self._fixed(routes) if plan.graph else self._counted(routes)
+        arrived, work = self.group.all_to_all(self.wire.pack(x, routes, scale)[handle.order], *handle.tokens)
 
-        def receive() -> tuple[TokenMajor, Handle]:
+        def receive() -> tuple[Batch, Handle]:
             work.wait()
-            return unpack_rows(arrived, self.spec, self.group.rank), handle
+            batch = self.wire.unpack(arrived, self.group.rank, scale)
+            if self.spec.layout is Layout.TOKEN_MAJOR:
+                return batch, handle
+            grouped, places = self._by_slot(batch, scale)
+            return grouped, handle._replace(places=places)
 
         return receive
 
     def combine(self, y: Tensor, handle: Handle) -> Callable[[], Tensor]:
-        returned, work = self.group.all_to_all(y, handle.receive, handle.send)
+        if handle.places is not None:
+            return self._combine_pairs(y.flatten(0, 1), handle.places.flatten(), handle)
+        returned, work = self.group.all_to_all(y, handle.tokens.receive, handle.tokens.send)
 
         def receive() -> Tensor:
             work.wait()
-            out = torch.zeros(handle.tokens, self.spec.hidden, device=y.device)
+            out = torch.zeros(len(handle.routes.slots), self.spec.hidden, device=y.device)
             return out.index_add_(0, handle.order, returned.float()).to(y.dtype)
 
         return receive
@@ -46,13 +63,48 @@ class AllToAll:
     def _counted(self, routes: Routes) -> Handle:
         """The host must know the counts, so this waits for the device."""
         ranks = torch.arange(self.group.size, device=routes.slots.device)
-        wanted = (routes.slots // self.spec.slots == ranks[:, None, None]).any(2)  # [ranks, tokens]
-        send, ones = wanted.sum(1), [1] * self.group.size
+        pairs = routes.slots // self.spec.slots == ranks[:, None, None]  # [ranks, tokens, top_k]
+        wanted, ones = pairs.any(2), [1] * self.group.size
+        send = torch.stack([wanted.sum(1), pairs.sum((1, 2))], 1)
         receive, work = self.group.all_to_all(send, ones, ones)
         work.wait()
-        return Handle(len(routes.slots), wanted.nonzero()[:, 1], send.tolist(), receive.tolist())
+        token_counts, pair_counts = (Counts(*counts) for counts in torch.stack([send.T, receive.T], 1).tolist())
+        return Handle(routes, wanted.nonzero()[:, 1], token_counts, pair_counts)
 
-    def _fixed(self, x: Tensor) -> Handle:
+    def _fixed(self, routes: Routes) -> Handle:
         """A graph cannot wait for counts, so its few tokens go to every rank."""
-        counts = [len(x)] * self.group.size
-        return Handle(len(x), torch.arange(len(x), device=x.device).repeat(self.group.size), counts, counts)
+        tokens, ranks = len(routes.slots), self.group.size
+        order = torch.arange(tokens, device=routes.slots.device).repeat(ranks)
+        return Handle(routes, order, Counts([tokens] * ranks, [tokens] * ranks), None)
+
+    def _by_slot(self, batch: TokenMajor, scale: Tensor | None) -> tuple[ExpertMajor, Tensor]:
+        slots, rows, local = self.spec.slots, len(batch.slots), batch.slots.long()
+        chosen = batch.slots.new_zeros(slots + 1, rows).scatter_(0, local.T + 1, 1)  # line 0 takes the foreign
+        places = torch.where(local < 0, -1, local * rows + chosen.cumsum(1).gather(0, local.T + 1).T - 1)
+        parts = self.wire.empty(slots * rows + 1)  # and so does the last row
+        for target, source in zip(parts, self.wire.row_parts(batch.x), strict=True):
+            as_bytes(target)[places] = as_bytes(source)[:, None]
+        x = self.wire.assemble([part[:-1].unflatten(0, (slots, rows)) for part in parts], scale)
+        return ExpertMajor(x, chosen[1:].sum(1, dtype=torch.int32)), places
+
+    def _combine_pairs(self, y: Tensor, places: Tensor, handle: Handle) -> Callable[[], Tensor]:
+        """Each expert's result returns unweighted, so the sum does not depend on where the experts live."""
+        slots, weights = handle.routes.slots, handle.routes.weights
+        owners, pairs = (slots // self.spec.slots).flatten(), slots.numel()
+        if handle.pairs is None:
+            counts = Counts([pairs] * self.group.size, [pairs] * self.group.size)
+            lines = owners * pairs + torch.arange(pairs, device=y.device)
+        else:
+            counts, places = handle.pairs, places[places >= 0]
+            lines = owners.argsort(stable=True).argsort() - (pairs - sum(counts.send))  # padding sorts first
+        returned, work = self.group.all_to_all(y[places], counts.receive, counts.send)
+
+        def receive() -> Tensor:
+            work.wait()
+            results = padded(returned, self.spec.hidden, 1)
+            out = torch.zeros(len(slots), self.spec.hidden, device=y.device)
+            for choice, line in enumerate(lines.clamp(min=0).view(slots.shape).T):
+                out += torch.where(slots[:, choice, None] >= 0, results[line] * weights[:, choice, None], 0)
+            return out.to(y.dtype)
+
+        return receive

@@ -2,14 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from moray.messages.plan import StepPlan
-from moray.moe.batch import Batch, Routes, TokenMajor
-from moray.quant.tensor import QuantTensor
+from moray.moe.batch import Batch, Routes
+from moray.quant.tensor import Format
+
+
+class Layout(StrEnum):
+    TOKEN_MAJOR = "token-major"
+    EXPERT_MAJOR = "expert-major"
 
 
 @dataclass(frozen=True)
@@ -21,37 +27,50 @@ class TransportSpec:
     capacity: int
     """The most rows that a rank sends in one round."""
     dtype: torch.dtype
+    format: Format = Format.PLAIN
+    """Of tokens on their way to the experts. Results return in `dtype`."""
+    layout: Layout = Layout.TOKEN_MAJOR
+    small_steps: int = 0
+    """Steps with at most this many rows on every rank take a second, expert-major transport."""
+    timeout: float = 60
+    """Seconds that a kernel waits for a peer, where that can be set."""
 
 
 class Transport(Protocol):
     """Built as `cls(spec, group)`, once for all layers. Every rank makes every call, with or without rows.
 
-    Each method sends, and returns the function that receives, so that other work can run in between.
+    `dispatch` and `combine` send, and return the function that receives, so that other work can run in between.
+    A dispatch is combined before the next begins.
     """
 
-    def dispatch(self, x: Tensor, routes: Routes, plan: StepPlan) -> Callable[[], tuple[Batch, Any]]:
-        """Yields the rows for this rank's experts, and the handle that `combine` needs."""
+    reserved_bytes: int = 0
+    """Device memory that it holds outside torch's allocator."""
+
+    def dispatch(
+        self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
+    ) -> Callable[[], tuple[Batch, Any]]:
+        """Yields the rows for this rank's experts, and the handle that `combine` needs.
+
+        `scale` is the layer's float32 scale for per-tensor FP8 or NVFP4, the same on all ranks.
+        """
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
         """Yields `[tokens, hidden]`: for each token sent, the weighted sum over all its experts."""
 
-
-def own_slots(slots: Tensor, rank: int, per_rank: int) -> Tensor:
-    """Slots of the group as slots of this rank, with -1 for those elsewhere."""
-    local = slots - rank * per_rank
-    return torch.where((local >= 0) & (local < per_rank), local, -1)
+    def check(self) -> None:
+        """Raise if work that the device has finished went without a peer. It never waits."""
+        return
 
 
-def pack_rows(x: Tensor, routes: Routes) -> Tensor:
-    """Each token's slots, weights and values as one row of bytes, so that one collective carries them."""
-    return torch.cat([part.contiguous().view(torch.uint8) for part in (routes.slots, routes.weights, x)], 1)
+def padded(x: Tensor, width: int, rows: int = 0, value: int = 0) -> Tensor:
+    """Contiguous, this wide, and with at least this many rows."""
+    extra = (0, width - x.shape[1], 0, max(rows - len(x), 0))
+    if not any(extra):
+        return x.contiguous()
+    if x.dtype == torch.float8_e4m3fn:
+        return torch.nn.functional.pad(x.view(torch.uint8), extra).view(x.dtype)
+    return torch.nn.functional.pad(x, extra, value=value)
 
 
-def unpack_rows(rows: Tensor, spec: TransportSpec, rank: int) -> TokenMajor:
-    slots, weights, x = rows.tensor_split([4 * spec.top_k, 8 * spec.top_k], 1)
-
-    def typed(part: Tensor, dtype: torch.dtype) -> Tensor:
-        return part.clone(memory_format=torch.contiguous_format).view(dtype)
-
-    local = own_slots(typed(slots, torch.int32), rank, spec.slots)
-    return TokenMajor(QuantTensor.plain(typed(x, spec.dtype)), local, typed(weights, torch.float32))
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

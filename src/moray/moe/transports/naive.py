@@ -2,28 +2,28 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from moray.comm.group import Group
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Routes, TokenMajor
-from moray.moe.transports.base import TransportSpec, pack_rows, unpack_rows
+from moray.moe.transports.base import Transport, TransportSpec, padded
+from moray.moe.transports.wire import Wire
 
 
-class Naive:
+class Naive(Transport):
     def __init__(self, spec: TransportSpec, group: Group) -> None:
-        self.spec, self.group = spec, group
+        self.group, self.wire = group, Wire(spec, group.device)
 
-    def dispatch(self, x: Tensor, routes: Routes, plan: StepPlan) -> Callable[[], tuple[TokenMajor, int]]:
-        rows = pack_rows(x, routes)
-        if padding := max(plan.rows) - len(x):
-            rows = torch.nn.functional.pad(rows, (0, 0, 0, padding), value=0xFF)  # as int32, slot -1
-        gathered, work = self.group.all_gather(rows)
+    def dispatch(
+        self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
+    ) -> Callable[[], tuple[TokenMajor, int]]:
+        rows = self.wire.pack(x, routes, scale)
+        gathered, work = self.group.all_gather(padded(rows, rows.shape[1], max(plan.rows), 0xFF))  # as int32, slot -1
 
         def receive() -> tuple[TokenMajor, int]:
             work.wait()
-            return unpack_rows(gathered, self.spec, self.group.rank), len(x)
+            return self.wire.unpack(gathered, self.group.rank, scale), len(x)
 
         return receive
 

@@ -1,26 +1,41 @@
 """The transport of the warm-up, which runs before the ranks have met."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from moray.messages.plan import StepPlan
-from moray.moe.batch import Routes, TokenMajor
-from moray.moe.transports.base import TransportSpec
-from moray.quant.tensor import QuantTensor
+from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
+from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.wire import Wire, as_bytes
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    """Hands the experts as many rows as a whole group would send, all of them for this rank."""
+class Rehearsal(Transport):
+    """Hands the experts the largest batch that the real transport could, in its format and layout."""
 
-    spec: TransportSpec
-    ranks: int
+    def __init__(self, spec: TransportSpec, senders: int, ranks: int) -> None:
+        """`senders` of the group's `ranks` send all their rows here. Expert-major buffers have room for all."""
+        self.spec, self.senders, self.ranks = spec, senders, ranks
 
-    def dispatch(self, x: Tensor, routes: Routes, plan: StepPlan) -> Callable[[], tuple[TokenMajor, int]]:
-        x, slots, weights = (part.repeat(self.ranks, 1) for part in (x, routes.slots % self.spec.slots, routes.weights))
-        return lambda: (TokenMajor(QuantTensor.plain(x), slots, weights), len(routes.slots))
+    def dispatch(
+        self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
+    ) -> Callable[[], tuple[Batch, Tensor]]:
+        spec, wire = self.spec, Wire(self.spec, x.device)
+        parts, batch = wire.encode(x, scale), None
+        if spec.layout is Layout.EXPERT_MAJOR or len(x) <= spec.small_steps:
+            room = wire.empty(spec.slots, self.ranks * (spec.small_steps or spec.capacity))
+            for target, part in zip(room, parts, strict=True):
+                as_bytes(target)[:, 0] = as_bytes(part)[0]
+            batch = ExpertMajor(wire.assemble(room, scale), torch.ones(spec.slots, dtype=torch.int32, device=x.device))
 
-    def combine(self, y: Tensor, handle: int) -> Callable[[], Tensor]:
-        return lambda: y[:handle]
+        def receive() -> tuple[Batch, Tensor]:
+            if batch is not None:
+                return batch, x
+            slots, weights, *rows = (part.repeat(self.senders, 1) for part in (routes.slots, routes.weights, *parts))
+            return TokenMajor(wire.assemble(rows, scale), slots % spec.slots, weights), x
+
+        return receive
+
+    def combine(self, y: Tensor, handle: Tensor) -> Callable[[], Tensor]:
+        return handle.clone

@@ -1,0 +1,82 @@
+"""`moray backends`."""
+
+import argparse
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from moray.errors import MorayError
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("backends", help="list transports, experts and formats, and what can run here")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--expert-parallel-size", type=int, default=2, metavar="RANKS", help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="print the table as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.expert_parallel_size < 1:
+        raise MorayError(f"--expert-parallel-size must be positive, not {arguments.expert_parallel_size}")
+    found = survey(arguments.device, arguments.expert_parallel_size)
+    if arguments.json:
+        print(json.dumps(found))
+        return
+    console = Console(markup=False, highlight=False)
+    console.print(f"For expert groups of {found['ranks']} on {found['device']}:")
+    for kind, flag, formats in (
+        ("transports", "--all2all-backend", "--dispatch-format"),
+        ("experts", "--moe-backend", "weights/activations"),
+    ):
+        table = Table(box=None, pad_edge=False)
+        table.add_column(flag, no_wrap=True)
+        for title in ("layouts", formats, "runs here"):
+            table.add_column(title, overflow="fold")
+        for row in found[kind]:
+            verdict = "yes" if row["usable"] else f"no: {'; '.join(row['obstacles'])}"
+            table.add_row(row["name"], " ".join(row["layouts"]), " ".join(row["formats"]), verdict)
+        console.print()
+        console.print(table)
+    console.print("\nA transport and a kind of experts work together if they share a layout.")
+
+
+def survey(device: str, ranks: int) -> dict[str, Any]:
+    import torch
+
+    from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS, Backend
+
+    gpu = torch.cuda.is_available()
+    device = device.replace("auto", "cuda" if gpu else "cpu")
+    capability = None
+    if device == "cuda" and gpu:
+        major, minor = torch.cuda.get_device_capability()
+        capability = 10 * major + minor
+
+    def row(backend: Backend, formats: list[str]) -> dict[str, Any]:
+        obstacles = backend.obstacles(device, ranks, capability)
+        if device == "cuda" and not gpu:
+            obstacles.append("torch sees no GPU on this machine")
+        elif not obstacles:
+            try:
+                backend.load()
+            except MorayError as error:
+                obstacles.append(str(error))
+        facts = {"name": backend.name, "layouts": list(backend.layouts), "formats": formats}
+        graphs = backend.capturable(ranks)
+        return facts | {"cuda_graphs": graphs, "usable": not obstacles, "obstacles": obstacles}
+
+    transports = []
+    for transport in TRANSPORTS.values():
+        entry = row(transport, [flag for flag, format in DISPATCH_FORMATS.items() if format in transport.formats])
+        if entry["usable"]:
+            entry["formats"] = [flag for flag in entry["formats"] if not transport.lacks(DISPATCH_FORMATS[flag])]
+        transports.append(entry | {"deterministic": transport.deterministic})
+    experts = [
+        row(kind, [f"{weights}/{activations}" for weights, activations in kind.formats] if kind.formats else ["all"])
+        for kind in EXPERTS.values()
+    ]
+    name = torch.cuda.get_device_name() if capability else device
+    return {"device": name, "ranks": ranks, "transports": transports, "experts": experts}

@@ -1,0 +1,43 @@
+"""`moray serve` over each transport, as two ranks that share a GPU, and `moray bench all2all`."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
+from tests.checkpoints import assert_within_bf16_error, random_prompt
+from tests.server import MORAY, serve
+
+pytestmark = pytest.mark.gpu
+FLAGS = "--device cuda -dp 2 --gpus-per-rank 0.5 --skip-tokenizer-init --max-num-seqs 8 --max-num-batched-tokens 512"
+
+
+def need(*backends):
+    if obstacles := [why for backend in backends for why in backend.obstacles("cuda", 2, None)]:
+        pytest.skip("; ".join(obstacles))
+
+
+@pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
+def test_the_server_answers(tiny, name):
+    need(backend := TRANSPORTS.get(name, DEEPEP_BY_STEP))
+    flags = [*FLAGS.split(), "--all2all-backend", name, "--kv-cache-memory-bytes", 1 << 26]
+    with serve(tiny("gpt_oss"), *flags) as server, ThreadPoolExecutor(8) as pool:
+
+        def ask(length):
+            choice = server.complete(prompt := random_prompt(length, length), max_tokens=8, logprobs=0)
+            return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+        answers = [ask(5), ask(700), *pool.map(ask, [1, 2, 17, 33, 64, 130, 257, 400])]
+        (group,) = server.request("/moray/status")["groups"]
+    assert (group["transport"], group["graphs"], group["restarts"]) == (backend.name, 4, 0)
+    assert_within_bf16_error(tiny("gpt_oss"), answers)
+
+
+def test_nvshmem_takes_at_most_four_fifths_of_deepeps_time():
+    need(TRANSPORTS["nvshmem"], TRANSPORTS["deepep_low_latency"])
+    output = subprocess.run([*MORAY, "bench", "all2all", "--json"], stdout=subprocess.PIPE, text=True, check=True)
+    result = json.loads(output.stdout.splitlines()[-1])
+    print(result)
+    assert max(result["ratio"]) <= 0.8
