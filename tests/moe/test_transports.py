@@ -16,8 +16,9 @@ from moray.messages.plan import StepPlan
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, TRANSPORTS
 from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.local import Local
 from moray.moe.transports.probe import multiply, probe, sample
-from moray.moe.transports.wire import WIRE_FORMATS, as_bytes
+from moray.moe.transports.wire import WIRE_FORMATS, Wire, as_bytes
 from moray.quant.quantise import quantise
 from moray.quant.tensor import FP8, Format
 from tests.moe.conformance import CASES, COUNT, Model, expert_specs, poison_new_tensors, wire_for
@@ -113,6 +114,20 @@ def test_two_processes_on_a_gpu(name, layout, kind):
         pytest.skip("they share no layout")
     placement = np.array([[7, -1, 0, 3, 2, 5], [0, 6, 4, -1, 2, 1]])
     assert on_ranks(2, lambda group: conform(group, (name, layout), [kind], placement, (2880, 96)), "cuda") == [[], []]
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_a_group_of_one(layout):
+    def main(group):
+        placement, faults = initial_placement(1, COUNT, 1)[0], []
+        model = Model(group, EXPERTS["torch"], ExpertSpec(96, 64, torch.float32, bias=True), placement)
+        poison_new_tensors()
+        for format in WIRE_FORMATS:
+            wire = wire_for(model.spec, placement, format=format, layout=layout)
+            faults += model.run(Local(Wire(wire, group.device)), wire, ["uneven", "one over", "a larger graph"])
+        return faults
+
+    assert on_ranks(1, main) == [[]]
 
 
 def test_deepep_builds_without_nvfp4_take_the_same_calls(stand_ins):

@@ -4,9 +4,6 @@ import argparse
 import json
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from moray.errors import MorayError
 
 
@@ -25,22 +22,18 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(found))
         return
-    console = Console(markup=False, highlight=False)
-    console.print(f"For expert groups of {found['ranks']} on {found['device']}:")
+    print(f"For expert groups of {found['ranks']} on {found['device']}:")
     for kind, flag, formats in (
         ("transports", "--all2all-backend", "--dispatch-format"),
         ("experts", "--moe-backend", "weights/activations"),
     ):
-        table = Table(box=None, pad_edge=False)
-        table.add_column(flag, no_wrap=True)
-        for title in ("layouts", formats, "runs here"):
-            table.add_column(title, overflow="fold")
+        print(f"\n{flag:<24}{'runs here':<11}{'layouts':<27}{formats}")
         for row in found[kind]:
-            verdict = "yes" if row["usable"] else f"no: {'; '.join(row['obstacles'])}"
-            table.add_row(row["name"], " ".join(row["layouts"]), " ".join(row["formats"]), verdict)
-        console.print()
-        console.print(table)
-    console.print("\nA transport and a kind of experts work together if they share a layout.")
+            verdict = "yes" if row["usable"] else "no"
+            print(f"{row['name']:<24}{verdict:<11}{', '.join(row['layouts']):<27}{', '.join(row['formats'])}")
+            for obstacle in row["obstacles"]:
+                print(f"  {obstacle}")
+    print("\nA transport and a kind of experts work together if they share a layout.")
 
 
 def survey(device: str, ranks: int) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Choice:
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
         if self.transport is LOCAL:
-            return Local(None if wire.format is Format.PLAIN else Wire(wire, group.device))
+            return Local(Wire(wire, group.device))
         transport: Transport = self.transport.load()(wire, group)
         if self.transport.package:
             probe(self.transport.name, transport, wire, group)
@@ -92,8 +92,9 @@ def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int |
             f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}"
         )
     if config.all2all_backend == "auto":
+        names = ["deepep_high_throughput" if Layout.TOKEN_MAJOR in experts.layouts else "deepep_low_latency"]
         # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
-        names = ["deepep_high_throughput", "deepep_low_latency", *["naive"] * (config.group_size <= top_k), "alltoall"]
+        names += ["naive", "alltoall"] if config.group_size <= top_k else ["alltoall"]
         candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
         transport = next((one for one in candidates if not case.against_pair(one, experts)), candidates[-1])
     else:
@@ -110,7 +111,7 @@ def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int |
             + (f"These can: {', '.join(pairs)}" if pairs else "Choose another --dispatch-format")
         )
     if config.group_size == 1:
-        transport = LOCAL if Layout.TOKEN_MAJOR in experts.layouts else TRANSPORTS["alltoall"]
+        transport = LOCAL
     format = case.wire_formats(transport, experts)[0]
     return Choice(
         transport, experts, case.as_run_by(experts), format, case.layouts(transport, experts)[0], config.group_size

@@ -1,7 +1,7 @@
 """The MoE layer: route, dispatch, run the local experts, combine."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from moray.moe.experts.base import Experts
 from moray.moe.routing import Router
 from moray.moe.transports.base import Transport
 
-Shared = Callable[[Tensor], Tensor] | None
+
+class Shared(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class MoeLayer:
     """A calibrated scale for tokens that travel as per-tensor FP8 or NVFP4."""
 
     def __call__(
-        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared = None
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
     ) -> Tensor:
         """`shared` is the shared expert, which runs at home while the tokens travel."""
         routes = self.router(x, real_rows)
@@ -36,7 +38,7 @@ class MoeLayer:
             parts.append(self._round(x[span], share, transport, plan.round(index), shared))
         return torch.cat(parts)
 
-    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared) -> Tensor:
+    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared | None) -> Tensor:
         receive = transport.dispatch(x, routes, plan, self.input_scale)
         extra = shared(x) if shared and len(x) else None
         batch, handle = receive()

@@ -121,7 +121,7 @@ _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
 _LOW_LATENCY: dict[str, Any] = {"package": _DEEPEP, "max_top_k": 11, "max_hidden": 8192}
 _HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True}
 
-LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", TOKEN_MAJOR, **_ANY_DEVICE)
+LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", BOTH, **_ANY_DEVICE)
 DEEPEP_BY_STEP = TransportBackend(
     "deepep_low_latency+deepep_high_throughput",
     f"{_TRANSPORTS}.deepep:DeepEPByStep",

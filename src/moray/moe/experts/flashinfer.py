@@ -30,7 +30,7 @@ class CutlassExperts(PackedExperts):
     GRAIN = 128
 
     def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
-        packed = {}
+        packed: dict[str, Tensor] = {}
         for name, halves in (("first", (up, gate)), ("second", (down,))):
             matrix = Matrix.join(halves, interleaved=False)
             codes, scales = matrix.codes, matrix.scales
@@ -75,7 +75,7 @@ class TrtllmExperts(PackedExperts):
     EPILOGUE_ROWS = 128
 
     def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
-        packed = {}
+        packed: dict[str, Tensor] = {}
         for name, halves in (("first", (up, gate)), ("second", (down,))):
             codes, scales, bias = Matrix.join(halves, interleaved=True)
             assert scales is not None
@@ -136,7 +136,7 @@ class CutedslExperts(PackedExperts):
     EXPERT_MAJOR = True
 
     def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
-        packed = {}
+        packed: dict[str, Tensor] = {}
         for name, halves in (("first", (gate, up)), ("second", (down,))):
             codes, scales, _ = Matrix.join(halves, interleaved=False)
             assert scales is not None

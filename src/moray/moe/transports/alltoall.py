@@ -8,9 +8,10 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.messages.plan import StepPlan
-from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
-from moray.moe.transports.base import Layout, Transport, TransportSpec, padded
-from moray.moe.transports.wire import Wire, as_bytes
+from moray.moe.batch import Batch, Routes
+from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.grouping import group_by_slot, sum_in_routing_order
+from moray.moe.transports.wire import Wire
 
 
 class Counts(NamedTuple):
@@ -43,7 +44,7 @@ class AllToAll(Transport):
             batch = self.wire.unpack(arrived, self.group.rank, scale)
             if self.spec.layout is Layout.TOKEN_MAJOR:
                 return batch, handle
-            grouped, places = self._by_slot(batch, scale)
+            grouped, places = group_by_slot(batch, self.wire, scale)
             return grouped, handle._replace(places=places)
 
         return receive
@@ -77,19 +78,9 @@ class AllToAll(Transport):
         order = torch.arange(tokens, device=routes.slots.device).repeat(ranks)
         return Handle(routes, order, Counts([tokens] * ranks, [tokens] * ranks), None)
 
-    def _by_slot(self, batch: TokenMajor, scale: Tensor | None) -> tuple[ExpertMajor, Tensor]:
-        slots, rows, local = self.spec.slots, len(batch.slots), batch.slots.long()
-        chosen = batch.slots.new_zeros(slots + 1, rows).scatter_(0, local.T + 1, 1)  # line 0 takes the foreign
-        places = torch.where(local < 0, -1, local * rows + chosen.cumsum(1).gather(0, local.T + 1).T - 1)
-        parts = self.wire.empty(slots * rows + 1)  # and so does the last row
-        for target, source in zip(parts, self.wire.row_parts(batch.x), strict=True):
-            as_bytes(target)[places] = as_bytes(source)[:, None]
-        x = self.wire.assemble([part[:-1].unflatten(0, (slots, rows)) for part in parts], scale)
-        return ExpertMajor(x, chosen[1:].sum(1, dtype=torch.int32)), places
-
     def _combine_pairs(self, y: Tensor, places: Tensor, handle: Handle) -> Callable[[], Tensor]:
         """Each expert's result returns unweighted, so the sum does not depend on where the experts live."""
-        slots, weights = handle.routes.slots, handle.routes.weights
+        slots = handle.routes.slots
         owners, pairs = (slots // self.spec.slots).flatten(), slots.numel()
         if handle.pairs is None:
             counts = Counts([pairs] * self.group.size, [pairs] * self.group.size)
@@ -101,10 +92,6 @@ class AllToAll(Transport):
 
         def receive() -> Tensor:
             work.wait()
-            results = padded(returned, self.spec.hidden, 1)
-            out = torch.zeros(len(slots), self.spec.hidden, device=y.device)
-            for choice, line in enumerate(lines.clamp(min=0).view(slots.shape).T):
-                out += torch.where(slots[:, choice, None] >= 0, results[line] * weights[:, choice, None], 0)
-            return out.to(y.dtype)
+            return sum_in_routing_order(returned, lines.view(slots.shape), handle.routes)
 
         return receive

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from moray.messages.plan import StepPlan
@@ -23,11 +22,11 @@ class Rehearsal(Transport):
     ) -> Callable[[], tuple[Batch, Tensor]]:
         spec, wire = self.spec, Wire(self.spec, x.device)
         parts, batch = wire.encode(x, scale), None
-        if spec.layout is Layout.EXPERT_MAJOR or len(x) <= spec.small_steps:
+        if spec.layout is Layout.EXPERT_MAJOR or (spec.small_steps and len(x) <= spec.small_steps):
             room = wire.empty(spec.slots, self.ranks * (spec.small_steps or spec.capacity))
             for target, part in zip(room, parts, strict=True):
-                as_bytes(target)[:, 0] = as_bytes(part)[0]
-            batch = ExpertMajor(wire.assemble(room, scale), torch.ones(spec.slots, dtype=torch.int32, device=x.device))
+                as_bytes(target)[:, : min(len(x), 1)] = as_bytes(part)[:1]
+            batch = ExpertMajor(wire.assemble(room, scale), routes.slots.new_full((spec.slots,), min(len(x), 1)))
 
         def receive() -> tuple[Batch, Tensor]:
             if batch is not None:

@@ -1,0 +1,29 @@
+"""Token-major rows as an expert-major batch and back, in plain torch and without waiting for the device."""
+
+import torch
+from torch import Tensor
+
+from moray.moe.batch import ExpertMajor, Routes, TokenMajor
+from moray.moe.transports.base import padded
+from moray.moe.transports.wire import Wire, as_bytes
+
+
+def group_by_slot(batch: TokenMajor, wire: Wire, scale: Tensor | None) -> tuple[ExpertMajor, Tensor]:
+    """The batch, and for each `[row, choice]` its line among the batch's rows, or -1 for another rank's slot."""
+    slots, rows, local = wire.spec.slots, len(batch.slots), batch.slots.long()
+    chosen = batch.slots.new_zeros(slots + 1, rows).scatter_(0, local.T + 1, 1)  # line 0 takes the foreign
+    lines = torch.where(local < 0, -1, local * rows + chosen.cumsum(1).gather(0, local.T + 1).T - 1)
+    parts = wire.empty(slots * rows + 1)  # and so does the last row
+    for target, source in zip(parts, wire.row_parts(batch.x), strict=True):
+        as_bytes(target)[lines] = as_bytes(source)[:, None]
+    x = wire.assemble([part[:-1].unflatten(0, (slots, rows)) for part in parts], scale)
+    return ExpertMajor(x, chosen[1:].sum(1, dtype=torch.int32)), lines
+
+
+def sum_in_routing_order(results: Tensor, lines: Tensor, routes: Routes) -> Tensor:
+    """`lines` says which row of `results` answers each `[token, choice]` that has a slot."""
+    results = padded(results, results.shape[1], 1)
+    out = torch.zeros(len(lines), results.shape[1], device=results.device)
+    for choice, line in enumerate(lines.clamp(min=0).T):
+        out += torch.where(routes.slots[:, choice, None] >= 0, results[line] * routes.weights[:, choice, None], 0)
+    return out.to(results.dtype)

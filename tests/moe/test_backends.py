@@ -1,0 +1,219 @@
+"""The choice of back ends, the commands that show and time them, and quantised dispatch through the engine."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moray.cli.main import main
+from moray.config.engine import EngineConfig
+from moray.errors import MorayError
+from moray.messages.plan import StepPlan
+from moray.moe import table
+from moray.moe.backends import choose
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.experts.reference import TorchExperts
+from moray.moe.layer import MoeLayer
+from moray.moe.routing import Router, RoutingSpec
+from moray.moe.transports.base import Layout
+from moray.quant.tensor import Format
+from tests.checkpoints import oracle, random_prompt, reference_logprobs
+from tests.moe.standins import signatures
+from tests.ranks import Engines, request
+
+BF16 = ExpertSpec(2048, 768, torch.bfloat16)
+BLOCK_FP8 = replace(BF16, weights=Format.FP8_BLOCK, activations=Format.FP8_GROUP)
+ROW_FP8 = replace(BF16, weights=Format.FP8_ROW, activations=Format.FP8_ROW)
+MXFP4, NVFP4 = replace(BF16, weights=Format.MXFP4, bias=True, clamp=7), replace(BF16, weights=Format.NVFP4)
+BY_STEP = "deepep_low_latency+deepep_high_throughput"
+
+
+@pytest.fixture
+def pick(monkeypatch):
+    """Chooses on a machine that has every library but those in `without`."""
+
+    def on_a_machine(spec=BF16, ranks=8, capability=90, without=(), top_k=8, **flags):
+        monkeypatch.setattr(table, "find_spec", lambda name: name not in without)
+        monkeypatch.setattr(table, "find_nvcc", lambda: "nvcc" not in without)
+        lacking = "no NVFP4 dispatch" if "nvfp4" in without else None
+        monkeypatch.setattr(table.TransportBackend, "lacks", lambda self, _: "deepep_low" in self.name and lacking)
+        config = EngineConfig.parse({"model": "m", "device": "cuda", "data_parallel_size": ranks} | flags).settle(ranks)
+        choice = choose(config, spec, top_k, capability)
+        return choice, choice.wire(config, choice.spec, top_k, 128 // ranks)
+
+    return on_a_machine
+
+
+@pytest.mark.parametrize(
+    ("given", "transport", "format"),
+    [
+        ({}, BY_STEP, "plain"),
+        ({"spec": BLOCK_FP8}, BY_STEP, "fp8_group"),
+        ({"spec": BLOCK_FP8, "dispatch_format": "bf16"}, BY_STEP, "plain"),
+        ({"spec": BLOCK_FP8, "ranks": 1}, "local", "plain"),
+        ({"ranks": 1, "dispatch_format": "mxfp8"}, "local", "mxfp8"),
+        ({"spec": ROW_FP8}, BY_STEP, "plain"),  # rounding per group first would change the result
+        ({"spec": ROW_FP8, "all2all_backend": "nvshmem"}, "nvshmem", "fp8_row"),
+        ({"spec": ROW_FP8, "dispatch_format": "fp8"}, BY_STEP, "fp8_group"),
+        ({"dispatch_format": "mxfp8"}, "deepep_high_throughput", "mxfp8"),
+        ({"dispatch_format": "nvfp4"}, BY_STEP, "nvfp4"),
+        ({"dispatch_format": "nvfp4", "without": ["nvfp4"]}, "deepep_high_throughput", "nvfp4"),
+        ({"top_k": 12}, "deepep_high_throughput", "plain"),
+        ({"moe_backend": "flashinfer_cutlass"}, "deepep_high_throughput", "plain"),
+        ({"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}, "deepep_low_latency", "plain"),
+        ({"ranks": 3}, "naive", "plain"),
+        ({"without": ["deep_ep"], "ranks": 16}, "alltoall", "plain"),
+    ],
+)
+def test_what_auto_picks(pick, given, transport, format):
+    choice, wire = pick(**given)
+    assert (choice.transport.name, wire.format) == (transport, format)
+
+
+def test_auto_picks_nothing_that_has_not_run_on_hardware(pick):
+    for spec in (MXFP4, NVFP4):
+        choice, wire = pick(spec, capability=100, without=["deep_ep"])
+        assert (choice.transport.name, choice.experts.name, wire.format) == ("naive", "moray", "plain")
+
+
+def test_blackwell_experts_say_which_activations_they_run(pick):
+    choice, wire = pick(replace(MXFP4, activations=Format.FP8_ROW), capability=100, moe_backend="flashinfer_trtllm")
+    assert choice.spec.activations == wire.format == "mxfp8"
+    choice, wire = pick(NVFP4, 1, 103, moe_backend="flashinfer_cutedsl")
+    assert (choice.spec.activations, choice.transport.name, wire.layout) == ("nvfp4", "local", Layout.EXPERT_MAJOR)
+
+
+CUTEDSL = {"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (
+            {"spec": MXFP4, "moe_backend": "flashinfer_trtllm"},
+            "10.0 to 10.3, and this GPU has 9.0. These can: torch, m",
+        ),
+        (CUTEDSL | {"capability": 120}, "this GPU has 12.0"),
+        (CUTEDSL | {"moe_activations": "bf16"}, "as nvfp4 with nvfp4, not nvfp4 with plain"),
+        (CUTEDSL | {"spec": replace(NVFP4, bias=True)}, "it has no biases"),
+        (CUTEDSL | {"all2all_backend": "naive"}, "token-major batches.* deepep_low_latency with flashinfer_cutedsl"),
+        (
+            {"all2all_backend": "pplx", "dispatch_format": "nvfp4"},
+            "not carry --dispatch-format nvfp4.* nvshmem with mo",
+        ),
+        ({"all2all_backend": "pplx", "without": ["pplx_kernels"]}, "pplx_kernels is not installed"),
+        ({"all2all_backend": "nvshmem", "without": ["nvcc"]}, "it needs nvcc"),
+        ({"all2all_backend": "deepep_low_latency", "ranks": 12}, "ranks, not 12"),
+        ({"all2all_backend": "deepep_low_latency", "spec": replace(BF16, hidden=9216)}, "at most 8192 values"),
+        ({"all2all_backend": "deepep_low_latency", "dispatch_format": "nvfp4", "without": ["nvfp4"]}, "no NVFP4"),
+        ({"all2all_backend": "nvshmem", "spec": replace(BF16, weight_on_input=True)}, "only when a token has one"),
+        ({"dispatch_format": "mxfp8", "spec": replace(BF16, hidden=80)}, "multiple of 32.* another --dispatch-format"),
+    ],
+)
+def test_a_refusal_gives_its_reason_and_what_would_work(pick, given, message):
+    with pytest.raises(MorayError, match=message):
+        pick(**given)
+
+
+def test_rounds_graphs_and_buffers_suit_the_transport(pick):
+    choice, wire = pick(ranks=16)
+    assert (wire.capacity, wire.small_steps, choice.graph_rows(wire, 512)) == (2048, 256, 256)
+    choice, wire = pick(ranks=16, all2all_backend="deepep_high_throughput")
+    assert choice.graph_rows(wire, 512) == 0
+    choice, wire = pick(all2all_backend="deepep_low_latency")
+    assert (wire.capacity, choice.graph_rows(wire, 512)) == (256, 512)
+    assert choice.buffer_bytes(wire, 8) > 8 * 128 * 256 * 2048
+    assert pick(replace(BF16, hidden=7168), all2all_backend="nvshmem")[1].capacity == 576
+    assert pick(all2all_backend="nvshmem", all2all_max_tokens=4000)[1].capacity == 4000
+
+
+@pytest.mark.parametrize("backend", ["auto", "nvshmem"])
+@pytest.mark.parametrize("format", table.DISPATCH_FORMATS)
+def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(pick, backend, format):
+    spec = ExpertSpec(64, 32, torch.bfloat16)
+    choice, wire = pick(spec, 16, all2all_backend=backend, dispatch_format=format, all2all_max_tokens=300)
+    experts, seen = TorchExperts(spec, wire.slots, torch.device("cpu")), []
+    forward = experts.forward
+    experts.forward = lambda batch: seen.append((batch.x.format, batch.x.shape)) or forward(batch)
+    router = Router(RoutingSpec(128, 8, "sigmoid"), torch.randn(128, 64), None, np.arange(128).reshape(16, 8))
+    x = torch.randn(301, 64).bfloat16()
+    y = MoeLayer(router, experts)(x, torch.tensor(301), choice.rehearsal(wire, 16), StepPlan((601,), 300))
+    expected = {"nvshmem": [(8, 4800, 64)] * 3, BY_STEP: [(4800, 64), (8, 4096, 64), (8, 4096, 64)]}
+    shapes = expected.get(choice.transport.name, [(4800, 64), (16, 64), (0, 64)])
+    assert (y.shape, seen) == (x.shape, [(table.DISPATCH_FORMATS[format], shape) for shape in shapes])
+
+
+def prompt_logprobs(folder, ranks, **flags):
+    with Engines(folder, ranks, **flags) as engines:
+        ((output,),) = engines.generate([request(random_prompt(100), 0, prompt_logprobs=0)])
+        return engines.info.summary["dispatch_format"], torch.tensor([entry.chosen for entry in output.prompt_logprobs])
+
+
+def test_fp8_dispatch_to_fp8_experts_changes_nothing(tiny):
+    (early, found), (late, expected) = (
+        prompt_logprobs(tiny("qwen3_fp8"), 2, dispatch_format=f) for f in ("auto", "bf16")
+    )
+    assert (early, late) == ("fp8_group", "plain")
+    assert torch.equal(found, expected)
+
+
+def test_nvfp4_dispatch_at_dp2_tp2_is_that_of_one_rank(tiny, monkeypatch):
+    folder, prompt = tiny("qwen3"), random_prompt(100)
+    _, alone = prompt_logprobs(folder, 1, dispatch_format="nvfp4")
+    monkeypatch.setenv("VLLM_DEEPEPLL_NVFP4_DISPATCH", "1")
+    format, found = prompt_logprobs(folder, 2, tensor_parallel_size=2, all2all_backend="alltoall")
+    exact = reference_logprobs(oracle(folder), prompt)[range(99), prompt[1:]]
+    assert format == "nvfp4"
+    assert (found - alone).abs().median() < 1e-4 < (found - exact).abs().median() < 0.3
+
+
+def test_moray_backends_lists_all_and_says_why_not(capsys):
+    main(["backends", "--device", "cpu", "--expert-parallel-size", "3", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    rows = {row["name"]: row for row in found["transports"] + found["experts"]}
+    assert list(rows) == [*table.TRANSPORTS, *table.EXPERTS]
+    assert [name for name, row in rows.items() if row["usable"]] == ["naive", "alltoall", "torch"]
+    assert rows["deepep_low_latency"]["formats"] == ["bf16", "fp8", "nvfp4"]
+    main(["backends", "--device", "cpu", "--expert-parallel-size", "3"])
+    text = capsys.readouterr().out
+    assert all(name in text for name in rows) and "ranks, not 3" in text and "it needs GPUs" in text
+
+
+def test_the_table_and_the_flags_name_the_same_back_ends():
+    for field, names in (
+        ("all2all_backend", table.TRANSPORTS),
+        ("moe_backend", table.EXPERTS),
+        ("dispatch_format", table.DISPATCH_FORMATS),
+    ):
+        assert set(EngineConfig.model_fields[field].annotation.__args__) == {"auto", *names}
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
+    assert all(f"`{name}`" in page for name in (*table.TRANSPORTS, *table.EXPERTS, *table.DISPATCH_FORMATS))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("backends --expert-parallel-size 0", "must be positive"),
+        ("bench all2all --tokens 4 0", "--tokens must be positive"),
+        ("bench all2all --top-k 9 --experts 8", "more than the 8 experts"),
+        ("bench all2all --streams 3", "divide the 256 experts"),
+        ("bench all2all --hidden 100 --dispatch-format nvfp4", "multiple of 16"),
+        ("bench all2all", "needs a GPU"),
+    ],
+)
+def test_bad_input_to_the_commands(words, message, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match=message):
+        main(words.split())
+
+
+@pytest.mark.parametrize("library", signatures.FUNCTIONS)
+def test_the_stand_ins_bind_the_signatures_of_the_installed_package(library):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    (folder, *_), known = find_spec(library).submodule_search_locations, signatures.recorded(library)
+    assert signatures.read(library, Path(folder)) in known.values(), f"record this build: {signatures.__doc__}"
