@@ -11,6 +11,7 @@ from moray.attention.reference import TorchAttention
 from moray.comm.group import Group, meet
 from moray.comm.replica import Alone, TensorParallel
 from moray.config.engine import EngineConfig
+from moray.doctor.checks import check_node
 from moray.engine.grammar import Grammars
 from moray.engine.graphs import GraphPool, bucket_sizes
 from moray.engine.loop import Engine
@@ -56,6 +57,7 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
         capability = 10 * major + minor
     blueprint = preflight(config, capability)
     spec, backends = blueprint.spec, blueprint.backends
+    check_node(config, backends.transport.name, min(seat.node_ranks, size))
     backends.transport.load()  # a library that will not import should fail before the weights load
     placement = seat.placement
     if placement is None:
