@@ -15,11 +15,19 @@ from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE, Logprobs, Output
 from moray.messages.status import Load, ModelInfo, Report, Topology
 
+
+def deepseek(words):
+    return f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+
+
 VOCAB, EOS = 288, 256
 SPECIAL = {
     "granite": ["<|tool_call|>"],
     "qwen3": [],
     "harmony": ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"],
+    "llama4": ["<|python_start|>", "<|python_end|>"],
+    "mistral": ["[TOOL_CALLS]"],
+    "deepseek": [deepseek(words) for words in ("calls begin", "calls end", "call begin", "sep", "call end")],
     "plain": [],
 }
 TURNS = "{% if tools %}{{ tools | tojson }}\n{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -27,6 +35,12 @@ CALLS = "{% for c in m.tool_calls or [] %}<{{ c.function.name }} {{ c.function.a
 CUE = "\n{% endfor %}{% if add_generation_prompt %}[assistant]"
 TEMPLATES = {
     "granite": TURNS + CUE + "{% endif %}",
+    "llama4": TURNS + CALLS + CUE + "{% endif %}",
+    "mistral": TURNS + "{% for c in m.tool_calls %}<{{ c.id }}>{% endfor %}{{ m.tool_call_id }}" + CUE + "{% endif %}",
+    "deepseek": TURNS
+    + "{% for c in m.tool_calls %}{{ c.function['arguments'] + ';' }}{% endfor %}"
+    + CUE
+    + "{% endif %}",
     "plain": TURNS + CUE + "{% endif %}",
     "qwen3": TURNS + CALLS + CUE + "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}",
     "harmony": "{{ reasoning_effort | default('medium') }}\n" + TURNS + CALLS + CUE + "{% endif %}",

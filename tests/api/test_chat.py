@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from tests.api.scripted import deepseek
 from tests.api.stage import CHAT, HI, WEATHER
 
 PARIS, ROME = '{"city": "Paris"}', '{"city": "R\\"}o]me é"}'
@@ -16,6 +17,12 @@ def harmony_call(arguments):
     return f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{arguments}<|call|>"
 
 
+def deepseek_calls(*bodies):
+    entries = (deepseek("call begin") + body.replace("|", deepseek("sep")) + deepseek("call end") for body in bodies)
+    return deepseek("calls begin") + "\n".join(entries) + deepseek("calls end")
+
+
+FENCED = [f"function|get_weather\n```json\n{arguments}\n```" for arguments in (PARIS, ROME)]
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 XML = "<tool_call>\n<function=get_weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n</tool_call>"
 # The family, what the model writes, and the reasoning, content and arguments that the client should get.
@@ -44,8 +51,22 @@ CALLS = [
         "OK.",
         [PARIS],
     ),
+    ("deepseek", "OK." + deepseek_calls(*FENCED), None, "OK.", [PARIS, ROME]),
+    ("deepseek", deepseek_calls(f"get_weather|{PARIS}"), None, None, [PARIS]),
+    ("mistral", f"[TOOL_CALLS] [{call(PARIS)}]", None, None, [PARIS]),
+    ("llama4", call(PARIS).replace("arguments", "parameters"), None, None, [PARIS]),
+    ("llama4", f"<|python_start|>OK.<|python_end|>{call(PARIS)}{call(ROME)}", None, "OK.", [PARIS, ROME]),
+    (
+        "llama4",
+        """<|python_start|>[get_weather(city='Paris'), get_weather(a=[true, None, (1, "')")])]<|python_end|>""",
+        None,
+        None,
+        [PARIS, """{"a": [true, null, [1, "')"]]}"""],
+    ),
 ]
 NO_CALLS = [
+    ("llama4", '{"name": "Bob"}', None, '{"name": "Bob"}', []),
+    ("llama4", "[get_weather(city=open('x'))] [get]", None, "[get_weather(city=open('x'))] [get]", []),
     ("granite", '[{"name": "Bob", "age": 3}] is a list', None, '[{"name": "Bob", "age": 3}] is a list', []),
     ("granite", "  [1] <tool \n", None, "  [1] <tool \n", []),
     ("granite", "<|tool_call|>I cannot.", None, "I cannot.", []),
@@ -78,7 +99,7 @@ def test_a_reply_is_separated_however_it_is_split(stage_of, family, text, reason
         assert choice["finish_reason"] == ("tool_calls" if arguments else "stop")
 
 
-@pytest.mark.parametrize(("family", "text", "reasoning", "content", "arguments"), [CALLS[i] for i in (0, 6, 8, 9)])
+@pytest.mark.parametrize(("family", "text", "reasoning", "content", "arguments"), [CALLS[i] for i in (0, 6, 8, 9, 12)])
 def test_a_call_that_max_tokens_cuts_is_reported_as_cut(stage_of, family, text, reasoning, content, arguments):
     stage = stage_of(family)
     stage.say(text, 5)
@@ -106,7 +127,7 @@ def test_xml_arguments_take_their_types_from_the_schema(stage_of):
     assert json.loads(arguments[0]) == values | {"b": 7, "c": True}
 
 
-@pytest.mark.parametrize("case", [CALLS[0], CALLS[6]])
+@pytest.mark.parametrize("case", [CALLS[0], CALLS[6], CALLS[12], CALLS[16]])
 def test_without_parallel_calls_the_reply_ends_at_the_first(stage_of, case):
     stage = stage_of(case[0])
     stage.say(case[1])
@@ -181,6 +202,8 @@ HISTORY = [
     [
         ("qwen3", f"[assistant]<f {PARIS}><g {{}}>[tool]two[tool]one[system]Late."),
         ("granite", f'<|tool_call|>[{{"name": "f", "arguments": {PARIS}}}, {{"name": "g", "arguments": {{}}}}]'),
+        ("deepseek", f"[assistant]{PARIS};{{}};"),
+        ("mistral", "<000000001><000000002>\n[tool]two000000002"),
         ("harmony", f"[system]Late.[user]Hi[assistant]<f {PARIS}>[tool]one[assistant]<g {{}}>[tool]two"),
     ],
 )

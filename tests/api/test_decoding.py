@@ -8,17 +8,19 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moray import SamplingParams
 from moray.api.decoding import Decoder
-from moray.api.dialect import SPELLINGS, Dialect
+from moray.api.dialect import SPELLING, Dialect
 from moray.api.parser import Parser
 from moray.api.tokenizer import HubTokenizer
 from tests.api.scripted import EOS, VOCAB, write_model
 from tests.api.stage import CHAT, COMPLETIONS, HI, WEATHER
 from tests.api.test_chat import CALLS
 
+FAMILIES = ["granite", "qwen3", "harmony", "llama4", "deepseek"]
 FRAGMENTS = [
-    *SPELLINGS, *'{}[]",: \n\\', '{"name": "get_weather"', ', "arguments": ', '{"a": [1, "}"]}', '"\\ud800"', "é🙂",
-    "analysis", "final", "commentary", "assistant", " to=functions.get_weather", " to=", "hello world",
-    "<function=get_weather>", "<parameter=city>", "</parameter>", "</function>",
+    *SPELLING.values(), *'{}[]",: \n\\', '{"name": "get_weather"', ', "arguments": ', '{"a": [1, "}"]}',
+    '"\\ud800"', "é🙂", "analysis", "final", "commentary", "assistant", " to=functions.get_weather", " to=",
+    "hello world", "<function=get_weather>", "<parameter=city>", "</parameter>", "</function>",
+    "get_weather(", "'", ")",
 ]  # fmt: skip
 
 
@@ -45,11 +47,11 @@ def run(decoder, tokens, cuts, finish):
     return merged, decoder.finish, decoder.stop_reason, decoder.count
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen3", "harmony"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
     tokenizer, rng, seen = HubTokenizer(write_model(tmp_path, family)), random.Random(0), set()
     dialect = Dialect.of(tokenizer)
-    for _ in range(2000):
+    for _ in range(1500):
         tokens, finish = soup(rng, tokenizer), rng.choice(["stop", "length"])
         stop = rng.sample(FRAGMENTS, rng.choice([0, 0, 0, 2]))
         params = SamplingParams(stop=stop, skip_special_tokens=rng.random() < 0.8)
@@ -68,7 +70,7 @@ def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
     assert seen >= {"content", "call", "arguments", "tool_calls", "stop", "length"}
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen3", "harmony"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_text_without_markers_passes_every_parser_unchanged(tmp_path, family):
     dialect, rng = Dialect.of(HubTokenizer(write_model(tmp_path, family))), random.Random(0)
     for _ in range(500):

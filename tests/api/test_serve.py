@@ -69,7 +69,7 @@ def measure(client, streams, tokens=200):
     used = {name: count - before[name] for name, count in calls().items()}
     return used | {
         "first_ms": 1000 * median(firsts),
-        "added_ms": 1000 * mean(spans) / (tokens - 1) - STEP_MS,
+        "added_ms": 1000 * (mean(firsts) + mean(spans)) / (tokens - 1) - STEP_MS,  # so a late start cannot hide it
         "tokens_per_chunk": tokens / mean(chunks),
     }
 

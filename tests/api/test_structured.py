@@ -13,7 +13,7 @@ from moray.errors import MorayError
 from tests.api.scripted import EOS, VOCAB, write_model
 from tests.api.stage import CHAT, COMPLETIONS, HI, WEATHER
 
-FAMILIES = ["granite", "qwen3", "harmony", "plain"]
+FAMILIES = ["granite", "qwen3", "harmony", "llama4", "mistral", "deepseek", "plain"]
 CLOCK = {"type": "function", "function": {"name": "get_time"}}
 PERSON = {
     "$defs": {"age": {"type": "integer", "minimum": 0, "maximum": 120}},
@@ -39,7 +39,7 @@ def wild(stage_of):
             if request.id not in matchers:
                 matchers[request.id] = grammars.start(request.grammar, request.stop_ids, output).result()
             tokens = allowed(matchers[request.id])
-            weights = [12 if token >= EOS or chr(token) in '"]}' else 1 for token in tokens]
+            weights = [12 if token >= EOS or chr(token) in '"]},\n' else 1 for token in tokens]
             (token,) = random.Random(request.seed * 7919 + len(output)).choices(tokens, weights)
             return token, matchers[request.id].advance(token)
 
@@ -80,7 +80,7 @@ def test_required_and_named_calls_always_come(wild, family):
     assert [calls(choice) for choice in named] == [["get_time"]] * 16
 
 
-@pytest.mark.parametrize("family", FAMILIES[:3])
+@pytest.mark.parametrize("family", FAMILIES[:-1])
 def test_with_auto_the_model_chooses_between_a_valid_call_and_an_answer(wild, family):
     stage, strict = wild(family), {"function": WEATHER["function"] | {"strict": True}}
     choices = stage.both(CHAT, messages=HI, tools=[strict], n=32)["choices"]

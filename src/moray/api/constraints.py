@@ -12,13 +12,17 @@ from moray.api.dialect import (
     CHANNEL,
     CONSTRAIN,
     END,
+    END_ENTRY,
+    END_SECTION,
     END_THINK,
     END_TOOL,
+    ENTRY,
     MESSAGE,
+    SECTION,
+    SEPARATOR,
     START,
     THINK,
     TOOL,
-    TOOL_LIST,
     Dialect,
     Opening,
 )
@@ -28,8 +32,6 @@ from moray.messages.sampling import StructuredOutputs
 
 # One line, with fixed separators: a model that may write any white space can write nothing else until max_tokens.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Granite may open a call with ordinary tokens, so its free text must not begin like one.
-NOT_A_CALL = r"/(?s:.*)/ & ~/(?s:\s*(<tool_call>|\[\s*\{).*)/"
 REGEX_ESCAPES = {"/": "\\/", "\n": "\\n", "\r": "\\r", "\\\n": "\\n", "\\\r": "\\r"}
 
 
@@ -89,6 +91,9 @@ def _call_rules(dialect: Dialect, mark: dict[str, str], calls: Calls) -> dict[st
         if dialect.harmony:
             head = f"{mark[CHANNEL]} {_literal('commentary to=functions.' + function['name'] + ' ')}"
             options.append(f'{head} {mark.get(CONSTRAIN, "")} "json" {mark[MESSAGE]} arguments{index}')
+        elif dialect.tools == "deepseek_v3":
+            head = f'"function" {mark[SEPARATOR]} ' + _literal(function["name"] + "\n```json\n")
+            options.append(f'{mark[ENTRY]} {head} arguments{index} "\\n```" {mark[END_ENTRY]}')
         else:
             head = _literal(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
             options.append(f'{head} arguments{index} "}}"')
@@ -98,9 +103,15 @@ def _call_rules(dialect: Dialect, mark: dict[str, str], calls: Calls) -> dict[st
     if dialect.tools == "hermes":
         one = f'{mark[TOOL]} "\\n" call "\\n" {mark[END_TOOL]}'
         return rules | {"calls": f'{one} ("\\n" {one})*' if calls.parallel else one}
-    marker = f'({mark[TOOL_LIST]} | "<tool_call>")?' if dialect.tools == "granite" else ""
+    if dialect.tools == "deepseek_v3":
+        more = '("\\n" call)*' if calls.parallel else ""
+        return rules | {"calls": f"{mark[SECTION]} call {more} {mark[END_SECTION]}"}
+    marker = f'({mark[dialect.opener]} | "<tool_call>")?' if dialect.opener else ""
     more = '(", " call)*' if calls.parallel else ""
-    return rules | {"calls": f'{marker} "[" call {more} "]"', "PROSE": NOT_A_CALL}
+    # These models may open a call with ordinary tokens, so their free text must not begin like one.
+    begins = r"[\[{]" if dialect.tools == "llama4_json" else r"\[\s*\{"
+    prose = rf"/(?s:.*)/ & ~/(?s:\s*(<tool_call>|{begins}).*)/"
+    return rules | {"calls": f'{marker} "[" call {more} "]"', "PROSE": prose}
 
 
 def _literal(text: str) -> str:

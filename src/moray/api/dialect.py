@@ -7,26 +7,47 @@ from moray.api.tokenizer import Tokenizer
 from moray.config.serve import ReasoningParser, ToolParser
 from moray.errors import MorayError
 
-# On its way to the parser, a marker token becomes a lone surrogate, which no decoded text can hold. So a marker is
-# always one character, and the same letters spelled with ordinary tokens are not mistaken for it.
-SPELLINGS = (
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"),
-    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+SPELLING: dict[str, str] = {}
+
+
+def _mark(spelling: str) -> str:
+    """On its way to the parser, a marker token becomes a lone surrogate, which no decoded text can hold.
+
+    So a marker is always one character, and the same letters spelled with ordinary tokens are not mistaken for it.
+    """
+    mark = chr(0xD800 + len(SPELLING))
+    SPELLING[mark] = spelling
+    return mark
+
+
+def _deepseek(words: str) -> str:
+    return _mark("<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>")
+
+
+THINK, END_THINK = _mark("<think>"), _mark("</think>")
+TOOL, END_TOOL = _mark("<tool_call>"), _mark("</tool_call>")
+GRANITE_LIST, MISTRAL_LIST = _mark("<|tool_call|>"), _mark("[TOOL_CALLS]")
+PYTHON, END_PYTHON = _mark("<|python_start|>"), _mark("<|python_end|>")
+SECTION, END_SECTION = _deepseek("tool calls begin"), _deepseek("tool calls end")
+ENTRY, SEPARATOR, END_ENTRY = _deepseek("tool call begin"), _deepseek("tool sep"), _deepseek("tool call end")
+START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = (
+    _mark(f"<|{name}|>") for name in ("start", "channel", "constrain", "message", "end", "call", "return")
 )
-MARKS = "".join(chr(0xD800 + index) for index in range(len(SPELLINGS)))
-THINK, END_THINK, TOOL, END_TOOL, TOOL_LIST, START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = tuple(MARKS)
-SPELLING = dict(zip(MARKS, SPELLINGS, strict=True))
+MARKS = "".join(SPELLING)
 
 HARMONY = START + CHANNEL + MESSAGE + END
-NEEDS = {
+# The markers that each parser needs, in the order in which `auto` tries them. A tool parser's first opens its calls.
+TOOL_MARKS = {
     "openai": HARMONY,
     "hermes": TOOL + END_TOOL,
-    "granite": TOOL_LIST,
-    "openai_gptoss": HARMONY,
-    "qwen3": THINK + END_THINK,
-    "deepseek_r1": THINK + END_THINK,
+    "granite": GRANITE_LIST,
+    "mistral": MISTRAL_LIST,
+    "llama4_json": PYTHON + END_PYTHON,
+    "deepseek_v3": SECTION + END_SECTION + ENTRY + SEPARATOR + END_ENTRY,
     "none": "",
 }
+REASONING_MARKS = {"openai_gptoss": HARMONY, "qwen3": THINK + END_THINK, "none": ""}
+SAME_AS = {"qwen3_coder": "hermes", "qwen3_xml": "hermes", "llama4_pythonic": "llama4_json", "deepseek_r1": "qwen3"}
 
 Opening = Literal["turn", "reasoning", "answer"]
 """Where the prompt leaves the model: at the start of its turn, inside its reasoning, or past it."""
@@ -43,19 +64,23 @@ class Dialect:
     def of(cls, tokenizer: Tokenizer, tools: ToolParser = "auto", reasoning: ReasoningParser = "auto") -> "Dialect":
         ids = {mark: tokenizer.added[text] for mark, text in SPELLING.items() if text in tokenizer.added}
 
-        def choose(flag: str, name: str, candidates: list[str]) -> str:
-            if name == "auto":
-                return next(name for name in [*candidates, "none"] if ids.keys() >= set(NEEDS[name]))
-            if missing := [SPELLING[mark] for mark in NEEDS[name] if mark not in ids]:
-                raise MorayError(f"{flag} {name} does not fit this model: its tokenizer has no {missing[0]} token")
+        def choose(flag: str, given: str, needs: dict[str, str]) -> str:
+            if given == "auto":
+                return next(name for name, marks in needs.items() if ids.keys() >= set(marks))
+            name = SAME_AS.get(given, given)
+            if missing := [SPELLING[mark] for mark in needs[name] if mark not in ids]:
+                raise MorayError(f"{flag} {given} does not fit this model: its tokenizer has no {missing[0]} token")
             return name
 
-        tools = "hermes" if tools.startswith("qwen3_") else tools  # one parser reads JSON and XML between the tags
         return cls(
-            choose("--tool-call-parser", tools, ["openai", "hermes", "granite"]),
-            choose("--reasoning-parser", reasoning, ["openai_gptoss", "qwen3"]),
+            choose("--tool-call-parser", tools, TOOL_MARKS),
+            choose("--reasoning-parser", reasoning, REASONING_MARKS),
             ids,
         )
+
+    @property
+    def opener(self) -> str:
+        return TOOL_MARKS[self.tools][:1]
 
     @property
     def harmony(self) -> bool:
@@ -64,4 +89,4 @@ class Dialect:
     @property
     def thinks(self) -> bool:
         """Whether reasoning stands between <think> and </think>."""
-        return self.reasoning in ("qwen3", "deepseek_r1")
+        return self.reasoning == "qwen3"

@@ -5,32 +5,34 @@ events cannot depend on how the text was split; and whatever does not parse is c
 """
 
 import json
-import math
 import re
 from collections.abc import Generator, Mapping
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from moray.api.arguments import python_arguments, xml_value
 from moray.api.dialect import (
     CALL,
     CHANNEL,
     CONSTRAIN,
     END,
+    END_ENTRY,
+    END_PYTHON,
+    END_SECTION,
     END_THINK,
     END_TOOL,
+    ENTRY,
     MARKS,
     MESSAGE,
+    PYTHON,
     RETURN,
+    SECTION,
+    SEPARATOR,
     SPELLING,
     START,
     THINK,
-    TOOL,
-    TOOL_LIST,
     Dialect,
     Opening,
 )
-from moray.api.errors import ApiError
-from moray.api.jsontext import read_object
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -64,6 +66,7 @@ class Parser:
         """Whether the reply is over, as it is after one call when parallel calls are off."""
         self._tools = tools
         self._parallel = parallel
+        self._llama = dialect.tools == "llama4_json"
         self._text: list[str] = []
         self._at = 0
         self._closed = self._cut = False
@@ -129,42 +132,80 @@ class Parser:
                 return char
             self._emit(kind, self._since(start))
 
-    # Tagged replies: <think>...</think>, then text, <tool_call>{...}</tool_call> or <|tool_call|>[{...}, ...].
+    # Tagged replies: <think>...</think>, then text, <tool_call>{...}</tool_call> or <|tool_call|>[{...}] and the like.
 
     def _tagged(self, opening: Opening) -> Steps[None]:
         if self.dialect.thinks and (opening == "reasoning" or (opening == "turn" and (yield from self._accept(THINK)))):
             yield from self._skip_space()
             yield from self._copy("reasoning", END_THINK)
             yield from self._skip_space()
-        hermes = self.dialect.tools == "hermes"
-        if self._tools and not hermes:
-            # Granite often spells the marker with ordinary tokens, or leaves it out.
+        if self._tools and self.dialect.tools not in ("hermes", "deepseek_v3"):
+            # These models often leave the marker out, and Granite spells it with ordinary tokens.
             start = self._at
             marked = yield from self._accept("<tool_call>")
             yield from self._calls(start, marked=marked)
+        openers = PYTHON + END_PYTHON if self._llama else self.dialect.opener
         while self._parallel or not self.calls:
-            if not (yield from self._copy("content", "" if not self._tools else TOOL if hermes else TOOL_LIST)):
+            if not (opener := (yield from self._copy("content", openers if self._tools else ""))):
                 return
-            yield from self._calls(self._at - 1, marked=True)
+            yield from (self._section() if opener == SECTION else self._calls(self._at - 1, marked=not self._llama))
 
     def _calls(self, start: int, *, marked: bool) -> Steps[None]:
-        """One call or a list of them. If there is none, the text from `start` was content after all."""
+        """One call or a list of them. If there is none, the text from `start` was content after all.
+
+        Unless a marker announced it, only a call of a tool that is on offer counts.
+        """
         before = self.calls
         listed = yield from self._accept("[")
-        xml = marked and (yield from self._accept("<function="))
-        while (listed or marked) and (yield from (self._xml_call() if xml else self._call(marked=marked))):
+        while (listed or marked or self._llama) and (yield from self._any_call(listed=listed, marked=marked)):
             if not self._parallel:
                 return
             start = self._at
-            if not (listed and (yield from self._accept(","))):
-                yield from self._accept("]")
-                yield from self._accept(END_TOOL)
-                yield from self._accept("</tool_call>")
+            following = yield from self._skip_space()
+            if not ((yield from self._accept(",")) if listed else self._llama and following == "{"):
+                for closing in ("]", END_TOOL, "</tool_call>", END_PYTHON):
+                    yield from self._accept(closing)
                 yield from self._skip_space()
                 return
         # The start of a call that max_tokens cut short is not content; text that merely begins with [ is.
         if not (self._cut and (marked or self.calls > before) and not (yield from self._skip_space())):
             self._emit("content", self._since(start))
+
+    def _any_call(self, *, listed: bool, marked: bool) -> Steps[bool]:
+        if marked and (yield from self._accept("<function=")):
+            return (yield from self._xml_call())
+        if self._llama and listed and (yield from self._skip_space()) != "{":
+            return (yield from self._python_call())
+        return (yield from self._call(marked=marked))
+
+    def _section(self) -> Steps[None]:
+        """DeepSeek's calls: `function`, a separator, the name and fenced JSON; or the name, a separator and JSON."""
+        while (self._parallel or not self.calls) and (yield from self._accept(ENTRY)):
+            name = yield from self._until(SEPARATOR, ends=END_ENTRY + END_SECTION)
+            if name == "function" and (yield from self._skip_space()) != "{":
+                name = yield from self._until("\n", ends=MARKS)
+                if (yield from self._accept("`")):
+                    yield from self._until("\n", ends=MARKS)
+            if not name:
+                break
+            self._emit("call", name)
+            yield from self._arguments(emit=True)
+            yield from self._until(END_ENTRY, ends=END_SECTION)
+        if self._parallel:
+            yield from self._accept(END_SECTION)
+
+    def _python_call(self) -> Steps[bool]:
+        """Llama 4's name(key=value, ...). It is emitted whole, since only then can it be turned into JSON."""
+        start = self._at
+        while (char := (yield from self._peek())) and any(n.startswith(self._since(start) + char) for n in self._tools):
+            self._at += 1
+        name, start = self._since(start), self._at
+        if not (char == "(" and name in self._tools and (yield from self._value(emit=False, quotes="\"'"))):
+            return False
+        if arguments := python_arguments(self._since(start).translate(SPELL)):
+            self._emit("call", name)
+            self._emit("arguments", arguments)
+        return bool(arguments)
 
     def _call(self, *, marked: bool) -> Steps[bool]:
         """{"name": ..., "arguments": ...}, in either order. False if it turns out to have no name."""
@@ -200,7 +241,7 @@ class Parser:
             text = yield from self._until("</parameter>")
             if key is None or text is None:
                 return True
-            value = _typed(text.removeprefix("\n").removesuffix("\n"), self._tools.get(name, {}), key)
+            value = xml_value(text.removeprefix("\n").removesuffix("\n"), self._tools.get(name, {}), key)
             self._emit("arguments", separator + json.dumps({key: value}, ensure_ascii=False)[1:-1])
             separator = ", "
         if (yield from self._accept("</function>")) or (yield from self._skip_space()) == END_TOOL:
@@ -244,9 +285,9 @@ class Parser:
         except ValueError:
             return ""
 
-    def _value(self, *, emit: bool) -> Steps[bool]:
-        """Pass over one JSON value, by its brackets and quotes alone. False if it breaks off."""
-        depth, quoted, escaped = 0, False, False
+    def _value(self, *, emit: bool, quotes: str = '"') -> Steps[bool]:
+        """Pass over one value, by its brackets and quotes alone. False if it breaks off."""
+        depth, quoted, escaped = 0, "", False
         yield from self._skip_space()
         while char := (yield from self._peek()):
             if not quoted and (char in MARKS or (depth == 0 and char in ",]}")):
@@ -255,11 +296,11 @@ class Parser:
             if emit:
                 self._emit("arguments", char)
             if quoted:
-                quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+                quoted, escaped = quoted if escaped or char != quoted else "", not escaped and char == "\\"
             else:
-                quoted = char == '"'
-                depth += (char in "[{") - (char in "]}")
-            if depth == 0 and not quoted and char in '"]}':
+                quoted = char if char in quotes else ""
+                depth += (char in "[{(") - (char in "]})")
+            if depth == 0 and not quoted and char in '"]})':
                 return True
         return False
 
@@ -298,15 +339,3 @@ class Parser:
             return "arguments"
         private = re.search(rf"{CHANNEL}\s*analysis", header) or (recipient and name != "assistant")
         return "reasoning" if private and self.dialect.reasoning != "none" else "content"
-
-
-def _typed(text: str, schema: Mapping[str, Any], key: str) -> Any:
-    """XML has only text, so the tool's schema says whether 7 is a number or a string."""
-    with suppress(ApiError, AttributeError, LookupError, TypeError):  # nothing has checked the schema
-        field = schema["properties"][key]
-        types = [option.get("type", "") for option in field.get("anyOf") or field.get("oneOf") or [field]]
-        if not any("string" in kind for kind in types):
-            literal = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-            value = read_object(f'{{"value": {literal}}}'.encode())["value"]
-            return text if value in (math.inf, -math.inf) else value
-    return text

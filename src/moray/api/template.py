@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from moray.api.dialect import Dialect
+from moray.api.dialect import SPELLING, Dialect
 from moray.api.errors import ApiError
 from moray.api.jsontext import read_object
 from moray.api.schema import Conversation, Message
@@ -91,20 +91,31 @@ class ChatTemplate:
 
     def _plain(self, message: Message, template: str) -> dict[str, Any]:
         """In the form that templates expect: text for content, and arguments as objects."""
-        plain = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+        plain = message.model_dump(include={"role", "name"}, exclude_none=True)
         plain["content"] = message.text
         if message.role == "developer" and not re.search("""['"]developer['"]""", template):
             plain["role"] = "system"
         if reasoning := message.reasoning or message.reasoning_content:
             plain |= {"reasoning_content": reasoning, "thinking": reasoning}
         calls = [{"name": c.function.name, "arguments": _arguments(c.function.arguments)} for c in message.tool_calls]
+        if message.tool_call_id:
+            plain["tool_call_id"] = self._call_id(message.tool_call_id)
         if calls and _mentions(template, "tool_calls"):
-            pairs = zip(message.tool_calls, calls, strict=True)
-            plain["tool_calls"] = [{"id": call.id, "type": "function", "function": body} for call, body in pairs]
+            plain["tool_calls"] = []
+            for call, body in zip(message.tool_calls, calls, strict=True):
+                if re.search(r"""\['arguments'\] *\+""", template):  # DeepSeek's joins them to text as they are
+                    body["arguments"] = json.dumps(body["arguments"], ensure_ascii=False)
+                plain["tool_calls"].append(
+                    {"id": call.id and self._call_id(call.id), "type": "function", "function": body}
+                )
         elif calls:  # Granite's template would drop them, so they go in as the model wrote them
-            marker = "<|tool_call|>" if self._dialect.tools == "granite" else ""
+            marker = SPELLING[self._dialect.opener] if self._dialect.tools in ("granite", "mistral") else ""
             plain["content"] += marker + json.dumps(calls, ensure_ascii=False)
         return plain
+
+    def _call_id(self, given: str) -> str:
+        """Mistral's templates insist on nine characters."""
+        return given[-9:].zfill(9) if self._dialect.tools == "mistral" else given
 
 
 def _mentions(template: str, variable: str) -> bool:

@@ -8,7 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, model_valida
 from moray.config.engine import EngineConfig, Seconds
 
 Key = Annotated[SecretStr, Field(min_length=1)]
-ToolParser = Literal["auto", "none", "granite", "hermes", "qwen3_coder", "qwen3_xml", "openai"]
+ToolParser = Literal[
+    "auto", "none", "granite", "hermes", "qwen3_coder", "qwen3_xml", "openai", "deepseek_v3", "mistral",
+    "llama4_json", "llama4_pythonic",
+]  # fmt: skip
 ReasoningParser = Literal["auto", "none", "qwen3", "deepseek_r1", "openai_gptoss"]
 
 
