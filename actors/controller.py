@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,8 @@ class Controller:
         self._topology = Topology(0, "loading", {}, None)
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+        self._recovery_seconds: defaultdict[int, float] = defaultdict(float)  # by group
+        self._recovering: tuple[list[int], float] = ([], 0.0)  # which groups, as of when
 
     async def start(self) -> None:
         """Returns at once; `topology` tells when the ranks serve."""
@@ -52,6 +55,8 @@ class Controller:
 
     async def status(self) -> dict[str, Any]:
         groups = await asyncio.gather(*(group.status() for group in self.groups))
+        self._time_recoveries()
+        groups = [group | {"recovery_seconds": self._recovery_seconds[index]} for index, group in enumerate(groups)]
         now = self._topology
         length = now.model.max_model_len if now.model else None
         return {"state": now.state, "error": now.error, "max_model_len": length, "groups": groups}
@@ -142,7 +147,14 @@ class Controller:
             group.state = state
         self._publish(state=state, ranks={}, error=error)
 
+    def _time_recoveries(self) -> None:
+        (indices, since), now = self._recovering, time.monotonic()
+        for index in indices:
+            self._recovery_seconds[index] += now - since
+        self._recovering = [index for index, group in enumerate(self.groups) if group.state == "recovering"], now
+
     def _publish(self, **changes: Any) -> None:
+        self._time_recoveries()
         self._topology = replace(self._topology, version=self._topology.version + 1, **changes)
         self._changed.set()
         self._changed = asyncio.Event()

@@ -177,7 +177,7 @@ def test_the_key_guards_every_route_but_health_and_metrics(stage_of, monkeypatch
     for path, (method,) in [*paths.items(), ("/unknown", ["get"]), ("/health/../v1/models", ["get"])]:
         for headers in ({}, bearer("secre"), bearer("secrets"), bearer("é"), {"Authorization": "Basic secret"}):
             status = stage.send(path, None, headers, method.upper()).status
-            assert status == (200 if path in ("/health", "/metrics") else 401), path
+            assert status == (200 if path in ("/health", "/health/live", "/metrics") else 401), path
         assert stage.send(path, None, {"authorization": "bearer secret"}, method.upper()).status != 401
 
 

@@ -18,7 +18,7 @@ from moray.api.admission import check_ids
 from moray.api.dispatch import Dispatcher, Job
 from moray.api.errors import ApiError
 from moray.api.frontend import Frontend
-from moray.api.http import Generated, Guard, error_response, json_response, read_body
+from moray.api.http import Door, Generated, Guard, error_response, json_response, read_body
 from moray.api.jsontext import read_object
 from moray.api.openapi import Operation, document
 from moray.api.replies import ChatReply, CompletionReply, Reply
@@ -31,11 +31,13 @@ B = TypeVar("B", bound=Addressed)
 RANK_HEADER = "X-data-parallel-rank"
 BULKY_BYTES = 2**16
 CONTROLLER_SECONDS = 10
+METRICS_TYPE = "text/plain; version=0.0.4"
 
 
 class Api:
     def __init__(self, frontend: Frontend, dispatcher: Dispatcher, controller: Callable[..., Awaitable[Any]]) -> None:
         """`controller` calls the controller's method of the given name."""
+        self.door = Door()
         self._frontend = frontend
         self._config = frontend.config
         self._dispatcher = dispatcher
@@ -51,6 +53,7 @@ class Api:
             Operation("GET", "/v1/models", self.models),
             Operation("GET", "/v1/models/{name:path}", self.model),
             Operation("GET", "/health", self.health),
+            Operation("GET", "/health/live", self.live),
             Operation("GET", "/moray/status", self.status),
             Operation("POST", "/moray/rebalance", self.rebalance),
             Operation("GET", "/metrics", self.metrics),
@@ -58,7 +61,7 @@ class Api:
         ]
 
     def asgi(self) -> Starlette:
-        middleware = [Middleware(Guard, self._config)]
+        middleware = [Middleware(Guard, self._config), Middleware(self.door.around)]
         if origins := self._config.allowed_origins:
             middleware.insert(0, Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"]))
         return Starlette(
@@ -126,8 +129,15 @@ class Api:
 
     async def health(self, request: Request) -> Response:
         """200 while some expert group serves, and 503 otherwise."""
-        state = self._dispatcher.topology.state
+        state = "draining" if self.door.closed else self._dispatcher.topology.state
         return JSONResponse({"state": state}, 200 if state == "serving" else 503)
+
+    async def live(self, request: Request) -> Response:
+        """503 when waiting will not help: the start has failed, or no group has served for longer than one takes."""
+        state, since = self._dispatcher.topology.state, self._dispatcher.down_since
+        allowed = self._config.placement_timeout + self._config.startup_timeout
+        overdue = since is not None and time.monotonic() - since > allowed
+        return JSONResponse({"state": "wedged" if overdue else state}, 503 if overdue or state == "failed" else 200)
 
     async def status(self, request: Request) -> Response:
         """The state of every expert group and rank."""
@@ -135,7 +145,7 @@ class Api:
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus text for the whole deployment."""
-        return Response(await self._ask("metrics"), media_type="text/plain; version=0.0.4")
+        return Response(await self._ask("metrics"), media_type=METRICS_TYPE)
 
     async def rebalance(self, request: Request) -> Response:
         """Plan a placement from the present load and apply it. Answers when that is done."""
@@ -154,7 +164,7 @@ class Api:
             raise ApiError(f"the controller does not answer ({type(error).__name__})", status=503) from None
 
     async def _generate(self, request: Request, prepare: Callable[[dict[str, Any], ModelInfo], Reply]) -> Response:
-        header = request.headers.get(RANK_HEADER)
+        arrived, header = time.monotonic(), request.headers.get(RANK_HEADER)
         if header is not None and not (header.isascii() and header.isdecimal() and len(header) < 10):
             raise ApiError("must be the number of a rank", RANK_HEADER)
         self._check_room(1)  # before the work of tokenising, so that turning a flood away is cheap
@@ -162,7 +172,9 @@ class Api:
 
         def start() -> Job:
             self._check_room(len(reply.plan.requests))
-            return self._dispatcher.start(reply.plan.requests, None if header is None else int(header), RANK_HEADER)
+            job = self._dispatcher.start(reply.plan.requests, None if header is None else int(header), RANK_HEADER)
+            job.arrived = arrived
+            return job
 
         await self._dispatcher.serving()
         return Generated(start, reply)

@@ -148,7 +148,7 @@ async def decode(job: Job, decoders: list[Decoder]) -> AsyncIterator[list[Delta]
                 start = decoder.count
                 deltas.append(Delta(sequence, decoder, decoder.read(job.take(sequence), sequence.finish), start))
                 if decoder.finish is not None:
-                    job.dispatcher.end(sequence)
+                    job.finish(sequence, decoder.finish, decoder.count)
                     running -= 1
         yield deltas
 

@@ -8,17 +8,25 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
+import ray
 from ray import serve
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from moray.actors.controller import Controller
-from moray.api.app import Api
+from moray.api.app import METRICS_TYPE, Api
 from moray.api.bulletin import Bulletin, subscribe
 from moray.api.dispatch import Dispatcher
 from moray.api.frontend import Frontend
 from moray.api.listener import Listener, bind
+from moray.api.roster import Presence, Roster, digest, keep_reporting
 from moray.api.template import read_template
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
+from moray.metrics.exposition import Exposition
+from moray.metrics.requests import Tally
 
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 OPTIONS: dict[str, Any] = {
@@ -36,9 +44,13 @@ class Home(NamedTuple):
 
 
 class ControllerReplica(Bulletin):
-    async def __init__(self, config: ServeConfig, controller: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, controller: Any, owned: bool) -> None:  # type: ignore[misc]
         super().__init__()
+        self._config, self._owned, self._roster = config, owned, Roster(config)
         self._controller: Controller = controller(config)
+        if config.metrics_port:
+            routes = Starlette(routes=[Route("/metrics", self._scrape)])
+            self._listener = Listener(routes, bind(config.host, config.metrics_port, shared=True))
         await self._controller.start()
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -47,6 +59,25 @@ class ControllerReplica(Bulletin):
             return await getattr(self._controller, method)(*arguments)
         except MorayError as refusal:
             return refusal
+
+    async def report(self, replica: Presence, tallies: dict[int, Tally]) -> bool:
+        return self._roster.report(replica, tallies)
+
+    async def drain(self, node: str | None = None) -> int:
+        return await self._roster.drain(node)
+
+    async def metrics(self) -> str:
+        groups = (await self._controller.status())["groups"]
+        return Exposition(self._config, self._roster.requests, groups).text() + await self._controller.metrics()
+
+    async def check_health(self) -> None:
+        """After a failed start `moray serve` exits. Without it, Serve has to hear of the failure, and try again."""
+        topology = await self._controller.topology()
+        if topology.state == "failed" and not self._owned:
+            raise MorayError(topology.error)
+
+    async def _scrape(self, request: Request) -> Response:
+        return Response(await self.metrics(), media_type=METRICS_TYPE)
 
     async def __del__(self) -> None:
         await self._controller.stop()
@@ -61,6 +92,8 @@ class Ingress:
         frontend = await asyncio.to_thread(Frontend, config, context.rank.rank if context.rank else 0)
 
         async def call(method: str, *arguments: Any) -> Any:
+            if method == "metrics":
+                return await controller.metrics.remote()
             if isinstance(result := await controller.call.remote(method, *arguments), MorayError):
                 raise result
             return result
@@ -71,9 +104,14 @@ class Ingress:
             subscribe(self._dispatcher, controller)
         if owner is not None and psutil.pid_exists(owner):
             self._dispatcher.spawn(_delete_after(psutil.Process(owner), context.app_name))
-        self._routes = Api(frontend, self._dispatcher, call).asgi()
+        api, node = Api(frontend, self._dispatcher, call), ray.get_runtime_context().get_node_id()
+        self._dispatcher.spawn(keep_reporting(controller, self._dispatcher, api.door, node, digest(config)))
+        self._routes = api.asgi()
         self._listener = Listener(self._routes, bind(config.host, config.port, shared=True)) if listen else None
         gc.freeze()  # or each full collection walks all that was imported, and every stream waits
+        # KubeRay retires the old cluster once the new application runs, so it must not run before the model does.
+        while owner is None and self._dispatcher.topology.state != "serving":
+            await asyncio.sleep(0.1)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes
@@ -105,4 +143,4 @@ def application(config: ServeConfig, *, listen: bool, home: Home | None = None, 
     ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", **OPTIONS).options(
         num_replicas=config.api_server_count, ray_actor_options={"num_cpus": 0, **placement}
     )
-    return ingress.bind(config, controlling.bind(config, controller), listen, home and home.pid)
+    return ingress.bind(config, controlling.bind(config, controller, home is not None), listen, home and home.pid)

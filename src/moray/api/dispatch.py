@@ -7,6 +7,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -17,6 +18,7 @@ from moray.api.router import Router, page_hashes
 from moray.config.engine import EngineConfig
 from moray.messages.requests import Finish, Logprobs, Request
 from moray.messages.status import ModelInfo, Report, Topology
+from moray.metrics.requests import REASONS, Tally
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,10 @@ class Sequence:
     """The epoch and the length of the output when its rank was last lost."""
     crashes: int = 0
     deadline: float = 0.0
+    engine: int = 0
+    """The rank that had it last."""
+    token_at: float = 0.0
+    counted: bool = False
 
     def touch(self) -> None:
         self.job.changed[self] = None
@@ -80,6 +86,7 @@ class Job:
     def __init__(self, dispatcher: "Dispatcher", rank: int | None) -> None:
         self.dispatcher = dispatcher
         self.rank = rank
+        self.arrived = time.monotonic()
         self.sequences: list[Sequence] = []
         self.changed: dict[Sequence, None] = {}
         self.wake = asyncio.Event()
@@ -89,8 +96,16 @@ class Job:
 
     def __exit__(self, *_: object) -> None:
         for sequence in self.sequences:
-            self.dispatcher.end(sequence)
+            self.finish(sequence, "error" if sequence.error else "abort", 0)
         self.sequences, self.changed = [], {}  # they point back here, and a cycle would wait for the collector
+
+    def finish(self, sequence: Sequence, reason: str, length: int) -> None:
+        """The reader is done with it, after `length` tokens."""
+        self.dispatcher.end(sequence)
+        if not sequence.counted:
+            sequence.counted, reason = True, reason if reason in REASONS else "stop"
+            tally = self.dispatcher.tallies[sequence.engine]
+            tally.finish(reason, sequence.request.prompt_len, length, time.monotonic() - self.arrived)
 
     async def changes(self) -> list[Sequence]:
         """Those that have news. Empty if something else has set `wake`."""
@@ -114,6 +129,9 @@ class Dispatcher:
         self.topology = Topology(-1, "loading", {}, None)
         self.router = Router()
         self.client = secrets.token_hex(6)
+        self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
+        """By rank, since they were last taken away."""
+        self.down_since: float | None = time.monotonic()
         self._topologies = topologies
         self._patience = patience
         self._caching = config.enable_prefix_caching
@@ -206,7 +224,7 @@ class Dispatcher:
             return
         link = self._links[self.router.choose(loads, sequence.pages, sequence.job.rank)]
         sequence.link, sequence.id = link, f"{self.client}-{next(self._numbers)}"
-        sequence.epoch = self._epoch
+        sequence.epoch, sequence.engine = self._epoch, link.rank
         request = replace(sequence.request, id=sequence.id)
         if sequence.tokens:  # the prompt has been scored already
             params = request.params.model_copy(update={"prompt_logprobs": None})
@@ -265,14 +283,21 @@ class Dispatcher:
             link.polling, link.others = False, 0
 
     def _deliver(self, link: Link, report: Report) -> None:
-        live = link.live
+        live, now, tally, tokens = link.live, time.monotonic(), self.tallies[link.rank], 0
+        observe_gap = tally.histograms["inter_token_latency_seconds"].observe
         for output in report.outputs:
             sequence = live.get(output.id)
             if sequence is None:
                 continue
             if not sequence.tokens:
                 sequence.prompt_logprobs, sequence.cached_tokens = output.prompt_logprobs, output.cached_tokens
+                if output.finish != "error":
+                    cached = output.cached_tokens if self._caching else None
+                    tally.begin(sequence.request.prompt_len, cached, output.queue_seconds, now - sequence.job.arrived)
+            elif output.token is not None:
+                observe_gap(now - sequence.token_at)
             if output.token is not None:
+                sequence.token_at, tokens = now, tokens + 1
                 sequence.tokens.append(output.token)
                 if output.logprobs is not None:
                     sequence.logprobs.append(output.logprobs)
@@ -287,6 +312,7 @@ class Dispatcher:
                 self.end(sequence)
                 sequence.paused = True
             sequence.touch()
+        tally.counts["generation_tokens"] += tokens
         link.others = max(report.load.running + report.load.waiting - len(live), 0)
 
     def _lose(self, link: Link, error: Exception | None = None) -> None:
@@ -297,6 +323,7 @@ class Dispatcher:
         if lost and self.topology.state not in ("failed", "stopped"):
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
             log.warning("Moving %d sequences from rank %d: %s", len(lost), link.rank, cause)
+            self.tallies[link.rank].counts["moved"] += len(lost)
         for sequence in lost:
             self.end(sequence)  # in case the rank is alive after all
             progressed = len(sequence.tokens) > sequence.lost_at[1]
@@ -327,6 +354,7 @@ class Dispatcher:
 
     def _apply(self, topology: Topology) -> None:
         old = self._links
+        self.down_since = None if topology.state == "serving" else self.down_since or time.monotonic()
         self.topology = replace(topology, model=topology.model or self.topology.model)
         self._links = {
             rank: old[rank] if rank in old and old[rank].handle == handle else Link(rank, handle)

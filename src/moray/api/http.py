@@ -20,7 +20,7 @@ from moray.api.errors import ApiError
 from moray.api.replies import Reply
 from moray.config.serve import ServeConfig
 
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/health/live", "/metrics")
 KEEP_ALIVE_SECONDS = 10.0
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -44,6 +44,30 @@ def error_response(request: object, error: Exception) -> Response:
         error.status, {}
     )
     return JSONResponse(error.body(), error.status, headers)
+
+
+class Door:
+    """Counts the requests that ask for work, and turns new ones away once it is closed."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.open_requests = 0
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        async def enter(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope.get("method") != "POST":
+                await app(scope, receive, send)
+            elif self.closed:
+                refusal = error_response(None, ApiError("the server is shutting down", status=503, code="draining"))
+                await refusal(scope, receive, send)
+            else:
+                self.open_requests += 1
+                try:
+                    await app(scope, receive, send)
+                finally:
+                    self.open_requests -= 1
+
+        return enter
 
 
 class Guard:

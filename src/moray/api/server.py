@@ -84,6 +84,14 @@ class Server:
                 return
             time.sleep(0.1)
 
+    def drain(self) -> int:
+        """Turn new requests away and wait for the open ones. Gives the number that outlast --shutdown-timeout."""
+        try:
+            left: int = self._controller.drain.remote().result(timeout_s=self._config.shutdown_timeout + 10)
+        except (RayError, RayServeException, TimeoutError):  # the ranks have gone with the controller
+            return 0
+        return left
+
     def _healthy(self) -> bool:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._address, self._address)
         with closing(HTTPConnection(host, self._config.port, timeout=5)) as connection:

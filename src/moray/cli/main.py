@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from moray.cli import backends, bench_all2all, bench_engine, bench_layer, doctor, eplb, serve, status
+from moray.cli import backends, bench_all2all, bench_engine, bench_layer, doctor, drain, eplb, serve, status
 from moray.cli.flags import parse
 from moray.errors import MorayError
 
@@ -12,7 +12,7 @@ from moray.errors import MorayError
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moray", description="Serve Mixture-of-Experts language models on Ray.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, status, doctor, backends, eplb):
+    for command in (serve, status, doctor, drain, backends, eplb):
         command.register(commands)
     benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="KIND")
     for command in (bench_layer, bench_all2all, bench_engine):

@@ -42,17 +42,21 @@ def run(arguments: argparse.Namespace) -> None:
         server.wait_ready()
         console.print(_describe(status))
         console.print(f"Serving {config.model} at {config.url}")
-        while True:
-            time.sleep(3600)
+        try:
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt as end:
+            if end.args == (signal.SIGTERM,) and (left := server.drain()):
+                console.print(f"Ending {left} requests that are still open at --shutdown-timeout.")
 
 
 def _end_on_signals() -> None:
     """The first signal shuts down in order; an impatient second one must not cut that short."""
 
-    def end(*_: object) -> NoReturn:
+    def end(received: int, _: object) -> NoReturn:
         for number in ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(received)
 
     for number in ENDING_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup

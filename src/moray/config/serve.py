@@ -52,6 +52,13 @@ class ServeConfig(EngineConfig):
     """Sequences that each ingress replica accepts beyond what the ranks run at once; more get a 429."""
     recovery_timeout: Seconds = 300
     """Seconds that a request waits for a group to recover before it gets a 503."""
+    shutdown_timeout: Annotated[float, Field(ge=0)] = 60
+    """Seconds that open requests get to finish, on SIGTERM or `moray drain`."""
+
+    metrics_prefix: str = Field("moray_", pattern=r"^[A-Za-z_][A-Za-z0-9_:]*$")
+    """Of the metrics that vLLM has too. `vllm:` keeps its dashboards and autoscalers working."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Also serve /metrics on this port of the controller's node, as one target for the whole deployment."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,9 +74,11 @@ class ServeConfig(EngineConfig):
         }
 
     @model_validator(mode="after")
-    def _check_keys(self) -> Self:
+    def _check_clashes(self) -> Self:
         if self.admin_key in self.api_key:
             raise ValueError("--admin-key must differ from every --api-key")
+        if self.metrics_port == self.port:
+            raise ValueError("--metrics-port must differ from --port, which serves /metrics anyway")
         return self
 
     @property

@@ -1,0 +1,74 @@
+"""The metrics that follow from the groups' entries in the controller's status."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from moray.metrics.requests import LABELS
+
+Groups = Sequence[Mapping[str, Any]]
+HEAT_COLUMNS = 32
+RANK_COUNTERS = {
+    "steps": "Steps in which some rank of the group had tokens.",
+    "step_seconds": "Time in those steps.",
+    "peer_wait_seconds": "Time waiting for the other ranks to agree a step. A straggler waits least.",
+    "all2all_seconds": "Time waiting in dispatch and combine.",
+}
+
+
+def engine_families(groups: Groups, prefix: str, model_name: str, tensor_parallel_size: int) -> Iterator[Metric]:
+    """Under vLLM's names. The first rank of an attention replica speaks for it."""
+    families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+        "running": GaugeMetricFamily(f"{prefix}num_requests_running", "Sequences in the batch.", labels=LABELS),
+        "waiting": GaugeMetricFamily(f"{prefix}num_requests_waiting", "Sequences in the queue.", labels=LABELS),
+        "kv_usage": GaugeMetricFamily(f"{prefix}kv_cache_usage_perc", "KV cache in use, from 0 to 1.", labels=LABELS),
+        "preemptions": CounterMetricFamily(f"{prefix}num_preemptions", "Evictions from the KV cache.", labels=LABELS),
+    }
+    for rank in (rank for group in groups for rank in group["ranks"]):
+        engine, part = divmod(rank["rank"], tensor_parallel_size)
+        for key, family in families.items() if part == 0 else ():
+            family.add_metric([model_name, str(engine)], rank[key])
+    yield from families.values()
+
+
+def rank_families(groups: Groups) -> Iterator[Metric]:
+    labels = ["group", "rank", "node"]
+    families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+        key: CounterMetricFamily(f"moray_rank_{key}", text, labels=labels) for key, text in RANK_COUNTERS.items()
+    }
+    held = GaugeMetricFamily("moray_rank_requests", "Sequences that run or wait on the rank.", labels=labels)
+    for index, group in enumerate(groups):
+        for rank in group["ranks"]:
+            names = [str(index), str(rank["rank"]), rank["node"]]
+            held.add_metric(names, rank["running"] + rank["waiting"])
+            for key, family in families.items():
+                family.add_metric(names, rank[key])
+    yield from (*families.values(), held)
+
+
+def group_families(groups: Groups) -> Iterator[Metric]:
+    state = GaugeMetricFamily("moray_group_state", "1 for the state that the group is in.", labels=["group", "state"])
+    restarts = CounterMetricFamily("moray_group_restarts", "Times that it failed and served again.", labels=["group"])
+    lost = CounterMetricFamily("moray_group_recovery_seconds", "Time spent recovering.", labels=["group"])
+    for index, group in enumerate(groups):
+        for name in dict.fromkeys(["loading", "serving", "recovering", "failed", group["state"]]):
+            state.add_metric([str(index), name], name == group["state"])
+        restarts.add_metric([str(index)], group["restarts"])
+        lost.add_metric([str(index)], group["recovery_seconds"])
+    yield from (state, restarts, lost)
+
+
+def expert_heat(groups: Groups) -> Metric:
+    """At most HEAT_COLUMNS series a layer: with more experts than that, each shows the busiest of a run."""
+    text = "An expert's tokens in the window, over the mean of its layer."
+    heat = GaugeMetricFamily("moray_expert_heat", text, labels=["layer", "experts"])
+    loads = [group["eplb"]["expert_load"] for group in groups if group["eplb"]]
+    for layer, load in enumerate(np.sum(loads, 0) if loads else ()):
+        run = -(-len(load) // HEAT_COLUMNS)
+        for first in range(0, len(load), run) if load.any() else ():
+            part = load[first : first + run]
+            name = f"{first:03}" if len(part) == 1 else f"{first:03}-{first + len(part) - 1:03}"  # so that they sort
+            heat.add_metric([f"{layer:02}", name], part.max() / load.mean())
+    return heat

@@ -1,0 +1,106 @@
+"""What the ingress counts, in front of scripted ranks, and how the text of /metrics adds it up."""
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from moray.config.serve import ServeConfig
+from moray.errors import MorayError
+from moray.messages.status import Load, Totals
+from moray.metrics.exposition import Exposition
+from moray.metrics.requests import RequestMetrics
+from tests.api.scripted import write_model
+from tests.api.stage import COMPLETIONS, staged
+from tests.server import wait_until
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with staged(write_model(tmp_path, "granite"), ranks=2) as running:
+        yield running
+
+
+def samples(config, replicas=(), groups=()):
+    requests = RequestMetrics(config.metrics_prefix, config.model_names[0])
+    for tallies in replicas:
+        requests.add(tallies)
+    text = Exposition(config, requests, groups).text()
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def total(found, name, **labels):
+    values = [sample.value for sample in found if sample.name == name and sample.labels.items() >= labels.items()]
+    assert values, name
+    return sum(values)
+
+
+def group(ranks=2, load=None):
+    entry = {"node": "n", **Load(3, 2, 0.25)._asdict(), **Totals(preemptions=7)._asdict()}
+    eplb = None if load is None else {"expert_load": load}
+    members = [entry | {"rank": rank} for rank in range(ranks)]
+    return {"state": "serving", "restarts": 0, "recovery_seconds": 0, "ranks": members, "eplb": eplb}
+
+
+def test_every_way_to_end_is_counted_once_and_replicas_add_up(stage):
+    stage.say("Hello there, world")
+    second = {"X-data-parallel-rank": "1"}
+    usages = [
+        stage.post(COMPLETIONS, second, prompt=[5] * 10, **fields)["usage"]
+        for fields in ({"max_tokens": 99}, {"max_tokens": 99, "stop": ","}, {"max_tokens": 2, "n": 3})
+    ]
+    assert stage.send(COMPLETIONS, {"prompt": []}).status == 400
+    stage.say(lambda request, output: 5)
+    for rank in stage.ranks:
+        rank.step_seconds = 0.05
+    with stage.open(COMPLETIONS, prompt=[5] * 10, max_tokens=1000, stream=True) as connection:
+        while b"data: " not in connection.recv(4096):
+            pass
+    wait_until(lambda: not stage.running)
+
+    found = samples(stage.config, [stage.dispatcher.tallies] * 2)
+    ends = {"stop": 2, "length": 3, "abort": 1, "error": 0}
+    assert {end: total(found, "moray_request_success_total", finished_reason=end) / 2 for end in ends} == ends
+    assert total(found, "moray_prompt_tokens_total", model_name="m") == 2 * 60
+    assert total(found, "moray_request_generation_tokens_sum", engine="1") == 2 * sum(
+        usage["completion_tokens"] for usage in usages
+    )
+    assert total(found, "moray_request_prompt_tokens_bucket", le="10.0") == 2 * 5
+    assert total(found, "moray_request_prompt_tokens_bucket", le="5.0") == 0
+    firsts, gaps = (total(found, f"moray_{n}_seconds_count") for n in ("time_to_first_token", "inter_token_latency"))
+    assert (firsts, firsts + gaps) == (2 * 6, total(found, "moray_generation_tokens_total"))
+
+
+def test_latencies_are_those_that_the_client_has(stage):
+    stage.say(lambda request, output: 5)
+    for rank in stage.ranks:
+        rank.step_seconds = 0.1
+    stage.post(COMPLETIONS, prompt=[5], max_tokens=4)
+    found = samples(stage.config, [stage.dispatcher.tallies])
+    first, gaps, whole = (
+        total(found, f"moray_{name}_seconds_sum")
+        for name in ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
+    )
+    assert 0.29 <= first + gaps <= whole < first + gaps + 0.5 and gaps > 0.1
+
+
+def test_the_prefix_gives_vllms_names_and_leaves_the_others():
+    found = samples(ServeConfig(model="m", metrics_prefix="vllm:"), groups=[group()])
+    expected = {"num_requests_running": 3, "num_requests_waiting": 2, "kv_cache_usage_perc": 0.25}
+    expected |= {"num_preemptions_total": 7, "prompt_tokens_total": 0, "time_to_first_token_seconds_count": 0}
+    assert {name: total(found, f"vllm:{name}", model_name="m", engine="1") for name in expected} == expected
+    assert total(found, "moray_rank_requests") == 10
+
+
+@pytest.mark.parametrize("flags", [{"metrics_prefix": "my-"}, {"metrics_port": 8000}, {"shutdown_timeout": -1}])
+def test_bad_settings_are_named(flags):
+    with pytest.raises(MorayError, match=next(iter(flags)).replace("_", "-")):
+        ServeConfig.parse({"model": "m"}, flags)
+
+
+@pytest.mark.parametrize(("experts", "columns", "hot"), [(32, 32, "031"), (256, 32, "248-255"), (70, 24, "069")])
+def test_the_heat_map_is_bounded_and_hides_no_hot_expert(experts, columns, hot):
+    load = np.zeros((2, experts), int)
+    load[0, -1] = 5
+    found = samples(ServeConfig(model="m"), groups=[group(load=load.tolist()), group(0)])
+    heat = {sample.labels["experts"]: sample.value for sample in found if sample.name == "moray_expert_heat"}
+    assert len(heat) == columns and heat[hot] == sum(heat.values()) == pytest.approx(experts)
