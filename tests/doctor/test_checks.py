@@ -83,6 +83,13 @@ def test_rdma_faults_stop_deepep_between_nodes_only(tmp_path, fault, words, hurt
     assert [(level, "TCP" in text) for _, level, text in problems(facts, NCCL)] == [("warning", True)] * hurts_nccl
 
 
+def test_auto_means_deepep_where_it_is_installed_and_nvshmem_stays_on_one_node(tmp_path):
+    facts, auto = node(tree(tmp_path, nic=None)), replace(DEEPEP, transport="auto")
+    assert problems(facts, auto)[0][:2] == ("RDMA", "failed")
+    assert problems(replace(facts, versions={"triton": "1", "flashinfer": "1"}), auto)[0][:2] == ("RDMA", "warning")
+    assert "--expert-parallel-size" in str(problems(facts, replace(DEEPEP, transport="nvshmem")))
+
+
 def test_a_device_that_may_not_be_opened(tmp_path, monkeypatch):
     access = os.access  # root may open anything, so the file's mode would not do
     monkeypatch.setattr(os, "access", lambda path, mode: Path(path).name != "uverbs3" and access(path, mode))

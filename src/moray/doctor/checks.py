@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from moray.config.engine import EngineConfig
@@ -61,6 +61,8 @@ def check_node(config: EngineConfig, transport: str, node_ranks: int) -> None:
 
 
 def examine(facts: Facts, needs: Needs) -> list[Finding]:
+    if needs.cuda and needs.transport == "auto" and "deep_ep" in facts.versions:  # as the server would choose
+        needs = replace(needs, transport="deepep_low_latency")
     checks = (_gpus, _driver, _compiler, _libraries, _peer_access, _rdma, _shared_memory, _memlock)
     return [finding for check in checks for finding in check(facts, needs)]
 
@@ -97,11 +99,11 @@ def _gpus(facts: Facts, needs: Needs) -> Iterator[Finding]:
         detail = f"{len(facts.gpus)} x {oldest.name}, compute capability {oldest.capability / 10}"
         transport = TRANSPORTS.get(needs.transport)
         experts = EXPERTS[needs.experts.replace("auto", "moray")]
-        if transport and oldest.capability < transport.capability:
-            fix = f"{transport.name} needs {transport.capability / 10}: use --all2all-backend alltoall."
+        if transport and oldest.capability not in transport.capabilities:
+            fix = f"{transport.name} needs {transport.generations}: use --all2all-backend alltoall."
             yield Finding("GPUs", "failed", detail, fix)
-        elif oldest.capability < experts.capability:
-            fix = f"The {experts.name} experts need {experts.capability / 10}: use --moe-backend torch."
+        elif oldest.capability not in experts.capabilities:
+            fix = f"The {experts.name} experts need {experts.generations}: use --moe-backend torch."
             yield Finding("GPUs", "warning", detail, fix)
         else:
             yield Finding("GPUs", "ok", detail)
@@ -142,14 +144,17 @@ def _libraries(facts: Facts, needs: Needs) -> Iterator[Finding]:
         yield Finding("libraries", "failed", f"{transport.name} needs GPUs", "Use --all2all-backend alltoall.")
     elif missing := [(module, extra) for module, extra in wanted if module.partition(".")[0] not in facts.versions]:
         for module, extra in missing:
-            fix = f"In the checkout: pip install '.[{extra}]'." if extra and extra.isidentifier() else "Install it."
+            fix = f"In the checkout: pip install '.[{extra}]'." if extra else "No wheel exists: build it from source."
             yield Finding("libraries", "failed", f"{module} is not installed", fix)
     else:
         yield Finding("libraries", "ok", ", ".join(f"{name} {version}" for name, version in facts.versions.items()))
 
 
 def _peer_access(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    if needs.cuda and needs.cards > 1 and facts.gpus:
+    if needs.cuda and needs.spans_nodes and needs.transport == "nvshmem":
+        fix = "Lower --expert-parallel-size to one node's GPUs, or use another --all2all-backend."
+        yield Finding("peer access", "failed", "the nvshmem transport cannot reach another node's memory", fix)
+    elif needs.cuda and needs.cards > 1 and facts.gpus:
         reaching = sum(gpu.peers >= needs.cards - 1 for gpu in facts.gpus)
         if reaching >= needs.cards:
             yield Finding("peer access", "ok", f"{reaching} GPUs address one another")

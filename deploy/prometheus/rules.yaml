@@ -1,0 +1,1 @@
+../../helm/moray/rules.yaml

@@ -1,0 +1,109 @@
+"""A rendered release on a real Ray. This plays the parts of KubeRay's operator and of the kubelet."""
+
+import http.client
+import json
+import secrets
+import shutil
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.api.stage import Client
+from tests.deploy.tools import background, need, need_isolation, run
+from tests.server import wait_until
+
+CONTAINER = ("unshare", "--pid", "--mount-proc", "--kill-child")
+ADDRESSES = {"head": "127.0.0.1", "worker": "127.0.0.2"}
+# The two pods share a network here, and so its ports.
+OPERATOR_FLAGS = {
+    "head": "--head --port=6379 --dashboard-agent-listen-port=52365",
+    "worker": "--address=127.0.0.1:6379 --dashboard-agent-listen-port=52366",
+}
+
+
+class Pods:
+    def __init__(self, release, folder, stack):
+        self.release, self.client = release, Client(f"http://127.0.0.1:{release.settings['port']}")
+        self._folder, self._stack, self._token, self._first = folder, stack, secrets.token_hex(32), {}
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")  # as in the image
+
+    def environment(self, role):
+        rendered = {item["name"]: item["value"] for item in self.release.containers[role]["env"]}
+        return {name: value.replace("/cache", f"{self._folder}/cache") for name, value in rendered.items()} | {
+            "HOME": str(self._folder),
+            "RAY_TMPDIR": str(self._folder),
+            "RAY_ADDRESS": "127.0.0.1:6379",
+            "RAY_AUTH_MODE": self.release.cluster["authOptions"]["mode"],
+            "RAY_AUTH_TOKEN": self._token,
+        }
+
+    def start(self, role):
+        group = self.release.head if role == "head" else self.release.workers
+        flags = " ".join(f"--{name}={value}" for name, value in group["rayStartParams"].items())
+        command = f"ray start --block --node-ip-address={ADDRESSES[role]} {OPERATOR_FLAGS[role]} {flags}; exit"
+        log = self._folder / f"{role}.log"
+        outer = self._stack.enter_context(
+            background(log, *CONTAINER, "bash", "-c", command, env=self.environment(role))
+        )
+        wait_until(lambda: "Ray runtime started" in log.read_text() or outer.poll(), 240)
+        [self._first[role]] = psutil.Process(outer.pid).children()
+
+    def processes(self, name, role="worker"):
+        found = []
+        for process in self._first[role].children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] if name in " ".join(process.cmdline()) else []
+        return found
+
+    def rank(self, number):
+        pid = self.client.send("/moray/status").json["groups"][0]["ranks"][number]["pid"]
+        status = {process: Path(f"/proc/{process.pid}/status").read_text() for process in self.processes("ray::Rank")}
+        return next(process for process, text in status.items() if f"NSpid:\t{process.pid}\t{pid}\n" in text)
+
+    def serve_api(self, body=None):
+        headers = {"Authorization": f"Bearer {self._token}"}
+        answer = Client("http://127.0.0.1:8265").send("/api/serve/applications/", body, headers, body and "PUT")
+        assert answer.status == 200, answer.data
+        return json.loads(answer.data or "null")
+
+    @property
+    def application(self):
+        return self.serve_api()["applications"]["moray"]
+
+    def probe(self, kind, role="worker"):
+        probe = self.release.containers[role][f"{kind}Probe"]
+        connection = http.client.HTTPConnection(
+            ADDRESSES[role], probe["httpGet"]["port"], timeout=probe["timeoutSeconds"]
+        )
+        try:
+            connection.request("GET", probe["httpGet"]["path"])
+            return 200 <= connection.getresponse().status < 400
+        except OSError:
+            return False
+        finally:
+            connection.close()
+
+    def probes(self, role="worker"):
+        return {kind for kind in ("startup", "liveness", "readiness") if self.probe(kind, role)}
+
+    def hook(self, role):
+        command = self.release.containers[role]["lifecycle"]["preStop"]["exec"]["command"]
+        inside = ["nsenter", f"--target={self._first[role].pid}", "--pid", "--mount", *command]
+        return self._stack.enter_context(
+            background(self._folder / f"{role}-hook.log", *inside, env=self.environment(role))
+        )
+
+
+@contextmanager
+def pods(release):
+    need("unshare", "nsenter")
+    need_isolation()
+    if run(*CONTAINER, "true", check=False).returncode:
+        pytest.skip("needs a PID namespace for each pod")
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp())  # short, for the sake of Ray's sockets
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield Pods(release, folder, stack)

@@ -1,0 +1,55 @@
+"""Streams that stay open for as long as a test needs, because a rank is held still under them."""
+
+import socket
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tests.api.stage import COMPLETIONS, finish_reading
+from tests.server import wait_until
+
+LONG = {"prompt": [9] * 40, "max_tokens": 400, "ignore_eos": True, "temperature": 0}
+
+
+def open_stream(client):
+    """Returns once the reply has begun."""
+    connection = client.open(COMPLETIONS, **LONG, stream=True, stream_options={"include_usage": True})
+    connection.settimeout(300)
+    wait_until(lambda: b"data: " in connection.recv(4096, socket.MSG_PEEK), interval=0.001)
+    return connection
+
+
+def assert_finishes(connection):
+    assert finish_reading(connection).chunks[-1]["usage"]["completion_tokens"] == LONG["max_tokens"]
+
+
+@contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def assert_drains(client, rank, begin):
+    """`begin` starts the shutdown, and returns the process that should exit with 0 once the streams are done."""
+    with frozen(rank):
+        streams = [
+            client.open(COMPLETIONS, **LONG, stream=True, stream_options={"include_usage": True}) for _ in range(8)
+        ]
+        for stream in streams:
+            stream.settimeout(300)
+            assert stream.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+        process = begin()
+        wait_until(lambda: all(client.send("/health").json == {"state": "draining"} for _ in range(16)), 90)
+        assert (client.send("/health").status, client.send("/health/live").status) == (503, 200)
+        refused = client.send(COMPLETIONS, LONG)
+        assert (refused.status, refused.json["error"]["code"]) == (503, "draining")
+        assert process.poll() is None
+    for stream in streams:
+        assert_finishes(stream)
+    assert process.wait(90) == 0

@@ -1,0 +1,103 @@
+"""Helm against a real API server that has KubeRay's definitions. No operator runs, and no pod."""
+
+import json
+import secrets
+
+import pytest
+
+from tests.deploy.tools import CHART, DEMO, EXAMPLES, IMAGE, Release, background, need, run
+from tests.server import free_port, wait_until
+
+KINDS = "rayservices,services,configmaps,secrets,networkpolicies,podmonitors,prometheusrules"
+
+
+def open_definition(kind):
+    """Stands in for the Prometheus operator's, and checks no fields."""
+    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+    names = {"kind": kind, "plural": plural}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+@pytest.fixture(scope="module")
+def kube(tmp_path_factory, test_data):
+    """Runs helm or kubectl against that server, and no other."""
+    need("helm", "kubectl", "kube-apiserver", "etcd", "openssl")
+    folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16)
+    clients, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    run("openssl", "genrsa", "-out", folder / "key", 2048)
+    (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(folder / "apiserver.crt")}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    }
+    (folder / "config").touch(0o600)
+    (folder / "config").write_text(json.dumps(config))
+
+    def call(*command, **options):
+        return run(*command, env={"KUBECONFIG": str(folder / "config"), "HOME": str(folder)}, **options)
+
+    etcd = f"""etcd --data-dir={folder}/etcd --unsafe-no-fsync --listen-client-urls={clients}
+        --advertise-client-urls={clients} --listen-peer-urls={peers}"""
+    server = f"""kube-apiserver --etcd-servers={clients} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+        --endpoint-reconciler-type=none --secure-port={port} --cert-dir={folder} --token-auth-file={folder}/tokens
+        --authorization-mode=RBAC --service-account-key-file={folder}/key --service-cluster-ip-range=10.0.0.0/24
+        --service-account-signing-key-file={folder}/key --service-account-issuer=https://127.0.0.1:{port}
+        --disable-admission-plugins=ServiceAccount"""
+    with background(folder / "etcd.log", *etcd.split()), background(folder / "server.log", *server.split()):
+        wait_until(lambda: call("kubectl", "get", "--raw=/readyz", check=False).stdout == "ok", 180, 1)
+        call("kubectl", "apply", "--server-side", "-f", test_data / "kuberay-crds")
+        for kind in ("PodMonitor", "PrometheusRule"):
+            call("kubectl", "create", "-f", "-", input=json.dumps(open_definition(kind)))
+        wait_until(lambda: call("kubectl", "get", KINDS, check=False).returncode == 0, 120, 0.5)
+        yield call
+
+
+def objects(kube, namespace, kinds=KINDS):
+    return json.loads(kube("kubectl", "get", kinds, "-n", namespace, "-o", "json").stdout)["items"]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_install_upgrade_and_uninstall(kube, example):
+    name = example.stem
+    kube("kubectl", "create", "namespace", name)
+    flags = ["-n", name, *IMAGE, "-f", example, "--set", "secrets.apiKey.value=key"]
+    kube("helm", "install", name, CHART, *flags)
+    assert len({item["kind"] for item in objects(kube, name)}) == len(KINDS.split(","))
+    [first] = objects(kube, name, "rayservices")
+
+    release = Release(kube("helm", "get", "manifest", name, "-n", name).stdout)
+    if example.stem != "deepseek-r1":  # IPC_LOCK is beyond every Pod Security level but `privileged`
+        kube("kubectl", "label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
+    for role, pod in release.pods.items():
+        pod = pod | {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": role}}
+        kube("kubectl", "create", "-n", name, "--dry-run=server", "--validate=strict", "-f", "-", input=json.dumps(pod))
+
+    kube("helm", "upgrade", name, CHART, *flags, "--set", "serve.max_num_seqs=7")
+    [second] = objects(kube, name, "rayservices")
+    assert '"max_num_seqs": 7' in second["spec"]["serveConfigV2"]
+    in_place = first["spec"]["upgradeStrategy"]["type"] == "None"
+    assert (first["metadata"]["uid"] != second["metadata"]["uid"]) == in_place == (name == "deepseek-r1")
+
+    kube("helm", "rollback", name, "-n", name)
+    assert [item["spec"] for item in objects(kube, name, "rayservices")] == [first["spec"]]
+    kube("helm", "uninstall", name, "-n", name)
+    assert not objects(kube, name)
+    assert len(objects(kube, name, "persistentvolumeclaims")) == (example != DEMO)
+
+
+def test_a_refused_install_leaves_nothing(kube):
+    kube("kubectl", "create", "namespace", "refused")
+    flags = ["-n", "refused", *IMAGE, "-f", DEMO, "--set", "serve.expert_parallel_size=3"]
+    assert "does not divide" in kube("helm", "install", "refused", CHART, *flags, check=False).stderr
+    assert not objects(kube, "refused")

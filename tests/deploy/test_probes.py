@@ -1,0 +1,58 @@
+"""When the liveness route gives up, and whom a drain waits for."""
+
+import asyncio
+
+import pytest
+
+from moray.api.roster import Presence, Roster, digest
+from moray.config.serve import ServeConfig
+from tests.api.scripted import write_model
+from tests.api.stage import staged
+from tests.server import wait_until
+
+
+def test_a_recovery_that_outlasts_a_start_is_wedged(tmp_path):
+    with staged(write_model(tmp_path, "granite"), placement_timeout=0.5, startup_timeout=1.5) as stage:
+
+        def becomes(status, state):
+            wait_until(lambda: stage.send("/health/live")[::2] == (status, b'{"state":"%s"}' % state))
+
+        ranks = stage.controller.now.ranks
+        stage.on_loop(stage.controller.publish, state="recovering", ranks={})
+        becomes(200, b"recovering")
+        becomes(503, b"wedged")
+        stage.on_loop(stage.controller.publish, state="serving", ranks=ranks)
+        becomes(200, b"serving")
+        stage.on_loop(stage.controller.publish, state="failed", ranks={})
+        becomes(503, b"failed")
+
+
+def test_a_node_waits_for_all_that_drain_and_for_no_other():
+    config = ServeConfig(model="m")
+    roster = Roster(config)
+
+    def report(node, closed, open_requests):
+        return roster.report(Presence(node, node, digest(config), closed, open_requests), {})
+
+    async def scenario():
+        assert not any([report("a", False, 0), report("b", False, 2), report("c", False, 9)])
+        drains = [asyncio.create_task(roster.drain(node)) for node in "ab"]
+        await asyncio.sleep(0)
+        assert [report("a", True, 0), report("b", True, 2), report("c", False, 9)] == [True, True, False]
+        assert not (await asyncio.wait(drains, timeout=0.5))[0]
+        report("b", True, 0)
+        assert await asyncio.wait_for(asyncio.gather(*drains), 10) == [0, 0]
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("timeout", [0, 0.2])
+def test_a_drain_ends_at_its_timeout(timeout):
+    config = ServeConfig(model="m", shutdown_timeout=timeout)
+    roster = Roster(config)
+    roster.report(Presence("a", "a", digest(config), True, 3), {})
+    assert asyncio.run(roster.drain(None)) == 3
+
+
+def test_a_replica_with_other_settings_than_the_controller_takes_no_requests():
+    assert Roster(ServeConfig(model="new")).report(Presence("a", "a", digest(ServeConfig(model="old")), False, 0), {})

@@ -1,0 +1,135 @@
+"""The `ray up` files. The on-premises one is launched for real, inside namespaces that nothing can leave."""
+
+import json
+import os
+import sysconfig
+import venv
+
+import psutil
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from moray.config.serve import ServeConfig
+from tests.deploy.tools import ROOT, background, need, run
+from tests.server import wait_until
+
+FILES = ROOT / "deploy" / "ray"
+HEAD, WORKER = "192.0.2.2", "192.0.2.3"
+NAMESPACES = ("unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child")
+
+
+@pytest.mark.parametrize("name", ["aws", "gcp"])
+def test_the_cloud_files_fit_the_schema_and_start_as_the_launched_one_does(name):
+    cloud, local = (yaml.safe_load((FILES / f"{file}.yaml").read_text()) for file in (name, "on-premises"))
+    validate_config(prepare_config(cloud))
+    for key in ("auth_mode", "file_mounts", "worker_start_ray_commands"):
+        assert cloud[key] == local[key]
+    assert all(command in " ".join(local["head_start_ray_commands"]) for command in cloud["head_start_ray_commands"])
+
+
+def test_the_serve_config_is_valid():
+    [application] = ServeDeploySchema.model_validate(
+        yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
+    ).applications
+    assert ServeConfig.parse(application.args).host == "127.0.0.1"
+
+
+def furnish(home):
+    """No index can be reached, so the host's environment starts with this one's packages, all but Moray."""
+    environment = home / "moray" / ".venv"
+    venv.create(environment, symlinks=True)
+    [packages] = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    entries = {
+        "pip": "pip._internal.cli.main:main",
+        "ray": "ray.scripts.scripts:main",
+        "serve": "ray.serve.scripts:cli",
+    }
+    for name, entry in entries.items():
+        script = environment / "bin" / name
+        script.write_text(f"#!{environment}/bin/python\nimport pkgutil\nexit(pkgutil.resolve_name({entry!r})())\n")
+        script.chmod(0o755)
+    (home / ".bashrc").write_text("export PIP_NO_INDEX=1 PIP_NO_BUILD_ISOLATION=0 PIP_NO_DEPS=1\n")
+
+
+def check_out(folder, key, model):
+    """A copy of the repository, with the edits that a user makes."""
+    cluster = yaml.safe_load((FILES / "on-premises.yaml").read_text())
+    for path in cluster["file_mounts"].values():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        run("cp", "-a", ROOT / path, folder / path)
+    cluster["provider"] |= {"head_ip": HEAD, "worker_ips": [WORKER]}
+    cluster["auth"] = {"ssh_user": "root", "ssh_private_key": str(key)}
+    (folder / "deploy/ray/on-premises.yaml").write_text(yaml.safe_dump(cluster))
+    config = yaml.safe_load((folder / "deploy/serve.yaml").read_text())
+    settings = {"model": str(model), "device": "cpu", "data_parallel_size": 2, "kv_cache_memory_bytes": 1 << 24}
+    config["applications"][0]["args"] |= settings
+    (folder / "deploy/serve.yaml").write_text(yaml.safe_dump(config))
+    with (folder / "deploy/ray/environment.sh").open("a") as environment:  # one rank fills a host
+        environment.write("export GLOO_MARK=set RAY_OVERRIDE_RESOURCES='{\"CPU\": 1}'\n")
+    (folder / "deploy/ray/secrets.env").write_text("export MORAY_API_KEY=secret\n")
+
+
+@pytest.mark.timeout(900)
+def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
+    need("unshare", "nsenter", "ip", "sshd", "ssh", "rsync")
+    if os.geteuid() or run(*NAMESPACES, "true", check=False).returncode:
+        pytest.skip("needs root, to make two hosts out of namespaces")
+    key, checkout = tmp_path / "key", tmp_path / "checkout"
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+    check_out(checkout, key, tiny("granite"))
+    for host in ("host2", "host3"):
+        furnish(tmp_path / host)
+
+    with background(tmp_path / "hosts.log", *NAMESPACES, "bash", ROOT / "tests/deploy/hosts.sh", tmp_path) as outer:
+        wait_until(lambda: (tmp_path / "hosts.log").read_text().count("listening on 0.0.0.0") == 2 or outer.poll())
+        [launcher] = psutil.Process(outer.pid).children()
+
+        def launch(*command, **options):
+            inside = [
+                "nsenter",
+                f"--target={launcher.pid}",
+                "--net",
+                "--uts",
+                "--pid",
+                "--mount",
+                "env",
+                "-C",
+                checkout,
+            ]
+            return run(*inside, *command, env={"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}, **options)
+
+        def on_head(command):
+            options = ["-F", "/dev/null", "-i", key, "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null"]
+            return launch("ssh", *options, f"root@{HEAD}", f". ~/.bashrc; {command}").stdout
+
+        def on_hosts():
+            hosts = (host for host in launcher.children() if host.name() == "unshare")
+            return {process for host in hosts for process in host.children(recursive=True)}
+
+        at_rest, cluster = on_hosts(), "deploy/ray/on-premises.yaml"
+        assert "Moray is serving" in launch("ray", "up", "-y", "--no-config-cache", cluster, timeout=600).stdout
+
+        [group] = json.loads(on_head("moray status --json"))["groups"]
+        assert sorted(rank["node"] for rank in group["ranks"]) == [HEAD, WORKER]
+        ranks = [process for process in on_hosts() if process.name().startswith("ray::Rank")]
+        assert [process.environ()["GLOO_MARK"] for process in ranks] == ["set", "set"]
+        assert on_head("python -c 'import moray; print(moray.__file__)'").startswith(str(tmp_path / "host2/moray/src"))
+        ask = (
+            "import openai; client = openai.OpenAI(base_url='http://127.0.0.1:8000/v1', api_key='secret'); "
+            "reply = client.completions.create(model='', prompt=[5], max_tokens=8, extra_body={'ignore_eos': True}); "
+            "print(reply.usage.completion_tokens)"
+        )
+        assert on_head(f'python -c "{ask}"') == "8\n"
+
+        findings = json.loads(on_head("moray doctor --ray-address auto --json"))["findings"]
+        assert {finding["node"] for finding in findings} == {HEAD, WORKER, "cluster"}
+        assert findings[-1]["detail"].startswith("2 ranks on 2 nodes over Gloo")
+
+        launch("ray", "down", "-y", cluster)
+        try:
+            wait_until(lambda: not [p for p in on_hosts() - at_rest if not p.name().startswith("sshd")], 120, 1)
+        finally:
+            print([(p.name(), p.status(), p.cmdline()[:3]) for p in on_hosts() - at_rest])
