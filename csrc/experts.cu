@@ -65,7 +65,7 @@ static const char* run_grouped(const Layer& layer, const Call& call, const Scrat
   const int pairs = call.rows * call.top_k;
   const Routing routing{call.slots, call.counts ? call.counts : s.counts, pairs, layer.slot_count,
                         call.counts ? call.rows / layer.slot_count : 0};
-  const Grid grid{layer.processors, GroupedTile::THREADS, sizeof(GroupedShared)};
+  const Grid grid{layer.processors, GROUPED_THREADS, sizeof(GroupedShared)};
   Quantise x{};
   if (FP8_INPUT && !call.x_scales) {
     x = {reinterpret_cast<const uint16_t*>(call.x), s.x, s.x_scales, call.rows, first.w.cols, call.top_k,

@@ -1,6 +1,8 @@
 // The GEMM for pairs grouped by slot. One block stays on each multiprocessor. One warpgroup copies, and two multiply:
 // a band each, or with block scales half the tokens each.
 #pragma once
+#include <type_traits>
+
 #include "jobs.cuh"
 #include "scaled.cuh"
 
@@ -33,13 +35,14 @@ template <int N, bool GATED> DEVICE void store_band(const Gemm& g, const Brief& 
 
 // With the narrowest wgmma that holds the job's pairs, so that all but the last 16 are real.
 template <int N> DEVICE void multiply_band(const Gemm& g, GroupedShared& shared, const Brief& brief, int count, Ring& ring) {
-  if constexpr (N < GroupedTile::TOKENS) {
+  if constexpr (N < Wide::TOKENS) {
     if (count > N) return multiply_band<N / 16 * 16 + 16>(g, shared, brief, count, ring);
   }
   const int side = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  using Tile = std::conditional_t<is_narrow(N), Narrow, Wide>;
   float sums[2][N / 2] = {};
-  Multiplier<N, GroupedTile>{sums, ring, g.shifts, shared.books.magnitudes}.run(g.w.steps, [&](int) {
-    const Stage& stage = shared.stages[ring.stage];
+  Multiplier<N, Tile>{sums, ring, g.shifts, shared.books.magnitudes}.run(g.w.steps, [&](int) {
+    const auto& stage = at<typename Tile::Stage>(shared.stages + ring.stage);
     return Operands{stage.units[2 * side], stage.tokens[0]};
   });
   if (g.gated) store_band<N, true>(g, brief, sums);
@@ -53,20 +56,20 @@ DEVICE void multiply_jobs(const Grouped& p, GroupedShared& shared) {
     briefs.await_data();
     const Brief& brief = shared.books.briefs[briefs.stage];
     const int count = __shfl_sync(WARP, brief.count, 0);
-    if (!count) return;
+    if (!count) break;
     const int side = __shfl_sync(WARP, threadIdx.x / 128, 0), band = __shfl_sync(WARP, brief.band, 0);
     if (BLOCK_SCALED ? side * 64 < count : band + side < g.w.bands) {
-      if constexpr (BLOCK_SCALED) multiply_scaled(g, shared, brief, band + 1 < g.w.bands, ring);
+      if constexpr (BLOCK_SCALED) multiply_scaled(g, shared, brief, band + 1 < g.w.bands, count > 64, ring);
       else multiply_band<warp_mma_takes(8) ? 8 : 16>(g, shared, brief, count, ring);
     } else {  // this side has nothing to do but hand the stages back
-      const int stages = g.w.steps / GroupedTile::STEPS + g.w.steps % GroupedTile::STEPS;
+      const int stages = is_narrow(count) ? g.w.steps / Narrow::STEPS + g.w.steps % Narrow::STEPS : g.w.steps;
       for (int i = 0; i < stages; i++, ring.advance()) ring.await_data(), release(ring, ring.stage);
     }
     release(briefs, briefs.stage);
   }
 }
 
-KERNEL(GroupedTile::THREADS, 1) grouped_gemm(ARGUMENT Grouped p) {
+KERNEL(GROUPED_THREADS, 1) grouped_gemm(ARGUMENT Grouped p) {
   auto& shared = at<GroupedShared>(shared_memory());
   const int thread = threadIdx.x;
   if (thread < STAGES) shared.full[thread].init(128 + 4), shared.empty[thread].init(8);
@@ -75,10 +78,10 @@ KERNEL(GroupedTile::THREADS, 1) grouped_gemm(ARGUMENT Grouped p) {
   fence_for_async();
   __syncthreads();
   if (__shfl_sync(WARP, thread / 128, 0) == 2) {
-    release_registers<56>();
+ release_registers<56>();
     Copier{p, shared}.run();
   } else {
-    claim_registers<224>();
+ claim_registers<224>();
     multiply_jobs(p, shared);
   }
 }

@@ -12,18 +12,28 @@ struct Grouped {
   int prefetch_steps;
 };
 
-struct GroupedTile {
-  static constexpr int TILES = 2, TOKENS = MORAY_TOKENS, STEPS = MORAY_STEPS;
-  static constexpr int STEP_BYTES = TOKENS * 128, THREADS = 384, MAX_SLOTS = 512;
+constexpr int GROUPED_THREADS = 384, MAX_SLOTS = 512;
+
+template <int TOKENS_, int STEPS_> struct JobTile {
+  static constexpr int TILES = 2, TOKENS = TOKENS_, STEPS = STEPS_, STEP_BYTES = TOKENS * 128;
+  struct alignas(1024) Stage {
+    uint8_t tokens[STEPS][STEP_BYTES], units[4][STEPS * UNIT_BYTES];
+  };
+  static DEVICE int steps_at(int step, int steps) { return step + STEPS <= steps ? STEPS : 1; }
 };
 
-struct alignas(1024) Stage {
-  uint8_t tokens[GroupedTile::STEPS][GroupedTile::STEP_BYTES];
-  uint8_t units[4][GroupedTile::STEPS * UNIT_BYTES];
+// A job with few pairs uses the room that they leave in a stage for more steps.
+using Wide = JobTile<MORAY_TOKENS, 1>;
+using Narrow = JobTile<32, MORAY_STEPS>;
+__host__ __device__ constexpr bool is_narrow(int pairs) { return Narrow::STEPS > 1 && pairs <= Narrow::TOKENS; }
+
+union Stage {
+  Wide::Stage wide;
+  Narrow::Stage narrow;
 };
 
 struct alignas(16) StageScales {
-  float tokens[BLOCK_SCALED ? GroupedTile::TOKENS : 4], rows[4];
+  float tokens[BLOCK_SCALED ? Wide::TOKENS : 4], rows[4];
 };
 
 struct Job {
@@ -36,15 +46,15 @@ struct alignas(16) Brief {
   struct Token {
     int pair;  // or -1
     float factor;
-  } tokens[GroupedTile::TOKENS];
+  } tokens[Wide::TOKENS];
   float affine[2][2][128];
   int band, count;
 };
 
 struct Bookkeeping {
   Brief briefs[2];
-  int sources[GroupedTile::TOKENS], ticket;
-  int pairs_before[GroupedTile::MAX_SLOTS + 1], tiles_before[GroupedTile::MAX_SLOTS + 1];
+  int sources[Wide::TOKENS], ticket;
+  int pairs_before[MAX_SLOTS + 1], tiles_before[MAX_SLOTS + 1];
   uint2 magnitudes[WEIGHTS == NVFP4 && FP8_INPUT ? 128 : 1];
   Barrier brief_full[2], brief_empty[2];
 };
@@ -60,7 +70,7 @@ struct GroupedShared {
 static_assert(sizeof(GroupedShared) <= SHARED_LIMIT && STAGES >= 3);
 
 struct Copier {
-  static constexpr int TOKENS = GroupedTile::TOKENS, STEPS = GroupedTile::STEPS, GRAIN = BLOCK_SCALED ? 64 : 16;
+  static constexpr int TOKENS = Wide::TOKENS, GRAIN = BLOCK_SCALED ? 64 : 16;
   const Grouped& p;
   GroupedShared& shared;
   const Gemm& g = p.gemm;
@@ -101,14 +111,14 @@ struct Copier {
     slot = __reduce_add_sync(WARP, slot);
     if (slot == p.routing.slot_count) return {};
     const int count = books.pairs_before[slot + 1] - books.pairs_before[slot], tiles = ceil_div(count, TOKENS);
-    const int index = ticket - books.tiles_before[slot] * columns, part = index % tiles;
+    int index = ticket - books.tiles_before[slot] * columns;
+    const int part = index % tiles;
     const int each = ceil_div(count, GRAIN) / tiles, longer = ceil_div(count, GRAIN) % tiles;
     const int first = (part * each + min(part, longer)) * GRAIN;
     const int base = p.routing.capacity ? slot * p.routing.capacity : books.pairs_before[slot];
     return {slot, index / tiles * 2, base + first, min((each + (part < longer)) * GRAIN, count - first), tiles == 1};
   }
 
-  DEVICE int steps_at(int step) const { return step + STEPS <= g.w.steps ? STEPS : 1; }
   DEVICE int tiles_of(const Job& job) const { return job.band + 1 < g.w.bands ? 4 : 2; }
 
   // Each warp takes a tile; null when the job has none for it.
@@ -116,19 +126,19 @@ struct Copier {
     return warp < tiles_of(job) ? g.w.unit(job.slot, job.band * 2 + warp, 0) : nullptr;
   }
 
-  DEVICE void copy_weights(const uint8_t* tile, uint64_t policy, int step, int stage) const {
+  template <class Tile> DEVICE void copy_weights(const uint8_t* tile, uint64_t policy, int step, int stage) const {
     if (!first_lane()) return;
-    const int bytes = tile ? steps_at(step) * UNIT_BYTES : 0;
+    const int bytes = tile ? Tile::steps_at(step, g.w.steps) * UNIT_BYTES : 0;
     shared.full[stage].arrive_and_expect(bytes);
-    if (tile) copy_bulk(shared.stages[stage].units[warp], tile + step * UNIT_BYTES, bytes, shared.full + stage, policy);
+    if (tile) copy_bulk(at<typename Tile::Stage>(shared.stages + stage).units[warp], tile + step * UNIT_BYTES, bytes, shared.full + stage, policy);
   }
 
   // Starts the first job's weights on their way, and says how many steps that covered.
-  DEVICE int head_start(const Job& job) const {
+  template <class Tile> DEVICE int head_start(const Job& job) const {
     const uint8_t* tile = weights_of(job);
     int step = 0;
-    for (int stage = 0; stage < STAGES && step < g.w.steps; stage++, step += steps_at(step)) {
-      copy_weights(tile, cache_policy(job.alone), step, stage);
+    for (int stage = 0; stage < STAGES && step < g.w.steps; stage++, step += Tile::steps_at(step, g.w.steps)) {
+      copy_weights<Tile>(tile, cache_policy(job.alone), step, stage);
     }
     const int further = min(p.prefetch_steps, g.w.steps - step);
     if (tile && further && first_lane()) prefetch_bulk(tile + step * UNIT_BYTES, further * UNIT_BYTES);
@@ -155,32 +165,32 @@ struct Copier {
 
   // Copies all of a job, but for the weights of its first `started` steps, and returns the next ticket.
   // Eight threads take a token's 128 bytes. Rows past the job's count keep what they held, which stays in its column.
-  DEVICE int feed(const Job& job, int started, Ring& ring) const {
+  template <class Tile> DEVICE int feed(const Job& job, int started, Ring& ring) const {
     const int steps = g.w.steps, row_bytes = g.w.cols * (FP8_INPUT ? 1 : 2);
     const int place = thread / 8 * 128 + ((thread ^ thread / 8) & 7) * 16;
     const uint8_t* tile = weights_of(job);
     const uint64_t policy = cache_policy(job.alone);
-    int sources[TOKENS / 16], ticket = 0;
-    UNROLL for (int i = 0; i < TOKENS / 16; i++) {
+    int sources[Tile::TOKENS / 16], ticket = 0;
+    UNROLL for (int i = 0; i < Tile::TOKENS / 16; i++) {
       sources[i] = i * 16 + thread / 8 < job.count ? books.sources[i * 16 + thread / 8] : -1;
     }
-    static_assert(!BLOCK_SCALED || (TOKENS <= 128 && STEPS == 1));
+    static_assert(!BLOCK_SCALED || (TOKENS <= 128 && Narrow::STEPS == 1));
     const float *token_scale = nullptr, *row_scale = nullptr;
     if (BLOCK_SCALED && thread < job.count) token_scale = g.x_scales + int64_t(books.sources[thread]) * (g.grouped_scales ? steps : 1);
     if (BLOCK_SCALED && thread < tiles_of(job)) {
       row_scale = g.w.scales + (int64_t(job.slot) * g.w.bands + job.band + thread / 2) * steps * 2 + thread % 2;
     }
-    int draw_at = thread == 0 ? steps - 2 * STEPS : steps;  // early enough to hide the wait for it
-    _Pragma("unroll 1") for (int step = 0; step < steps; step += steps_at(step), ring.advance()) {
+    int draw_at = thread == 0 ? steps - 2 * Tile::STEPS : steps;  // early enough to hide the wait for it
+    _Pragma("unroll 1") for (int step = 0; step < steps; step += Tile::steps_at(step, g.w.steps), ring.advance()) {
       if (step >= draw_at) ticket = draw_ticket(p.tickets), draw_at = steps;
       ring.await_room();
-      if (step >= started) copy_weights(tile, policy, step, ring.stage);
-      UNROLL for (int k = 0; k < STEPS; k++) {
-        if (k >= steps_at(step)) break;
+      if (step >= started) copy_weights<Tile>(tile, policy, step, ring.stage);
+      UNROLL for (int k = 0; k < Tile::STEPS; k++) {
+        if (k >= Tile::steps_at(step, g.w.steps)) break;
         const int offset = (step + k) * 128 + thread % 8 * 16;
         const bool beyond = offset >= row_bytes;
-        uint8_t* to = shared.stages[ring.stage].tokens[k] + place;
-        UNROLL for (int i = 0; i < TOKENS / 16; i++) {
+        uint8_t* to = at<typename Tile::Stage>(shared.stages + ring.stage).tokens[k] + place;
+        UNROLL for (int i = 0; i < Tile::TOKENS / 16; i++) {
           if ((i == 1 || i == 4) && job.count <= i * 16) break;
           copy_chunk(to + i * 2048, g.x + (beyond ? 0 : offset), sources[i], row_bytes, beyond);
         }
@@ -199,7 +209,7 @@ struct Copier {
     allow_next_kernel();
     count_jobs();
     Job job = find(blockIdx.x);
-    int started = job.count ? head_start(job) : 0;
+    int started = !job.count ? 0 : is_narrow(job.count) ? head_start<Narrow>(job) : head_start<Wide>(job);
     await_previous_kernel();
     Ring ring{shared.full, shared.empty, STAGES}, briefs{books.brief_full, books.brief_empty, 2};
     for (;; briefs.advance(), started = 0) {
@@ -208,7 +218,7 @@ struct Copier {
       sync_threads(1, 128);
       if (thread == 0) briefs.full[briefs.stage].arrive();
       if (!job.count) return;
-      const int ticket = feed(job, started, ring);
+      const int ticket = is_narrow(job.count) ? feed<Narrow>(job, started, ring) : feed<Wide>(job, started, ring);
       if (thread == 0) books.ticket = ticket;
       sync_threads(1, 128);
       job = find(__shfl_sync(WARP, books.ticket, 0));

@@ -144,11 +144,8 @@ struct Operands {
   const float *token_scales, *row_scales;  // one and two a step, when BLOCK_SCALED
 };
 
-// A wgmma with weights in registers takes as long for 8 tokens as for 64, and memory delivers weights faster than that.
-#ifndef MORAY_WARP
-#define MORAY_WARP 32
-#endif
-__host__ __device__ constexpr bool warp_mma_takes(int tokens) { return UNPACKED && !FP8_INPUT && tokens <= MORAY_WARP; }
+// With few tokens, wgmma takes 16-bit weights from registers more slowly than memory delivers them as 4-bit ones.
+__host__ __device__ constexpr bool warp_mma_takes(int tokens) { return UNPACKED && !FP8_INPUT && tokens <= 32; }
 
 // Multiplies TILES tiles of weights with N tokens. `Tile` gives TILES, the steps in a full stage (STEPS), and the
 // distance from one step's tokens to the next (STEP_BYTES).
@@ -166,15 +163,15 @@ template <int N, class Tile> struct Multiplier {
   template <class Find> DEVICE void run(int steps, Find find) {
     constexpr int STEPS = Tile::STEPS;
     int step = 0;
-    if (STEPS == 1 || steps >= STEPS) {
-      // The loop waits for registers of the stage before. Were there none at first, ptxas would keep them alive
-      // from the kernel's start, run out, and make every wgmma synchronous.
-      if constexpr (UNPACKED && !BY_WARP) stage<STEPS>(find(0)), step = STEPS;
-      _Pragma("unroll 1") for (; step + STEPS <= steps; step += STEPS) stage<STEPS>(find(step));
-      drain();
-    }
     if constexpr (STEPS > 1) {
+      _Pragma("unroll 1") for (; step + STEPS <= steps; step += STEPS) stage<STEPS>(find(step)), drain();
       _Pragma("unroll 1") for (; step < steps; step++) stage<1>(find(step)), drain();
+    } else {
+      // This loop waits for registers of the stage before. Were there none at first, ptxas would keep them alive
+      // from the kernel's start, run out, and make every wgmma synchronous.
+      if constexpr (UNPACKED && !BY_WARP) stage<1>(find(step++));
+      _Pragma("unroll 1") for (; step < steps; step++) stage<1>(find(step));
+      drain();
     }
   }
 

@@ -57,11 +57,11 @@ DEVICE void store_gated(const Gemm& g, const Brief& brief, const ScaledSums& sum
 }
 
 // While one warpgroup scales and adds, the other has the tensor cores.
-DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& brief, bool both_bands, Ring& ring) {
+DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& brief, bool both_bands, bool both_sides, Ring& ring) {
   const int side = __shfl_sync(WARP, threadIdx.x / 128, 0), token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   ScaledSums sums = {};
   _Pragma("unroll 1") for (int step = 0; step < g.w.steps; step++, ring.advance()) {
-    const Stage& stage = shared.stages[ring.stage];
+    const Wide::Stage& stage = shared.stages[ring.stage].wide;
     const StageScales& scales = shared.scales[ring.stage];
     const uint64_t tokens = swizzled_tile(stage.tokens[0] + side * 64 * 128);
     ring.await_data();

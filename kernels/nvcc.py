@@ -10,10 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-import moray
 from moray.errors import MorayError
 
-SOURCES = Path(moray.__file__).parent / "csrc"
+SOURCES = Path(__file__).parent.parent / "csrc"
 FLAGS = ("-std=c++20", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v")
 
 

@@ -9,8 +9,8 @@ ROUTER_TOKENS = 256
 """The most that the CUDA router takes. The Triton one reads the router's weights less often."""
 ROUTER_NARROW_TOKENS = 2048
 """The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
-_IN_FLIGHT = (12 << 20, 13 << 20)
-"""Bytes of weights that all the blocks of each single-pair GEMM hold between them."""
+_IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13)}
+"""MiB of weights that all the blocks of each single-pair GEMM hold between them."""
 _PREFETCH = 64 << 10
 """Bytes that each block of the second grouped GEMM asks L2 for, beyond its stages, while it waits for the first."""
 
@@ -24,7 +24,7 @@ class Variant:
     tokens: int
     """The most pairs in a job of the grouped kernel: as many as the registers hold."""
     steps: int
-    """In each of its stages."""
+    """In a stage of that kernel, for jobs of 32 pairs or fewer."""
 
     @property
     def defines(self) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ class Variant:
     def single_stages(self, gemm: int, blocks: int, steps: int) -> int:
         """Deep enough to keep memory busy, and shallow enough for both GEMMs to be resident at once."""
         each = 4 if self.weights in ("MXFP4", "NVFP4") and not self.fp8_input else 2
-        wanted = round(_IN_FLIGHT[gemm] / (blocks * each * self.unit_bytes))
+        wanted = round((_IN_FLIGHT[self.weights][gemm] << 20) / (blocks * each * self.unit_bytes))
         return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
 
     def prefetch_steps(self) -> int:
@@ -57,7 +57,7 @@ def choose_variant(weights: Format, activations: Format) -> Variant | None:
     if weights in FP8 and weights is not Format.FP8_GROUP and activations in (Format.FP8_ROW, Format.FP8_GROUP):
         return Variant("FP8", True, 128, 1)
     if weights in FOUR_BIT and activations in (Format.PLAIN, Format.FP8_ROW):
-        return Variant(weights.name, activations is Format.FP8_ROW, 160, 1)
+        return Variant(weights.name, activations is Format.FP8_ROW, 160, 4 if activations is Format.PLAIN else 1)
     return None
 
 

@@ -47,7 +47,7 @@ def test_every_width_of_job(formats):
 
 @pytest.mark.parametrize("formats", ["fp8_block fp8_group", "mxfp4 plain", "mxfp4 fp8_row"])
 def test_rows_longer_than_the_ring_of_stages(formats, monkeypatch):
-    monkeypatch.setattr(tiles, "_IN_FLIGHT", (0, 0))
+    monkeypatch.setattr(tiles.Variant, "single_stages", lambda *_: 2)
     layer = Layer.random(ExpertSpec(1184, 32, torch.bfloat16, *map(Format, formats.split())), 2, DEVICE)
     experts = layer.build(HopperExperts)
     for tokens in (1, 11):

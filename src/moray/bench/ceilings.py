@@ -1,9 +1,12 @@
-"""What this card can do at best, measured with the library's own kernels."""
+"""What this card can do at best: plain reads from memory, and cuBLAS's matrix products."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+
+from moray.kernels.bandwidth import read_all
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,9 @@ def measure_ceilings() -> Ceilings:
     def best(work: Callable[[], object]) -> float:
         return min(seconds(work, before=work) for _ in range(10))  # the first call hides the second's launch
 
-    source = torch.randn(1 << 29, device="cuda")
-    target = torch.empty_like(source)
-    bandwidth = source.nbytes * max(2 / best(lambda: target.copy_(source)), 1 / best(source.sum))
+    source = torch.randn(1 << 30, device="cuda")
+    words, sums = source.view(torch.int32), torch.empty(1 << 18, dtype=torch.int32, device="cuda")
+    bandwidth = source.nbytes / min(best(partial(read_all, words, sums, block)) for block in (4096, 8192, 16384))
     size = 8192
     a, b = source[: 2 * size * size].view(2, size, size).bfloat16()
     bf16 = 2 * size**3 / best(lambda: a @ b.T)

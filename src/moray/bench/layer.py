@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,18 +45,27 @@ class Timing:
     first_output: Tensor
 
 
-def time_blocks(blocks: Sequence[Block], tokens: int) -> Timing:
-    """The median of 20 replays of one CUDA graph, per call."""
-    torch.manual_seed(tokens)
-    pristine = torch.randn(CALLS_PER_GRAPH, tokens, blocks[0].router.weight.shape[1], device="cuda").bfloat16()
-    inputs, rows = pristine.clone(), torch.tensor(tokens, dtype=torch.int32, device="cuda")
-    blocks[0](inputs[0], rows)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        first_output, first_routes = blocks[0](inputs[0], rows)
-        routes = [first_routes, *(blocks[i % len(blocks)](inputs[i], rows)[1] for i in range(1, CALLS_PER_GRAPH))]
-    samples = [seconds(graph.replay, before=lambda: inputs.copy_(pristine)) for _ in range(25)]
-    return Timing(statistics.median(samples[5:]) * 1e6 / CALLS_PER_GRAPH, inputs, routes, first_output)
+def time_blocks(blocks: Sequence[Block], token_counts: Sequence[int]) -> dict[int, Timing]:
+    """The median of 20 replays of a CUDA graph, per call.
+
+    The sizes follow each other without a pause, since a card that has rested runs faster for a while.
+    """
+    captured = {}
+    for tokens in token_counts:
+        torch.manual_seed(tokens)
+        pristine = torch.randn(CALLS_PER_GRAPH, tokens, blocks[0].router.weight.shape[1], device="cuda").bfloat16()
+        inputs, rows = pristine.clone(), torch.tensor(tokens, dtype=torch.int32, device="cuda")
+        blocks[0](inputs[0], rows)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output, first = blocks[0](inputs[0], rows)
+            routes = [first, *(blocks[i % len(blocks)](inputs[i], rows)[1] for i in range(1, CALLS_PER_GRAPH))]
+        captured[tokens] = graph, pristine, rows, Timing(0, inputs, routes, output)
+    timings = {}
+    for tokens, (graph, pristine, _, timing) in captured.items():
+        samples = [seconds(graph.replay, before=partial(timing.inputs.copy_, pristine)) for _ in range(25)]
+        timings[tokens] = replace(timing, microseconds=statistics.median(samples[5:]) * 1e6 / CALLS_PER_GRAPH)
+    return timings
 
 
 def floor_microseconds(spec: ExpertSpec, slots: Sequence[Tensor], ceilings: Ceilings) -> float:
@@ -104,8 +114,7 @@ def bench_layer(
 
     ceilings = measure_ceilings()
     times, floors, errors = {}, {}, {}
-    for tokens in token_counts:
-        timing = time_blocks(blocks, tokens)
+    for tokens, timing in time_blocks(blocks, token_counts).items():
         times[tokens] = round(timing.microseconds, 1)
         floors[tokens] = round(floor_microseconds(spec, [routes.slots for routes in timing.routes], ceilings), 1)
         errors[tokens] = round(relative_error(timing, blocks[0].router, reference), 5)
