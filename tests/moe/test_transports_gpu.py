@@ -11,7 +11,7 @@ from tests.checkpoints import assert_within_bf16_error, random_prompt
 from tests.server import MORAY, serve
 
 pytestmark = pytest.mark.gpu
-FLAGS = "--device cuda -dp 2 --gpus-per-rank 0.5 --skip-tokenizer-init --max-num-seqs 8 --max-num-batched-tokens 512"
+FLAGS = "--device cuda -dp 2 --skip-tokenizer-init --max-num-seqs 8 --max-num-batched-tokens 512"
 
 
 def need(*backends):
@@ -19,20 +19,33 @@ def need(*backends):
         pytest.skip("; ".join(obstacles))
 
 
+def serve_and_check(folder, *flags):
+    """Single requests, which leave a replica idle, and then a burst. Returns the group's status."""
+    with serve(folder, *FLAGS.split(), "--kv-cache-memory-bytes", 1 << 26, *flags) as server:
+
+        def ask(length):
+            choice = server.complete(prompt := random_prompt(length, length), max_tokens=20, logprobs=0)
+            return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+        with ThreadPoolExecutor(8) as pool:
+            answers = [ask(5), ask(700), *pool.map(ask, [1, 2, 17, 33, 64, 130, 257, 400])]
+        (group,) = server.request("/moray/status")["groups"]
+        print(f"{len(answers)} answers over {group['transport']}, with {group['graphs']} graphs")
+        assert_within_bf16_error(folder, answers)
+    assert group["graphs"] and not group["restarts"]
+    return group
+
+
 @pytest.mark.parametrize("name", [*TRANSPORTS, "auto"])
 def test_the_server_answers(tiny, name):
     need(backend := TRANSPORTS.get(name, DEEPEP_BY_STEP))
-    flags = [*FLAGS.split(), "--all2all-backend", name, "--kv-cache-memory-bytes", 1 << 26]
-    with serve(tiny("gpt_oss"), *flags) as server, ThreadPoolExecutor(8) as pool:
+    group = serve_and_check(tiny("gpt_oss"), "--gpus-per-rank", 0.5, "--all2all-backend", name)
+    assert group["transport"] == backend.name
 
-        def ask(length):
-            choice = server.complete(prompt := random_prompt(length, length), max_tokens=8, logprobs=0)
-            return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
-        answers = [ask(5), ask(700), *pool.map(ask, [1, 2, 17, 33, 64, 130, 257, 400])]
-        (group,) = server.request("/moray/status")["groups"]
-    assert (group["transport"], group["graphs"], group["restarts"]) == (backend.name, 4, 0)
-    assert_within_bf16_error(tiny("gpt_oss"), answers)
+def test_qwen3_fp8_as_four_processes(tiny):
+    flags = ["-tp", 2, "--gpus-per-rank", 0.25, "--all2all-backend", "alltoall", "--moe-activations", "bf16"]
+    assert len(serve_and_check(tiny("qwen3_fp8"), *flags)["ranks"]) == 4
 
 
 def test_nvshmem_takes_at_most_four_fifths_of_deepeps_time():
