@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from moray.cli import dry_run
 from moray.cli.flags import add_flags, read_config
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
@@ -20,11 +21,17 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def register(commands: Any) -> None:
     parser = commands.add_parser("serve", help="serve a model over the OpenAI API")
     add_flags(parser, ServeConfig)
+    dry_run.add_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments, ServeConfig)
+    if arguments.dry_run:
+        dry_run.run(config, arguments)
+        return
+    if arguments.json or arguments.card_gib is not None:
+        raise MorayError("--json and --card-gib go with --dry-run")
     from moray.actors.cluster import connect
     from moray.api.server import Server
     from moray.engine.preflight import preflight_here

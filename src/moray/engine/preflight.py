@@ -64,11 +64,10 @@ def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
     experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
     backends = choose(config, experts, spec.routing.top_k, capability)
-    if config.device == "cuda":
-        if not find_spec("flashinfer"):
-            raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
-        if spec.attention.head_dim not in GPU_HEAD_DIMS:
-            raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
+    if capability is not None and not find_spec("flashinfer"):
+        raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
+    if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
+        raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
 
     dummy = config.load_format == "dummy"
     folder = fetch(config, weights=not dummy)

@@ -141,5 +141,7 @@ class _Builder:
             if expert >= 0:
                 experts.load(slot, self.weights.expert(layer, expert))
         weight, bias = self.weights.router(layer)
-        bias = None if bias is None else self.own(bias, torch.float32)
-        return MoeLayer(Router(self.spec.routing, self.own(weight), bias, table), experts)
+        bias, scale = (
+            None if part is None else self.own(part, torch.float32) for part in (bias, self.weights.input_scale(layer))
+        )
+        return MoeLayer(Router(self.spec.routing, self.own(weight), bias, table), experts, scale)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from moray.models.checkpoint import Source
-from moray.models.formats import read_input_scale, read_matrix
+from moray.models.formats import has_input_scale, read_input_scale, read_matrix
 from moray.models.spec import ModelSpec
 from moray.moe.experts.base import ExpertWeights
 from moray.quant.tensor import QuantTensor
@@ -42,7 +42,7 @@ def read_expert(
         read_matrix(source, up, shape, experts.weights),
         read_matrix(source, down, shape[::-1], experts.weights),
     )
-    if not experts.static_scales:
+    if not (experts.static_scales or has_input_scale(source, gate)):
         return weights
     shared = torch.maximum(read_input_scale(source, gate), read_input_scale(source, up))
     return replace(weights, input_scale=shared, inner_scale=read_input_scale(source, down))

@@ -86,5 +86,12 @@ def read_dense(source: Source, name: str, shape: tuple[int, int], declared: Form
     return read_matrix(source, name, shape, declared if quantised else Format.PLAIN)
 
 
+def has_input_scale(source: Source, name: str) -> bool:
+    return source.has(f"{name}.input_scale") or source.has(f"{name}.input_global_scale")
+
+
 def read_input_scale(source: Source, name: str) -> Tensor:
+    """The calibrated scale of a projection's inputs, as a factor on their codes."""
+    if source.has(f"{name}.input_global_scale"):
+        return 1 / source.read(f"{name}.input_global_scale", ()).float()
     return source.read(f"{name}.input_scale", ()).float()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moray.errors import MorayError
@@ -12,7 +13,7 @@ from moray.models.family import PROJECTIONS, Family
 from moray.models.formats import read_dense
 from moray.models.spec import Latent, ModelSpec
 from moray.moe.experts.base import ExpertWeights
-from moray.quant.tensor import QuantTensor
+from moray.quant.tensor import Format, QuantTensor
 
 
 class Projection(NamedTuple):
@@ -85,6 +86,13 @@ class Weights:
         if weights.gate.format is not declared.weights:
             raise MorayError(f"config.json declares {declared.weights} experts, but they are {weights.gate.format}")
         return weights
+
+    def input_scale(self, layer: int) -> Tensor | None:
+        """For tokens that travel as NVFP4. They are quantised once for all experts, so it is the largest of theirs."""
+        if self.spec.experts.activations is not Format.NVFP4 or self.expert(layer, 0).input_scale is None:
+            return None
+        scales = [self.expert(layer, index).input_scale for index in range(self.spec.routing.experts)]
+        return torch.stack([scale for scale in scales if scale is not None]).max()
 
     def check(self) -> None:
         """Raise for the first tensor that is missing, or of the wrong shape or type."""
