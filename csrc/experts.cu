@@ -76,7 +76,8 @@ static const char* run_grouped(const Layer& layer, const Call& call, const Scrat
   if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
   TRY(launch(grouped_gemm, grid, call.stream, Grouped{first, routing, s.order, s.tickets, 0}));
   if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
-    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, false, true}}, call.stream));
+    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, false, true}},
+        call.stream));
   }
   if (FP8_INPUT) second.x = s.inner_codes, second.x_scales = s.inner_scales;
   return launch(grouped_gemm, grid, call.stream, Grouped{second, routing, s.order, s.tickets + 1, call.prefetch_steps});

@@ -34,7 +34,8 @@ template <int N, bool GATED> DEVICE void store_band(const Gemm& g, const Brief& 
 }
 
 // With the narrowest wgmma that holds the job's pairs, so that all but the last 16 are real.
-template <int N> DEVICE void multiply_band(const Gemm& g, GroupedShared& shared, const Brief& brief, int count, Ring& ring) {
+template <int N>
+DEVICE void multiply_band(const Gemm& g, GroupedShared& shared, const Brief& brief, int count, Ring& ring) {
   if constexpr (N < Wide::TOKENS) {
     if (count > N) return multiply_band<N / 16 * 16 + 16>(g, shared, brief, count, ring);
   }
@@ -59,7 +60,7 @@ DEVICE void multiply_jobs(const Grouped& p, GroupedShared& shared) {
     if (!count) break;
     const int side = __shfl_sync(WARP, threadIdx.x / 128, 0), band = __shfl_sync(WARP, brief.band, 0);
     if (BLOCK_SCALED ? side * 64 < count : band + side < g.w.bands) {
-      if constexpr (BLOCK_SCALED) multiply_scaled(g, shared, brief, band + 1 < g.w.bands, count > 64, ring);
+      if constexpr (BLOCK_SCALED) multiply_scaled(g, shared, brief, band + 1 < g.w.bands, ring);
       else multiply_band<warp_mma_takes(8) ? 8 : 16>(g, shared, brief, count, ring);
     } else {  // this side has nothing to do but hand the stages back
       const int stages = is_narrow(count) ? g.w.steps / Narrow::STEPS + g.w.steps % Narrow::STEPS : g.w.steps;

@@ -90,7 +90,8 @@ struct Copier {
         pairs += books.pairs_before[slot + 1], tiles += ceil_div(books.pairs_before[slot + 1], TOKENS);
       }
       UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        const int more_pairs = __shfl_up_sync(WARP, pairs, distance), more_tiles = __shfl_up_sync(WARP, tiles, distance);
+        const int more_pairs = __shfl_up_sync(WARP, pairs, distance);
+        const int more_tiles = __shfl_up_sync(WARP, tiles, distance);
         if (thread >= distance) pairs += more_pairs, tiles += more_tiles;
       }
       for (int slot = last - 1; slot >= first; slot--) {
@@ -130,7 +131,10 @@ struct Copier {
     if (!first_lane()) return;
     const int bytes = tile ? Tile::steps_at(step, g.w.steps) * UNIT_BYTES : 0;
     shared.full[stage].arrive_and_expect(bytes);
-    if (tile) copy_bulk(at<typename Tile::Stage>(shared.stages + stage).units[warp], tile + step * UNIT_BYTES, bytes, shared.full + stage, policy);
+    if (tile) {
+      copy_bulk(at<typename Tile::Stage>(shared.stages + stage).units[warp], tile + step * UNIT_BYTES, bytes,
+                shared.full + stage, policy);
+    }
   }
 
   // Starts the first job's weights on their way, and says how many steps that covered.
@@ -176,7 +180,9 @@ struct Copier {
     }
     static_assert(!BLOCK_SCALED || (TOKENS <= 128 && Narrow::STEPS == 1));
     const float *token_scale = nullptr, *row_scale = nullptr;
-    if (BLOCK_SCALED && thread < job.count) token_scale = g.x_scales + int64_t(books.sources[thread]) * (g.grouped_scales ? steps : 1);
+    if (BLOCK_SCALED && thread < job.count) {
+      token_scale = g.x_scales + int64_t(books.sources[thread]) * (g.grouped_scales ? steps : 1);
+    }
     if (BLOCK_SCALED && thread < tiles_of(job)) {
       row_scale = g.w.scales + (int64_t(job.slot) * g.w.bands + job.band + thread / 2) * steps * 2 + thread % 2;
     }

@@ -238,7 +238,8 @@ template <int N, class Tile> struct Multiplier {
     UNROLL for (int unit = 0; unit < STEPS * TILES; unit++) packed[unit].read(weights(in, unit));
     UNROLL for (int step = 0; step < STEPS; step++) {
       UNROLL for (int i = 0; i < N / 4; i++) {
-        const int place = ONE_ROW ? (i % 2 * 4 + chunk) * 16 : (i / 2 * 8 + line) * 128 + ((i % 2 * 4 + chunk) ^ line) * 16;
+        const int place = ONE_ROW ? (i % 2 * 4 + chunk) * 16
+            : (i / 2 * 8 + line) * 128 + ((i % 2 * 4 + chunk) ^ line) * 16;
         load_matrices(b[step][i / 2][i % 2], in.tokens + step * Tile::STEP_BYTES + place);
       }
       if (step == STEPS - 1) release(ring, ring.stage);
@@ -260,7 +261,9 @@ template <int N, class Tile> struct Multiplier {
     float parts[STEPS][4];
     mma_begin();
     UNROLL for (int j = 0; j < 4; j++) {
-      UNROLL for (int i = 0; i < STEPS; i++) Mma<8, true>::run(parts[i], swizzled_tile(weights(in, i)) + 2 * j, tokens(in, i) + 2 * j, j);
+      UNROLL for (int i = 0; i < STEPS; i++) {
+        Mma<8, true>::run(parts[i], swizzled_tile(weights(in, i)) + 2 * j, tokens(in, i) + 2 * j, j);
+      }
     }
     mma_commit();
     mma_wait<0>();

@@ -60,7 +60,9 @@ DEVICE int project(const Route& p, const Shares& shares, RouterShared& shared) {
   uint4 low[AHEAD], high[AHEAD], x[AHEAD];
   auto fetch = [&](uint4 (&to)[AHEAD], const uint16_t* matrix, int row, int rows, int col) {
     const uint16_t* from = matrix + int64_t(row) * r.hidden + col + quad * 8;
-    UNROLL for (int i = 0; i < AHEAD; i++) to[i] = row < rows && col + 32 * i < end ? at<uint4>(from + 32 * i) : uint4{};
+    UNROLL for (int i = 0; i < AHEAD; i++) {
+      to[i] = row < rows && col + 32 * i < end ? at<uint4>(from + 32 * i) : uint4{};
+    }
   };
   auto fetch_weights = [&](int col) {
     fetch(low, r.weight, expert, r.experts, col);
@@ -162,18 +164,23 @@ KERNEL(THREADS, 2) route(ARGUMENT Route p) {
   cluster_arrive();
   const float bias = r.bias && thread < r.experts ? r.bias[thread] : 0;
   if (thread < r.experts) {
-    shared.first_replica[thread] = r.replicas[thread * r.ranks], shared.replica_counts[thread] = r.replica_counts[thread];
+    shared.first_replica[thread] = r.replicas[thread * r.ranks];
+    shared.replica_counts[thread] = r.replica_counts[thread];
   }
   const int rows = project(p, shares, shared);
   cluster_arrive();
   cluster_wait();
   if (token >= min(rows, p.tokens)) {
-    if (token < p.tokens && thread < r.top_k) p.slots[token * r.top_k + thread] = -1, p.weights[token * r.top_k + thread] = 0;
+    if (token < p.tokens && thread < r.top_k) {
+      p.slots[token * r.top_k + thread] = -1, p.weights[token * r.top_k + thread] = 0;
+    }
     return;
   }
   float logit = 0, key = -INFINITY;
   if (thread < r.experts) {
-    _Pragma("unroll 8") for (int split = 0; split < shares.splits; split++) logit += shared.partial[split * shares.padded + thread];
+    _Pragma("unroll 8") for (int split = 0; split < shares.splits; split++) {
+      logit += shared.partial[split * shares.padded + thread];
+    }
     key = r.rule == GROUPED ? sigmoid(logit) + bias : logit += bias;
     key = fmaxf(key, -1e38f);  // NaN too: a row of them still gets distinct experts
   }

@@ -23,7 +23,9 @@ DEVICE float finite_peak(const float (&values)[8], float peak) {
 DEVICE float fp8_scale(float peak) { return fmaxf(peak, 0x1p-100f) * float(1.0 / 448); }
 
 template <int LANES> DEVICE float widest(float peak) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, distance));
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
+    peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, distance));
+  }
   return peak;
 }
 
@@ -122,7 +124,8 @@ KERNEL(PREPARE_THREADS, 4) prepare(ARGUMENT Prepare p) {
   if (int(blockIdx.x) < p.sorters) return group_pairs(p, scratch);
 
   const Quantise& q = p.quantise;
-  const int block = blockIdx.x - p.sorters, row = q.warp_a_row ? block * (PREPARE_THREADS / 32) + threadIdx.x / 32 : block;
+  const int block = blockIdx.x - p.sorters;
+  const int row = q.warp_a_row ? block * (PREPARE_THREADS / 32) + threadIdx.x / 32 : block;
   if (row >= q.rows) return;
   if (q.warp_a_row) {  // with few rows, checking costs more than rounding a row that nobody reads
     bool used = false;

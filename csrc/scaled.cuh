@@ -7,11 +7,16 @@
 struct ScaledSums {
   float bands[2][64];
 
-  DEVICE void eight_rows(const Gemm& g, const Brief& brief, int band, int group, int i, float factor, float (&rows)[8]) const {
-    UNROLL for (int r = 0; r < 8; r++) rows[r] = bands[band][(r & 2) * 16 + group * 8 + r % 2 * 4 + i * 2 + r / 4] * factor;
+  DEVICE void eight_rows(const Gemm& g, const Brief& brief, int band, int group, int i, float factor,
+      float (&rows)[8]) const {
+    UNROLL for (int r = 0; r < 8; r++) {
+      rows[r] = bands[band][(r & 2) * 16 + group * 8 + r % 2 * 4 + i * 2 + r / 4] * factor;
+    }
     if (!g.w.affine) return;
     const int place = 32 * group + 8 * (threadIdx.x % 4);
-    UNROLL for (int r = 0; r < 8; r++) rows[r] = fmaf(rows[r], brief.affine[band][0][place + r], brief.affine[band][1][place + r]);
+    UNROLL for (int r = 0; r < 8; r++) {
+      rows[r] = fmaf(rows[r], brief.affine[band][0][place + r], brief.affine[band][1][place + r]);
+    }
   }
 };
 
@@ -57,7 +62,7 @@ DEVICE void store_gated(const Gemm& g, const Brief& brief, const ScaledSums& sum
 }
 
 // While one warpgroup scales and adds, the other has the tensor cores.
-DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& brief, bool both_bands, bool both_sides, Ring& ring) {
+DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& brief, bool both_bands, Ring& ring) {
   const int side = __shfl_sync(WARP, threadIdx.x / 128, 0), token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   ScaledSums sums = {};
   _Pragma("unroll 1") for (int step = 0; step < g.w.steps; step++, ring.advance()) {
@@ -69,7 +74,9 @@ DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& b
       if (band && !both_bands) break;
       float part[64];
       mma_begin();
-      UNROLL for (int j = 0; j < 4; j++) Mma<128, true>::run(part, tokens + 2 * j, swizzled_tile(stage.units[2 * band]) + 2 * j, j);
+      UNROLL for (int j = 0; j < 4; j++) {
+        Mma<128, true>::run(part, tokens + 2 * j, swizzled_tile(stage.units[2 * band]) + 2 * j, j);
+      }
       mma_commit();
       const float2 rows = at<float2>(scales.rows + 2 * band);
       const float first = scales.tokens[token], second = scales.tokens[token + 8];

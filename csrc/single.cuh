@@ -44,9 +44,12 @@ DEVICE void fetch_row(const Gemm& g, int64_t source, uint8_t* row, float* scales
   const int bytes = g.w.cols * (FP8_INPUT ? 1 : 2), steps = g.w.steps;
   if (bytes + int(threadIdx.x) * 16 < steps * 128) at<uint4>(row + bytes + threadIdx.x * 16) = {};
   if (FP8_INPUT && !g.x_scales) {
-    quantise_row<128>(reinterpret_cast<const uint16_t*>(g.x) + source * g.w.cols, g.w.cols, g.grouped_scales, row, scales, peaks);
+    quantise_row<128>(reinterpret_cast<const uint16_t*>(g.x) + source * g.w.cols, g.w.cols, g.grouped_scales, row,
+        scales, peaks);
   } else {
-    _Pragma("unroll 4") for (int i = threadIdx.x * 16; i < bytes; i += 128 * 16) at<uint4>(row + i) = at<uint4>(g.x + source * bytes + i);
+    _Pragma("unroll 4") for (int i = threadIdx.x * 16; i < bytes; i += 128 * 16) {
+      at<uint4>(row + i) = at<uint4>(g.x + source * bytes + i);
+    }
     const int count = !FP8_INPUT ? 0 : g.grouped_scales ? steps : 1;
     for (int i = threadIdx.x; i < count; i += 128) scales[i] = g.x_scales[source * count + i];
   }

@@ -1,4 +1,4 @@
-"""Which Hopper kernel runs, with which tiles. Chosen by measurement on an H100, as rules that hold for any shape."""
+"""Which Hopper kernel runs, with which tiles. Measured on an H100 and an H200, and put as rules that hold for any shape."""
 
 from dataclasses import dataclass
 

@@ -57,3 +57,8 @@ def test_rows_longer_than_the_ring_of_stages(formats, monkeypatch):
 def test_many_slots_and_choices():
     layer = Layer.random(ExpertSpec(32, 32, torch.bfloat16), 70, DEVICE)
     layer.check(layer.build(HopperExperts), layer.token_major(5, top_k=11, absent=0.5))
+
+
+def test_block_fp8_with_hundreds_of_pairs_a_slot():
+    layer = Layer.random(ExpertSpec(320, 160, torch.bfloat16, Format.FP8_BLOCK, Format.FP8_GROUP), 2, DEVICE)
+    layer.check(layer.build(HopperExperts), layer.token_major(200, absent=0))

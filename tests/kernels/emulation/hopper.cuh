@@ -126,7 +126,6 @@ inline int __reduce_add_sync(unsigned, int x) {
 inline unsigned __ballot_sync(unsigned mask, bool x) { return __reduce_add_sync(mask, unsigned(x) << threadIdx.x % 32); }
 inline void __syncwarp() { e::meet(e::block().warps[threadIdx.x / 32].gate, 32); }
 inline void sync_threads(int name, int count) { e::meet(e::block().gates[name], count); }
-inline void signal_threads(int name, int count) { e::arrive(e::block().gates[name], count); }
 inline void __syncthreads() { sync_threads(0, e::block().warps.size() * 32); }
 
 inline uint8_t* shared_memory() { return e::block().memory; }
