@@ -48,7 +48,7 @@ def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
     """Reorder each head's last rows from neighbouring pairs to two halves, which is what the kernel rotates."""
     order = torch.arange(head_dim, device=rows.device)
     order[head_dim - rotary_dim :] = order[head_dim - rotary_dim :].view(-1, 2).T.flatten()
-    return rows.unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
+    return torch.unflatten(rows, 0, (-1, head_dim))[:, order].flatten(0, 1)
 
 
 class _Builder:

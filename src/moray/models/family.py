@@ -60,4 +60,5 @@ def read_stacked(
 
     hidden, inner = spec.hidden, spec.experts.inner
     gate, up = matrix(names[0], 2 * inner, hidden).chunk(2)
-    return ExpertWeights(*map(QuantTensor.plain, (gate, up, matrix(names[1], hidden, inner))))
+    down = matrix(names[1], hidden, inner)
+    return ExpertWeights(QuantTensor.plain(gate), QuantTensor.plain(up), QuantTensor.plain(down))
