@@ -34,3 +34,4 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$MORAY_NODE_ADDRESS
+  - setsid --fork nohup python ~/moray/deploy/ray/follow_head.py $RAY_HEAD_IP </dev/null >/dev/null 2>&1 && sleep 1

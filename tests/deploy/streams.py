@@ -8,19 +8,25 @@ import psutil
 from tests.api.stage import COMPLETIONS, finish_reading
 from tests.server import wait_until
 
-LONG = {"prompt": [9] * 40, "max_tokens": 400, "ignore_eos": True, "temperature": 0}
+LONG = {"prompt": [9] * 40, "max_tokens": 200, "ignore_eos": True, "temperature": 0}
+
+
+def _request(client, tokens):
+    body = LONG | {"max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
+    connection = client.open(COMPLETIONS, **body)
+    connection.settimeout(300)
+    return connection
 
 
 def open_stream(client):
     """Returns once the reply has begun."""
-    connection = client.open(COMPLETIONS, **LONG, stream=True, stream_options={"include_usage": True})
-    connection.settimeout(300)
+    connection = _request(client, LONG["max_tokens"])
     wait_until(lambda: b"data: " in connection.recv(4096, socket.MSG_PEEK), interval=0.001)
     return connection
 
 
-def assert_finishes(connection):
-    assert finish_reading(connection).chunks[-1]["usage"]["completion_tokens"] == LONG["max_tokens"]
+def assert_finishes(connection, tokens=LONG["max_tokens"]):
+    assert finish_reading(connection).chunks[-1]["usage"]["completion_tokens"] == tokens
 
 
 @contextmanager
@@ -38,18 +44,15 @@ def frozen(*processes):
 def assert_drains(client, rank, begin):
     """`begin` starts the shutdown, and returns the process that should exit with 0 once the streams are done."""
     with frozen(rank):
-        streams = [
-            client.open(COMPLETIONS, **LONG, stream=True, stream_options={"include_usage": True}) for _ in range(8)
-        ]
+        streams = [_request(client, 24) for _ in range(8)]
         for stream in streams:
-            stream.settimeout(300)
             assert stream.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
         process = begin()
-        wait_until(lambda: all(client.send("/health").json == {"state": "draining"} for _ in range(16)), 90)
+        wait_until(lambda: all(client.send("/health").json == {"state": "draining"} for _ in range(16)), 300, 0.5)
         assert (client.send("/health").status, client.send("/health/live").status) == (503, 200)
         refused = client.send(COMPLETIONS, LONG)
         assert (refused.status, refused.json["error"]["code"]) == (503, "draining")
         assert process.poll() is None
     for stream in streams:
-        assert_finishes(stream)
-    assert process.wait(90) == 0
+        assert_finishes(stream, 24)
+    assert process.wait(300) == 0

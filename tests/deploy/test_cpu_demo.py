@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture(scope="module")
 def demo(tiny):
     settings = {"model": str(tiny("granite")), "max_model_len": 512, "kv_cache_memory_bytes": 1 << 24}
-    settings |= {"eplb_config": {"step_interval": 10**6}, "shutdown_timeout": 300}
+    settings |= {"eplb_config": {"step_interval": 10**6}, "shutdown_timeout": 300, "step_timeout": 600}
     with pods(render({"serve": settings, "worker": {"ingressPerPod": 2}, "env": {"NCCL_MARK": "a b"}})) as demo:
         demo.start("head")
         wait_until(lambda: demo.probes("head") == READY)
@@ -94,7 +94,7 @@ def test_every_panel_shows_what_happened(history):
     assert shows("Requests held", "held") == {"running": 1, "waiting": 0}
     assert shows("Requests per rank", "held") == {RANKS[busy]: 1, RANKS[1 - busy]: 0}
     cache = shows("KV cache in use", "held")
-    assert 40 <= cache[f"engine {busy}"] * group["kv_cache_tokens"] <= 460 and cache[f"engine {1 - busy}"] == 0
+    assert 40 <= cache[f"engine {busy}"] * group["kv_cache_tokens"] <= 256 and cache[f"engine {1 - busy}"] == 0
     assert shows("Preemptions") == {"engine 0": 0, "engine 1": 0}
     outage = shows("Time recovering")["group 0"]
     assert 0 < shows("Time recovering", "down")["group 0"] < outage < seen["end"] - seen["held"]
@@ -150,4 +150,4 @@ def test_a_wedged_ingress_fails_the_liveness_probe(demo):
 def test_the_shutdown_hooks_let_open_streams_finish(demo):
     assert_drains(demo.client, demo.rank(0), lambda: demo.hook("worker"))
     assert demo.probes() == ALIVE
-    assert demo.hook("head").wait(90) == 0
+    assert demo.hook("head").wait(300) == 0

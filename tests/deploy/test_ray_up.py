@@ -4,6 +4,7 @@ import json
 import os
 import sysconfig
 import venv
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -24,9 +25,9 @@ NAMESPACES = ("unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-chil
 def test_the_cloud_files_fit_the_schema_and_start_as_the_launched_one_does(name):
     cloud, local = (yaml.safe_load((FILES / f"{file}.yaml").read_text()) for file in (name, "on-premises"))
     validate_config(prepare_config(cloud))
-    for key in ("auth_mode", "file_mounts", "worker_start_ray_commands"):
-        assert cloud[key] == local[key]
-    assert all(command in " ".join(local["head_start_ray_commands"]) for command in cloud["head_start_ray_commands"])
+    assert (cloud["auth_mode"], cloud["file_mounts"]) == (local["auth_mode"], local["file_mounts"])
+    for key in ("head_start_ray_commands", "worker_start_ray_commands"):
+        assert all(command in " ".join(local[key]) for command in cloud[key])
 
 
 def test_the_serve_config_is_valid():
@@ -109,6 +110,11 @@ def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
             hosts = (host for host in launcher.children() if host.name() == "unshare")
             return {process for host in hosts for process in host.children(recursive=True)}
 
+        def left_over():
+            """The launcher's ssh keeps its connection open for a while."""
+            commands = (str(process) for process in on_hosts() - at_rest)
+            return [command for command in commands if "name='sshd" not in command]
+
         at_rest, cluster = on_hosts(), "deploy/ray/on-premises.yaml"
         assert "Moray is serving" in launch("ray", "up", "-y", "--no-config-cache", cluster, timeout=600).stdout
 
@@ -129,7 +135,6 @@ def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
         assert findings[-1]["detail"].startswith("2 ranks on 2 nodes over Gloo")
 
         launch("ray", "down", "-y", cluster)
-        try:
-            wait_until(lambda: not [p for p in on_hosts() - at_rest if not p.name().startswith("sshd")], 120, 1)
-        finally:
-            print([(p.name(), p.status(), p.cmdline()[:3]) for p in on_hosts() - at_rest])
+        with suppress(AssertionError):
+            wait_until(lambda: not left_over(), 90, 0.5)
+        assert not left_over()

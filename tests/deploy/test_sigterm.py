@@ -6,6 +6,6 @@ from tests.server import serve
 
 
 def test_moray_serve_lets_open_streams_finish(tiny):
-    with serve(tiny("granite"), "--kv-cache-memory-bytes", 1 << 24, "--shutdown-timeout", 300) as server:
+    with serve(tiny("granite"), "--kv-cache-memory-bytes", 1 << 24, "--step-timeout", 600) as server:
         rank = psutil.Process(server.ranks()[0]["pid"])
         assert_drains(Client(server.url), rank, lambda: server.process.terminate() or server.process)
