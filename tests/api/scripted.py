@@ -210,5 +210,5 @@ def controller_of_actors(config):
 
     sys.setswitchinterval(0.0005)
     actor = ray.remote(num_cpus=0)(ScriptedRank)
-    ranks = {rank: actor.remote(step_seconds=0.01) for rank in range(config.data_parallel_size)}
+    ranks = {rank: actor.remote(lambda request, output: 97, 0.01) for rank in range(config.data_parallel_size)}
     return ScriptedController(model_info(), ranks)

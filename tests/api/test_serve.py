@@ -16,6 +16,7 @@ from ray import serve
 from moray.actors.cluster import connect
 from moray.api import build_app
 from moray.api.deployments import QUIET, Home
+from moray.api.listener import bind
 from moray.api.server import Server
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
@@ -80,6 +81,7 @@ def test_the_cost_of_a_token(cluster, folder):
         server.wait_ready()
         client = Client(config.url)
         measure(client, 8, tokens=5)
+        added = {}
         for streams in (1, 32, 256):
             runs = [measure(client, streams) for _ in range(3)]
             print(f"{streams} streams:", *runs, sep="\n  ")
@@ -87,12 +89,17 @@ def test_the_cost_of_a_token(cluster, folder):
                 assert run["poll"] <= run["step"] + 2
                 assert run["submit"] <= streams
                 assert run["abort"] == 0
-            # The best of three, since other programs share the machine.
-            assert min(run["added_ms"] for run in runs) < BUDGET_MS
-        with pytest.raises(MorayError, match=f"port {config.port}: Address already in use"):
-            Server(config)
+            added[streams] = min(run["added_ms"] for run in runs)  # the best, since other programs share the machine
     assert not serve.status().applications
     socket.create_server(("127.0.0.1", config.port)).close()
+    assert max(added.values()) < BUDGET_MS, added
+
+
+def test_a_port_that_another_server_shares_among_its_replicas_is_in_use(folder):
+    with bind("127.0.0.1", 0, shared=True) as other:
+        other.listen()
+        with pytest.raises(MorayError, match="Address already in use"):
+            Server(ServeConfig(model=str(folder), port=other.getsockname()[1]))
 
 
 def test_the_first_token_waits_for_nothing(stage):
