@@ -1,4 +1,4 @@
-"""Which Hopper kernel runs, with which tiles. Measured on an H100 and an H200, and put as rules that hold for any shape."""
+"""Which Hopper kernel runs, with which tiles: rules for any shape, from measurements on an H100 and an H200."""
 
 from dataclasses import dataclass
 

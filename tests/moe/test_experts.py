@@ -110,8 +110,11 @@ def test_dormant_rows_stay_finite(build, formats):
         assert (out[:2] == 0).all() and out.isfinite().all()
 
 
-@pytest.mark.parametrize("wire", [Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8, Format.NVFP4])
-@pytest.mark.parametrize("formats", PAIRINGS[1:])
+WIRES = [Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8, Format.NVFP4]
+CROSSINGS = [(formats, wire) for formats in PAIRINGS[1:] for wire in WIRES]
+
+
+@pytest.mark.parametrize(("formats", "wire"), CROSSINGS if ON_GPU else [CROSSINGS[i] for i in (0, 2, 4, 6, 13)])
 def test_rows_in_any_wire_format(build, formats, wire):
     layer, experts = build(*formats)
     many = 129 if (formats, wire) == (PAIRINGS[3], Format.MXFP8) else 9

@@ -1,6 +1,7 @@
-"""What each format of the experts costs Granite: `python -m tests.quant.accuracy` prints docs/quantization.md's table."""
+"""What each format costs Granite: `python -m tests.quant.accuracy ["WEIGHTS ACTIVATIONS" ...]`."""
 
 import math
+import sys
 from pydoc_data.topics import topics
 from statistics import mean
 
@@ -8,8 +9,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from moray.quant.tensor import Format
-from tests.conftest import GRANITE
 from tests import ranks
+from tests.conftest import GRANITE
 
 PASSAGES = ("execmodel", "objects", "import", "comparisons", "assignment", "function")
 """Sections of Python's language reference, which every installation carries."""
@@ -51,5 +52,5 @@ def row(formats, scores, exact):
 
 if __name__ == "__main__":
     exact = score(FORMATS[0])
-    for formats in FORMATS:
+    for formats in [FORMATS[0], *(sys.argv[1:] or FORMATS[1:])]:
         print(row(formats, exact if formats == FORMATS[0] else score(formats), exact), flush=True)
