@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.api.stage import Client
-from tests.deploy.tools import background, need, need_isolation, run
+from tests.deploy.tools import PATIENCE, background, need, need_isolation, run
 from tests.server import wait_until
 
 CONTAINER = ("unshare", "--pid", "--mount-proc", "--kill-child")
@@ -33,6 +33,7 @@ class Pods:
     def environment(self, role):
         rendered = {item["name"]: item["value"] for item in self.release.containers[role]["env"]}
         return {name: value.replace("/cache", f"{self._folder}/cache") for name, value in rendered.items()} | {
+            **PATIENCE,
             "HOME": str(self._folder),
             "RAY_TMPDIR": str(self._folder),
             "RAY_ADDRESS": "127.0.0.1:6379",
@@ -40,7 +41,8 @@ class Pods:
             "RAY_AUTH_TOKEN": self._token,
         }
 
-    def start(self, role):
+    def start(self, role, restarts=2):
+        """Ray gives its raylet 30 s, which a busy machine can miss. The kubelet would restart the container too."""
         group = self.release.head if role == "head" else self.release.workers
         flags = " ".join(f"--{name}={value}" for name, value in group["rayStartParams"].items())
         command = f"ray start --block --node-ip-address={ADDRESSES[role]} {OPERATOR_FLAGS[role]} {flags}; exit"
@@ -49,7 +51,11 @@ class Pods:
             background(log, *CONTAINER, "bash", "-c", command, env=self.environment(role))
         )
         wait_until(lambda: "Ray runtime started" in log.read_text() or outer.poll(), 240)
-        [self._first[role]] = psutil.Process(outer.pid).children()
+        if outer.poll() is None:
+            [self._first[role]] = psutil.Process(outer.pid).children()
+        else:
+            assert restarts and "timed out during startup" in log.read_text(), log.read_text()
+            self.start(role, restarts - 1)
 
     def processes(self, name, role="worker"):
         found = []
