@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.api.stage import Client
-from tests.deploy.tools import PATIENCE, background, need, need_isolation, run
+from tests.deploy.tools import background, need, need_isolation, run
 from tests.server import wait_until
 
 CONTAINER = ("unshare", "--pid", "--mount-proc", "--kill-child")
@@ -20,7 +20,7 @@ ADDRESSES = {"head": "127.0.0.1", "worker": "127.0.0.2"}
 # The two pods share a network here, and so its ports.
 OPERATOR_FLAGS = {
     "head": "--head --port=6379 --dashboard-agent-listen-port=52365",
-    "worker": "--address=127.0.0.1:6379 --dashboard-agent-listen-port=52366",
+    "worker": "--address=127.0.0.1:6379 --dashboard-agent-listen-port=6380",
 }
 
 
@@ -33,7 +33,6 @@ class Pods:
     def environment(self, role):
         rendered = {item["name"]: item["value"] for item in self.release.containers[role]["env"]}
         return {name: value.replace("/cache", f"{self._folder}/cache") for name, value in rendered.items()} | {
-            **PATIENCE,
             "HOME": str(self._folder),
             "RAY_TMPDIR": str(self._folder),
             "RAY_ADDRESS": "127.0.0.1:6379",
@@ -54,6 +53,9 @@ class Pods:
         if outer.poll() is None:
             [self._first[role]] = psutil.Process(outer.pid).children()
         else:
+            for path in self._folder.glob("ray/session_latest/logs/*"):
+                if path.name.startswith(("dashboard_agent", "runtime_env_agent", "raylet")):
+                    print(f"--- {path.name}\n{path.read_text()[-1500:]}")
             assert restarts and "timed out during startup" in log.read_text(), log.read_text()
             self.start(role, restarts - 1)
 

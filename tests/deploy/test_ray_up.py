@@ -13,7 +13,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from moray.config.serve import ServeConfig
-from tests.deploy.tools import PATIENCE, ROOT, background, need, run
+from tests.deploy.tools import ROOT, background, need, run
 from tests.server import wait_until
 
 FILES = ROOT / "deploy" / "ray"
@@ -70,7 +70,6 @@ def check_out(folder, key, model):
     (folder / "deploy/serve.yaml").write_text(yaml.safe_dump(config))
     with (folder / "deploy/ray/environment.sh").open("a") as environment:  # one rank fills a host
         environment.write("export GLOO_MARK=set RAY_OVERRIDE_RESOURCES='{\"CPU\": 1}'\n")
-        environment.writelines(f"export {name}={value}\n" for name, value in PATIENCE.items())
     (folder / "deploy/ray/secrets.env").write_text("export MORAY_API_KEY=secret\n")
 
 

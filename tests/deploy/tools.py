@@ -17,7 +17,6 @@ EXAMPLES = sorted(CHART.glob("examples/*.yaml"))
 DEMO = CHART / "examples" / "cpu-demo.yaml"
 IMAGE = ("--set", "image.repository=example/moray")
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
-PATIENCE = {"RAY_agent_register_timeout_ms": "300000"}  # for a busy machine
 
 
 def need(*programs):
