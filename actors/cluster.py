@@ -61,6 +61,7 @@ def _start_private(cleanup: ExitStack) -> None:
     inherited = {
         "HOME": str(home),
         PRIVATE_FOLDER: str(home),
+        "SPT_NOENV": "1",  # or Ray's agents, in naming themselves, wipe the environment by which the reaper knows them
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",

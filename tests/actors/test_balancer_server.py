@@ -82,6 +82,7 @@ def test_a_placement_for_another_model_is_refused(tiny):
 
 
 @pytest.mark.granite
+@pytest.mark.slow
 def test_granite_on_four_ranks_balances_itself_and_writes_the_same_text(granite):
     def wave():
         with ThreadPoolExecutor(len(PROMPTS)) as pool:

@@ -126,7 +126,7 @@ FAULTS = {
     "unknown architecture": (
         configure(model_type="llama", architectures=["LlamaForCausalLM"]), [], "LlamaForCausalLM'] is not supported",
     ),
-    "unknown rope": (configure(rope_scaling={"type": "dynamic"}), [], "rope_type: Input should be 'default' or 'yarn'"),
+    "unknown rope": (configure(rope_scaling={"type": "dynamic"}), [], "rope_type: Input should be 'default', 'yarn'"),
     "dense layers": (configure(mlp_only_layers=[0]), [], "not supported: mlp_only_layers"),
     "unknown quantisation": (configure(quantization_config={"quant_method": "awq"}), [], "'awq' quantization is not"),
     "wrong quantisation": (configure(quantization_config={"quant_method": "mxfp4"}), [], "declares mxfp4 experts"),
