@@ -78,11 +78,13 @@ class Ops:
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], Tensor]
     rotate_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, float], None]
     draw: Callable[[Tensor, Tensor, Tensor], Tensor]
+    deterministic: bool
+    """A row's bits may not depend on the other rows of its step, or on their number."""
 
     @staticmethod
-    def on(device: torch.device) -> "Ops":
+    def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
         if device.type != "cuda":
-            return Ops(add_rms_norm, rotate_and_store, draw)
+            return Ops(add_rms_norm, rotate_and_store, draw, deterministic)
         from moray.kernels import norm, rotary, sample
 
-        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw)
+        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw, deterministic)

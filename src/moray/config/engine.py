@@ -50,6 +50,8 @@ class EngineConfig(Settings):
     """Tokens that a rank sends at once; larger steps go in rounds. Default: what suits the transport."""
     moe_backend: ExpertsName = "auto"
     """The expert kernels: `moray` on GPUs, `torch` on CPUs."""
+    enable_dbo: bool = False
+    """Run a large step as two micro-batches, so that one computes while the other's tokens travel."""
     enable_eplb: bool = False
     """Move and replicate experts by their load while serving."""
     eplb_config: EplbConfig = EplbConfig()
@@ -61,8 +63,10 @@ class EngineConfig(Settings):
     """Quantise a 16-bit checkpoint's experts on load. Quantised checkpoints are detected."""
     moe_activations: Literal["auto", "bf16", "fp8"] = "auto"
     """The experts' inputs: as the checkpoint declares, not quantised, or FP8."""
-    kv_cache_dtype: Literal["auto"] = "auto"
-    """The KV cache has the type of the activations."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` is the type of the activations; `fp8` is E4M3."""
+    deterministic: bool = False
+    """Give a request the same bits whatever the batch, the number of ranks or the placement."""
     seed: NonNegativeInt = 0
     """Seeds dummy weights, and the requests that bring no seed."""
     enforce_eager: bool = False

@@ -19,7 +19,7 @@ _HINTS = {
         compilation-config cuda-graph-sizes cudagraph-capture-sizes max-cudagraph-capture-size optimization-level""",
     "use --eplb-config": "num-redundant-experts eplb-window-size eplb-step-interval eplb-log-balancedness",
     "": """
-        pipeline-parallel-size decode-context-parallel-size prefill-context-parallel-size enable-dbo block-size
+        pipeline-parallel-size decode-context-parallel-size prefill-context-parallel-size block-size
         swap-space cpu-offload-gb enable-lora lora-modules max-loras max-lora-rank speculative-config
         kv-transfer-config kv-events-config limit-mm-per-prompt mm-processor-kwargs allowed-local-media-path
         hf-overrides rope-scaling config-format task runner convert attention-backend scheduling-policy

@@ -10,9 +10,9 @@ import torch
 from moray.comm.group import Group
 from moray.engine.grammar import Grammars
 from moray.engine.inbox import Inbox
+from moray.engine.pipeline import Pipeline
 from moray.engine.requests import Requests
 from moray.engine.runner import Runner
-from moray.engine.sampler import Sampler, Samples
 from moray.messages.plan import StepPlan, Vote
 from moray.messages.requests import Request
 from moray.messages.status import Report, Totals
@@ -64,8 +64,7 @@ class Engine:
         self.phase = Phase(0, "idle", time.monotonic())
         self.totals = Totals()
         self._requests = Requests(scheduler, grammars, self.inbox)
-        self._sampler = Sampler(runner.decoder, runner.sampled)
-        self._pending: Samples | None = None
+        self._pipeline = Pipeline(runner, self._requests, self._enter, self._publish)
         self._stopping = False
 
     def submit(self, requests: list[Request]) -> None:
@@ -98,10 +97,10 @@ class Engine:
                 self.chore.run(self.step, chores)
             plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.replica.size)
             if plan.rounds:
-                self._execute(chunks, plan)
+                self._pipeline.execute(chunks, plan, self.group.rank, waits=self.eager_waits and not plan.graph)
                 self._count(time.monotonic() - began, waited)
             else:
-                self._deliver()
+                self._pipeline.deliver()
             self.step += 1
             if not plan.rounds and not any(chores):
                 self._sleep()
@@ -115,31 +114,7 @@ class Engine:
             raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
         return votes
 
-    def _execute(self, chunks: list[Chunk], plan: StepPlan) -> None:
-        """Queue this step on the device, and only then collect the one before, so that the device never idles."""
-        waits = self.eager_waits and not plan.graph
-        if self._pending and (waits or self._pending.ready()):
-            self._deliver()
-        self._enter("forward")
-        hidden = self.runner.forward(chunks, plan.rows[self.group.rank], plan)
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        logits = self._sampler.last_logits(hidden, chunks) if sequences else None
-        self._deliver()  # penalties and grammars need the previous token
-        self._enter("sample")
-        self._sampler.score_prompts(hidden, chunks)
-        if logits is not None:
-            self._pending = self._sampler.sample(logits, sequences, self._requests.masks(sequences))
-            if waits:
-                self._deliver()
-
-    def _deliver(self) -> None:
-        if self._pending:
-            self._enter("collect")
-            if self._pending.arrived is not None:
-                self._pending.arrived.synchronize()
-            self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
-            self._requests.accept(self._pending)
-            self._pending = None
+    def _publish(self) -> None:
         self._hooks.publish(Report(self._requests.take_outputs(), self.scheduler.load))
 
     def _sleep(self) -> None:
@@ -150,7 +125,7 @@ class Engine:
             if self.inbox.wait(self.step):
                 return
             self.inbox.run_actions()
-            self._hooks.publish(Report(self._requests.take_outputs(), scheduler.load))
+            self._publish()
         self._hooks.wake_peers(self.step)
 
     def _count(self, seconds: float, waited: float) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moray.attention.cache import Attention
 from moray.comm.replica import Replica
+from moray.engine.graphs import GraphPool, bucket_sizes
 from moray.engine.inputs import for_rank, pack, unpack, upload
 from moray.engine.stopwatch import TimedTransport
 from moray.messages.plan import StepPlan
@@ -40,6 +41,13 @@ class Runner:
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
         return self._timed.seconds() * self.decoder.spec.layers if self._timed else 0.0
+
+    def capture_graphs(self, max_rows: int, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
+        """Collective: CUDA graphs of the decode step, for up to `max_rows` rows on each of the group's `ranks`."""
+        pool, buckets = GraphPool(), bucket_sizes(max_rows)
+        for index, rows in enumerate(reversed(buckets)):  # the largest first, so that the rest reuse its memory
+            progress(index / len(buckets))
+            self.capture(StepPlan((rows,) * ranks, capacity, graph=True), pool.capture)
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
         """Collective: keep a replayable step for this plan's row count."""

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from moray.engine import filters
 from moray.engine.inputs import upload
-from moray.messages.requests import Logprobs
+from moray.messages.requests import LEAST_LOGPROB, Logprobs
 from moray.models.decoder import Decoder
 from moray.scheduler.sequence import Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
-LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class Scores(NamedTuple):

@@ -8,6 +8,8 @@ from moray.messages.sampling import SamplingParams
 Finish = Literal["stop", "length", "error"]
 PAGE_SIZE = 16
 """Tokens per page of the KV cache, which is also the grain of the prefix cache."""
+LEAST_LOGPROB = -9999.0
+"""Stands for anything lower, since JSON has no -inf."""
 
 
 @dataclass(frozen=True, slots=True)

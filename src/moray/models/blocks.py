@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moray.attention.cache import Attention
 from moray.kernels.ops import Ops, rotate
+from moray.models.linear import Linear
 from moray.models.spec import Latent
 
 LATENT_EPS = 1e-6  # DeepSeek's inner norms do not follow the config
@@ -19,26 +20,6 @@ class Places(NamedTuple):
     rotations: Tensor  # float32 [rows, cos or sin, pairs]
     cache_rows: Tensor  # int32 [rows]
     query_scales: Tensor | None  # [rows, 1, 1], for the layers that do not rotate
-
-
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cpu and 4 <= len(x) <= 48:  # here the CPU's BLAS is faster with the weight on the left
-            y = (self.weight @ x.T).T.contiguous()
-            return y if self.bias is None else y + self.bias
-        return torch.nn.functional.linear(x, self.weight, self.bias)
-
-
-class Mlp(NamedTuple):
-    gate_up: Linear
-    down: Linear
-
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, 1)
-        return self.down(torch.nn.functional.silu(gate) * up)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from moray.eplb.placement import Placement
 from moray.kernels.ops import Ops
-from moray.models.blocks import GroupedAttention, LatentAttention, Linear, Mlp
+from moray.models.blocks import GroupedAttention, LatentAttention
 from moray.models.decoder import Decoder, Layer
+from moray.models.linear import Linear, Mlp
 from moray.models.spec import Latent
 from moray.models.weights import LayerWeights, Weights
 from moray.moe.experts.base import Experts, ExpertSpec
@@ -27,6 +28,7 @@ class Shard:
     experts: ExpertSpec
     make_experts: Callable[[ExpertSpec, int, torch.device], Experts]
     replica_size: int = 1
+    deterministic: bool = False
 
 
 def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], None]) -> Decoder:
@@ -53,7 +55,8 @@ def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
 
 class _Builder:
     def __init__(self, weights: Weights, shard: Shard) -> None:
-        self.weights, self.spec, self.shard, self.ops = weights, weights.spec, shard, Ops.on(shard.device)
+        self.weights, self.spec, self.shard = weights, weights.spec, shard
+        self.ops = Ops.on(shard.device, deterministic=shard.deterministic)
         self.parts, self.part = shard.replica_size, shard.rank % shard.replica_size
 
     def own(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

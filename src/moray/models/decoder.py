@@ -11,7 +11,8 @@ from moray.attention.cache import Attention
 from moray.comm.replica import Replica
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
-from moray.models.blocks import GroupedAttention, LatentAttention, Linear, Mlp, Places
+from moray.models.blocks import GroupedAttention, LatentAttention, Places
+from moray.models.linear import Linear, Mlp
 from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport
