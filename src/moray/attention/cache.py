@@ -97,3 +97,6 @@ class Attention(Protocol):
 
         `sinks` is a float32 logit for each head, which joins the softmax and has no value.
         """
+
+
+Backend = Attention

@@ -2,14 +2,15 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.attention.cache import Ints, Layout, starts
+from moray.attention.cache import Attention, Backend, Ints, Layout, starts
+from moray.comm.replica import Replica
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE
@@ -58,3 +59,38 @@ def unpack(table: Tensor, rows: int, sampled: Tensor) -> Rows:
     """On the device, where `sampled` holds the last step's tokens."""
     known, sources, positions, cache_rows, _ = table[:, :rows]
     return Rows(torch.where(known < 0, sampled.index_select(0, sources), known), positions, cache_rows, table[4, 0])
+
+
+class Staged(NamedTuple):
+    """One step's inputs on the device."""
+
+    table: Tensor
+    size: int  # the replica's rows
+    attention: Attention
+    extra: Tensor
+
+    def rows(self, sampled: Tensor) -> Rows:
+        """Device work, which belongs inside a graph. `sampled` holds the last step's tokens."""
+        return unpack(self.table, self.size, sampled)
+
+
+class Inputs:
+    def __init__(self, backend: Backend, replica: Replica) -> None:
+        self._backend, self._replica = backend, replica
+        self._fixed: dict[int, Tensor] = {}
+
+    def stage(self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None) -> Staged:
+        """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
+
+        With `graph`, all steps of as many rows and extra words land at the same addresses.
+        """
+        replica, device = self._replica, self._backend.cache.device
+        table, layout = pack(chunks, rows * replica.size)
+        if rows:
+            table, layout = replica.announce((table, layout))
+            self._backend.plan(layout, graph=graph)
+        parts = [for_rank(table, replica.index, rows).ravel(), *([] if extra is None else [extra])]
+        words = upload(np.concatenate(parts), device)
+        if graph:
+            words = self._fixed.setdefault(rows, words).copy_(words)
+        return Staged(words[: table.size].view(table.shape), rows * replica.size, self._backend, words[table.size :])
