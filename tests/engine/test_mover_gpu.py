@@ -86,7 +86,7 @@ def time_a_layer(engine, rows):
     from moray.kernels.route import make_router
 
     routers = [layer.moe.router for layer in engine.runner.decoder.layers]
-    _, replay = engine.runner._graphs[rows]
+    replay = engine.runner._graphs[rows]
     before = int(routers[0].load.sum())
     replay()
     assert routers[0].load.sum() - before == rows * routers[0].spec.top_k

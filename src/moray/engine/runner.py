@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moray.attention.cache import Attention
+from moray.attention.cache import Backend
 from moray.comm.replica import Replica
 from moray.engine.graphs import GraphPool, bucket_sizes
-from moray.engine.inputs import for_rank, pack, unpack, upload
+from moray.engine.inputs import Inputs, Staged
 from moray.engine.stopwatch import TimedTransport
 from moray.messages.plan import StepPlan
 from moray.models.decoder import Decoder, Links
@@ -22,7 +22,7 @@ Step = Callable[[], Tensor]
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, attention: Attention, transport: Transport, replica: Replica, max_sequences: int
+        self, decoder: Decoder, attention: Backend, transport: Transport, replica: Replica, max_sequences: int
     ) -> None:
         self.decoder, self.attention, self.replica, self.transport = decoder, attention, replica, transport
         self.device = decoder.embedding.device
@@ -31,8 +31,8 @@ class Runner:
         transports, moe_layers = [transport] * decoder.spec.depth, decoder.spec.moe_layers
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
-        self._links = Links(attention, transports, replica)
-        self._graphs: dict[int, tuple[Tensor, Step]] = {}
+        self._transports, self._inputs = transports, Inputs(attention, replica)
+        self._graphs: dict[int, Step] = {}
 
     @property
     def buckets(self) -> list[int]:
@@ -51,28 +51,19 @@ class Runner:
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
         """Collective: keep a replayable step for this plan's row count."""
-        rows = plan.rows[0]
-        fixed = self._prepare([], rows, plan)
-        self._graphs[rows] = fixed, record(partial(self._step, fixed, rows, plan))
+        self._graphs[plan.rows[0]] = record(partial(self._step, self._stage([], plan.rows[0], plan), plan))
 
     def forward(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Tensor:
         """Collective. The hidden states of the chunks' rows in order, then of the padding.
 
         Each rank of the replica takes `rows` of them; only its leader has chunks.
         """
-        table = self._prepare(chunks, rows, plan)
-        if not plan.graph:
-            return self._step(table, rows, plan)
-        fixed, replay = self._graphs[rows]
-        fixed.copy_(table)
-        return replay()
+        staged = self._stage(chunks, rows, plan)
+        return self._graphs[rows]() if plan.graph else self._step(staged, plan)
 
-    def _prepare(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Tensor:
-        table, layout = pack(chunks, rows * self.replica.size)
-        if rows:
-            table, layout = self.replica.announce((table, layout))
-            self.attention.plan(layout, graph=plan.graph)
-        return upload(for_rank(table, self.replica.index, rows), self.device)
+    def _stage(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Staged:
+        return self._inputs.stage(chunks, rows, graph=plan.graph)
 
-    def _step(self, table: Tensor, rows: int, plan: StepPlan) -> Tensor:
-        return self.decoder.forward(unpack(table, rows * self.replica.size, self.sampled), self._links, plan)
+    def _step(self, staged: Staged, plan: StepPlan) -> Tensor:
+        links = Links(staged.attention, self._transports, self.replica)
+        return self.decoder.forward(staged.rows(self.sampled), links, plan)
