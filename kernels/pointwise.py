@@ -1,0 +1,16 @@
+"""Activations whose bits do not depend on where in a tensor a value lies.
+
+On a CPU, torch's own take the last values of each stretch through scalar code, which rounds differently. Its `exp`
+does not, and the rest here is correctly rounded.
+"""
+
+from torch import Tensor
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
+
+
+def silu(x: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide / wide.neg().exp_().add_(1)).to(x.dtype)
