@@ -51,6 +51,16 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
+    def retract(self, key: bytes) -> int | None:
+        """Take the page of that name out of the cache, because what it holds cannot be trusted."""
+        page = self._page_of.pop(key, None)
+        if page is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._blank.append(page)
+        return page
+
     def reuse(self, key: bytes) -> int | None:
         """Hold the cached page of that name, if there is one."""
         page = self._page_of.get(key)

@@ -24,6 +24,11 @@ class Scheduler:
         self.preemptions = 0
 
     @property
+    def cache_tokens(self) -> int:
+        """The longest sequence that the cache can hold."""
+        return self.pool.size * PAGE_SIZE
+
+    @property
     def load(self) -> Load:
         return Load(len(self.running), len(self.waiting), 1 - self.pool.free / self.pool.size)
 
@@ -58,6 +63,20 @@ class Scheduler:
             chunks.append(self._advance(sequence, end))
         return chunks
 
+    def rewind(self, chunks: list[Chunk]) -> None:
+        """Take back the latest steps, given as all their chunks: they did not run, or ran without a peer."""
+        spoiled = set()
+        for sequence, start, end, _ in chunks:
+            written = range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE)
+            spoiled |= {self.pool.retract(sequence.key(index)) for index in written}
+            sequence.unknown, sequence.computed = 0, min(sequence.computed, start)
+            sequence.published = min(sequence.published, start // PAGE_SIZE)
+            if sequence.prompt_logprobs:
+                del sequence.prompt_logprobs[start:]
+        for sequence in reversed(list(self.running.values())):
+            if not spoiled.isdisjoint(sequence.pages[: pages_for(sequence.computed)]):  # it reused such a page
+                self._preempt(sequence)
+
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence if all its known tokens fit: half a prompt would only be preempted again."""
         for index in range(sequence.reusable // PAGE_SIZE if self.prefix_caching else 0):
@@ -81,11 +100,8 @@ class Scheduler:
         """Grow to `end` tokens, preempting the newest sequences, this one last of all."""
         missing = pages_for(end) - len(sequence.pages)
         while missing > self.pool.free:
-            request_id, victim = self.running.popitem()
-            self._release(victim)
-            self.waiting[request_id] = victim
-            self.waiting.move_to_end(request_id, last=False)
-            self.preemptions += 1
+            victim = next(reversed(self.running.values()))
+            self._preempt(victim)
             if victim is sequence:
                 return False
         sequence.pages.extend(self.pool.allocate() for _ in range(missing))
@@ -100,6 +116,12 @@ class Scheduler:
             self.pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
         return chunk
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting[sequence.request.id] = self.running.pop(sequence.request.id)
+        self.waiting.move_to_end(sequence.request.id, last=False)
+        self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(reversed(sequence.pages))
