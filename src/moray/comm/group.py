@@ -1,8 +1,13 @@
 """An expert group's collectives: Gloo for agreement, and Gloo or NCCL for tensors."""
 
+import os
 import socket
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +16,18 @@ from torch import Tensor
 # Renamed in torch 2.13, which warns about the old names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class PeerLost(RuntimeError):
+    """A collective failed or was called off. The group is of no more use, but this rank may be sound."""
+
+
+@contextmanager
+def _blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # Gloo has no class of its own for a closed connection or a timeout
+        raise PeerLost(str(error).strip().partition("\n")[0]) from None
 
 
 def host_store(address: str) -> tuple[dist.Store, str]:
@@ -26,7 +43,19 @@ def find_store(location: str, timeout: float) -> dist.Store:
     if location.startswith("/"):
         return dist.FileStore(location, -1)
     address, _, port = location.rpartition(":")
-    return dist.TCPStore(address, int(port), timeout=timedelta(seconds=timeout))
+    with _blaming_peers():
+        return dist.TCPStore(address, int(port), timeout=timedelta(seconds=timeout))
+
+
+class Pending(NamedTuple):
+    """A collective under way."""
+
+    group: "Group"
+    work: dist.Work
+
+    def wait(self) -> None:
+        """On a GPU the stream waits, not the host."""
+        self.group.call(self.work.wait)
 
 
 class Group:
@@ -35,16 +64,54 @@ class Group:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout: float) -> None:
         """Collective; `timeout` bounds this call and every later collective."""
         self.rank, self.size, self.device = rank, size, device
-        self.deadline = deadline = timedelta(seconds=timeout)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=deadline)
-        self.host = dist.group.WORLD
-        # NCCL connects at its first collective, so a transport that needs none pays nothing.
-        self.data = (
-            dist.new_group(backend="nccl", timeout=deadline) if device.type == "cuda" and size > 1 else self.host
-        )
+        self.deadline = timedelta(seconds=timeout)
+        self.aborted = False
+        self._nccl: list[Any] = []
+        self._aborts: list[threading.Thread] = []
+        self._aborting = threading.Lock()
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch ends the process that has lost a peer
+        dist.distributed_c10d._world.group_count = 0  # it names the group, and a failed attempt leaves it raised
+        self.call(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size, timeout=self.deadline)
+        self.host = self.data = self.replica_host = self.replica_data = dist.group.WORLD
+        if device.type == "cuda" and size > 1:
+            # NCCL connects at its first collective, so a transport that needs none pays nothing.
+            self.data = dist.new_group(backend="nccl", timeout=self.deadline)
+            self._nccl.append(self.data)
+
+    def split(self, size: int) -> None:
+        """Collective: make each run of `size` ranks a replica."""
+        self.replica_host, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="gloo")
+        self.replica_data = self.replica_host
+        if self.device.type == "cuda":
+            self.replica_data, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="nccl")
+            self._nccl.append(self.replica_data)
+
+    def call(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self.check()
+        with _blaming_peers():
+            return collective(*arguments, **options)
+
+    def check(self) -> None:
+        """After an abort, NCCL's kernels end without their data: nothing that the device has computed may be used."""
+        if self.aborted:
+            raise PeerLost("the group was called off")
+
+    def abort(self) -> None:
+        """From any thread: fail every later collective, and free a device that waits for a lost peer."""
+        with self._aborting:
+            self.aborted = True
+            while self._nccl:  # each abort lasts until the graphs that use its communicator are gone
+                self._aborts.append(threading.Thread(target=self._nccl.pop().abort, daemon=True))
+                self._aborts[-1].start()
 
     def close(self) -> None:
+        """Drop the group's CUDA graphs first. Peers that still wait for this rank get `PeerLost`."""
+        self.abort()
+        for thread in self._aborts:
+            thread.join()
         dist.destroy_process_group()
+        # Gloo keeps its connections open for as long as anything refers to them.
+        self.host = self.data = self.replica_host = self.replica_data = None
 
     def share(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's integers, equally many from each, through the host."""
@@ -52,29 +119,32 @@ class Group:
             return [list(values)]
         mine = torch.tensor([values], dtype=torch.int64)
         everyone = torch.empty(self.size, len(values), dtype=torch.int64)
-        all_gather(everyone, mine, group=self.host)
+        self.call(all_gather, everyone, mine, group=self.host)
         return everyone.tolist()
 
-    def all_gather(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
+    def all_gather(self, rows: Tensor) -> tuple[Tensor, Pending]:
         out = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        return out, _started(all_gather(out, rows, group=self.data, async_op=True))
+        return out, self._start(all_gather, out, rows)
 
-    def reduce_scatter(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
+    def reduce_scatter(self, rows: Tensor) -> tuple[Tensor, Pending]:
         out = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
-        return out, _started(reduce_scatter(out, rows, group=self.data, async_op=True))
+        return out, self._start(reduce_scatter, out, rows)
 
-    def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, dist.Work]:
+    def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Pending]:
         """`send[r]` consecutive rows go to rank r, and `receive[r]` come from it. Gloo takes no float8: send bytes."""
         out = rows.new_empty(sum(receive), *rows.shape[1:])
-        return out, _started(dist.all_to_all_single(out, rows, receive, send, group=self.data, async_op=True))
+        return out, self._start(dist.all_to_all_single, out, rows, receive, send)
+
+    def _start(self, collective: Callable[..., Any], *arguments: Any) -> Pending:
+        return Pending(self, self.call(collective, *arguments, group=self.data, async_op=True))
 
 
-def _started(work: dist.Work | None) -> dist.Work:
-    assert work is not None
-    return work
-
-
-def meet(store: dist.Store, name: str, rank: int, size: int, timeout: float) -> None:
-    """A barrier that needs no group, for waits far longer than a step's."""
-    store.set(f"{name}/{rank}", "")
-    store.wait([f"{name}/{peer}" for peer in range(size)], timedelta(seconds=timeout))
+def meet(store: dist.Store, rank: int, size: int, called_off: Callable[[], bool]) -> None:
+    """A barrier that needs no group, for waits far longer than a step's. It ends early only when it is called off."""
+    names, pause = [f"here/{peer}" for peer in range(size)], 0.001
+    with _blaming_peers():
+        store.set(names[rank], "")
+        while not store.check(names):
+            if called_off():
+                raise PeerLost("the group was called off")
+            time.sleep(pause := min(2 * pause, 0.05))

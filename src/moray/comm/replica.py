@@ -56,28 +56,25 @@ class TensorParallel:
     def __init__(self, group: Group, size: int) -> None:
         """Collective over the whole group, in which each run of `size` ranks is a replica."""
         self.size, self.index = size, group.rank % size
-        self._leader = group.rank - self.index
-        self._host, _ = dist.new_subgroups(size, timeout=group.deadline, backend="gloo")
-        self._data = self._host
-        if group.device.type == "cuda":
-            self._data, _ = dist.new_subgroups(size, timeout=group.deadline, backend="nccl")
+        self._group, self._leader = group, group.rank - self.index
+        group.split(size)
 
     def announce(self, value: Value) -> Value:
         box: list[Any] = [value]
-        dist.broadcast_object_list(box, self._leader, self._host)
+        self._group.call(dist.broadcast_object_list, box, self._leader, self._group.replica_host)
         found: Value = box[0]
         return found
 
     def own_rows(self, rows: Tensor) -> Tensor:
-        dist.broadcast(rows, self._leader, self._data)
+        self._group.call(dist.broadcast, rows, self._leader, self._group.replica_data)
         return rows.chunk(self.size)[self.index]
 
     def gather(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows) * self.size, rows.shape[1])
-        all_gather(out, rows, group=self._data)
+        self._group.call(all_gather, out, rows, group=self._group.replica_data)
         return out
 
     def sum_own_rows(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows) // self.size, rows.shape[1])
-        reduce_scatter(out, rows, group=self._data)
+        self._group.call(reduce_scatter, out, rows, group=self._group.replica_data)
         return out

@@ -71,7 +71,7 @@ def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[
     scratch = warm_up(rehearsal, backends, wire, config)
     del rehearsal
     progress("waiting for peers", 0)
-    meet(seat.store, "warm", seat.rank, size, config.startup_timeout)
+    meet(seat.store, seat.rank, size, lambda: False)
 
     group = Group(seat.store, seat.rank, size, seat.device, config.step_timeout)
     transport = backends.connect(wire, group)
