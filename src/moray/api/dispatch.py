@@ -277,6 +277,7 @@ class Dispatcher:
         try:
             while link.live:
                 self._deliver(link, await link.handle.poll.remote(self.client))
+                await asyncio.sleep(0)  # the readers go first: while they are busy, the rank gathers one fuller report
         except Exception as error:  # whatever Ray raises, the remedy is the same
             self._lose(link, error)
         finally:
