@@ -82,6 +82,8 @@ class ScriptedRank:
         self.script, self.step_seconds = script, step_seconds
         self.steps_per_report = 1
         self.held = self.dead = False
+        self.lockstep = False
+        """Whether a step waits until the one before has been fetched."""
         self.running, self.seen, self.pages = {}, [], set()
         self.calls = Counter()
         self._boxes, self._filled = defaultdict(list), defaultdict(asyncio.Event)
@@ -126,7 +128,7 @@ class ScriptedRank:
         loop = asyncio.get_running_loop()
         due = loop.time()
         while self.running:
-            for _ in range(0 if self.held else self.steps_per_report):
+            for _ in range(0 if self.held or (self.lockstep and self._boxes) else self.steps_per_report):
                 self.calls["step"] += 1
                 for client, request, output in list(self.running.values()):
                     self._boxes[client].append(self._step(request, output))

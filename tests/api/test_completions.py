@@ -189,3 +189,21 @@ def test_models_health_and_the_controllers_routes(stage_of):
     refused = stage.send("/moray/rebalance", {})
     assert (refused.status, refused.json["error"]["message"]) == (409, "balancing is off")
     assert (stage.send("/nowhere").status, stage.send(CHAT).status) == (404, 405)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"include_usage": True}, {"include_usage": True, "continuous_usage_stats": True}]
+)
+@pytest.mark.parametrize(("path", "fields"), [(COMPLETIONS, {"prompt": "x"}), (CHAT, {"messages": HI})])
+def test_a_chunk_of_text_alone_is_rendered_like_any_other(stage_of, path, fields, options):
+    def middle(**more):
+        stage.say(lambda request, output: ord('%"\n'[len(output) % 3]))
+        chunks = stage.post(path, stream=True, stream_options=options, max_tokens=12, **fields, **more)
+        for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+            choice.pop("token_ids", None)
+        return [chunk | {"id": "", "created": 0} for chunk in chunks[1:]]
+
+    stage = stage_of(served_model_name='100%d "m"')
+    stage.ranks[0].step_seconds, stage.ranks[0].lockstep = 0.001, True
+    assert len(middle()) >= 11  # and the prompt is now cached
+    assert middle() == middle(return_token_ids=True)

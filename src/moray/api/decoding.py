@@ -1,4 +1,4 @@
-"""Tokens to events, one token at a time: bytes, then characters, then stop strings, then the chat parser."""
+"""Tokens to events: bytes, then characters, then stop strings, then the chat parser."""
 
 import codecs
 from collections.abc import AsyncIterator, Container
@@ -53,7 +53,7 @@ class Decoder:
         self.count = 0
         """Tokens that belong to the reply. Those that a rank wrote past a stop string do not."""
         self.offsets: list[int] = []
-        """Where in the text each token starts."""
+        """Where in the text each token starts. Only complete when logprobs are wanted."""
         self.finish: str | None = None
         self.stop_reason: str | int | None = None
         self._tokenizer = tokenizer
@@ -74,9 +74,15 @@ class Decoder:
                 marked = marked.replace(SPELLING[mark], mark)
             strings[marked] = string
         self._stops = Stops(strings, params.include_stop_str_in_output)
+        self._plain = params.detokenize and params.logprobs is None and not strings and parser is None
 
     def read(self, tokens: list[int], finish: Finish | None) -> list[Event]:
         """The events that `tokens` complete. `finish` comes with the rank's last ones."""
+        if self._plain and finish is None:  # nothing here looks at single tokens
+            self.count += len(tokens)
+            piece, hidden = self._tokenizer.piece, self._hidden
+            text = self._utf8.decode(b"".join([piece(token) for token in tokens if token not in hidden]))
+            return [Event("content", text)] if text else []
         events: list[Event] = []
         last = self.count + len(tokens)
         stopped = finish == "stop" and bool(tokens) and tokens[-1] in self._stop_ids

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from moray.api.decoding import collect, decode
 from moray.api.dispatch import Job
 from moray.api.errors import ApiError
-from moray.api.replies import Reply
+from moray.api.replies import Reply, event
 from moray.config.serve import ServeConfig
 
 OPEN_PATHS = ("/health", "/health/live", "/metrics")
@@ -164,20 +164,18 @@ class Generated(Response):
         last = None
         try:
             async for deltas in decode(job, reply.plan.decoders):
-                chunks = [
-                    chunk for delta in deltas if delta.decoder.finish != "error" and (chunk := reply.chunk(delta))
-                ]
-                if data := b"".join(map(_event, chunks)) if deltas else b": keep-alive\n\n":
+                chunks = [] if deltas else [b": keep-alive\n\n"]
+                for delta in deltas:
+                    if delta.decoder.finish != "error":
+                        chunks.append(reply.chunk(delta))
+                    elif delta.sequence.error:
+                        last = last or delta.sequence.error.body()
+                if data := b"".join(chunks):
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-                if errors := [d.sequence.error for d in deltas if d.sequence.error and d.decoder.finish == "error"]:
-                    last = errors[0].body()
+                if last:
                     break
         finally:
             timer.cancel()
         if last is None and reply.options.stream_options.include_usage:
             last = reply.usage_chunk()
-        await send({"type": "http.response.body", "body": (_event(last) if last else b"") + b"data: [DONE]\n\n"})
-
-
-def _event(value: Any) -> bytes:
-    return b"data: " + to_json(value) + b"\n\n"
+        await send({"type": "http.response.body", "body": (event(last) if last else b"") + b"data: [DONE]\n\n"})

@@ -6,25 +6,35 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
+from pydantic_core import to_json
+
 from moray.api.decoding import Delta, Utf8
 from moray.api.frontend import Plan
 from moray.api.schema import ChatBody, CompletionBody, Generation
 from moray.api.tokenizer import Tokenizer
-from moray.messages.requests import Logprobs
+from moray.messages.requests import LEAST_LOGPROB, Logprobs
 
 Json = dict[str, Any]
-FLOOR = -9999.0
-"""Stands for minus infinity, which JSON lacks."""
+USAGE = (
+    b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
+    b'"prompt_tokens_details":{"cached_tokens":%d}}'
+)
 
 
 def finite(logprob: float) -> float:
-    return logprob if logprob > FLOOR else FLOOR
+    """JSON lacks minus infinity."""
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def event(value: Any) -> bytes:
+    return b"data: " + to_json(value) + b"\n\n"
 
 
 class Reply(ABC):
     prefix: str
     whole_object: str
     chunk_object: str
+    text_field: bytes
 
     def __init__(self, body: Generation, plan: Plan, tokenizer: Tokenizer, model: str) -> None:
         self.options = body
@@ -33,20 +43,36 @@ class Reply(ABC):
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
         self._prompt_tokens = sum(request.prompt_len for request in plan.requests[:: body.n])
         self._completion_tokens = self._cached_tokens = 0
+        self._counts = body.stream_options.include_usage
+        self._counts_always = self._counts and body.stream_options.continuous_usage_stats
+        head = to_json(self._head | {"object": self.chunk_object})[:-1].replace(b"%", b"%%")
+        choice = b'{"index":%d,' + self.text_field + b',"logprobs":null,"finish_reason":null,"stop_reason":null}'
+        self._pattern = b"data: " + head + b',"choices":[' + choice + b"]%b}\n\n"
 
     def whole(self, deltas: list[Delta]) -> Json:
         return self._render(deltas, self.whole_object) | {"usage": self._usage()}
 
-    def chunk(self, delta: Delta) -> Json | None:
-        """None when the tokens have added nothing to show, as half of a character does."""
+    def chunk(self, delta: Delta) -> bytes:
+        """A server-sent event. Empty when the tokens have added nothing to show, as half of a character does."""
+        sequence, decoder, events, start = delta
+        per_token = sequence.logprobs or self.options.return_token_ids
+        if start and not (per_token or decoder.finish) and len(events) == 1 and events[0].kind == "content":
+            self._completion_tokens += decoder.count - start
+            return self._text_chunk(sequence.index, events[0].text)
         chunk = self._render([delta], self.chunk_object)
-        options = self.options
-        per_token = options.return_token_ids or delta.sequence.logprobs
-        if not (delta.events or delta.decoder.finish or delta.start == 0 or per_token):
-            return None
-        if options.stream_options.include_usage:
-            chunk["usage"] = self._usage() if options.stream_options.continuous_usage_stats else None
-        return chunk
+        if not (events or decoder.finish or start == 0 or per_token):
+            return b""
+        if self._counts:
+            chunk["usage"] = self._usage() if self._counts_always else None
+        return event(chunk)
+
+    def _text_chunk(self, index: int, text: str) -> bytes:
+        """Nearly all chunks hold text alone. This gives the same bytes as `_render` does, with less work."""
+        usage = b',"usage":null' if self._counts else b""
+        if self._counts_always:
+            prompt, output = self._prompt_tokens, self._completion_tokens
+            usage = USAGE % (prompt, output, prompt + output, self._cached_tokens)
+        return self._pattern % (index, to_json(text), usage)
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
@@ -107,6 +133,7 @@ def ranked(chosen: int, score: Logprobs, count: int) -> dict[int, tuple[float, i
 
 class CompletionReply(Reply):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    text_field = b'"text":%b'
     options: CompletionBody
 
     def _choice(self, delta: Delta) -> Json:
@@ -148,6 +175,7 @@ class CompletionReply(Reply):
 
 class ChatReply(Reply):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    text_field = b'"delta":{"content":%b}'
     options: ChatBody
 
     def __init__(self, body: ChatBody, plan: Plan, tokenizer: Tokenizer, model: str) -> None:

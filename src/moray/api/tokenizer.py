@@ -20,6 +20,8 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 BYTES = _byte_alphabet()
+LATIN = dict.fromkeys(range(256), 0xFFFD) | {ord(char): byte for char, byte in BYTES.items()}
+"""Translates such a token to text that Latin-1 encodes as its bytes, and any other to text that it cannot encode."""
 SPACE = "\u2581"  # as SentencePiece writes it
 
 
@@ -91,7 +93,10 @@ class HubTokenizer(Tokenizer):
 
     def _bytes(self, text: str) -> bytes:
         if self._byte_level:
-            return bytes(BYTES[char] for char in text) if BYTES.keys() >= set(text) else text.encode()
+            try:
+                return text.translate(LATIN).encode("latin-1")
+            except UnicodeEncodeError:
+                return text.encode()
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", text):
             return bytes.fromhex(byte[1])
         return text.replace(SPACE, " ").encode()

@@ -4,7 +4,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from moray.cli import backends, bench_all2all, bench_engine, bench_layer, doctor, drain, eplb, serve, status
+from moray.cli import (
+    backends,
+    bench_all2all,
+    bench_engine,
+    bench_layer,
+    bench_serve,
+    doctor,
+    drain,
+    eplb,
+    serve,
+    status,
+)
 from moray.cli.flags import parse
 from moray.errors import MorayError
 
@@ -15,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (serve, status, doctor, drain, backends, eplb):
         command.register(commands)
     benchmarks = commands.add_parser("bench", help="measure speed").add_subparsers(required=True, metavar="KIND")
-    for command in (bench_layer, bench_all2all, bench_engine):
+    for command in (bench_layer, bench_all2all, bench_engine, bench_serve):
         command.register(benchmarks)
     return parser
 

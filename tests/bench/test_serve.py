@@ -1,0 +1,145 @@
+"""`moray bench serve` against Moray's ingress, and against servers that speak differently or badly."""
+
+import json
+import socketserver
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from moray.cli.main import main
+from moray.errors import MorayError
+from tests.api.scripted import EOS, write_model
+from tests.api.stage import staged
+from tests.server import free_port
+
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"  # its body ends when the connection does
+DONE = b"data: [DONE]\n\n"
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with staged(write_model(tmp_path, "granite"), api_key="key") as stage:
+        yield stage
+
+
+@pytest.fixture
+def bench(capsys):
+    def run(url, workload, *flags):
+        main(["bench", "serve", url, "--workload", workload, "--repeats", "1", "--vocab", "256", "--json", *flags])
+        row = json.loads(capsys.readouterr().out)
+        return {figure: value if figure == "model" else value[workload] for figure, value in row.items()}
+
+    return run
+
+
+def chunk(text=None, finish=None, tokens=None):
+    choices = [] if text is None else [{"text": text, "finish_reason": finish}]
+    usage = None if tokens is None else {"prompt_tokens": 4, "completion_tokens": tokens}
+    return b"data: " + json.dumps({"choices": choices, "usage": usage}).encode() + b"\r\n\r\n"
+
+
+@contextmanager
+def replaying(*parts):
+    """A server that answers any request with these bytes, and pauses at each number."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(2**16)
+            for part in parts:
+                self.request.sendall(part) if isinstance(part, bytes) else time.sleep(part)
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}/v1/"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("route", [[], ["--chat"]])
+def test_a_chunk_of_several_tokens_counts_for_each(stage, bench, route):
+    stage.say(lambda request, output: 97, steps_per_report=4)
+    stage.ranks[0].step_seconds = 0.04
+    row = bench(stage.url, "3x5/24", "--api-key", "key", *route)
+    assert (row["model"], row["chunks_counted"]) == ("m", True)
+    assert row["tokens_per_chunk"] >= 4
+    assert 3 * 24 / 2 < row["tokens_per_s"] <= 3 * 24 / 0.19  # five pauses lie between six reports
+    assert row["inter_token_ms"]["p50"] <= row["inter_chunk_ms"]["max"] / 4 + 0.01
+    assert (stage.last_request.max_tokens, stage.last_request.stop_ids) == (24, frozenset())
+    assert route or len({tuple(request.tokens) for request in stage.ranks[0].seen}) == 6
+
+
+def test_concurrency_limits_the_requests_in_flight(stage, monkeypatch, capsys):
+    monkeypatch.setenv("MORAY_API_KEY", "key")
+    running = []
+    stage.say(lambda request, output: running.append(stage.running) or 97)
+    stage.ranks[0].step_seconds = 0.005
+    main(["bench", "serve", stage.url, "--workload", "7x5/4", "--vocab", "256", "--concurrency", "2"])
+    assert (max(running), len(stage.ranks[0].seen)) == (2, 4 * 7)
+    assert "between tokens" in capsys.readouterr().out
+
+
+def test_one_output_token_makes_it_a_measure_of_prompts(bench):
+    with replaying(HEAD, 0.1, chunk("a", "length", 1), DONE) as url:
+        row = bench(url, "1x4/1", "--model", "m")
+    assert row["tokens_per_s"] == pytest.approx(4000 / row["first_token_ms"]["p50"], rel=0.05)
+    assert row["first_token_ms"]["p50"] >= 100
+    assert row["inter_token_ms"] is None
+
+
+def test_a_server_that_counts_only_at_the_end_and_splits_its_events(bench):
+    first = chunk("ab")
+    parts = (HEAD, b": wait\n\n", chunk(""), first[:9], 0.1, first[9:], 0.1, chunk("cd", "length"), chunk(tokens=4))
+    with replaying(*parts) as url:
+        row = bench(url, "2x4/4", "--model", "m", "--concurrency", "1")
+    assert (row["tokens_per_chunk"], row["chunks_counted"]) == (2, False)
+    assert row["first_token_ms"]["p50"] >= 100
+    assert row["inter_token_ms"]["max"] == pytest.approx(row["inter_chunk_ms"]["max"] / 2, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([], "without an answer"),
+        ([b"SSH-2.0\r\n"], "not HTTP"),
+        ([HEAD, b"{}"], "not a stream of events"),
+        ([HEAD, chunk("a", tokens=1)], "broke off after 1 chunks"),
+        ([HEAD, b"data: [1]\n\n"], "no chunk of OpenAI's"),
+        ([HEAD, chunk("a", "length"), DONE], "does not count"),
+        ([HEAD, chunk("a"), 1.5], "nothing for 1 s"),
+    ],
+)
+def test_a_bad_answer_fails_the_run(bench, parts, message):
+    with replaying(*parts) as url, pytest.raises(SystemExit, match=message):
+        bench(url, "1x4/2", "--model", "m", "--timeout", "1")
+
+
+def test_a_refusal_an_error_or_a_short_stream_fails_the_run(stage, bench):
+    def fail(request, output):
+        raise MorayError("the logits are not finite")
+
+    with pytest.raises(SystemExit, match=r"answered 401: .*valid key"):
+        bench(stage.url, "2x4/4")
+    stage.say(fail)
+    with pytest.raises(SystemExit, match=r"ended with an error: .*not finite"):
+        bench(stage.url, "2x4/4", "--api-key", "key")
+    stage.say([97, EOS])
+    with pytest.raises(SystemExit, match="got 2 of its 4 tokens"):
+        bench(stage.url, "2x4/4", "--api-key", "key", "--extra-body", '{"ignore_eos": null}')
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "cannot connect"),
+        (["--workload", "0x1/1"], "neither one of single"),
+        (["--repeats", "0"], "at least 1"),
+        (["--extra-body", "[]"], "JSON object"),
+        (["--api-key", "a\nb"], "header cannot carry"),
+    ],
+)
+def test_a_bad_command_is_refused(words, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["bench", "serve", f"127.0.0.1:{free_port()}", *words])
