@@ -12,7 +12,6 @@ from moray.kernels.operands import ceil_div, raw
 from moray.kernels.pairs import Groups
 from moray.quant.tensor import FP8, QuantTensor
 
-ROW_TILES = (16, 64)
 _COLS = 128
 
 
@@ -22,10 +21,7 @@ class Projection:
     bias: Tensor | None  # float32 [slots, halves, rows]
     clamp: float | None
     dtype: torch.dtype
-
-
-def row_tile(pairs: int, slots: int) -> int:
-    return ROW_TILES[pairs > 16 * slots]
+    one_tile: bool = False  # whatever the batch, since the two tiles get different instructions
 
 
 def grouped_gemm(x: QuantTensor, projection: Projection, groups: Groups, top_k: int, factors: Tensor | None) -> Tensor:
@@ -36,7 +32,7 @@ def grouped_gemm(x: QuantTensor, projection: Projection, groups: Groups, top_k: 
     weights, pairs = projection.weights, len(groups.order)
     slots, halves, rows, cols = weights.shape
     out = torch.empty(pairs, rows, dtype=projection.dtype, device=x.codes.device)
-    tile = row_tile(pairs, slots)
+    tile = 64 if projection.one_tile or pairs > 16 * slots else 16
     fp8_cores = x.format in FP8 and weights.format in FP8
     # A step never straddles two float32 scales.
     step = 128 if fp8_cores else 64

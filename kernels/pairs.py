@@ -20,10 +20,13 @@ def group_pairs(slots: Tensor, slot_count: int) -> Groups:
     return groups
 
 
-def sum_pairs(y: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    """`[pairs, hidden]` to `[tokens, hidden]`, in routing order. Pairs without a slot are never read."""
+def sum_pairs(y: Tensor, slots: Tensor, weights: Tensor | None, lines: Tensor | None = None) -> Tensor:
+    """`[pairs, hidden]` to `[tokens, hidden]`, in routing order. Pairs without a slot are never read.
+
+    With `lines`, a pair's result is in that row of `y`. Each term is one fused multiply-add, as in csrc/ and DeepEP.
+    """
     out = y.new_empty(len(slots), y.shape[1])
-    _sum[(len(slots), ceil_div(y.shape[1], 1024))](y, slots, weights, out, slots.shape[1], y.shape[1], 1024)
+    _sum[(len(slots), ceil_div(y.shape[1], 1024))](y, slots, weights, lines, out, slots.shape[1], y.shape[1], 1024)
     return out
 
 
@@ -51,17 +54,20 @@ def _group(slots: tl.tensor, order: tl.tensor, counts: tl.tensor, pairs: int, BL
 
 @triton.jit(do_not_specialize=["top_k"])
 def _sum(
-    y: tl.tensor, slots: tl.tensor, weights: tl.tensor, out: tl.tensor, top_k: int, hidden: int, BLOCK: tl.constexpr
-) -> None:
+    y: tl.tensor, slots: tl.tensor, weights: tl.tensor, lines: tl.tensor, out: tl.tensor, top_k: int, hidden: int,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     col = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     pair = token * top_k
     while pair < (token + 1) * top_k:
         here = tl.load(slots + pair) >= 0
-        row = tl.load(y + pair * hidden + col, here & (col < hidden), 0.0).to(tl.float32)
-        if weights is not None:
-            row *= tl.load(weights + pair, here, 0.0)
-        total += row
+        line = pair if lines is None else tl.load(lines + pair)
+        row = tl.load(y + line * hidden + col, here & (col < hidden), 0.0).to(tl.float32)
+        if weights is None:
+            total += row
+        else:
+            total = tl.fma(row, tl.load(weights + pair, here, 0.0), total)
         pair += 1
     tl.store(out + token * hidden + col, total, col < hidden)

@@ -12,23 +12,28 @@ from moray.kernels.hopper import HopperRouter, is_hopper
 from moray.kernels.operands import RouterState, aligned, ceil_div
 from moray.kernels.tiles import ROUTER_NARROW_TOKENS, ROUTER_TOKENS
 
+RouterKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
-def make_router(state: RouterState) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """`route`, except that on Hopper few tokens take a kernel that spreads each over eight multiprocessors."""
+
+def make_router(state: RouterState, *, deterministic: bool = False) -> RouterKernel:
+    """`route`, except that on Hopper few tokens take a kernel that spreads each over eight multiprocessors.
+
+    Each kernel and each tile sums in its own order, so a deterministic router keeps to one.
+    """
     if not (is_hopper(state.weight.device) and HopperRouter.takes(state)):
-        return partial(route, state=state)
+        return partial(route, state=state, one_tile=deterministic)
     few = HopperRouter(state)
-    return lambda x, rows: few(x, rows) if x.shape[0] <= ROUTER_TOKENS else route(x, rows, state)
+    return lambda x, rows: few(x, rows) if deterministic or x.shape[0] <= ROUTER_TOKENS else route(x, rows, state)
 
 
-def route(x: Tensor, rows: Tensor, state: RouterState) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, rows: Tensor, state: RouterState, *, one_tile: bool = False) -> tuple[Tensor, Tensor]:
     """The slots and weights of each row of `x`. Rows from `rows` on get -1 and 0."""
     tokens, hidden = x.shape
     experts = len(state.weight)
     slots = torch.empty(tokens, state.top_k, dtype=torch.int32, device=x.device)
     weights = torch.empty(tokens, state.top_k, device=x.device)
     span = max(16, triton.next_power_of_2(experts))
-    tile = 64 if tokens > ROUTER_NARROW_TOKENS and span <= 128 else 16
+    tile = 64 if tokens > ROUTER_NARROW_TOKENS and span <= 128 and not one_tile else 16
     step = max(16, min(256, 32768 // (span * x.element_size())))
     _route[(ceil_div(tokens, tile),)](
         aligned(x), rows, *state[:5], slots, weights, tokens, state.replicas.shape[1], hidden, experts, *state[5:],

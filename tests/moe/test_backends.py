@@ -67,6 +67,9 @@ def pick(monkeypatch):
         ({"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}, "deepep_low_latency", "plain"),
         ({"ranks": 3}, "naive", "plain"),
         ({"without": ["deep_ep"], "ranks": 16}, "alltoall", "plain"),
+        ({"deterministic": True, "spec": BLOCK_FP8}, "deepep_low_latency", "plain"),
+        ({"deterministic": True, "spec": BLOCK_FP8, "dispatch_format": "fp8"}, "alltoall", "fp8_group"),
+        ({"deterministic": True, "device": "cpu", "ranks": 2}, "alltoall", "plain"),
     ],
 )
 def test_what_auto_picks(pick, given, transport, format):
@@ -88,6 +91,7 @@ def test_blackwell_experts_say_which_activations_they_run(pick):
 
 
 CUTEDSL = {"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}
+EXACT = {"deterministic": True}
 
 
 @pytest.mark.parametrize(
@@ -112,6 +116,13 @@ CUTEDSL = {"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100
         ({"all2all_backend": "deepep_low_latency", "dispatch_format": "nvfp4", "without": ["nvfp4"]}, "no NVFP4"),
         ({"all2all_backend": "nvshmem", "spec": replace(BF16, weight_on_input=True)}, "only when a token has one"),
         ({"dispatch_format": "mxfp8", "spec": replace(BF16, hidden=80)}, "multiple of 32.* another --dispatch-format"),
+        (EXACT | {"all2all_backend": "naive"}, "sums on each rank.* can: alltoall with moray, deepep_low_latency with"),
+        (EXACT | {"all2all_backend": "deepep_high_throughput", "ranks": 1}, "sums on each rank"),
+        (EXACT | {"all2all_backend": "pplx"}, "promises no order"),
+        (EXACT | {"all2all_backend": "deepep_low_latency", "dispatch_format": "fp8"}, "fp8 under --deterministic"),
+        (EXACT | {"moe_backend": "flashinfer_cutlass"}, "bits depend on the batch.* These can: moray$"),
+        (EXACT | {"moe_backend": "torch"}, "bits depend on the batch"),
+        (EXACT | {"spec": replace(ROW_FP8, activations=Format.FP8_TENSOR)}, "Add --moe-activations bf16"),
     ],
 )
 def test_a_refusal_gives_its_reason_and_what_would_work(pick, given, message):

@@ -57,16 +57,16 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
                 backend.load()
             except MorayError as error:
                 obstacles.append(str(error))
-        facts = {"name": backend.name, "layouts": list(backend.layouts), "formats": formats}
-        graphs = backend.capturable(ranks)
-        return facts | {"cuda_graphs": graphs, "usable": not obstacles, "obstacles": obstacles}
+        facts: dict[str, Any] = {"name": backend.name, "layouts": list(backend.layouts), "formats": formats}
+        facts |= {"cuda_graphs": backend.capturable(ranks), "deterministic": device in backend.deterministic}
+        return facts | {"usable": not obstacles, "obstacles": obstacles}
 
     transports = []
     for transport in TRANSPORTS.values():
         entry = row(transport, [flag for flag, format in DISPATCH_FORMATS.items() if format in transport.formats])
         if entry["usable"]:
             entry["formats"] = [flag for flag in entry["formats"] if not transport.lacks(DISPATCH_FORMATS[flag])]
-        transports.append(entry | {"deterministic": transport.deterministic})
+        transports.append(entry)
     experts = [
         row(kind, [f"{weights}/{activations}" for weights, activations in kind.formats] if kind.formats else ["all"])
         for kind in EXPERTS.values()

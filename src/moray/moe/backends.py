@@ -52,12 +52,12 @@ class Choice:
 
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
-        if self.transport is LOCAL:
-            return Local(Wire(wire, group.device))
-        transport: Transport = self.transport.load()(wire, group)
+        alone = self.transport is LOCAL
+        transport: Transport = Local(Wire(wire, group.device)) if alone else self.transport.load()(wire, group)
         if self.transport.package:
             probe(self.transport.name, transport, wire, group)
-        return WeightedAtHome(transport) if self.spec.weight_on_input and wire.top_k == 1 else transport
+        at_home = self.spec.weight_on_input and wire.top_k == 1 and (self.spec.deterministic or not alone)
+        return WeightedAtHome(transport) if at_home else transport
 
     def buffer_bytes(self, wire: TransportSpec, ranks: int) -> int:
         """An estimate of a rank's memory for the transport and for the largest batch, in and out."""
@@ -85,6 +85,7 @@ class Choice:
 def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int | None = None) -> Choice:
     """The back ends for a settled config. `capability` is None where the ranks' GPU is not in sight."""
     case = _Case(config, spec, top_k, capability)
+    replace(spec, deterministic=config.deterministic).check()
     experts = EXPERTS[config.moe_backend.replace("auto", "moray" if config.device == "cuda" else "torch")]
     if obstacles := case.against_experts(experts):
         others = [name for name, other in EXPERTS.items() if not case.against_experts(other)]
@@ -92,7 +93,8 @@ def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int |
             f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}"
         )
     if config.all2all_backend == "auto":
-        names = ["deepep_high_throughput" if Layout.TOKEN_MAJOR in experts.layouts else "deepep_low_latency"]
+        token_major = Layout.TOKEN_MAJOR in experts.layouts and not config.deterministic
+        names = ["deepep_high_throughput" if token_major else "deepep_low_latency"]
         # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
         names += ["naive", "alltoall"] if config.group_size <= top_k else ["alltoall"]
         candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
@@ -134,10 +136,13 @@ class _Case:
             activations = Format.MXFP8
         elif self.config.moe_activations == "auto" and (weights, Format.NVFP4) in (experts.formats or ()):
             activations = Format.NVFP4
-        return replace(self.spec, activations=activations)
+        return replace(self.spec, activations=activations, deterministic=self.config.deterministic)
 
     def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Layout]:
-        return [layout for layout in transport.layouts if layout in experts.layouts]
+        """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
+        unplaced = self.config.deterministic and transport is not LOCAL
+        offered = [Layout.EXPERT_MAJOR] if unplaced else transport.layouts
+        return [layout for layout in offered if layout in experts.layouts]
 
     def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
         """Best first. `auto` quantises early only to the format that the experts would round to anyway."""
@@ -147,7 +152,8 @@ class _Case:
             wanted = [*(early if self.config.group_size > 1 else []), Format.PLAIN]
         else:
             wanted = [*(early if flag == "fp8" and own in FP8 else []), DISPATCH_FORMATS[flag]]
-        return [format for format in wanted if format in transport.formats]
+        carried = [Format.PLAIN] if self.config.deterministic and transport.own_quantiser else transport.formats
+        return [format for format in wanted if format in carried]
 
     def against_experts(self, experts: ExpertsBackend) -> list[str]:
         found = experts.obstacles(self.config.device, self.config.group_size, self.capability)
@@ -159,13 +165,18 @@ class _Case:
             found.append("it has no biases and no clamp, and this model's experts do")
         if experts.formats and spec.weight_on_input:
             found.append("it cannot apply the router's weight to an expert's input")
+        if spec.deterministic and self.config.device not in experts.deterministic:
+            found.append("its bits depend on the batch, which --deterministic rules out")
         return found
 
     def against_pair(self, transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
         config, layouts = self.config, self.layouts(transport, experts)
         found = transport.obstacles(config.device, config.group_size, self.capability)
         found += transport.limits(self.spec.hidden, self.top_k)
-        if len(layouts) < (2 if transport is DEEPEP_BY_STEP else 1):
+        if config.deterministic and not transport.deterministic:
+            cause = "sums on each rank" if Layout.TOKEN_MAJOR in transport.layouts else "promises no order of summation"
+            found.append(f"it {cause}, which --deterministic rules out")
+        elif len(layouts) < (2 if transport is DEEPEP_BY_STEP else 1):
             found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")
         elif (
             self.spec.weight_on_input
@@ -174,7 +185,8 @@ class _Case:
         ):
             found.append("it can apply the router's weight to an expert's input only when a token has one expert")
         if not (formats := self.wire_formats(transport, experts)):
-            return [*found, f"it does not carry --dispatch-format {config.dispatch_format}"]
+            mode = " under --deterministic" if config.deterministic and transport.own_quantiser else ""
+            return [*found, f"it does not carry --dispatch-format {config.dispatch_format}{mode}"]
         try:
             check_width(formats[0], self.spec.hidden)
         except MorayError as error:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.errors import MorayError
+from moray.kernels.matmul import invariant_matmul, matmul
 from moray.kernels.operands import RouterState
+from moray.kernels.pointwise import sigmoid
 from moray.moe.batch import Routes
 
 
@@ -40,7 +42,7 @@ class RoutingSpec:
 def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first, and their weights, from float32 logits without the bias."""
     if spec.rule == "grouped":
-        keys = logits.sigmoid() if bias is None else logits.sigmoid() + bias
+        keys = sigmoid(logits) if bias is None else sigmoid(logits) + bias
     else:
         keys = logits = logits if bias is None else logits + bias
     keys = keys.nan_to_num(torch.finfo(keys.dtype).min)
@@ -50,7 +52,7 @@ def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tens
         keys = keys.scatter(1, dropped[..., None].expand(-1, -1, keys.shape[2]), -torch.inf).flatten(1)
     experts = keys.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
     if spec.rule in ("sigmoid", "grouped"):
-        weights = logits.gather(1, experts).sigmoid()
+        weights = sigmoid(logits.gather(1, experts))
         if spec.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     elif spec.rule == "topk_softmax" or spec.renormalise:
@@ -63,7 +65,16 @@ def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tens
 class Router:
     """One layer's router. Its tensors keep their addresses, so captured graphs survive a new placement."""
 
-    def __init__(self, spec: RoutingSpec, weight: Tensor, bias: Tensor | None, placement: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        spec: RoutingSpec,
+        weight: Tensor,
+        bias: Tensor | None,
+        placement: NDArray[np.int64],
+        *,
+        deterministic: bool = False,
+    ) -> None:
+        """If `deterministic`, a token's experts and their weights do not depend on the batch. Its replicas do."""
         spec.check()
         if weight.dim() != 2 or len(weight) != spec.experts or (bias is not None and bias.shape != (spec.experts,)):
             raise MorayError(f"a router's weight {tuple(weight.shape)} or bias does not fit {spec.experts} experts")
@@ -74,11 +85,12 @@ class Router:
         self.load = torch.zeros(spec.experts, dtype=torch.int64, device=weight.device)
         """Tokens routed to each expert since the start, padding left out."""
         self.place(placement)
+        self._multiply = invariant_matmul if deterministic else matmul
         self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         if weight.is_cuda:
             from moray.kernels.route import make_router
 
-            self._kernel = make_router(self.state())
+            self._kernel = make_router(self.state(), deterministic=deterministic)
 
     def state(self) -> RouterState:
         spec, tensors = self.spec, (self.weight, self.bias, self.replicas, self.replica_counts, self.load)
@@ -100,7 +112,7 @@ class Router:
         """`rows` is an int32 scalar on the device: the rows of `x` from there on are padding."""
         if self._kernel is not None:
             return Routes(*self._kernel(x, rows))
-        experts, weights = choose(x.float() @ self.weight.float().T, self.bias, self.spec)
+        experts, weights = choose(self._multiply(x.float(), self.weight.float()), self.bias, self.spec)
         row = torch.arange(len(x), device=x.device)[:, None]
         real = row < rows
         # The running count turns the choice from step to step, so that single tokens spread over replicas too.

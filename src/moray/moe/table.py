@@ -34,6 +34,8 @@ class Backend:
     """The largest group in which a CUDA graph can capture it: None for any, 0 for none."""
     waits: bool = False
     """Outside a graph, the host waits for the device in every layer."""
+    deterministic: tuple[str, ...] = ()
+    """The devices on which it can give a token the same bits in any batch and under any placement."""
 
     def load(self) -> Callable[..., Any]:
         try:
@@ -79,11 +81,8 @@ class TransportBackend(Backend):
     """By default, where a rank's buffers must be small."""
     max_top_k: int | None = None
     max_hidden: int | None = None
-
-    @property
-    def deterministic(self) -> bool:
-        """It can sum a token's results in routing order, so that the bits do not depend on the placement."""
-        return Layout.EXPERT_MAJOR in self.layouts
+    own_quantiser: bool = False
+    """Its library quantises tokens, not always to the bits that a group of one would."""
 
     def limits(self, hidden: int, top_k: int) -> list[str]:
         """What it cannot take of a model."""
@@ -112,13 +111,14 @@ class ExpertsBackend(Backend):
     """It has no biases and no clamp."""
 
 
-_ANY_DEVICE: dict[str, Any] = {"devices": ("cpu", "cuda"), "capabilities": range(1000)}
+_CPU, _GPU = ("cpu",), ("cuda",)
+_ANY_DEVICE: dict[str, Any] = {"devices": _CPU + _GPU, "capabilities": range(1000)}
 _DEEPEP = ("deep_ep", "deepep")
 _FLASHINFER = ("flashinfer", "cuda")
 _DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _HOPPER, _BLACKWELL = range(90, 91), range(100, 104)
 _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
-_LOW_LATENCY: dict[str, Any] = {"package": _DEEPEP, "max_top_k": 11, "max_hidden": 8192}
+_LOW_LATENCY: dict[str, Any] = {"package": _DEEPEP, "max_top_k": 11, "max_hidden": 8192, "own_quantiser": True}
 _HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True}
 
 LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", BOTH, **_ANY_DEVICE)
@@ -136,7 +136,9 @@ TRANSPORTS = {
     backend.name: backend
     for backend in (
         TransportBackend("naive", f"{_TRANSPORTS}.naive:Naive", TOKEN_MAJOR, **_ANY_DEVICE),
-        TransportBackend("alltoall", f"{_TRANSPORTS}.alltoall:AllToAll", BOTH, waits=True, **_ANY_DEVICE),
+        TransportBackend(
+            "alltoall", f"{_TRANSPORTS}.alltoall:AllToAll", BOTH, waits=True, deterministic=_CPU + _GPU, **_ANY_DEVICE
+        ),
         TransportBackend(
             "deepep_high_throughput",
             f"{_TRANSPORTS}.deepep:DeepEPHighThroughput",
@@ -152,6 +154,7 @@ TRANSPORTS = {
             formats=DEEPEP_BY_STEP.formats,
             rank_counts=(*range(1, 8), *range(8, 161, 8)),
             round_tokens=256,
+            deterministic=_GPU,
             **_LOW_LATENCY,
         ),
         TransportBackend(
@@ -161,6 +164,7 @@ TRANSPORTS = {
             package=("nvshmem", "cuda"),
             capabilities=_HOPPER,
             nvcc=True,
+            deterministic=_GPU,
             max_top_k=32,
         ),
         TransportBackend(
@@ -176,8 +180,16 @@ TRANSPORTS = {
 EXPERTS = {
     backend.name: backend
     for backend in (
-        ExpertsBackend("torch", f"{_EXPERTS}.reference:TorchExperts", BOTH, graph_ranks=0, waits=True, **_ANY_DEVICE),
-        ExpertsBackend("moray", f"{_EXPERTS}.fused:FusedExperts", BOTH, package=("triton", "cuda")),
+        ExpertsBackend(
+            "torch",
+            f"{_EXPERTS}.reference:TorchExperts",
+            BOTH,
+            graph_ranks=0,
+            waits=True,
+            deterministic=_CPU,
+            **_ANY_DEVICE,
+        ),
+        ExpertsBackend("moray", f"{_EXPERTS}.fused:FusedExperts", BOTH, package=("triton", "cuda"), deterministic=_GPU),
         ExpertsBackend(
             "flashinfer_cutlass",
             f"{_EXPERTS}.flashinfer:CutlassExperts.checked",

@@ -17,8 +17,8 @@ class TritonExperts:
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         self.spec, self.slots = spec, slots
         self.store = store = ExpertStore(spec, slots, device)
-        self.gate_up = Projection(store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype)
-        self.down = Projection(store.down, store.down_bias, None, spec.dtype)
+        self.gate_up = Projection(store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype, spec.deterministic)
+        self.down = Projection(store.down, store.down_bias, None, spec.dtype, spec.deterministic)
 
     def load(self, slot: int, weights: ExpertWeights) -> None:
         self.store.load(slot, weights, quantise)

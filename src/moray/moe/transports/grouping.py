@@ -1,8 +1,9 @@
-"""Token-major rows as an expert-major batch and back, in plain torch and without waiting for the device."""
+"""Token-major rows as an expert-major batch and back, without waiting for the device."""
 
 import torch
 from torch import Tensor
 
+from moray.kernels.operands import aligned
 from moray.moe.batch import ExpertMajor, Routes, TokenMajor
 from moray.moe.transports.base import padded
 from moray.moe.transports.wire import Wire, as_bytes
@@ -23,6 +24,10 @@ def group_by_slot(batch: TokenMajor, wire: Wire, scale: Tensor | None) -> tuple[
 def sum_in_routing_order(results: Tensor, lines: Tensor, routes: Routes) -> Tensor:
     """`lines` says which row of `results` answers each `[token, choice]` that has a slot."""
     results = padded(results, results.shape[1], 1)
+    if results.is_cuda and len(lines):
+        from moray.kernels.pairs import sum_pairs
+
+        return sum_pairs(*map(aligned, (results, routes.slots, routes.weights, lines)))
     out = torch.zeros(len(lines), results.shape[1], device=results.device)
     for choice, line in enumerate(lines.clamp(min=0).T):
         out += torch.where(routes.slots[:, choice, None] >= 0, results[line] * routes.weights[:, choice, None], 0)
