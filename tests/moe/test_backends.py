@@ -118,6 +118,7 @@ EXACT = {"deterministic": True}
         ({"dispatch_format": "mxfp8", "spec": replace(BF16, hidden=80)}, "multiple of 32.* another --dispatch-format"),
         (EXACT | {"all2all_backend": "naive"}, "sums on each rank.* can: alltoall with moray, deepep_low_latency with"),
         (EXACT | {"all2all_backend": "deepep_high_throughput", "ranks": 1}, "sums on each rank"),
+        ({"all2all_backend": "nvshmem", "enable_dbo": True}, "one batch at a time.* can: naive with torch, alltoall"),
         (EXACT | {"all2all_backend": "pplx"}, "promises no order"),
         (EXACT | {"all2all_backend": "deepep_low_latency", "dispatch_format": "fp8"}, "fp8 under --deterministic"),
         (EXACT | {"moe_backend": "flashinfer_cutlass"}, "bits depend on the batch.* These can: moray$"),

@@ -43,8 +43,11 @@ class Blueprint:
         return self.config.max_model_len or self.spec.max_length
 
 
-def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
-    """For a settled config. The weights are downloaded only once the small files have passed."""
+def preflight(config: EngineConfig, capability: int | None = None, *, check: bool = True) -> Blueprint:
+    """For a settled config. The weights are downloaded only once the small files have passed.
+
+    `check` walks every tensor's header, which one process can do for all.
+    """
     spec = read_spec(fetch(config, weights=False))
     if (config.max_model_len or 0) > spec.max_length:
         raise MorayError(f"--max-model-len {config.max_model_len} is beyond the model's {spec.max_length} positions")
@@ -72,7 +75,7 @@ def preflight(config: EngineConfig, capability: int | None = None) -> Blueprint:
     dummy = config.load_format == "dummy"
     folder = fetch(config, weights=not dummy)
     weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
-    if not dummy:
+    if check and not dummy:
         weights.check()
     return Blueprint(config, folder, weights, backends.spec, backends)
 

@@ -173,6 +173,8 @@ class _Case:
         config, layouts = self.config, self.layouts(transport, experts)
         found = transport.obstacles(config.device, config.group_size, self.capability)
         found += transport.limits(self.spec.hidden, self.top_k)
+        if config.enable_dbo and not transport.overlaps:
+            found.append("it carries one batch at a time, and --enable-dbo needs two")
         if config.deterministic and not transport.deterministic:
             cause = "sums on each rank" if Layout.TOKEN_MAJOR in transport.layouts else "promises no order of summation"
             found.append(f"it {cause}, which --deterministic rules out")

@@ -1,5 +1,6 @@
 """The MoE layer: route, dispatch, run the local experts, combine."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from moray.moe.batch import Routes
 from moray.moe.experts.base import Experts
 from moray.moe.routing import Router
 from moray.moe.transports.base import Transport
+
+Stages = Generator[None, None, Tensor]
 
 
 class Shared(Protocol):
@@ -28,19 +31,34 @@ class MoeLayer:
         self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
     ) -> Tensor:
         """`shared` is the shared expert, which runs at home while the tokens travel."""
+        stages = self.stages(x, real_rows, transport, plan, shared)
+        try:
+            while True:
+                next(stages)
+        except StopIteration as end:
+            result: Tensor = end.value
+            return result
+
+    def stages(
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
+    ) -> Stages:
+        """The same, with a pause after each send, in which the caller can run another batch."""
         routes = self.router(x, real_rows)
         if plan.rounds == 1:
-            return self._round(x, routes, transport, plan, shared)
+            return (yield from self._round(x, routes, transport, plan, shared))
         parts = []
         for index in range(plan.rounds):
             span = slice(index * plan.capacity, (index + 1) * plan.capacity)
             share = Routes(routes.slots[span], routes.weights[span])
-            parts.append(self._round(x[span], share, transport, plan.round(index), shared))
+            parts.append((yield from self._round(x[span], share, transport, plan.round(index), shared)))
         return torch.cat(parts)
 
-    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared | None) -> Tensor:
-        receive = transport.dispatch(x, routes, plan, self.input_scale)
+    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared | None) -> Stages:
+        receive_tokens = transport.dispatch(x, routes, plan, self.input_scale)
         extra = shared(x) if shared and len(x) else None
-        batch, handle = receive()
-        routed = transport.combine(self.experts.forward(batch), handle)()
-        return routed if extra is None else routed + extra
+        yield
+        batch, handle = receive_tokens()
+        receive_results = transport.combine(self.experts.forward(batch), handle)
+        del batch, receive_tokens  # so that the other batch can have their memory
+        yield
+        return receive_results() if extra is None else receive_results() + extra

@@ -78,7 +78,7 @@ class Router:
         spec.check()
         if weight.dim() != 2 or len(weight) != spec.experts or (bias is not None and bias.shape != (spec.experts,)):
             raise MorayError(f"a router's weight {tuple(weight.shape)} or bias does not fit {spec.experts} experts")
-        self.spec, self.weight = spec, weight.contiguous()
+        self.spec, self.weight, self.deterministic = spec, weight.contiguous(), deterministic
         self.bias = None if bias is None else bias.to(weight.device, torch.float32)
         self.replicas = torch.empty(spec.experts, len(placement), dtype=torch.int32, device=weight.device)
         self.replica_counts = torch.empty(spec.experts, dtype=torch.int32, device=weight.device)
@@ -91,6 +91,10 @@ class Router:
             from moray.kernels.route import make_router
 
             self._kernel = make_router(self.state(), deterministic=deterministic)
+
+    def over(self, placement: NDArray[np.int64]) -> "Router":
+        """The same router, with no load counted yet, for a `[ranks, slots]` table of any shape."""
+        return Router(self.spec, self.weight, self.bias, placement, deterministic=self.deterministic)
 
     def state(self) -> RouterState:
         spec, tensors = self.spec, (self.weight, self.bias, self.replicas, self.replica_counts, self.load)

@@ -81,6 +81,8 @@ class TransportBackend(Backend):
     """By default, where a rank's buffers must be small."""
     max_top_k: int | None = None
     max_hidden: int | None = None
+    overlaps: bool = False
+    """Two batches may be on their way at once. Of a pair of transports, this is about the one for large steps."""
     own_quantiser: bool = False
     """Its library quantises tokens, not always to the bits that a group of one would."""
 
@@ -119,9 +121,9 @@ _DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _HOPPER, _BLACKWELL = range(90, 91), range(100, 104)
 _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
 _LOW_LATENCY: dict[str, Any] = {"package": _DEEPEP, "max_top_k": 11, "max_hidden": 8192, "own_quantiser": True}
-_HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True}
+_HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True, "overlaps": True}
 
-LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", BOTH, **_ANY_DEVICE)
+LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", BOTH, overlaps=True, **_ANY_DEVICE)
 DEEPEP_BY_STEP = TransportBackend(
     "deepep_low_latency+deepep_high_throughput",
     f"{_TRANSPORTS}.deepep:DeepEPByStep",
@@ -135,9 +137,15 @@ DEEPEP_BY_STEP = TransportBackend(
 TRANSPORTS = {
     backend.name: backend
     for backend in (
-        TransportBackend("naive", f"{_TRANSPORTS}.naive:Naive", TOKEN_MAJOR, **_ANY_DEVICE),
+        TransportBackend("naive", f"{_TRANSPORTS}.naive:Naive", TOKEN_MAJOR, overlaps=True, **_ANY_DEVICE),
         TransportBackend(
-            "alltoall", f"{_TRANSPORTS}.alltoall:AllToAll", BOTH, waits=True, deterministic=_CPU + _GPU, **_ANY_DEVICE
+            "alltoall",
+            f"{_TRANSPORTS}.alltoall:AllToAll",
+            BOTH,
+            waits=True,
+            overlaps=True,
+            deterministic=_CPU + _GPU,
+            **_ANY_DEVICE,
         ),
         TransportBackend(
             "deepep_high_throughput",

@@ -57,7 +57,7 @@ def install(*builds):
             return "ranks", None, num_experts, "in rank", None
 
         @real
-        def dispatch(self, x, topk_idx, topk_weights, num_tokens_per_expert, num_worst_tokens, **layout):
+        def dispatch(self, x, topk_idx, topk_weights, num_tokens_per_expert, num_worst_tokens, async_finish, **layout):
             assert tuple(layout.values()) == ("ranks", None, "in rank") and self.num_nvl_bytes
             parts, slots = x if isinstance(x, tuple) else (x,), num_tokens_per_expert // self.ranks
             tokens, hidden = parts[0].shape
@@ -77,16 +77,18 @@ def install(*builds):
             handle = taken, len(taken) + spare, len(ids), slice(first, first + tokens)
             self.dirty, self.calls = self.ranks > 8, [*self.calls, "high throughput"]
             local, shares = pad(torch.where(here, ids % slots, -1), -1), pad(weights * here, torch.nan)
-            return got if len(got) > 1 else got[0], local, shares, [], handle, None
+            (*got, local, shares), event = _until_event([*got, local, shares], async_finish)
+            return tuple(got) if len(got) > 1 else got[0], local, shares, [], handle, event
 
         @real
-        def combine(self, x, handle):
+        def combine(self, x, handle, async_finish):
             taken, rows, total, mine = handle
             require(x, BF16, rows, x.shape[1])
             assert x.shape[1] % 256 == 0
             sums = torch.zeros(total, x.shape[1]).index_add_(0, taken, x[: len(taken)].float())
             torch.distributed.all_reduce(sums)
-            return sums[mine].to(BF16), None, None
+            (out,), event = _until_event([sums[mine].to(BF16)], async_finish)
+            return out, None, event
 
         @real
         def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank, hidden, num_experts):
@@ -134,6 +136,13 @@ def install(*builds):
             return out, None, hook
 
     return provide("deep_ep", Buffer=Buffer, topk_idx_t=torch.int64)
+
+
+def _until_event(results, asynchronous):
+    if not asynchronous:
+        return results, None
+    early, wait = _until_hook(results)
+    return early, SimpleNamespace(current_stream_wait=wait)
 
 
 def _until_hook(results):

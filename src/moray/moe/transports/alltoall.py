@@ -61,6 +61,9 @@ class AllToAll(Transport):
 
         return receive
 
+    def check(self) -> None:
+        self.group.check()
+
     def _counted(self, routes: Routes) -> Handle:
         """The host must know the counts, so this waits for the device."""
         ranks = torch.arange(self.group.size, device=routes.slots.device)

@@ -40,7 +40,8 @@ class Transport(Protocol):
     """Built as `cls(spec, group)`, once for all layers. Every rank makes every call, with or without rows.
 
     `dispatch` and `combine` send, and return the function that receives, so that other work can run in between.
-    A dispatch is combined before the next begins.
+    A dispatch is combined before the next begins, unless the table says that the transport `overlaps`. Then two may
+    be open in an eager step, in the same order on all ranks.
     """
 
     reserved_bytes: int = 0

@@ -87,7 +87,7 @@ class DeepEPHighThroughput(Transport):
             # The host is about to read its count from a word that a graph's replay also writes, if one is still queued.
             torch.cuda.current_stream().synchronize()
         per_rank, per_node, per_slot, in_rank, _ = self.buffer.get_dispatch_layout(ids, self.ranks * self.spec.slots)
-        arrived, local, local_weights, _, handle, _ = self.buffer.dispatch(
+        arrived, local, local_weights, _, handle, event = self.buffer.dispatch(
             self._payload(parts),
             num_tokens_per_rank=per_rank,
             num_tokens_per_rdma_rank=per_node,
@@ -97,13 +97,20 @@ class DeepEPHighThroughput(Transport):
             topk_weights=weights,
             # Room for the worst case spares the wait for the counts, which a graph cannot hold.
             num_worst_tokens=sum(plan.rows) if plan.graph else 0,
+            async_finish=not plan.graph,
         )
-        wide = arrived if isinstance(arrived, tuple) else (arrived,)
-        if self.spec.format is Format.NVFP4:
-            wide = arrived.view(torch.uint8).tensor_split([parts[0].shape[1]], 1)
-        rows = [got.view(sent.dtype)[:, : sent.shape[1]].contiguous() for got, sent in zip(wide, parts, strict=False)]
-        batch = TokenMajor(self.wire.assemble(rows, scale), local.int(), local_weights)
-        return lambda: (batch, (handle, len(x)))
+
+        def receive() -> tuple[TokenMajor, Any]:
+            if not plan.graph:
+                event.current_stream_wait()
+            wide = arrived if isinstance(arrived, tuple) else (arrived,)
+            if self.spec.format is Format.NVFP4:
+                wide = arrived.view(torch.uint8).tensor_split([parts[0].shape[1]], 1)
+            pairs = zip(wide, parts, strict=False)
+            rows = [got.view(sent.dtype)[:, : sent.shape[1]].contiguous() for got, sent in pairs]
+            return TokenMajor(self.wire.assemble(rows, scale), local.int(), local_weights), (handle, len(x), plan.graph)
+
+        return receive
 
     def _payload(self, parts: list[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
         """DeepEP takes BF16, or FP8 with a word for each 128 values. It only copies them, so any bytes will do."""
@@ -117,9 +124,16 @@ class DeepEPHighThroughput(Transport):
         return codes, padded(scales, self.width // 32, 1).view(torch.float32)
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
-        layout, tokens = handle
-        summed: Tensor = self.buffer.combine(padded(y, self.width), layout)[0]
-        return lambda: summed[:tokens, : self.spec.hidden].contiguous()
+        layout, tokens, graph = handle
+        summed, _, event = self.buffer.combine(padded(y, self.width), layout, async_finish=not graph)
+
+        def receive() -> Tensor:
+            if not graph:
+                event.current_stream_wait()
+            out: Tensor = summed[:tokens, : self.spec.hidden]
+            return out.contiguous()
+
+        return receive
 
 
 class Sent(NamedTuple):
@@ -214,17 +228,27 @@ class DeepEPByStep(Transport):
         self.small = DeepEPLowLatency(small, group, self.buffer)
         self.large = DeepEPHighThroughput(spec, group, self.buffer)
         self.reserved_bytes = self.small.reserved_bytes
+        self._open = 0  # large dispatches whose results have not been received
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[Batch, Any]]:
-        return (self.small if max(plan.rows) <= self.spec.small_steps else self.large).dispatch(x, routes, plan, scale)
+        if max(plan.rows) <= self.spec.small_steps and not self._open:
+            return self.small.dispatch(x, routes, plan, scale)
+        self._open += 1
+        return self.large.dispatch(x, routes, plan, scale)
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
         if isinstance(handle, Sent):
             return self.small.combine(y, handle)
-        receive = self.large.combine(y, handle)
-        if self.ranks > NVLINK_RANKS:
-            # Between nodes both write to the RDMA buffer. The next step may replay a graph, so it cannot wait.
-            self.buffer.clean_low_latency_buffer(*self.small.shape)
+        results = self.large.combine(y, handle)
+
+        def receive() -> Tensor:
+            out = results()
+            self._open -= 1
+            if self.ranks > NVLINK_RANKS and not self._open:
+                # Between nodes both write to the RDMA buffer. The next step may replay a graph, so it cannot wait.
+                self.buffer.clean_low_latency_buffer(*self.small.shape)
+            return out
+
         return receive

@@ -35,3 +35,6 @@ class Naive(Transport):
             return summed[:handle]
 
         return receive
+
+    def check(self) -> None:
+        self.group.check()
