@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from moray.kernels.matmul import Matmul, invariant_matmul, matmul
+from moray.quant.matrix import Matrix
+
+Project = Callable[[Tensor, Matrix, Tensor | None, Tensor | None], Tensor]
 NO_TOKEN = -1
 """Drawn from a row that holds NaN or +inf, or no finite logit."""
 
@@ -18,8 +23,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
     """Add `scale * delta` to `[rows, hidden]` in place, and return the normalised sum."""
     if delta is not None:
-        residual.add_(delta, alpha=scale)
+        residual += delta if scale == 1 else scale * delta.float()  # `alpha` would fuse in some columns only
     return rms_norm(residual, weight, eps)
+
+
+def project(
+    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor | None = None, multiply: Matmul = matmul
+) -> Tensor:
+    """`[rows, in]` to `[rows, out]`."""
+    y = multiply(x, weight.widen(x.dtype))
+    y = y if bias is None else y.add_(bias)
+    return y if out is None else out.copy_(y)
 
 
 def rotate(x: Tensor, rotations: Tensor) -> Tensor:
@@ -78,13 +92,16 @@ class Ops:
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], Tensor]
     rotate_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, float], None]
     draw: Callable[[Tensor, Tensor, Tensor], Tensor]
+    project: Project
     deterministic: bool
     """A row's bits may not depend on the other rows of its step, or on their number."""
 
     @staticmethod
     def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
         if device.type != "cuda":
-            return Ops(add_rms_norm, rotate_and_store, draw, deterministic)
+            dense = partial(project, multiply=invariant_matmul if deterministic else matmul)
+            return Ops(add_rms_norm, rotate_and_store, draw, dense, deterministic)
         from moray.kernels import norm, rotary, sample
+        from moray.kernels.dense import Projector
 
-        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw, deterministic)
+        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw, Projector(device, deterministic), deterministic)

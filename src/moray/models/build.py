@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from moray.models.weights import LayerWeights, Weights
 from moray.moe.experts.base import Experts, ExpertSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router
+from moray.quant.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,12 @@ def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], Non
         progress(len(layers) / (spec.depth + 1))
     ends = weights.ends()
     embedding, norm = build.own(ends.embedding), build.own(ends.norm)
-    head = embedding if ends.head is None else build.own(ends.head.to(shard.device).dequantise(embedding.dtype))
+    tied = Linear(build.ops.project, Matrix.plain(embedding))
+    head = tied if ends.head is None else build.linear(Matrix.of(ends.head))
     weights.source.release()
     progress(1.0)
     frequencies = spec.rope.frequencies(spec.latent.rotary_dim if spec.latent else spec.attention.head_dim)
-    return Decoder(spec, build.ops, embedding, frequencies.to(shard.device), layers, norm, Linear(head))
+    return Decoder(spec, build.ops, embedding, frequencies.to(shard.device), layers, norm, head)
 
 
 def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
@@ -75,57 +78,69 @@ class _Builder:
             self._mlp(stored, split=dense) if "down_proj" in stored.projections else None,
         )
 
-    def _matrix(self, stored: LayerWeights, name: str) -> Tensor:
-        return stored.projections[name].weight.to(self.shard.device).dequantise(self.shard.experts.dtype)
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """Quantised weights keep their codes, except on a CPU, which has no kernel for them."""
+        if weight.quantised and self.shard.device.type != "cpu":
+            weight = weight.map(lambda part: self.own(part, part.dtype))
+        else:
+            weight = Matrix.plain(self.own(weight.widen(self.shard.experts.dtype)))
+        return Linear(self.ops.project, weight, None if bias is None else self.own(bias))
 
-    def _mine(self, tensor: Tensor, dim: int = 0, at_most: int | None = None) -> Tensor:
-        """This rank's part. Of a tensor with fewer heads than there are ranks, neighbours take the same."""
+    def _matrix(self, stored: LayerWeights, name: str) -> Matrix:
+        return Matrix.of(stored.projections[name].weight.to(self.shard.device))
+
+    def _join(self, *parts: Matrix) -> Matrix:
+        return Matrix.join(parts, self.shard.experts.dtype)
+
+    def _mine(self, tensor: Tensor, at_most: int | None = None) -> Tensor:
+        """This rank's heads. Of a tensor with fewer heads than there are ranks, neighbours take the same."""
         parts = min(self.parts, at_most or self.parts)
-        return tensor.tensor_split(parts, dim)[self.part * parts // self.parts]
+        return tensor.tensor_split(parts)[self.part * parts // self.parts]
+
+    def _span(self, size: int) -> slice:
+        """This rank's part of a block's inner size, cut between the pairs that 4-bit codes form."""
+        start, stop = (size * part // self.parts // 2 * 2 for part in (self.part, self.part + 1))
+        return slice(start, stop if self.part + 1 < self.parts else size)
 
     def _output(self, stored: LayerWeights) -> Linear:
-        bias = stored.projections["o_proj"].bias
-        weight = self.own(self._mine(self._matrix(stored, "o_proj"), 1))
-        return Linear(weight, None if bias is None or self.part else self.own(bias))
+        weight, bias = self._matrix(stored, "o_proj"), stored.projections["o_proj"].bias
+        return self.linear(weight.columns(self._span(weight.cols)), None if self.part else bias)
 
     def _grouped(self, index: int, stored: LayerWeights) -> GroupedAttention:
         spec, vectors = self.spec, stored.vectors
         dim, rotates = spec.attention.head_dim, index not in spec.unrotated_layers
 
-        def fuse(read: Callable[[str], Tensor | None]) -> Tensor | None:
-            queries, keys, values = map(read, ("q_proj", "k_proj", "v_proj"))
-            if queries is None or keys is None or values is None:
-                return None
-            if spec.paired_rope:
-                queries, keys = _unpair(queries, dim, dim), _unpair(keys, dim, dim)
-            shared = (self._mine(part, 0, spec.attention.kv_heads) for part in (keys, values))
-            return self.own(torch.cat([self._mine(queries), *shared]))
+        def arrange(name: str, rows: Tensor) -> Tensor:
+            rows = _unpair(rows, dim, dim) if spec.paired_rope and name != "v_proj" else rows
+            return self._mine(rows, None if name == "q_proj" else spec.attention.kv_heads)
 
-        weight = fuse(lambda name: self._matrix(stored, name))
-        assert weight is not None
+        names = "q_proj", "k_proj", "v_proj"
+        weight = self._join(*(self._matrix(stored, name).map(partial(arrange, name)) for name in names))
+        biases = [arrange(name, bias) for name in names if (bias := stored.projections[name].bias) is not None]
         norms = None
         if spec.head_norms == "learned":
             norms = self.own(torch.stack([vectors["q_norm"], vectors["k_norm"]]))
         elif spec.head_norms == "unit" and rotates:
             norms = self.own(torch.ones(2, dim))
         sinks = self.own(self._mine(vectors["sinks"]), torch.float32) if spec.sinks else None
-        qkv = Linear(weight, fuse(lambda name: stored.projections[name].bias))
+        qkv = self.linear(weight, torch.cat(biases) if biases else None)
         return GroupedAttention(self.ops, index, qkv, self._output(stored), norms, spec.eps, sinks, rotates)
 
     def _latent(self, index: int, stored: LayerWeights, sizes: Latent) -> LatentAttention:
         queries, shared = self._matrix(stored, "q_b_proj"), self._matrix(stored, "kv_a_proj_with_mqa")
         if self.spec.paired_rope:
-            queries = _unpair(queries, sizes.plain_dim + sizes.rotary_dim, sizes.rotary_dim)
-            shared = _unpair(shared, len(shared), sizes.rotary_dim)
-        expand = self._mine(self._matrix(stored, "kv_b_proj").unflatten(0, (self.spec.attention.heads, -1)))
+            queries = queries.map(lambda rows: _unpair(rows, sizes.plain_dim + sizes.rotary_dim, sizes.rotary_dim))
+            shared = shared.map(lambda rows: _unpair(rows, len(rows), sizes.rotary_dim))
+        expand = self._matrix(stored, "kv_b_proj").widen(self.shard.experts.dtype)  # it is used transposed, by head
+        expand = self._mine(torch.unflatten(expand, 0, (self.spec.attention.heads, -1)))
         return LatentAttention(
             self.ops,
             index,
             sizes,
-            compress=Linear(torch.cat([self._matrix(stored, "q_a_proj"), shared])),
+            compress=self.linear(self._join(self._matrix(stored, "q_a_proj"), shared)),
             query_norm=self.own(stored.vectors["q_a_layernorm"]),
             latent_norm=self.own(stored.vectors["kv_a_layernorm"]),
-            queries=Linear(self.own(self._mine(queries))),
+            queries=self.linear(queries.map(self._mine)),
             to_latent=self.own(expand[:, : sizes.plain_dim]),
             from_latent=self.own(expand[:, sizes.plain_dim :].mT),
             output=self._output(stored),
@@ -133,9 +148,9 @@ class _Builder:
 
     def _mlp(self, stored: LayerWeights, *, split: bool) -> Mlp:
         gate, up, down = (self._matrix(stored, name) for name in ("gate_proj", "up_proj", "down_proj"))
-        if split:
-            gate, up, down = self._mine(gate), self._mine(up), self._mine(down, 1)
-        return Mlp(Linear(torch.cat([gate, up])), Linear(self.own(down)))
+        span = self._span(down.cols) if split else slice(None)
+        gate_up = self._join(*(part.map(lambda rows: rows[span]) for part in (gate, up)))
+        return Mlp(self.linear(gate_up), self.linear(down.columns(span)))
 
     def _moe(self, layer: int) -> MoeLayer:
         shard, table = self.shard, self.shard.placement[layer]

@@ -1,20 +1,22 @@
-"""Dense projections."""
+"""Dense projections. Their inputs and results are never quantised."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moray.kernels.ops import Project
+from moray.kernels.pointwise import silu
+from moray.quant.matrix import Matrix
+
 
 class Linear(NamedTuple):
-    weight: Tensor
+    project: Project
+    weight: Matrix
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cpu and 4 <= len(x) <= 48:  # here the CPU's BLAS is faster with the weight on the left
-            y = (self.weight @ x.T).T.contiguous()
-            return y if self.bias is None else y + self.bias
-        return torch.nn.functional.linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.project(x, self.weight, self.bias, out)
 
 
 class Mlp(NamedTuple):
@@ -23,4 +25,4 @@ class Mlp(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, 1)
-        return self.down(torch.nn.functional.silu(gate) * up)
+        return self.down((silu(gate) if x.is_cpu else torch.nn.functional.silu(gate)) * up)

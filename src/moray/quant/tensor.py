@@ -54,6 +54,11 @@ def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], *(1 if grain is None else -(-size // grain) for size, grain in grains))
 
 
+def unpack_e2m1(codes: Tensor) -> Tensor:
+    table = torch.tensor([*E2M1_VALUES, *(-v for v in E2M1_VALUES)], device=codes.device)
+    return table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
+
+
 @dataclass(frozen=True)
 class QuantTensor:
     format: Format
@@ -123,11 +128,7 @@ class QuantTensor:
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.scales is None:
             return self.codes.to(dtype)
-        if self.format in FOUR_BIT:
-            table = torch.tensor([*E2M1_VALUES, *(-v for v in E2M1_VALUES)], device=self.codes.device)
-            values = table[torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(-2).int()]
-        else:
-            values = self.codes.float()
+        values = unpack_e2m1(self.codes) if self.format in FOUR_BIT else self.codes.float()
         scales = torch.exp2(self.scales.float() - 127) if self.scales.dtype == torch.uint8 else self.scales.float()
         for dim, grain in zip((-2, -1), GRAINS[self.format], strict=True):
             if grain is not None and grain > 1:

@@ -1,0 +1,24 @@
+"""Dependent launch for Triton kernels: from Hopper on, a kernel starts while the one before it still runs."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def chained(device: torch.device) -> dict[str, bool]:
+    """The launch options of a kernel that calls `take_turn(CHAINED)`."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0):
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
+
+
+@triton.jit
+def take_turn(CHAINED: tl.constexpr) -> None:
+    """Until this returns, a kernel may only read what never changes, and may write nothing."""
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,41 @@
+"""A step as two micro-batches that take turns, so that one computes while the other's tokens travel."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from moray.messages.plan import StepPlan
+from moray.scheduler.sequence import Chunk
+
+
+def halve(plan: StepPlan) -> tuple[StepPlan, StepPlan]:
+    """The second reads keys that the first writes. So the first is never larger, and never needs more rounds."""
+    first = tuple(rows // 2 for rows in plan.rows)
+    return replace(plan, rows=first), replace(plan, rows=tuple(rows - rows // 2 for rows in plan.rows))
+
+
+def split(chunks: Sequence[Chunk], tokens: int) -> tuple[list[Chunk], list[Chunk]]:
+    """The first so many tokens, and the rest."""
+    first, second = [], []
+    for chunk in chunks:
+        cut = min(chunk.start + tokens, chunk.end)
+        tokens -= cut - chunk.start
+        if cut > chunk.start:
+            first.append(chunk._replace(end=cut, samples=chunk.samples and cut == chunk.end))
+        if cut < chunk.end:
+            second.append(chunk._replace(start=cut))
+    return first, second
+
+
+def take_turns(passes: list[Generator[None, None, Tensor]]) -> list[Tensor]:
+    """Run each to its next send, in turn, until all have ended."""
+    results: dict[int, Tensor] = {}
+    while len(results) < len(passes):
+        for index, stages in enumerate(passes):
+            if index not in results:
+                try:
+                    next(stages)
+                except StopIteration as end:
+                    results[index] = end.value
+    return [results[index] for index in range(len(passes))]

@@ -1,0 +1,95 @@
+"""A dense layer's weight, in a form that can be cut, joined and reordered without rounding it again."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moray.quant.tensor import GRAINS, Format, QuantTensor, unpack_e2m1
+
+E4M3 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`[rows, cols]`. A value is its code, times its block's scale, times its row's factor."""
+
+    codes: Tensor  # floats, or as uint8: one e4m3 or two e2m1
+    cols: int
+    scales: Tensor | None = None  # [rows, blocks]: float32 for FP8, and e4m3 as uint8 for NVFP4
+    factors: Tensor | None = None  # float32 [rows]
+
+    @staticmethod
+    def plain(values: Tensor) -> "Matrix":
+        return Matrix(values, values.shape[1])
+
+    @staticmethod
+    def of(stored: QuantTensor) -> "Matrix":
+        """From plain values, FP8 or NVFP4. Scales that span rows are repeated for each."""
+        if stored.scales is None:
+            return Matrix.plain(stored.codes)
+        (rows, cols), codes = stored.shape, stored.codes.view(torch.uint8)
+        if stored.format is Format.NVFP4:
+            assert stored.global_scale is not None
+            factors = stored.global_scale.float().view(1).repeat(rows)
+            return Matrix(codes, cols, stored.scales.view(torch.uint8), factors)
+        height, width = GRAINS[stored.format]
+        scales = torch.atleast_2d(stored.scales.float()).repeat_interleave(height or rows, 0)[:rows]
+        if width is None or cols <= width:
+            return Matrix(codes, cols, factors=scales[:, 0])
+        grain = math.gcd(width, cols)  # the last block may be partial
+        return Matrix(codes, cols, scales.repeat_interleave(width // grain, 1)[:, : cols // grain])
+
+    @staticmethod
+    def join(parts: Sequence["Matrix"], dtype: torch.dtype) -> "Matrix":
+        """One under the other. Where a checkpoint quantises only some of them, all are widened to `dtype`."""
+        if not all(part.quantised for part in parts):
+            return Matrix.plain(torch.cat([part.widen(dtype) for part in parts]))
+
+        def stack(tensors: list[Tensor | None]) -> Tensor | None:
+            return torch.cat(present) if (present := [tensor for tensor in tensors if tensor is not None]) else None
+
+        scales, factors = stack([part.scales for part in parts]), stack([part.factors for part in parts])
+        return Matrix(torch.cat([part.codes for part in parts]), parts[0].cols, scales, factors)
+
+    @property
+    def quantised(self) -> bool:
+        return self.codes.dtype == torch.uint8
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.codes.element_size() * self.codes.shape[1] // self.cols
+
+    @property
+    def grain(self) -> int:
+        """How many columns share a scale."""
+        return self.cols if self.scales is None else self.cols // self.scales.shape[1]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """`change` may pick, reorder or copy the rows of a tensor."""
+        scales, factors = (None if part is None else change(part) for part in (self.scales, self.factors))
+        return Matrix(change(self.codes), self.cols, scales, factors)
+
+    def columns(self, span: slice) -> "Matrix":
+        """From one even column to another. A cut through a block makes all blocks smaller."""
+        (start, stop, _), scales = span.indices(self.cols), self.scales
+        if scales is not None:
+            grain = math.gcd(self.grain, start, stop)
+            scales = scales.repeat_interleave(self.grain // grain, 1)[:, start // grain : stop // grain]
+        packed = 2 if self.bits == 4 else 1
+        return Matrix(self.codes[:, start // packed : stop // packed], stop - start, scales, self.factors)
+
+    def widen(self, dtype: torch.dtype) -> Tensor:
+        if not self.quantised:
+            return self.codes.to(dtype)
+        values = (unpack_e2m1(self.codes) if self.bits == 4 else self.codes.view(E4M3)).float()
+        if self.scales is not None:
+            scales = self.scales.view(E4M3) if self.bits == 4 else self.scales
+            values = (values.view(self.rows, -1, self.grain) * scales.float()[..., None]).flatten(1)
+        return (values if self.factors is None else values * self.factors[:, None]).to(dtype)
