@@ -104,4 +104,6 @@ class Ops:
         from moray.kernels import norm, rotary, sample
         from moray.kernels.dense import Projector
 
-        return Ops(norm.add_rms_norm, rotary.rotate_and_store, sample.draw, Projector(device, deterministic), deterministic)
+        return Ops(
+            norm.add_rms_norm, rotary.rotate_and_store, sample.draw, Projector(device, deterministic), deterministic
+        )

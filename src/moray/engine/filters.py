@@ -90,7 +90,8 @@ def truncate(logits: Tensor, sequences: list[Sequence]) -> None:
     best = chosen.topk(max(counts)).values if max(counts) < vocab else chosen.sort(descending=True).values
     keep = torch.arange(best.shape[1], device=best.device) < upload(np.array(counts), logits.device)[:, None]
     weights = ((best - best[:, :1]) / temperature).exp_().mul_(keep)  # relative to the likeliest token
-    running = weights.cumsum(1)
-    keep &= ((running - weights < top_p * running[:, -1:]) | (top_p >= 1)) & (weights >= min_p)
+    units = (weights * 2.0**40).long()  # integers, whose sums do not depend on how the batch makes torch order them
+    running = units.cumsum(1)
+    keep &= ((running - units < top_p * running[:, -1:]) | (top_p >= 1)) & (weights >= min_p)
     lowest = best.gather(1, (keep.sum(1, keepdim=True) - 1).clamp_(min=0))
     logits[rows] = chosen.masked_fill_(chosen < lowest, -torch.inf)

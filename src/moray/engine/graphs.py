@@ -1,10 +1,11 @@
 """CUDA graphs of the decode step."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
+Result = TypeVar("Result")
 LARGEST_BUCKET = 512
 
 
@@ -22,7 +23,7 @@ class GraphPool:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -32,7 +33,7 @@ class GraphPool:
             result = step()
             graph.capture_end()
 
-        def replay() -> Tensor:
+        def replay() -> Result:
             graph.replay()
             return result
 

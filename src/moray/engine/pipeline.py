@@ -17,22 +17,28 @@ class Pipeline:
         self.runner, self._requests, self._enter, self._publish = runner, requests, enter, publish
         self._sampler = Sampler(runner.decoder, runner.sampled)
         self._pending: Samples | None = None
+        self._unproven: list[Chunk] = []  # of the steps that are not yet known to have ended well
+        self._proves = 0  # how many of them the pending samples vouch for
 
     def execute(self, chunks: list[Chunk], plan: StepPlan, rank: int, *, waits: bool) -> None:
         """Collective. `waits` says that the step keeps the host busy until the device has run it."""
+        self._unproven += chunks
         if self._pending and (waits or self._pending.ready()):
             self.deliver()
         self._enter("forward")
-        hidden = self.runner.forward(chunks, plan.rows[rank], plan)
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        logits = self._sampler.last_logits(hidden, chunks) if sequences else None
+        result = self.runner.forward(chunks, plan.rows[rank], plan)
+        sampling = [chunk for chunk in chunks if chunk.samples]
+        last = self._sampler.last_rows(result, chunks) if sampling else None
         self.deliver()  # penalties and grammars need the previous token
         self._enter("sample")
-        self._sampler.score_prompts(hidden, chunks)
-        if logits is not None:
-            self._pending = self._sampler.sample(logits, sequences, self._requests.masks(sequences))
+        self._sampler.score_prompts(result.hidden, chunks)
+        if last is not None:
+            masks = self._requests.masks([chunk.sequence for chunk in sampling])
+            self._pending, self._proves = self._sampler.sample(*last, sampling, masks), len(self._unproven)
             if waits:
                 self.deliver()
+        elif result.hidden.is_cpu:
+            self._unproven.clear()
 
     def deliver(self) -> None:
         """Wait for the step in flight, if there is one, and hand its tokens to the requests."""
@@ -43,8 +49,10 @@ class Pipeline:
             self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
             self._requests.accept(self._pending)
             self._pending = None
+            del self._unproven[: self._proves]
         self._publish()
 
-    def discard(self) -> None:
-        """Forget the step in flight, whose tokens may have been computed without a peer."""
-        self._pending = None
+    def discard(self) -> list[Chunk]:
+        """Forget the steps that may have been computed without a peer, and give their chunks, to be run again."""
+        chunks, self._unproven, self._pending = self._unproven, [], None
+        return chunks

@@ -1,15 +1,18 @@
 """Runs the model on one step's chunks, eagerly or by replaying a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moray.attention.cache import Backend
 from moray.comm.replica import Replica
+from moray.engine.draws import draw, draw_words
 from moray.engine.graphs import GraphPool, bucket_sizes
 from moray.engine.inputs import Inputs, Staged
+from moray.engine.overlap import halve, split, take_turns
 from moray.engine.stopwatch import TimedTransport
 from moray.messages.plan import StepPlan
 from moray.models.decoder import Decoder, Links
@@ -17,7 +20,18 @@ from moray.moe.transports.base import Transport
 from moray.moe.transports.local import Local
 from moray.scheduler.sequence import Chunk
 
-Step = Callable[[], Tensor]
+
+class Result(NamedTuple):
+    """For the chunks' rows in order, and then for the padding. A graph's lasts until the next replay."""
+
+    hidden: Tensor
+    logits: Tensor | None = None
+    """Only a graph goes this far."""
+    tokens: Tensor | None = None
+    """Drawn from the logits as they are, without any penalty or filter."""
+
+
+Step = Callable[[], Result]
 
 
 class Runner:
@@ -26,8 +40,11 @@ class Runner:
     ) -> None:
         self.decoder, self.attention, self.replica, self.transport = decoder, attention, replica, transport
         self.device = decoder.embedding.device
-        self.sampled = torch.zeros(max_sequences, dtype=torch.int32, device=self.device)
+        self.sampled = torch.zeros(max_sequences + replica.size - 1, dtype=torch.int32, device=self.device)
         """The last step's tokens, which the next step reads without a trip to the host."""
+        self.split_from: int | None = None
+        """An eager step in which some rank has this many rows runs as two micro-batches."""
+        self._logits = decoder.embedding.new_empty(0)  # shared by the graphs
         transports, moe_layers = [transport] * decoder.spec.depth, decoder.spec.moe_layers
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
@@ -51,19 +68,30 @@ class Runner:
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
         """Collective: keep a replayable step for this plan's row count."""
-        self._graphs[plan.rows[0]] = record(partial(self._step, self._stage([], plan.rows[0], plan), plan))
+        rows = plan.rows[0] * self.replica.size
+        if len(self._logits) < rows:
+            self._logits = self._logits.new_empty(rows, self.decoder.spec.vocab)
+        staged = self._inputs.stage([], plan.rows[0], graph=True, extra=draw_words([], rows))
+        self._graphs[plan.rows[0]] = record(partial(self._decode, staged, plan, self._logits[:rows]))
 
-    def forward(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Tensor:
-        """Collective. The hidden states of the chunks' rows in order, then of the padding.
+    def forward(self, chunks: list[Chunk], rows: int, plan: StepPlan) -> Result:
+        """Collective. Each rank of the replica takes `rows` of the step's rows; only its leader has chunks."""
+        if plan.graph:
+            self._inputs.stage(chunks, rows, graph=True, extra=draw_words(chunks, rows * self.replica.size))
+            return self._graphs[rows]()
+        if self.split_from is None or max(plan.rows) < self.split_from:
+            return Result(*take_turns([self._stages(self._inputs.stage(chunks, rows, graph=False), plan)]))
+        halves = zip(
+            split(chunks, rows // 2 * self.replica.size), (rows // 2, rows - rows // 2), halve(plan), strict=True
+        )
+        passes = [self._stages(self._inputs.stage(part, size, graph=False), half) for part, size, half in halves]
+        return Result(torch.cat(take_turns(passes)))
 
-        Each rank of the replica takes `rows` of them; only its leader has chunks.
-        """
-        staged = self._stage(chunks, rows, plan)
-        return self._graphs[rows]() if plan.graph else self._step(staged, plan)
+    def _decode(self, staged: Staged, plan: StepPlan, logits: Tensor) -> Result:
+        (hidden,) = take_turns([self._stages(staged, plan)])
+        self.decoder.logits(hidden, logits)
+        return Result(hidden, logits, draw(self.decoder, logits, staged.extra, self.sampled))
 
-    def _stage(self, chunks: Sequence[Chunk], rows: int, plan: StepPlan) -> Staged:
-        return self._inputs.stage(chunks, rows, graph=plan.graph)
-
-    def _step(self, staged: Staged, plan: StepPlan) -> Tensor:
+    def _stages(self, staged: Staged, plan: StepPlan) -> Generator[None, None, Tensor]:
         links = Links(staged.attention, self._transports, self.replica)
-        return self.decoder.forward(staged.rows(self.sampled), links, plan)
+        return self.decoder.stages(staged.rows(self.sampled), links, plan)

@@ -1,6 +1,7 @@
 """Batched sampling and logprobs. A draw depends on the request's seed and the token's position alone."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.engine import filters
+from moray.engine.draws import draw, draw_words
 from moray.engine.inputs import upload
+from moray.engine.runner import Result
 from moray.messages.requests import LEAST_LOGPROB, Logprobs
 from moray.models.decoder import Decoder
 from moray.scheduler.sequence import Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
+
+
+def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk`, which leaves the order of ties to the batch's size. Here the lower token comes first."""
+    if not count:
+        return logprobs[:, :0], logprobs[:, :0].long()
+    ranks = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)  # sizes order as their bits do
+    tokens = ranks.add_(torch.arange(logprobs.shape[1], device=ranks.device)).topk(count, largest=False).indices
+    return logprobs.gather(1, tokens), tokens
 
 
 class Scores(NamedTuple):
@@ -25,8 +37,11 @@ class Scores(NamedTuple):
     @staticmethod
     def of(logits: Tensor, tokens: Tensor, count: int) -> "Scores":
         """Copied to the host, which may not have them yet."""
-        logprobs = logits.log_softmax(1, dtype=torch.float32).nan_to_num_(LEAST_LOGPROB, neginf=LEAST_LOGPROB)
-        parts = logprobs.gather(1, tokens.long()[:, None])[:, 0], *logprobs.topk(count)
+        vocab = logits.shape[1]
+        # torch sums a row in an order that depends on its alignment.
+        even = torch.nn.functional.pad(logits, (0, -vocab % 8), value=-torch.inf) if vocab % 8 else logits
+        logprobs = even.log_softmax(1, dtype=torch.float32)[:, :vocab].nan_to_num_(LEAST_LOGPROB, neginf=LEAST_LOGPROB)
+        parts = logprobs.gather(1, tokens.long()[:, None])[:, 0], *_top(logprobs, count)
         return Scores(*(part.to("cpu", non_blocking=True) for part in parts))
 
     def entries(self, counts: list[int]) -> list[Logprobs]:
@@ -54,44 +69,36 @@ class Samples:
         return self.tokens.tolist(), dict(zip(self.scored, entries, strict=True))
 
 
-def draw_keys(seeds: list[int], positions: list[int]) -> NDArray[np.int64]:
-    """SplitMix64's finaliser, over the seed and then over that plus the position."""
-
-    def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        x = x + np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return x ^ (x >> np.uint64(31))
-
-    return mix(mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64)).view(np.int64)
-
-
 class Sampler:
     def __init__(self, decoder: Decoder, sampled: Tensor) -> None:
         self.decoder, self.sampled, self.device = decoder, sampled, sampled.device
 
-    def last_logits(self, hidden: Tensor, chunks: list[Chunk]) -> Tensor:
-        """One row for each chunk that samples."""
-        ends = np.cumsum([chunk.end - chunk.start for chunk in chunks], dtype=np.int64)
-        rows = ends[[chunk.samples for chunk in chunks]] - 1
-        leading = not len(rows) or rows[-1] == len(rows) - 1
-        return self.decoder.logits(hidden[: len(rows)] if leading else hidden[upload(rows, self.device)])
+    def last_rows(self, result: Result, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
+        """The logits of each chunk that samples, and its token if a graph has drawn that."""
+        rows = [
+            end - 1 for end, c in zip(accumulate(c.end - c.start for c in chunks), chunks, strict=True) if c.samples
+        ]
+        leading = rows[-1] == len(rows) - 1
+        pick = slice(len(rows)) if leading else upload(np.array(rows), self.device)
+        if result.logits is None or result.tokens is None:
+            return self.decoder.logits(result.hidden[pick]), None
+        return result.logits[pick], result.tokens[pick] if leading else None
 
-    def sample(self, logits: Tensor, sequences: list[Sequence], masks: dict[int, NDArray[np.int32]]) -> Samples:
-        """All earlier tokens of these sequences must be known. `masks` holds the grammars' masks by row."""
+    def sample(
+        self, logits: Tensor, tokens: Tensor | None, chunks: list[Chunk], masks: dict[int, NDArray[np.int32]]
+    ) -> Samples:
+        """All earlier tokens of these chunks' sequences must be known. `masks` holds the grammars' masks by row."""
+        sequences = [chunk.sequence for chunk in chunks]
         params = [sequence.request.params for sequence in sequences]
         filtered = logits
         if masks or any(p.logit_bias or p.min_tokens or filters.penalises(p) or filters.truncates(p) for p in params):
-            filtered = logits.to(torch.float32, copy=True)
+            filtered, tokens = logits.to(torch.float32, copy=True), None
             filters.apply_penalties(filtered, sequences)
             filters.add_biases(filtered, sequences)
             filters.apply_masks(filtered, masks)
             filters.truncate(filtered, sequences)
-        temperatures = np.array([p.temperature * (p.temperature >= filters.COLDEST) for p in params], "f")
-        keys = draw_keys([s.request.seed for s in sequences], [len(s.tokens) for s in sequences])
-        tokens = self.decoder.ops.draw(filtered, upload(temperatures, self.device), upload(keys, self.device))
-        # A failed row's request ends on the host, but the next step may already count on a token from it.
-        valid = torch.clamp(tokens, min=0, out=self.sampled[: len(tokens)])
+        if tokens is None:
+            tokens = draw(self.decoder, filtered, upload(draw_words(chunks, len(chunks)), self.device), self.sampled)
         for row, sequence in enumerate(sequences):
             sequence.sample_row = row
 
@@ -99,7 +106,7 @@ class Sampler:
         scores = None
         if scored:
             rows = upload(np.array(list(scored)), self.device)
-            scores = Scores.of(logits[rows], valid[rows], max(scored.values()))
+            scores = Scores.of(logits[rows], self.sampled[rows], max(scored.values()))
         return Samples(sequences, tokens.to("cpu", non_blocking=True), scored, scores, self._mark())
 
     def score_prompts(self, hidden: Tensor, chunks: list[Chunk]) -> None:

@@ -11,7 +11,7 @@ from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.moe.backends import Choice
 from moray.moe.transports.base import TransportSpec
-from moray.scheduler.sequence import Sequence
+from moray.scheduler.sequence import Chunk, Sequence
 
 MARGIN = 1.25  # for the allocator's fragmentation
 
@@ -20,6 +20,8 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     """The bytes that the largest step needs beyond the weights. `runner` is a rehearsal, with a one-page cache."""
     if runner.device.type == "cpu":
         return 0
+    from moray.kernels.dense import WARM_UP_SIZES
+
     decoder, budget = runner.decoder, -(-config.token_budget // runner.replica.size)
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
@@ -28,7 +30,12 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
         real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
         moe(decoder.embedding[:1].repeat(rows, 1), real, backends.rehearsal(wire, 1), StepPlan((rows,), rows))
-    hidden = runner.forward([], budget, StepPlan((budget,), wire.capacity))
+    # Attention's projections see the rows of the whole replica, and a shared expert those of one rank.
+    sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.replica.size)}
+    for rows in sorted(sizes | {budget}):
+        hidden = runner.forward([], rows, StepPlan((rows,), wire.capacity)).hidden
+    for rows in WARM_UP_SIZES:
+        decoder.logits(hidden[:1].expand(rows, -1))
 
     sampler, rows = Sampler(decoder, runner.sampled), len(runner.sampled)
     logits = decoder.logits(hidden[:1].expand(max(rows, SCORED_ROWS), -1))
@@ -37,7 +44,7 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     mask = np.full(-(-decoder.spec.vocab // 32), -1, np.int32)
     for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
         sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
-        sampler.sample(logits[:rows], [sequence] * rows, masks).wait()
+        sampler.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
     return int((torch.cuda.max_memory_allocated() - resting) * MARGIN)

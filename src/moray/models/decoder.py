@@ -1,6 +1,6 @@
 """The forward pass that all families share."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,8 +60,8 @@ class Decoder:
         """In the order of a placement's layers."""
         return [layer.moe for layer in self.layers if layer.moe]
 
-    def forward(self, rows: Rows, links: Links, plan: StepPlan) -> Tensor:
-        """The final hidden state of each row.
+    def stages(self, rows: Rows, links: Links, plan: StepPlan) -> Generator[None, None, Tensor]:
+        """Pauses whenever tokens are on their way to or from the experts, and ends with each row's hidden state.
 
         Each rank of a replica keeps the residual of its share of the rows, so a token is dispatched once.
         """
@@ -70,7 +70,7 @@ class Decoder:
             nothing = self.embedding[:0]
             for layer, transport in zip(self.layers, transports, strict=True):
                 if layer.moe:
-                    layer.moe(nothing, rows.real, transport, plan)
+                    yield from layer.moe.stages(nothing, rows.real, transport, plan)
             return nothing
 
         def norm(delta: Tensor | None, weight: Tensor) -> Tensor:
@@ -84,13 +84,13 @@ class Decoder:
             x = replica.gather(norm(delta, layer.attention_norm))
             x = norm(replica.sum_own_rows(layer.attention(x, places, attention)), layer.mlp_norm)
             if layer.moe:
-                delta = layer.moe(x, rows.real, transport, plan, layer.mlp)
+                delta = yield from layer.moe.stages(x, rows.real, transport, plan, layer.mlp)
             elif layer.mlp:
                 delta = replica.sum_own_rows(layer.mlp(replica.gather(x)))
         return replica.gather(norm(delta, self.norm))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.head(hidden)
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        logits = self.head(hidden, out)
         return logits if self.spec.logit_divisor == 1 else logits.div_(self.spec.logit_divisor)
 
     def _places(self, rows: Rows) -> Places:
