@@ -19,7 +19,7 @@ from moray.quant.matrix import Matrix
 class Tile(NamedTuple):
     tokens: int
     rows: int
-    cols: int
+    cols: tl.constexpr
     warps: int
     stages: int
 
@@ -54,7 +54,7 @@ def _operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
 
 @triton.jit
 def _values(
-    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, start: int, cols: int, BITS: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr,
     GRAIN: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr, HOPPER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[rows, COLS]` from column `start` on, without the rows' factors, and zero past the end."""
@@ -88,7 +88,7 @@ def _scales(at: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     x: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: int, TOKENS: tl.constexpr,
-    codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: int, BITS: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: tl.constexpr, BITS: tl.constexpr,
     GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together cover a block of eight token tiles, which keeps both operands in L2.
@@ -100,7 +100,7 @@ def _gemm(
     held, line = tl.minimum(row, rows - 1), token.to(tl.int64)[None, :]
     take_turn(CHAINED)
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
-    for step in range(tl.cdiv(cols, COLS)):
+    for step in range((cols + COLS - 1) // COLS):
         col = step * COLS + tl.arange(0, COLS)[:, None]
         inputs = tl.load(x + line * cols + col, (token < tokens)[None, :] & (col < cols), 0)
         values = _values(codes, scales, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
@@ -114,8 +114,9 @@ def _gemm(
 
 @triton.jit
 def _widen(
-    out: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: int, BITS: tl.constexpr,
-    GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
+    out: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: tl.constexpr,
+    BITS: tl.constexpr, GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)
     start = tl.program_id(1) * COLS

@@ -90,8 +90,9 @@ def truncate(logits: Tensor, sequences: list[Sequence]) -> None:
     best = chosen.topk(max(counts)).values if max(counts) < vocab else chosen.sort(descending=True).values
     keep = torch.arange(best.shape[1], device=best.device) < upload(np.array(counts), logits.device)[:, None]
     weights = ((best - best[:, :1]) / temperature).exp_().mul_(keep)  # relative to the likeliest token
-    units = (weights * 2.0**40).long()  # integers, whose sums do not depend on how the batch makes torch order them
-    running = units.cumsum(1)
-    keep &= ((running - units < top_p * running[:, -1:]) | (top_p >= 1)) & (weights >= min_p)
+    # As integers, the sums do not depend on the order of adding, which torch picks by the batch's size.
+    running = (weights * 2.0**40).long().cumsum_(1)
+    keep[:, 1:] &= (running[:, :-1] < top_p * running[:, -1:]) | (top_p >= 1)
+    keep &= weights >= min_p
     lowest = best.gather(1, (keep.sum(1, keepdim=True) - 1).clamp_(min=0))
     logits[rows] = chosen.masked_fill_(chosen < lowest, -torch.inf)
