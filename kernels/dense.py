@@ -10,9 +10,9 @@ from moray.kernels.operands import aligned
 from moray.quant.matrix import Matrix
 
 THIN_TOKENS = 8
-WIDEN_FROM = 257
-"""From here on, quantised weights are widened into scratch memory once, and cuBLAS multiplies."""
-WARM_UP_SIZES = (1, THIN_TOKENS + 1, 17, WIDEN_FROM)
+FUSED_TOKENS, FUSED_BYTES = 256, 24 << 20
+"""Other quantised weights are widened into scratch memory for cuBLAS: it stays in L2, or many tokens repay it."""
+WARM_UP_SIZES = (1, THIN_TOKENS + 1, 33, 513)
 """One token count for each kernel that may have to be compiled."""
 
 
@@ -28,7 +28,7 @@ class Projector:
             return out
         if self._thin and tokens <= THIN_TOKENS and Thin.takes(weight):
             self._thin(x, weight, bias, out)
-        elif self._deterministic or (weight.quantised and tokens < WIDEN_FROM):
+        elif self._deterministic or (weight.quantised and tokens <= FUSED_TOKENS and weight.codes.nbytes > FUSED_BYTES):
             dense_gemm.gemm(x, weight, bias, out)
         else:
             wide = dense_gemm.widen(weight, x.dtype) if weight.quantised else weight.codes

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moray.kernels.chain import chained, take_turn
 from moray.kernels.codes import decode_e2m1, decode_e4m3
+from moray.kernels.hopper import is_hopper
 from moray.kernels.operands import ceil_div
 from moray.quant.matrix import Matrix
 
@@ -24,13 +25,14 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = {16: Tile(16, 64, 128, 4, 6), 256: Tile(64, 64, 128, 4, 4), 1 << 30: Tile(256, 128, 64, 8, 3)}
-"""By the most tokens that each takes."""
+HOPPER_TILES = {32: Tile(32, 64, 256, 4, 4), 512: Tile(128, 64, 128, 4, 4), 1 << 30: Tile(256, 128, 64, 8, 4)}
+"""By the most tokens that each takes. With fewer than 64 rows, Triton would order the sum differently."""
+_ANY_GPU = Tile(64, 64, 64, 4, 3)
 _WIDEN = Tile(0, 32, 128, 4, 1)
 
 
 def gemm(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, tile: Tile | None = None) -> None:
-    tile = tile or next(tile for most, tile in TILES.items() if len(x) <= most)
+    tile = tile or (next(t for most, t in HOPPER_TILES.items() if len(x) <= most) if is_hopper(x.device) else _ANY_GPU)
     grid = (ceil_div(len(x), tile.tokens) * ceil_div(weight.rows, tile.rows),)
     _gemm[grid](x, bias, out, len(x), tile.tokens, **_operands(weight, tile))
 
@@ -53,9 +55,24 @@ def _operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
 
 
 @triton.jit
+def _scales(
+    scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr, GRAIN: tl.constexpr,
+    SPAN: tl.constexpr, COLS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[rows, COLS // SPAN]` from column `start` on."""
+    found = 1.0
+    if GRAIN:
+        first = start + tl.arange(0, COLS // SPAN)[None, :] * SPAN
+        found = tl.load(scales + row.to(tl.int64)[:, None] * (cols // GRAIN) + first // GRAIN, first < cols, 0)
+        if BITS == 4:
+            found = decode_e4m3(found)
+    return found
+
+
+@triton.jit
 def _values(
     codes: tl.tensor, scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr,
-    GRAIN: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr, HOPPER: tl.constexpr,
+    SPAN: tl.constexpr, COLS: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[rows, COLS]` from column `start` on, without the rows' factors, and zero past the end."""
     line = row.to(tl.int64)[:, None]
@@ -67,22 +84,13 @@ def _values(
         col = start + tl.arange(0, COLS)[None, :]
         values = tl.load(codes + line * cols + col, col < cols, 0)
         if BITS == 8:
-            values = values.to(tl.float8e4nv, bitcast=True).to(tl.float16) if HOPPER else decode_e4m3(values)
-    if GRAIN:
-        if SPAN == COLS:
-            values *= _scales(scales + line * (cols // GRAIN) + start // GRAIN, None, BITS)
-        else:
-            first = start + tl.arange(0, COLS // SPAN)[None, :] * SPAN
-            found = _scales(scales + line * (cols // GRAIN) + first // GRAIN, first < cols, BITS)
-            spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN]) * found[:, :, None]
-            values = tl.reshape(spans, [row.shape[0], COLS])
+            values = values.to(tl.float8e4nv, bitcast=True).to(tl.float16) if NATIVE_FP8 else decode_e4m3(values)
+    if SPAN == COLS:
+        values *= scales
+    elif SPAN:
+        spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN]) * scales[:, :, None]
+        values = tl.reshape(spans, [row.shape[0], COLS])
     return values
-
-
-@triton.jit
-def _scales(at: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    found = tl.load(at) if inside is None else tl.load(at, inside, 0)
-    return decode_e4m3(found) if BITS == 4 else found
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -98,12 +106,14 @@ def _gemm(
     token = (8 * block + index % height) * TOKENS + tl.arange(0, TOKENS)
     row = index // height * ROWS + tl.arange(0, ROWS)
     held, line = tl.minimum(row, rows - 1), token.to(tl.int64)[None, :]
+    ahead = _scales(scales, held, 0, cols, BITS, GRAIN, SPAN, COLS)  # Triton prefetches only the dot's operands
     take_turn(CHAINED)
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range((cols + COLS - 1) // COLS):
         col = step * COLS + tl.arange(0, COLS)[:, None]
         inputs = tl.load(x + line * cols + col, (token < tokens)[None, :] & (col < cols), 0)
-        values = _values(codes, scales, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
+        values = _values(codes, ahead, held, step * COLS, cols, BITS, SPAN, COLS, CHAINED)
+        ahead = _scales(scales, held, (step + 1) * COLS, cols, BITS, GRAIN, SPAN, COLS)
         sums = tl.dot(values.to(inputs.dtype), inputs, sums)
     if factors is not None:
         sums *= tl.load(factors + held)[:, None]
@@ -120,7 +130,8 @@ def _widen(
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)
     start = tl.program_id(1) * COLS
-    values = _values(codes, scales, row, start, cols, BITS, GRAIN, SPAN, COLS, CHAINED).to(tl.float32)
+    found = _scales(scales, row, start, cols, BITS, GRAIN, SPAN, COLS)
+    values = _values(codes, found, row, start, cols, BITS, SPAN, COLS, CHAINED).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + row)[:, None]
     take_turn(CHAINED)
