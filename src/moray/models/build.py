@@ -162,4 +162,5 @@ class _Builder:
         bias, scale = (
             None if part is None else self.own(part, torch.float32) for part in (bias, self.weights.input_scale(layer))
         )
-        return MoeLayer(Router(self.spec.routing, self.own(weight), bias, table), experts, scale)
+        router = Router(self.spec.routing, self.own(weight), bias, table, deterministic=shard.deterministic)
+        return MoeLayer(router, experts, scale)
