@@ -270,8 +270,8 @@ template <int N, class Tile> struct Multiplier {
     release(ring, ring.stage);
     UNROLL for (int i = 0; i < STEPS; i++) {
       UNROLL for (int k = 0; k < 4; k++) pin(parts[i][k]);
-      sums[0][0] += parts[i][0] * (in.row_scales[2 * i] * in.token_scales[i]);
-      sums[0][2] += parts[i][2] * (in.row_scales[2 * i + 1] * in.token_scales[i]);
+      sums[0][0] = fmaf(parts[i][0], in.row_scales[2 * i] * in.token_scales[i], sums[0][0]);
+      sums[0][2] = fmaf(parts[i][2], in.row_scales[2 * i + 1] * in.token_scales[i], sums[0][2]);
     }
   }
 };

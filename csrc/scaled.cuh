@@ -84,7 +84,9 @@ DEVICE void multiply_scaled(const Gemm& g, GroupedShared& shared, const Brief& b
       UNROLL for (int k = 0; k < 4; k++) pin(factors[k]);
       mma_wait<0>();
       if (band || !both_bands) release(ring, ring.stage);
-      UNROLL for (int k = 0; k < 64; k++) pin(part[k]), sums.bands[band][k] += part[k] * factors[k / 2 % 4];
+      UNROLL for (int k = 0; k < 64; k++) {
+        pin(part[k]), sums.bands[band][k] = fmaf(part[k], factors[k / 2 % 4], sums.bands[band][k]);
+      }
     }
   }
   UNROLL for (int i = 0; i < 2; i++) {

@@ -7,9 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from moray.kernels.hopper import is_hopper
+from moray.messages.plan import StepPlan
 from moray.moe.batch import TokenMajor
 from moray.moe.experts.base import ExpertSpec
+from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router, RoutingSpec, choose
+from moray.moe.transports.base import TransportSpec
+from moray.moe.transports.local import Local
+from moray.moe.transports.wire import Wire
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format, QuantTensor
 from tests.kernels.cases import Layer, assert_close
@@ -128,6 +134,23 @@ def test_nothing_compiles_or_waits_after_the_warm_up(formats, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(1, "single_gemm " * 2), (32, "prepare " + "grouped_gemm " * 2)])
+@pytest.mark.parametrize("formats", PAIRINGS[:3])
+def test_on_one_rank_the_block_is_an_unbroken_chain_of_our_kernels(formats, tokens, kernels):
+    """A memset or a torch kernel between them would end the overlap that dependent launch gives."""
+    if not is_hopper(DEVICE):
+        pytest.skip("needs a Hopper GPU")
+    layer = MoeLayer(random_router(8, 2, 160), random_layer(formats, 160, 96, 8).build(FusedExperts))
+    transport = Local(Wire(TransportSpec(160, 2, 8, tokens, torch.bfloat16), DEVICE))
+    x, rows = torch.randn(tokens, 160, device=DEVICE).bfloat16(), scalar(tokens)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer(x, rows, transport, StepPlan((tokens,), tokens))
+        torch.cuda.synchronize()
+    launched = [event.name.split("(")[0] for event in profile.events() if event.device_type.name == "CUDA"]
+    assert launched == ["route", *kernels.split(), "combine"]
 
 
 @pytest.mark.parametrize("tokens", [1, 200, 600, 3000])

@@ -128,14 +128,15 @@ def test_activations_are_quantised_as_the_checkpoint_declares(tiny, tmp_path, fa
     assert 1e-3 < errors.median() < 0.1
 
 
-def test_nvfp4_dispatch_uses_the_largest_calibrated_scale_of_each_layer(tiny, tmp_path):
+@pytest.mark.parametrize(("format", "factor"), [("nvfp4", 1), ("fp8_tensor", 6)])
+def test_a_fixed_scale_on_the_wire_is_the_largest_calibrated_one_of_each_layer(tiny, tmp_path, format, factor):
     quantised, plain = write_pair(tiny("deepseek"), tmp_path, "NVFP4", modelopt=True)
     edit_tensors(quantised, lambda tensors: tensors["model.layers.2.mlp.experts.7.up_proj.input_scale"].fill_(0.02))
     prompt = random_prompt(200)
-    with Engines(quantised, 2, dispatch_format="nvfp4") as engines:
+    with Engines(quantised, 2, dispatch_format=format) as engines:
         scales = engines.call(lambda engine: [layer.input_scale.item() for layer in engine.runner.decoder.moe_layers])
         ((output,),) = engines.generate([request(prompt, 0, prompt_logprobs=0)])
-    assert scales == pytest.approx([0.01, 0.02])
+    assert scales == pytest.approx([0.01 * factor, 0.02 * factor])
     expected = reference_logprobs(oracle(plain), prompt)[range(199), prompt[1:]]
     errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
     assert 1e-3 < errors.median() < 0.5

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from moray.comm.replica import Alone
 from moray.engine.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.experts.base import ExpertWeights
@@ -51,7 +52,8 @@ def wire_for(spec, placement, **fields):
 
 
 class Model:
-    def __init__(self, group, backend, spec, placement):
+    def __init__(self, group, backend, spec, placement, replica=None):
+        self.replica = replica or Alone()
         self.group, self.spec, self.placement, self.capturable = group, spec, placement, backend.capturable(group.size)
         torch.manual_seed(0)
         shapes = ((spec.inner, spec.hidden), (spec.inner, spec.hidden), (spec.hidden, spec.inner))
@@ -78,29 +80,38 @@ class Model:
         return 2.5 * routed + x.float() * self.shared
 
     def run(self, transport, wire, cases=CASES):
-        """The faults found. Rank 1's tokens are far smaller than the others', so a scale that strays shows."""
+        """The faults found. Replica 1's tokens are far smaller than the others', so a scale that strays shows.
+
+        As in the decoder, a replica's rows are padded and split among its ranks, and gathered again afterwards.
+        """
+        replica, parts = self.replica, self.replica.size
+        mine, replicas = self.group.rank // parts, self.group.size // parts
         group, spec, device, faults = self.group, self.spec, self.group.device, []
         tolerance = (1e-5 if spec.dtype == torch.float32 else 0.02) + ACTIVATION_ERRORS[spec.activations]
         weight = torch.eye(COUNT, spec.hidden, dtype=spec.dtype, device=device)
         for name in cases:
             rows, real, forced = CASES[name]
             # The router reads the first columns, which hold distinct values, so rounding cannot change the choice.
-            logits = torch.rand(32, group.size, COUNT).argsort(-1)[: rows[group.rank], group.rank] / 4
+            shares = [-(-length // parts) for length in rows[:replicas]]
+            logits = torch.rand(32, replicas, COUNT).argsort(-1)[: shares[mine] * parts, mine] / 4
             logits[:, list(forced or ())] += 4
-            x = self.normal(32, group.size, spec.hidden)[: len(logits), group.rank] * (0.125 if group.rank == 1 else 1)
+            x = self.normal(32, replicas, spec.hidden)[: len(logits), mine] * (0.125 if mine == 1 else 1)
             x[:, :COUNT] = logits
-            count = (real or rows)[group.rank]
+            count = (real or rows)[mine]
+            own = min(max(count - replica.index * shares[mine], 0), shares[mine])
             expected = self.dense(x[:count], wire)
             x[count:] = torch.nan
 
             router = Router(RoutingSpec(COUNT, TOP_K, "topk_softmax", scale=2.5), weight, None, self.placement)
             layer = MoeLayer(router, self.experts, torch.tensor(SCALE, device=device))
-            plan = StepPlan(rows[: group.size], CAPACITY, graph=real is not None)
-            y = self.step(layer, x.to(device), count, transport, plan)
+            plan = StepPlan(tuple(share for share in shares for _ in range(parts)), CAPACITY, graph=real is not None)
+            x = x.to(device)
+            y = self.step(layer, replica.own_rows(x) if len(x) else x, own, transport, plan)
+            y = replica.gather(y) if len(y) else y
             transport.check()
             assert (y.shape, y.dtype, y.is_contiguous()) == (x.shape, spec.dtype, True), name
             errors = (y[:count].float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-            if not (errors <= tolerance).all() or router.load.sum() != count * TOP_K:
+            if not (errors <= tolerance).all() or router.load.sum() != own * TOP_K:
                 faults.append(f"{name}, rank {group.rank}, {wire.format} at {spec.hidden}, {spec.weights}: {errors}")
         return faults
 

@@ -29,6 +29,7 @@ BF16 = ExpertSpec(2048, 768, torch.bfloat16)
 BLOCK_FP8 = replace(BF16, weights=Format.FP8_BLOCK, activations=Format.FP8_GROUP)
 ROW_FP8 = replace(BF16, weights=Format.FP8_ROW, activations=Format.FP8_ROW)
 MXFP4, NVFP4 = replace(BF16, weights=Format.MXFP4, bias=True, clamp=7), replace(BF16, weights=Format.NVFP4)
+STATIC_FP8 = replace(BF16, weights=Format.FP8_TENSOR, activations=Format.FP8_TENSOR, static_scales=True)
 BY_STEP = "deepep_low_latency+deepep_high_throughput"
 
 
@@ -36,13 +37,14 @@ BY_STEP = "deepep_low_latency+deepep_high_throughput"
 def pick(monkeypatch):
     """Chooses on a machine that has every library but those in `without`."""
 
-    def on_a_machine(spec=BF16, ranks=8, capability=90, without=(), top_k=8, **flags):
+    def on_a_machine(spec=BF16, ranks=8, capability=90, without=(), top_k=8, declared=Format.PLAIN, **flags):
         monkeypatch.setattr(table, "find_spec", lambda name: name not in without)
         monkeypatch.setattr(table, "find_nvcc", lambda: "nvcc" not in without)
+        monkeypatch.setattr(table.ExpertsBackend, "fails", lambda *_: "off by 90%" * ("a right answer" in without))
         lacking = "no NVFP4 dispatch" if "nvfp4" in without else None
         monkeypatch.setattr(table.TransportBackend, "lacks", lambda self, _: "deepep_low" in self.name and lacking)
         config = EngineConfig.parse({"model": "m", "device": "cuda", "data_parallel_size": ranks} | flags).settle(ranks)
-        choice = choose(config, spec, top_k, capability)
+        choice = choose(config, spec, top_k, capability, declared)
         return choice, choice.wire(config, choice.spec, top_k, 128 // ranks)
 
     return on_a_machine
@@ -65,8 +67,12 @@ def pick(monkeypatch):
         ({"top_k": 12}, "deepep_high_throughput", "plain"),
         ({"moe_backend": "flashinfer_cutlass"}, "deepep_high_throughput", "plain"),
         ({"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}, "deepep_low_latency", "plain"),
-        ({"ranks": 3}, "naive", "plain"),
-        ({"without": ["deep_ep"], "ranks": 16}, "alltoall", "plain"),
+        ({"spec": STATIC_FP8, "all2all_backend": "pplx"}, "pplx", "plain"),
+        ({"spec": STATIC_FP8, "all2all_backend": "pplx", "dispatch_format": "fp8"}, "pplx", "fp8_tensor"),
+        ({"dispatch_format": "fp8_tensor"}, "deepep_high_throughput", "fp8_tensor"),
+        ({"without": ["deep_ep"], "spec": ROW_FP8}, "pplx", "fp8_row"),
+        ({"without": ["pplx_kernels"], "ranks": 3}, "naive", "plain"),
+        ({"without": ["deep_ep", "pplx_kernels"], "ranks": 16}, "alltoall", "plain"),
         ({"deterministic": True, "spec": BLOCK_FP8}, "deepep_low_latency", "plain"),
         ({"deterministic": True, "spec": BLOCK_FP8, "dispatch_format": "fp8"}, "alltoall", "fp8_group"),
         ({"deterministic": True, "device": "cpu", "ranks": 2}, "alltoall", "plain"),
@@ -77,10 +83,23 @@ def test_what_auto_picks(pick, given, transport, format):
     assert (choice.transport.name, wire.format) == (transport, format)
 
 
-def test_auto_picks_nothing_that_has_not_run_on_hardware(pick):
-    for spec in (MXFP4, NVFP4):
-        choice, wire = pick(spec, capability=100, without=["deep_ep"])
-        assert (choice.transport.name, choice.experts.name, wire.format) == ("naive", "moray", "plain")
+@pytest.mark.parametrize(
+    ("given", "experts"),
+    [
+        ({"spec": MXFP4}, "flashinfer_trtllm"),
+        ({"spec": NVFP4, "declared": Format.NVFP4}, "flashinfer_cutedsl"),
+        ({"spec": NVFP4}, "moray"),  # whose activations were never calibrated for four bits
+        ({"spec": NVFP4, "declared": Format.NVFP4, "all2all_backend": "naive"}, "moray"),
+        ({"spec": MXFP4, "deterministic": True}, "moray"),
+        ({"spec": MXFP4, "without": ["a right answer"]}, "moray"),
+        ({"spec": MXFP4, "capability": 90}, "moray"),
+        ({"spec": MXFP4, "capability": None}, "moray"),
+        ({"spec": BLOCK_FP8}, "moray"),
+    ],
+)
+def test_on_blackwell_auto_picks_flashinfers_experts_if_they_pass_their_check(pick, caplog, given, experts):
+    assert pick(**{"capability": 100} | given)[0].experts.name == experts
+    assert ("off by 90%" in caplog.text) == ("without" in given)
 
 
 def test_blackwell_experts_say_which_activations_they_run(pick):
@@ -144,7 +163,7 @@ def test_rounds_graphs_and_buffers_suit_the_transport(pick):
 
 
 @pytest.mark.parametrize("backend", ["auto", "nvshmem"])
-@pytest.mark.parametrize("format", table.DISPATCH_FORMATS)
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp8", "nvfp4"])
 def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(pick, backend, format):
     spec = ExpertSpec(64, 32, torch.bfloat16)
     choice, wire = pick(spec, 16, all2all_backend=backend, dispatch_format=format, all2all_max_tokens=300)
@@ -189,7 +208,7 @@ def test_moray_backends_lists_all_and_says_why_not(capsys):
     rows = {row["name"]: row for row in found["transports"] + found["experts"]}
     assert list(rows) == [*table.TRANSPORTS, *table.EXPERTS]
     assert [name for name, row in rows.items() if row["usable"]] == ["naive", "alltoall", "torch"]
-    assert rows["deepep_low_latency"]["formats"] == ["bf16", "fp8", "nvfp4"]
+    assert rows["deepep_low_latency"]["formats"] == ["bf16", "fp8", "fp8_group", "nvfp4"]
     main(["backends", "--device", "cpu", "--expert-parallel-size", "3"])
     text = capsys.readouterr().out
     assert all(name in text for name in rows) and "ranks, not 3" in text and "it needs GPUs" in text

@@ -75,12 +75,15 @@ def test_equal_the_reference(name, device):
 
 def test_kernels_that_return_garbage_fail_the_start_up_check():
     def main(group):
-        library = flashinfer.install()
+        library, specs = flashinfer.install(), {}
+        for name in NAMES:
+            specs[name] = expert_specs(EXPERTS[name], ExpertSpec(128, 128, torch.bfloat16))[-1]
+            assert EXPERTS[name].fails(replace(specs[name], inner=64), group.device) is None
         library.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm = lambda weight, kind: weight
         library.fused_moe.core.get_w2_permute_indices_with_cache = lambda cache, x, tile: torch.arange(len(x))
         library.gemm.grouped_gemm_nt_masked = lambda lhs, rhs, out, counts, **_: out.fill_(torch.nan)
-        for name in NAMES:
-            spec = expert_specs(EXPERTS[name], ExpertSpec(128, 128, torch.bfloat16))[-1]
+        for name, spec in specs.items():
+            assert "failed the start-up check" in EXPERTS[name].fails(spec, group.device)
             with pytest.raises(MorayError, match="failed the start-up check"):
                 EXPERTS[name].load()(spec, 2, group.device)
 

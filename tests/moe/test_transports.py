@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import torch
 
+from moray.comm.replica import TensorParallel
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.nvcc import SOURCES
 from moray.messages.plan import StepPlan
+from moray.moe.backends import Choice
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, TRANSPORTS
 from moray.moe.transports.base import Layout, TransportSpec
@@ -48,7 +50,7 @@ def stand_ins(tmp_path_factory):
     return install
 
 
-def conform(group, way, kinds, placement, widths):
+def conform(group, way, kinds, placement, widths, replica=None):
     """Every case at the first width with the first experts, and a few of them otherwise."""
     backend, layout, faults, runs = ALL[way[0]], way[1], [], 0
     dtype = torch.float32 if group.device.type == "cpu" and "cpu" in backend.devices else torch.bfloat16
@@ -56,7 +58,7 @@ def conform(group, way, kinds, placement, widths):
     poison_new_tensors()
     for hidden in widths:
         models = [
-            Model(group, kind, spec, placement)
+            Model(group, kind, spec, placement, replica)
             for kind in map(EXPERTS.get, kinds)
             if layouts <= set(kind.layouts) and (kind.name in ("torch", "moray") or hidden == widths[0])
             for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.package else dtype))
@@ -79,15 +81,18 @@ def conform(group, way, kinds, placement, widths):
     return faults
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_the_collectives_on_the_cpu(ranks):
+@pytest.mark.parametrize(("replicas", "parts"), [(2, 1), (3, 1), (4, 1), (2, 2)])
+def test_the_collectives_on_the_cpu(replicas, parts):
+    ranks = replicas * parts
     ways = [way for way in WAYS if "cpu" in ALL[way[0]].devices]
     placement = HOLES if ranks == 3 else initial_placement(1, COUNT, ranks)[0]
     widths = (96, 2880, 100) if ranks == 2 else (96,)
-    faults = on_ranks(
-        ranks, lambda group: [f for way in ways for f in conform(group, way, ["torch"], placement, widths)]
-    )
-    assert faults == [[]] * ranks
+
+    def main(group):
+        replica = TensorParallel(group, parts) if parts > 1 else None
+        return [fault for way in ways for fault in conform(group, way, ["torch"], placement, widths, replica)]
+
+    assert on_ranks(ranks, main) == [[]] * ranks
 
 
 @pytest.mark.parametrize(("name", "layout"), WAYS)
@@ -188,6 +193,27 @@ def test_a_transport_that_is_wrong_on_one_rank_fails_its_check_on_all():
         transport.combine = lambda y, handle: lambda: combine(y, handle)() * (1 + 0.05 * group.rank)
         with pytest.raises(MorayError, match=r"came back wrong on ranks \[1\]"):
             probe("naive", transport, spec, group)
+
+    on_ranks(2, main)
+
+
+def test_auto_keeps_pplx_only_if_it_passes_its_check(stand_ins):
+    def main(group):
+        stand_ins()
+        wire, kind = TransportSpec(64, 2, 4, 8, torch.bfloat16, layout=Layout.EXPERT_MAJOR), TRANSPORTS["pplx"]
+
+        def connect(spare):
+            experts = ExpertSpec(64, 64, torch.bfloat16)
+            choice = Choice(kind, EXPERTS["torch"], experts, wire.format, wire.layout, 2, TRANSPORTS.get(spare))
+            probe("the chosen transport", choice.connect(wire, group), wire, group)
+            return choice.transport.name
+
+        assert connect("alltoall") == "pplx"
+        combine = kind.load().combine
+        kind.load().combine = lambda self, y, handle: combine(self, y * (1 + group.rank), handle)
+        assert connect("alltoall") == "alltoall"
+        with pytest.raises(MorayError, match=r"pplx failed its start-up check.* Choose another"):
+            connect(None)
 
     on_ranks(2, main)
 

@@ -5,9 +5,15 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+from moray.engine.graphs import GraphPool
+from moray.messages.plan import StepPlan
 from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
+from moray.moe.transports.base import TransportSpec
+from moray.moe.transports.probe import is_right, multiply, sample
 from tests.checkpoints import assert_within_bf16_error, random_prompt
+from tests.ranks import on_ranks
 from tests.server import MORAY, serve
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +52,28 @@ def test_the_server_answers(tiny, name):
 def test_qwen3_fp8_as_four_processes(tiny):
     flags = ["-tp", 2, "--gpus-per-rank", 0.25, "--all2all-backend", "alltoall", "--moe-activations", "bf16"]
     assert len(serve_and_check(tiny("qwen3_fp8"), *flags)["ranks"]) == 4
+
+
+def test_an_eager_deepep_dispatch_behind_a_queued_graph_gets_its_own_count():
+    """The graph's dispatch writes its count to the word from which the host reads that of the eager one."""
+    need(backend := TRANSPORTS["deepep_high_throughput"])
+
+    def main(group):
+        spec = TransportSpec(256, 4, 2, 16, torch.bfloat16)  # every token visits both ranks
+        transport = backend.load()(spec, group)
+        many, few = (sample(spec, group.rank, 2, tokens, group.device) for tokens in (16, 3))
+
+        def trip(given, plan):
+            batch, handle = transport.dispatch(*given, plan)()
+            assert len(batch.slots) == sum(plan.rows)
+            return transport.combine(multiply(batch, spec, group.rank), handle)()
+
+        replay = GraphPool().capture(lambda: trip(many, StepPlan((16, 16), 16, graph=True)))
+        torch.cuda._sleep(1 << 28)  # the host gets to the eager dispatch before the graph starts
+        queued, eager = replay(), trip(few, StepPlan((3, 3), 16))
+        return is_right(queued, *many, spec), is_right(eager, *few, spec)
+
+    assert on_ranks(2, main, "cuda") == [(True, True)] * 2
 
 
 def test_nvshmem_takes_at_most_four_fifths_of_deepeps_time():

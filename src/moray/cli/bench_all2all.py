@@ -2,11 +2,13 @@
 
 import argparse
 import json
-from typing import Any
+from typing import Any, get_args
 
+from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+FORMATS = [name for name in get_args(EngineConfig.model_fields["dispatch_format"].annotation) if name != "auto"]
 
 
 def register(benchmarks: Any) -> None:
@@ -19,7 +21,7 @@ def register(benchmarks: Any) -> None:
     ):
         parser.add_argument(flag, type=int, default=default, help=f"{meaning}; default: %(default)s")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKEN_COUNTS, help="of a rank; default: %(default)s")
-    parser.add_argument("--dispatch-format", choices=["bf16", "fp8", "mxfp8", "nvfp4"], default="fp8")
+    parser.add_argument("--dispatch-format", choices=FORMATS, default="fp8")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run)
 

@@ -44,12 +44,12 @@ class EngineConfig(Settings):
     """With 0.5, two ranks share a card and its memory budget."""
     all2all_backend: TransportName = "auto"
     """How tokens travel between ranks. Falls back to VLLM_ALL2ALL_BACKEND."""
-    dispatch_format: Literal["auto", "bf16", "fp8", "mxfp8", "nvfp4"] = "auto"
+    dispatch_format: Literal["auto", "bf16", "fp8", "fp8_tensor", "fp8_row", "fp8_group", "mxfp8", "nvfp4"] = "auto"
     """What tokens are quantised to on their way to the experts. VLLM_DEEPEPLL_NVFP4_DISPATCH=1 means `nvfp4`."""
     all2all_max_tokens: PositiveInt | None = None
     """Tokens that a rank sends at once; larger steps go in rounds. Default: what suits the transport."""
     moe_backend: ExpertsName = "auto"
-    """The expert kernels: `moray` on GPUs, `torch` on CPUs."""
+    """The expert kernels. `auto` is `torch` on CPUs, and `moray` on GPUs but for FlashInfer's on Blackwell."""
     enable_dbo: bool = False
     """Run a large step as two micro-batches, so that one computes while the other's tokens travel."""
     enable_eplb: bool = False

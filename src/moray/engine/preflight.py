@@ -66,7 +66,7 @@ def preflight(config: EngineConfig, capability: int | None = None, *, check: boo
     experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
     experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
-    backends = choose(config, experts, spec.routing.top_k, capability)
+    backends = choose(config, experts, spec.routing.top_k, capability, stored.activations)
     if capability is not None and not find_spec("flashinfer"):
         raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
     if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
@@ -75,6 +75,7 @@ def preflight(config: EngineConfig, capability: int | None = None, *, check: boo
     dummy = config.load_format == "dummy"
     folder = fetch(config, weights=not dummy)
     weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
+    weights = replace(weights, wire_format=backends.format)
     if check and not dummy:
         weights.check()
     return Blueprint(config, folder, weights, backends.spec, backends)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by their role. Nothing is copied here, so walking all of them is a cheap check."""
+"""A checkpoint's tensors by their role. Unless asked, nothing is copied here, so walking them all is a cheap check."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,11 @@ from moray.models.family import PROJECTIONS, Family
 from moray.models.formats import read_dense
 from moray.models.spec import Latent, ModelSpec
 from moray.moe.experts.base import ExpertWeights
+from moray.quant.quantise import E2M1_MAX, E4M3_MAX
 from moray.quant.tensor import Format, QuantTensor
+
+BAND_BYTES = 1 << 24
+_RANGES = {Format.FP8_TENSOR: E4M3_MAX, Format.NVFP4: E2M1_MAX * E4M3_MAX}  # the largest value under a scale of one
 
 
 class Projection(NamedTuple):
@@ -39,19 +43,32 @@ class Weights:
     source: Source
     spec: ModelSpec
     family: Family
+    wire_format: Format = Format.PLAIN
 
     @cached_property
     def _root(self) -> str:
         """A multimodal checkpoint keeps its text model in a corner."""
         return "language_model." if self.source.has("language_model.model.embed_tokens.weight") else ""
 
-    def ends(self) -> EndWeights:
+    def ends(self, device: torch.device | None = None) -> EndWeights:
+        """With a GPU as `device`, the two tables are copied there: each can outweigh a rank's share of many layers."""
         spec, root, shape = self.spec, self._root, (self.spec.vocab, self.spec.hidden)
-        return EndWeights(
-            self.source.read(f"{root}model.embed_tokens.weight", shape),
-            self.source.read(f"{root}model.norm.weight", shape[1:]),
-            None if spec.tied_embeddings else read_dense(self.source, f"{root}lm_head", shape, spec.experts.weights),
-        )
+
+        def table(name: str) -> Tensor:
+            stored = self.source.read(name, shape)
+            if device is None or device.type == "cpu" or not self.source.has(name):
+                return stored
+            out, rows = torch.empty_like(stored, device=device), max(BAND_BYTES // stored[0].nbytes, 1)
+            for start in range(0, len(out), rows):
+                self.source.release()
+                out[start : start + rows] = self.source.read(name, shape)[start : start + rows]
+            return out
+
+        head = None if spec.tied_embeddings else read_dense(self.source, f"{root}lm_head", shape, spec.experts.weights)
+        if head and head.format is Format.PLAIN:
+            head = QuantTensor.plain(table(f"{root}lm_head.weight"))
+        norm = self.source.read(f"{root}model.norm.weight", shape[1:])
+        return EndWeights(table(f"{root}model.embed_tokens.weight"), norm, head)
 
     def layer(self, index: int) -> LayerWeights:
         """All of a layer but its router and routed experts."""
@@ -88,11 +105,12 @@ class Weights:
         return weights
 
     def input_scale(self, layer: int) -> Tensor | None:
-        """For tokens that travel as NVFP4. They are quantised once for all experts, so it is the largest of theirs."""
-        if self.spec.experts.activations is not Format.NVFP4 or self.expert(layer, 0).input_scale is None:
+        """For a wire format with a fixed scale. Tokens are quantised once for all experts, so it covers the widest."""
+        calibrated, wire = _RANGES.get(self.spec.experts.activations), _RANGES.get(self.wire_format)
+        if not calibrated or not wire or self.expert(layer, 0).input_scale is None:
             return None
         scales = [self.expert(layer, index).input_scale for index in range(self.spec.routing.experts)]
-        return torch.stack([scale for scale in scales if scale is not None]).max()
+        return torch.stack([scale for scale in scales if scale is not None]).max() * (calibrated / wire)
 
     def check(self) -> None:
         """Raise for the first tensor that is missing, or of the wrong shape or type."""

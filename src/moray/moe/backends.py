@@ -1,6 +1,9 @@
 """The choice of a transport, a wire format and a kind of experts at start-up."""
 
+import logging
 from dataclasses import dataclass, replace
+
+import torch
 
 from moray.comm.group import Group
 from moray.config.engine import EngineConfig
@@ -25,12 +28,13 @@ from moray.quant.tensor import FP8, Format, check_width
 
 __all__ = ["EXPERTS", "TRANSPORTS", "Choice", "choose"]
 
+logger = logging.getLogger(__name__)
 BATCH_BYTES = 1 << 30
 """An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
 DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the watchdog strikes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Choice:
     transport: TransportBackend
     experts: ExpertsBackend
@@ -39,6 +43,8 @@ class Choice:
     format: Format
     layout: Layout
     ranks: int
+    spare: TransportBackend | None = None
+    """Under `auto`, what replaces `transport` if that fails its check. It takes any wire."""
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         capacity, small_steps = config.round_tokens, 0
@@ -54,8 +60,15 @@ class Choice:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
         alone = self.transport is LOCAL
         transport: Transport = Local(Wire(wire, group.device)) if alone else self.transport.load()(wire, group)
-        if self.transport.package:
-            probe(self.transport.name, transport, wire, group)
+        try:
+            if self.transport.package:
+                probe(self.transport.name, transport, wire, group)
+        except MorayError as error:  # which all ranks raise together
+            if self.spare is None:
+                raise MorayError(f"{error}. Choose another --all2all-backend or --dispatch-format") from None
+            logger.warning("%s. Using %s instead", error, self.spare.name)
+            self.transport, self.spare = self.spare, None
+            return self.connect(wire, group)
         at_home = self.spec.weight_on_input and wire.top_k == 1 and (self.spec.deterministic or not alone)
         return WeightedAtHome(transport) if at_home else transport
 
@@ -82,25 +95,22 @@ class Choice:
         return rows if self.transport.capturable(self.ranks) else min(rows, wire.small_steps)
 
 
-def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int | None = None) -> Choice:
-    """The back ends for a settled config. `capability` is None where the ranks' GPU is not in sight."""
-    case = _Case(config, spec, top_k, capability)
+def choose(
+    config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int | None = None, declared: Format = Format.PLAIN
+) -> Choice:
+    """The back ends for a settled config.
+
+    `capability` is None where the ranks' GPU is not in sight. `declared` is the checkpoint's format of activations.
+    """
     replace(spec, deterministic=config.deterministic).check()
-    experts = EXPERTS[config.moe_backend.replace("auto", "moray" if config.device == "cuda" else "torch")]
+    case = _Case(config, spec, top_k, capability)
+    experts = EXPERTS.get(config.moe_backend) or case.best_experts(declared)
     if obstacles := case.against_experts(experts):
         others = [name for name, other in EXPERTS.items() if not case.against_experts(other)]
         raise MorayError(
             f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}"
         )
-    if config.all2all_backend == "auto":
-        token_major = Layout.TOKEN_MAJOR in experts.layouts and not config.deterministic
-        names = ["deepep_high_throughput" if token_major else "deepep_low_latency"]
-        # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
-        names += ["naive", "alltoall"] if config.group_size <= top_k else ["alltoall"]
-        candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
-        transport = next((one for one in candidates if not case.against_pair(one, experts)), candidates[-1])
-    else:
-        transport = TRANSPORTS[config.all2all_backend]
+    transport = case.best_transport(experts)
     if obstacles := case.against_pair(transport, experts):
         pairs = [
             f"{one.name} with {other.name}"
@@ -114,10 +124,9 @@ def choose(config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int |
         )
     if config.group_size == 1:
         transport = LOCAL
-    format = case.wire_formats(transport, experts)[0]
-    return Choice(
-        transport, experts, case.as_run_by(experts), format, case.layouts(transport, experts)[0], config.group_size
-    )
+    format, layout = case.wire_formats(transport, experts)[0], case.layouts(transport, experts)[0]
+    spare = TRANSPORTS["alltoall"] if config.all2all_backend == "auto" and transport.package else None
+    return Choice(transport, experts, case.as_run_by(experts), format, layout, config.group_size, spare)
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,34 @@ class _Case:
     spec: ExpertSpec
     top_k: int
     capability: int | None
+
+    def best_experts(self, declared: Format) -> ExpertsBackend:
+        """On Blackwell, where ours are only the portable Triton kernels, FlashInfer's once they have proved right."""
+        if self.config.device != "cuda":
+            return EXPERTS["torch"]
+        for experts in (EXPERTS["flashinfer_trtllm"], EXPERTS["flashinfer_cutedsl"]):
+            if self.capability is None or self.against_experts(experts):
+                continue
+            spec = self.as_run_by(experts)
+            rounds_unasked = spec.activations is Format.NVFP4 is not declared
+            if rounds_unasked or self.against_pair(self.best_transport(experts), experts):
+                continue
+            if not (failure := experts.fails(spec, torch.device("cuda"))):
+                return experts
+            logger.warning("%s did not pass its start-up check, so moray is used instead: %s", experts.name, failure)
+        return EXPERTS["moray"]
+
+    def best_transport(self, experts: ExpertsBackend) -> TransportBackend:
+        """The one named, or the first that fits; if none does, the last."""
+        config = self.config
+        if config.all2all_backend != "auto":
+            return TRANSPORTS[config.all2all_backend]
+        token_major = Layout.TOKEN_MAJOR in experts.layouts and not config.deterministic
+        names = ["deepep_high_throughput" if token_major else "deepep_low_latency", "pplx"]
+        # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
+        names += ["naive", "alltoall"] if config.group_size <= self.top_k else ["alltoall"]
+        candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
+        return next((one for one in candidates if not self.against_pair(one, experts)), candidates[-1])
 
     def as_run_by(self, experts: ExpertsBackend) -> ExpertSpec:
         """Blackwell's kernels have their own meaning of FP8 activations, and of what an NVFP4 checkpoint declares."""
@@ -151,6 +188,7 @@ class _Case:
         if flag == "auto":
             wanted = [*(early if self.config.group_size > 1 else []), Format.PLAIN]
         else:
+            early += [own] * self.spec.static_scales  # which the experts round again, each under its own scale
             wanted = [*(early if flag == "fp8" and own in FP8 else []), DISPATCH_FORMATS[flag]]
         carried = [Format.PLAIN] if self.config.deterministic and transport.own_quantiser else transport.formats
         return [format for format in wanted if format in carried]

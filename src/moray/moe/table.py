@@ -6,14 +6,18 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
+
 from moray.errors import MorayError
 from moray.kernels.nvcc import find_nvcc
+from moray.moe.experts.base import ExpertSpec
 from moray.moe.transports.base import Layout
 from moray.moe.transports.wire import WIRE_FORMATS
 from moray.quant.tensor import Format
 
 TOKEN_MAJOR, EXPERT_MAJOR, BOTH = (Layout.TOKEN_MAJOR,), (Layout.EXPERT_MAJOR,), tuple(Layout)
-DISPATCH_FORMATS = {"bf16": Format.PLAIN, "fp8": Format.FP8_GROUP, "mxfp8": Format.MXFP8, "nvfp4": Format.NVFP4}
+DISPATCH_FORMATS = {"bf16": Format.PLAIN, "fp8": Format.FP8_GROUP} | {one.value: one for one in WIRE_FORMATS[1:]}
+"""By `--dispatch-format`. `fp8` is the experts' own FP8 where the transport carries that."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,14 @@ class ExpertsBackend(Backend):
     """Of weights and activations. None is every pair."""
     plain_swiglu: bool = False
     """It has no biases and no clamp."""
+
+    def fails(self, spec: ExpertSpec, device: torch.device) -> str | None:
+        """Why a library's experts did not pass the check against the reference that building them makes."""
+        try:
+            self.load()(spec, 2, device)
+        except Exception as error:  # it compiles and downloads kernels, and either can fail in any way
+            return str(error)
+        return None
 
 
 _CPU, _GPU = ("cpu",), ("cuda",)

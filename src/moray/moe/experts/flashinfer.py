@@ -132,7 +132,6 @@ class CutedslExperts(PackedExperts):
     """NVFP4 weights and activations, in grouped GEMMs that skip each slot's unused rows."""
 
     GRAIN = 128
-    TOLERANCE = 0.3  # two roundings to four bits, against a reference that has none
     EXPERT_MAJOR = True
 
     def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:

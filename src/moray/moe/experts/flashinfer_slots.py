@@ -19,6 +19,9 @@ from moray.moe.transports.wire import FIXED_SCALE, as_bytes
 from moray.quant.quantise import quantise
 from moray.quant.tensor import FOUR_BIT, Format, QuantTensor, scale_shape
 
+_TOLERANCES = {Format.PLAIN: 0.03, Format.NVFP4: 0.3}
+"""Of the worst row, by the activations' format, as the reference rounds none. A wrong layout is off by about 1."""
+
 
 class Matrix(NamedTuple):
     codes: Tensor
@@ -52,7 +55,6 @@ class Matrix(NamedTuple):
 class PackedExperts(ABC):
     GRAIN: int
     """Both widths are padded to a multiple of this."""
-    TOLERANCE = 0.08
     EXPERT_MAJOR = False
 
     @classmethod
@@ -152,8 +154,8 @@ def _check(kind: type[PackedExperts], spec: ExpertSpec, slots: int, device: torc
             local = torch.where(chosen == 1, slots - 1, chosen)
             found = experts.forward(TokenMajor(quantise(values, format, scale), local, shares))
         error = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        if not error <= kind.TOLERANCE:
+        if not error <= _TOLERANCES.get(spec.activations, 0.15):
             raise MorayError(
                 f"FlashInfer's {kind.__name__} failed the start-up check: on {spec.weights} weights and {format} "
-                f"tokens they are off by {error:.0%} of the reference. Use --moe-backend moray"
+                f"tokens they are off by {error:.0%} of the reference. --moe-backend moray does without them"
             )
