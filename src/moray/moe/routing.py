@@ -73,8 +73,12 @@ class Router:
         placement: NDArray[np.int64],
         *,
         deterministic: bool = False,
+        fused: bool = True,
     ) -> None:
-        """If `deterministic`, a token's experts and their weights do not depend on the batch. Its replicas do."""
+        """If `deterministic`, a token's experts and their weights do not depend on the batch. Its replicas do.
+
+        Without `fused`, it runs in plain torch on a GPU too, as a reference.
+        """
         spec.check()
         if weight.dim() != 2 or len(weight) != spec.experts or (bias is not None and bias.shape != (spec.experts,)):
             raise MorayError(f"a router's weight {tuple(weight.shape)} or bias does not fit {spec.experts} experts")
@@ -87,7 +91,7 @@ class Router:
         self.place(placement)
         self._multiply = invariant_matmul if deterministic else matmul
         self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
-        if weight.is_cuda:
+        if weight.is_cuda and fused:
             from moray.kernels.route import make_router
 
             self._kernel = make_router(self.state(), deterministic=deterministic)
