@@ -288,7 +288,6 @@ def assert_within_bf16_error(folder, sequences, device="cpu", slack=1.5):
     """Each sequence is (tokens, logprobs of its last tokens).
 
     The yardstick is how far transformers in bfloat16 strays from transformers in float32 on the same tokens.
-    Either can break a near tie in the router the other way, which moves a few tokens far, hence the quantiles.
     """
     ours, theirs = [], []
     for tokens, logprobs in sequences:
@@ -299,9 +298,13 @@ def assert_within_bf16_error(folder, sequences, device="cpu", slack=1.5):
         )
         ours.append((torch.tensor(logprobs) - exact).abs())
         theirs.append((rounded - exact).abs())
+    assert_errors_within(torch.cat(ours), torch.cat(theirs), slack)
+
+
+def assert_errors_within(ours, theirs, slack=1.5):
+    """Either side can break a near tie in the router the other way, which moves a few tokens far: hence quantiles."""
     levels = torch.tensor([0.5, 0.9, 0.99, 1])
-    ours, theirs = torch.cat(ours), torch.cat(theirs)
     mine, yardstick = ours.quantile(levels), theirs.quantile(levels)
-    print(f"{len(ours)} logprobs; error at {levels.tolist()}: ours {mine.tolist()}, bfloat16 {yardstick.tolist()}")
+    print(f"{len(ours)} logprobs; error at {levels.tolist()}: ours {mine.tolist()}, theirs {yardstick.tolist()}")
     assert (mine[:2] <= slack * yardstick[:2]).all()
     assert (ours > 4 * yardstick[1]).float().mean() <= (theirs > 4 * yardstick[1]).float().mean() + 0.02

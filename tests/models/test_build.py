@@ -1,8 +1,14 @@
 """Loading streams a layer at a time."""
 
+import threading
+
 import psutil
+import pytest
 import torch
 
+from moray.bench.synth import write_checkpoint
+from moray.config.engine import EngineConfig
+from moray.engine.preflight import preflight
 from moray.eplb.placement import initial_placement
 from moray.models.build import Shard, load_decoder
 from moray.models.load import open_weights, read_spec
@@ -35,3 +41,35 @@ def test_host_memory_grows_by_less_than_two_layers_of_a_ranks_share(tmp_path):
         return max(resident) - resident[0]
 
     assert 0.5 * layer_share < on_ranks(1, growth)[0] < 2 * layer_share
+
+
+@pytest.mark.gpu
+def test_the_same_on_a_gpu_at_qwen3s_real_size(tmp_path):
+    """The embedding and the head are each about two layers of a rank's share."""
+    from moray.moe.experts.fused import FusedExperts
+
+    write_checkpoint("qwen3-30b-a3b", tmp_path, "fp8", layers := 6)
+    layer_share = min(path.stat().st_size for path in tmp_path.glob("*.safetensors")) / RANKS
+
+    def growth(group):
+        settings = {"model": str(tmp_path), "device": "cuda", "data_parallel_size": RANKS, "all2all_backend": "naive"}
+        found = preflight(EngineConfig.parse(settings).settle(RANKS))
+        shard = Shard(initial_placement(layers, 128, RANKS), 1, group.device, found.experts, FusedExperts)
+        # CUDA and the kernels take their memory once, whatever the model.
+        FusedExperts(found.experts, 1, group.device).load(0, found.weights.expert(0, 0))
+        found.weights.source.release()
+        process, done = psutil.Process(), threading.Event()
+        resident = [process.memory_info().rss]
+
+        def watch():
+            while not done.wait(0.002):
+                resident.append(process.memory_info().rss)
+
+        threading.Thread(target=watch).start()
+        load_decoder(found.weights, shard, lambda _: None)
+        done.set()
+        return max(resident) - resident[0]
+
+    (grown,) = on_ranks(1, growth, "cuda")
+    print(f"resident memory grew by {grown >> 20} MiB; a layer's share is {int(layer_share) >> 20} MiB")
+    assert 0 < grown < 2 * layer_share

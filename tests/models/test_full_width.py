@@ -1,0 +1,73 @@
+"""`moray serve` of DeepSeek-R1 in NVFP4 and Llama 4 Scout in FP8, cut to a few layers, as two ranks on one GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from filelock import FileLock
+
+from moray.moe.table import TRANSPORTS
+from moray.quant.tensor import Format
+from tests.checkpoints import assert_errors_within, random_prompt
+from tests.models import cut
+from tests.server import serve
+
+pytestmark = pytest.mark.gpu
+FLAGS = (
+    "--device cuda -dp 2 --gpus-per-rank 0.5 --skip-tokenizer-init --max-model-len 1024 --max-num-seqs 4 "
+    "--max-num-batched-tokens 128 --all2all-max-tokens 64 --kv-cache-memory-bytes 268435456"
+)
+DEVICE, NEW_TOKENS = "cuda", 32
+
+
+@pytest.fixture
+def checkpoint(tmp_path_factory, request):
+    """Written once for all of xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if hasattr(request.config, "workerinput") else root
+
+    def write(config):
+        with FileLock(root / f"{config['model_type']}.lock"):
+            if not ((folder := root / config["model_type"]) / "config.json").exists():
+                folder.mkdir()
+                cut.write(folder, config)
+                torch.cuda.empty_cache()
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("config", "transport", "flag", "wire", "activations"),
+    [
+        pytest.param(cut.R1, "deepep_low_latency", "bf16", Format.PLAIN, Format.PLAIN, id="r1-deepep"),
+        pytest.param(cut.R1, "nvshmem", "nvfp4", Format.NVFP4, Format.PLAIN, id="r1-nvshmem"),
+        pytest.param(cut.SCOUT, "nvshmem", "fp8", Format.FP8_ROW, Format.FP8_ROW, id="scout-nvshmem"),
+    ],
+)
+def test_agrees_with_the_reference(checkpoint, config, transport, flag, wire, activations):
+    """The tolerance is how far the reference strays from float32 when it runs in bfloat16 and these formats."""
+    if obstacles := TRANSPORTS[transport].obstacles("cuda", 2, None):
+        pytest.skip("; ".join(obstacles))
+    folder = checkpoint(config)
+    with serve(folder, *FLAGS.split(), "--all2all-backend", transport, "--dispatch-format", flag) as server:
+
+        def ask(length):
+            prompt = random_prompt(length, vocab=cut.VOCAB)
+            choice = server.complete(prompt, max_tokens=NEW_TOKENS, logprobs=0)
+            return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+        with ThreadPoolExecutor(8) as pool:
+            sequences, logprobs = zip(*pool.map(ask, [1, 2, 5, 17, 33, 64, 100, 150]), strict=True)
+        (group,) = server.request("/moray/status")["groups"]
+    chosen = {"transport": transport, "dispatch_format": wire, "activation_format": activations, "restarts": 0}
+    assert group.items() >= chosen.items()
+
+    reference = cut.Reference(folder, config, DEVICE)
+    exact, skipped = reference.logprobs(sequences, NEW_TOKENS), reference.logprobs(sequences, NEW_TOKENS, None)
+    reference.to_bfloat16()
+    rounded = reference.logprobs(sequences, NEW_TOKENS, (wire, activations))
+    errors, unrouted = (torch.tensor(logprobs).flatten() - exact).abs(), (skipped - exact).abs().median()
+    print(f"{group['graphs']} graphs; without routed experts the median error would be {unrouted:.3f}")
+    assert_errors_within(errors, (rounded - exact).abs())
+    assert unrouted > 4 * errors.median(), "the experts matter too little to this model for the test to see them"
