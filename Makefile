@@ -1,6 +1,8 @@
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PYTHON ?= python3
+JOBS ?= 1
 BIN := .venv/bin
+COMMA := ,
 
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
 EXTRAS ?=
@@ -16,7 +18,7 @@ serve: .venv/installed
 	$(BIN)/moray serve $(MODEL) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m tests.isolated pytest $(ARGS)
+	MORAY_TEST_JOBS=$(JOBS) $(BIN)/python -m tests.isolated pytest $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -34,6 +36,6 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet $(PINS) -e '.$(if $(EXTRAS),[$(EXTRAS)])'
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet $(PINS) -e '.[dev]'
-	touch $@
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(PINS) -e '.[$(if $(EXTRAS),$(EXTRAS)$(COMMA))dev]'
+	touch .venv/installed $@

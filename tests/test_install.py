@@ -1,16 +1,23 @@
-"""Installed outside the checkout, Moray serves. The dependencies are borrowed from the tests' own environment."""
+"""Installed outside the checkout, Moray serves. The dependencies are borrowed from the tests' own environment.
+
+A server takes long to start, so each of these two is also used to check one way of ending.
+"""
 
 import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.api.stage import Client
 from tests.checkpoints import assert_greedy_matches, oracle
-from tests.server import serve
+from tests.deploy.streams import assert_drains
+from tests.server import alive, serve, wait_until
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,8 +40,8 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_serves(repository, tiny, tmp_path, source):
+@contextmanager
+def installed_and_serving(source, repository, model, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python, requirement = tmp_path / "venv/bin/python", f"git+{repository.as_uri()}"
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
@@ -51,6 +58,20 @@ def test_serves(repository, tiny, tmp_path, source):
             assert (site / "moray" / path.relative_to(repository)).is_file()
     found = run(python, "-c", "import moray.actors.rank as m; print(m.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(site)
-    with serve(tiny(), command=[tmp_path / "venv/bin/moray"], cwd=tmp_path) as server:
+    with serve(model, "--step-timeout", 600, command=[tmp_path / "venv/bin/moray"], cwd=tmp_path) as server:
         choice = server.complete([1, 2, 3], logprobs=0)
-    assert_greedy_matches(oracle(tiny()), [1, 2, 3], choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        assert_greedy_matches(oracle(model), [1, 2, 3], choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        yield server
+
+
+def test_a_wheel_serves_and_sigterm_lets_open_streams_finish(repository, tiny, tmp_path):
+    with installed_and_serving("wheel", repository, tiny(), tmp_path) as server:
+        rank = psutil.Process(server.ranks()[0]["pid"])
+        assert_drains(Client(server.url), rank, lambda: server.process.terminate() or server.process)
+
+
+def test_a_git_url_serves_and_no_process_outlives_a_killed_driver(repository, tiny, tmp_path):
+    with installed_and_serving("git", repository, tiny(), tmp_path) as server:
+        started = server.descendants()
+        server.process.kill()
+        wait_until(lambda: not any(map(alive, started)), 20)

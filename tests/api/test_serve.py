@@ -75,6 +75,7 @@ def measure(client, streams, tokens=200):
     }
 
 
+@pytest.mark.alone
 def test_the_cost_of_a_token(cluster, folder):
     config = ServeConfig.parse({"model": str(folder), "dp": 2, "port": free_port()})
     with Server(config, controller_of_actors) as server:

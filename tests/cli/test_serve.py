@@ -14,7 +14,7 @@ import torch
 
 from moray.cli.main import main
 from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, write_tiny
-from tests.server import MORAY, alive, free_port, serve, wait_until
+from tests.server import MORAY, alive, free_port, serve
 
 EXPERT = "model.layers.1.mlp.experts.7.up_proj.weight"
 
@@ -70,13 +70,6 @@ def test_a_private_ray_tries_no_outside_address_and_ctrl_c_leaves_nothing(tiny):
     if not isolated:
         pytest.skip("outside addresses are only counted in a network namespace of the tests' own")
     assert unroutable() == before
-
-
-def test_no_process_outlives_a_killed_driver(tiny):
-    with serve(tiny()) as server:
-        started = server.descendants()
-        server.process.kill()
-        wait_until(lambda: not any(map(alive, started)), 20)
 
 
 def test_a_fault_that_only_the_ranks_can_find_is_one_message_too(tiny):

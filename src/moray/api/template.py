@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from moray.api.dialect import SPELLING, Dialect
 from moray.api.errors import ApiError
@@ -53,7 +52,7 @@ class ChatTemplate:
         }
         for text in self._texts.values():
             try:
-                render_jinja_template([], chat_template=text)
+                _render([], chat_template=text)
             except TemplateSyntaxError as error:
                 raise MorayError(f"the chat template has a fault on line {error.lineno}: {error.message}") from None
             if not _mentions(text, "messages"):
@@ -83,7 +82,7 @@ class ChatTemplate:
             "continue_final_message": chat.continue_final_message,
         }
         try:
-            rendered = render_jinja_template([messages], **arguments)[0]
+            rendered = _render([messages], **arguments)
         except Exception as error:  # a template is a program, and raises what it likes
             reason = str(error).partition("\n")[0]
             raise ApiError(f"the chat template refuses this conversation: {reason}", "messages") from None
@@ -116,6 +115,13 @@ class ChatTemplate:
     def _call_id(self, given: str) -> str:
         """Mistral's templates insist on nine characters."""
         return given[-9:].zfill(9) if self._dialect.tools == "mistral" else given
+
+
+def _render(conversations: list[Any], **arguments: Any) -> Any:
+    # The import takes a second, which the processes that hold no template need not spend.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template(conversations, **arguments)[0]
 
 
 def _mentions(template: str, variable: str) -> bool:

@@ -1,6 +1,5 @@
 """The speed of any OpenAI-compatible server, as its streaming clients see it."""
 
-import asyncio
 import gc
 import json
 import random
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import uvloop
 from pydantic_core import from_json
 
 from moray.bench.client import Client, Exchange
@@ -56,7 +56,7 @@ def bench_serve(client: Client, workloads: dict[str, Workload], method: Method) 
         gc.disable()  # a collection here would be charged to the server
         try:
             began, used = time.perf_counter(), time.thread_time()
-            exchanges = asyncio.run(client.send(requests, method.concurrency or len(requests)))
+            exchanges = uvloop.run(client.send(requests, method.concurrency or len(requests)))
             busy = (time.thread_time() - used) / (time.perf_counter() - began)
         finally:
             gc.enable()
@@ -73,7 +73,7 @@ def bench_serve(client: Client, workloads: dict[str, Workload], method: Method) 
 
 
 def _served_model(client: Client) -> str:
-    (exchange,) = asyncio.run(client.send([client.request("/models")], 1))
+    (exchange,) = uvloop.run(client.send([client.request("/models")], 1))
     try:
         return str(json.loads(exchange.body)["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
