@@ -2,6 +2,7 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PYTHON ?= python3
 JOBS ?= 1
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 COMMA := ,
 
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
@@ -33,9 +34,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(PINS) -e '.$(if $(EXTRAS),[$(EXTRAS)])'
+	$(INSTALL) --quiet $(PINS) -e '.$(if $(EXTRAS),[$(EXTRAS)])'
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(PINS) -e '.[$(if $(EXTRAS),$(EXTRAS)$(COMMA))dev]'
+	$(INSTALL) --quiet $(PINS) -e '.[$(if $(EXTRAS),$(EXTRAS)$(COMMA))dev]'
 	touch .venv/installed $@

@@ -5,19 +5,21 @@ import json
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import mean, median
 
 import pytest
 import ray
+import uvloop
 from ray import serve
 
 from moray.actors.cluster import connect
 from moray.api import build_app
 from moray.api.deployments import QUIET, Home
+from moray.api.http import Door
 from moray.api.listener import bind
 from moray.api.server import Server
+from moray.bench.client import Client as LightClient
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 from tests.api.scripted import controller_of_actors, write_model
@@ -41,20 +43,13 @@ def cluster(folder):
             yield
 
 
-async def stream(port, tokens):
-    """Seconds to the first token and from there to the last, and the chunks. A bare client leaves the cores free."""
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+def stream(url, streams, tokens):
+    """For each: seconds to the first token and from there to the last, and the chunks."""
+    client = LightClient(url, None, 120)
     body = json.dumps({"prompt": "x", "stream": True, "max_tokens": tokens, "stream_options": {"include_usage": True}})
-    start, first, data, chunks = time.perf_counter(), None, b"", 0
-    writer.write(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-    while b"[DONE]" not in data:
-        data = data[-1000:] + (chunk := await reader.read(2**16))
-        assert chunk
-        chunks += chunk.count(b'"text":')
-        first = first or (time.perf_counter() if b"data: " in data else None)
-    writer.close()
-    assert b'"completion_tokens":%d' % tokens in data
-    return first - start, time.perf_counter() - first, chunks
+    answers = uvloop.run(client.send([client.request("/completions", body.encode())] * streams, streams))
+    assert all(b'"completion_tokens":%d' % tokens in a.body and a.body.endswith(b"[DONE]\n\n") for a in answers)
+    return [(a.times[0] - a.sent, a.times[-1] - a.times[0], a.body.count(b'"text":')) for a in answers]
 
 
 def measure(client, streams, tokens=200):
@@ -62,11 +57,8 @@ def measure(client, streams, tokens=200):
         ranks = client.send("/moray/status").json["calls"]
         return {name: sum(rank.get(name, 0) for rank in ranks) for name in ("step", "poll", "submit", "abort")}
 
-    async def run():
-        return await asyncio.gather(*(stream(client.port, tokens) for _ in range(streams)))
-
     before = calls()
-    firsts, spans, chunks = zip(*asyncio.run(run()), strict=True)
+    firsts, spans, chunks = zip(*stream(client.url, streams, tokens), strict=True)
     used = {name: count - before[name] for name, count in calls().items()}
     return used | {
         "first_ms": 1000 * median(firsts),
@@ -107,8 +99,25 @@ def test_a_port_that_another_server_shares_among_its_replicas_is_in_use(folder):
 
 def test_the_first_token_waits_for_nothing(stage):
     stage.ranks[0].step_seconds = 0.5
-    first, rest, _ = asyncio.run(stream(stage.port, 2))
+    [(first, rest, _)] = stream(stage.url, 1, 2)
     assert first < 0.25 < rest
+
+
+def test_the_first_request_of_a_burst_does_not_wait_for_the_last():
+    begun, begun_at_end = [], []
+
+    async def route(scope, receive, send):
+        begun.append(scope["number"])
+        await asyncio.sleep(0)
+        begun_at_end.append(len(begun))
+
+    async def burst():
+        enter = Door().around(route)
+        await asyncio.gather(*(enter({"method": "POST", "number": number}, None, None) for number in range(256)))
+
+    asyncio.run(burst())
+    assert begun == list(range(256))
+    assert begun_at_end[0] <= 32
 
 
 def test_replicas_share_the_port_and_what_they_know_of_the_caches_and_end_with_their_driver(

@@ -22,6 +22,8 @@ from moray.config.serve import ServeConfig
 
 OPEN_PATHS = ("/health", "/health/live", "/metrics")
 KEEP_ALIVE_SECONDS = 10.0
+AT_ONCE = 8
+"""Requests that begin in one turn of the loop. If a whole burst did, its first would wait for its last."""
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -47,11 +49,12 @@ def error_response(request: object, error: Exception) -> Response:
 
 
 class Door:
-    """Counts the requests that ask for work, and turns new ones away once it is closed."""
+    """Counts the requests for work, lets them in a few at a time, and turns new ones away once it is closed."""
 
     def __init__(self) -> None:
         self.closed = False
         self.open_requests = 0
+        self._turns = asyncio.Semaphore(AT_ONCE)
 
     def around(self, app: ASGIApp) -> ASGIApp:
         async def enter(scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,6 +66,8 @@ class Door:
             else:
                 self.open_requests += 1
                 try:
+                    async with self._turns:
+                        await asyncio.sleep(0)
                     await app(scope, receive, send)
                 finally:
                     self.open_requests -= 1
