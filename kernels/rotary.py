@@ -1,10 +1,17 @@
-"""Head norms, the rotary embedding and the cache write in one kernel. Its twin is in `ops`."""
+"""Head norms, the rotary embedding and the cache write in one kernel. The queries stay where they are."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 HEADS_PER_PROGRAM = 16
+
+
+@triton.jit
+def _store(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    if at.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(x.to(tl.float32), -448.0, 448.0, tl.PropagateNan.ALL)
+    tl.store(at, x.to(at.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -49,11 +56,11 @@ def _rotate_and_store(
     tl.store(source + HALF, new_high, is_query)
     key_at = (tl.load(cache_rows + row).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF + lane
     is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(keys + key_at, new_low, is_key)
-    tl.store(keys + key_at + HALF, new_high, is_key)
+    _store(keys + key_at, new_low, is_key)
+    _store(keys + key_at + HALF, new_high, is_key)
     value_at = key_at - KV_HEADS * 2 * HALF
-    tl.store(values + value_at, raw_low, is_value & inside)
-    tl.store(values + value_at + HALF, raw_high, is_value & inside)
+    _store(values + value_at, raw_low, is_value & inside)
+    _store(values + value_at + HALF, raw_high, is_value & inside)
 
 
 def rotate_and_store(

@@ -38,14 +38,14 @@ def test_concurrent_requests_share_steps(tiny, after):
 
 def test_preemption_changes_no_token(tiny, after):
     folder = tiny("gpt_oss")
-    page_bytes = 2 * 2 * 16 * 2 * 64 * 4
+    page_bytes = 2 * 16 * 2 * 64 * 4
     requests = [request(random_prompt(20 + index), 60) for index in range(6)]
-    with Engines(folder, after=after, kv_cache_memory_bytes=13 * page_bytes, max_num_batched_tokens=24) as engines:
-        assert engines.info.model.max_model_len == 12 * 16
+    with Engines(folder, after=after, kv_cache_memory_bytes=26 * page_bytes, max_num_batched_tokens=24) as engines:
+        assert engines.info.model.max_model_len == 20 * 16  # the layer with a window needs 5 of the 25 pages
         check(folder, requests, engines.generate(requests))
         assert engines.call(lambda engine: engine.scheduler.preemptions) > 2
         assert engines.call(lambda engine: engine.scheduler.load) == (0, 0, 0)
-        longest = [request(random_prompt(150), 42)]
+        longest = [request(random_prompt(278), 42)]
         check(folder, longest, engines.generate(longest))
 
 

@@ -6,7 +6,7 @@ import torch
 from moray.kernels import ops
 
 pytest.importorskip("triton")
-from moray.kernels import norm, rotary, sample, sinks
+from moray.kernels import norm, rotary, sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # the interpreter rounds bfloat16 differently
@@ -48,17 +48,6 @@ def test_rotate_and_store(rows, rotates, heads, kv_heads, dim, normed):
     rotary.rotate_and_store(qkv, rotations, where, cache, norms, 1e-6)
     close(qkv, expected_qkv)
     close(cache, expected_cache)
-
-
-@pytest.mark.parametrize("rows", [0, 3])
-def test_apply_sinks(rows):
-    out, sums, logits = normal(rows, 12, 64), normal(rows, 12, dtype=torch.float32), normal(12, dtype=torch.float32)
-    expected = (out * (2**sums / (2**sums + logits.exp()))[..., None]).to(DTYPE)
-    twin = out.clone()
-    ops.apply_sinks(twin, sums, logits)
-    sinks.apply_sinks(out, sums, logits)
-    close(twin, expected)
-    close(out, expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about the infinities

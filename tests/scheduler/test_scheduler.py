@@ -5,9 +5,13 @@ import random
 import pytest
 
 from moray.messages.requests import PAGE_SIZE
+from moray.scheduler.demand import Demand
+from moray.scheduler.pages import Reach
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Sequence
 from tests.ranks import request
+
+REACHES = [(Reach(),), (Reach(20), Reach()), (Reach(32, blocks=True), Reach(32, blocks=True), Reach()), (Reach(5),)]
 
 
 def next_token(history):
@@ -20,6 +24,7 @@ class Simulation:
     def __init__(self, scheduler, ahead):
         self.scheduler, self.ahead = scheduler, ahead
         self.cache, self.owed, self.truth = {}, [], {}
+        self.lost = None  # while a peer is gone, the chunks that ran without it
 
     def add(self, prompt, max_tokens):
         sequence = Sequence(request(prompt, max_tokens))
@@ -32,17 +37,14 @@ class Simulation:
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.scheduler.token_budget
         assert len(chunks) <= self.scheduler.max_sequences
 
-        def row(sequence, position):
-            return sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE
-
         for sequence, start, end, _ in chunks:
             assert start < end
             assert end <= len(sequence.tokens) or end - start == 1, "only a lone token may be unknown"
-            for position in range(start, end):
-                self.cache[row(sequence, position)] = self.truth[sequence][: position + 1]
-        for sequence, _, end, _ in chunks:
-            for position in range(end):
-                assert self.cache[row(sequence, position)] == self.truth[sequence][: position + 1]
+        for table, reach in enumerate(self.scheduler.reaches):
+            self.attend(chunks, table, reach)
+        if self.lost is not None:
+            self.lost += chunks
+            return chunks
         self.settle()
         for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
             self.truth[sequence].append(next_token(self.truth[sequence]))
@@ -50,6 +52,31 @@ class Simulation:
         if not self.ahead:
             self.settle()
         return chunks
+
+    def attend(self, chunks, table, reach):
+        def row(sequence, position):
+            assert (index := position // PAGE_SIZE - sequence.dropped[table]) >= 0
+            return sequence.tables[table][index], position % PAGE_SIZE
+
+        def write(sequence, positions):
+            for position in positions:
+                held = (table, self.truth[sequence][: position + 1]) if self.lost is None else "rubbish"
+                self.cache[row(sequence, position)] = held
+
+        for sequence, start, end, _ in chunks:
+            write(sequence, range(start, end) if end - start > 1 else ())
+        for sequence, start, end, _ in reversed(chunks):  # a lone row is written only as it attends
+            write(sequence, range(start, end))
+            for position in range(reach.first(start), end) if self.lost is None else ():
+                assert self.cache[row(sequence, position)] == (table, self.truth[sequence][: position + 1])
+
+    def lose(self, steps):
+        self.settle()
+        self.lost = []
+        for _ in range(steps):
+            self.step()
+        self.scheduler.rewind(self.lost)
+        self.lost = None
 
     def settle(self):
         for sequence, token in self.owed:
@@ -68,10 +95,12 @@ class Simulation:
         raise AssertionError("no progress")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_row_read_holds_the_right_tokens_and_every_page_returns(seed):
     rng = random.Random(seed)
-    scheduler = Scheduler(rng.randint(8, 20), rng.choice([1, 7, 64]), rng.randint(1, 9), prefix_caching=seed % 4 > 0)
+    reaches, budget = rng.choice(REACHES), rng.choice([1, 7, 64])
+    pages = Demand(reaches, budget).pages(112) + rng.choice([1, 2, 5, 25])
+    scheduler = Scheduler(pages, budget, rng.randint(1, 9), prefix_caching=seed % 4 > 0, reaches=reaches)
     simulation, stem = Simulation(scheduler, ahead=seed % 2), rng.choices(range(3), k=50)
     sequences, aborted = [], set()
     for _ in range(20):
@@ -79,6 +108,8 @@ def test_every_row_read_holds_the_right_tokens_and_every_page_returns(seed):
         sequences.append(simulation.add(prompt, rng.randint(1, 42)))
         for _ in range(rng.randint(0, 6)):
             simulation.step()
+        if rng.random() < 0.3:
+            simulation.lose(rng.randint(1, 2))
         if rng.random() < 0.2:
             aborted.add(victim := rng.choice(sequences))
             scheduler.remove(victim.request.id)
@@ -114,3 +145,41 @@ def test_requests_in_one_step_share_their_prefix_but_compute_their_last_token():
     sequences = [simulation.add([1] * length, 1) for length in (48, 48, 49)]
     assert [chunk.start for chunk in simulation.step()] == [0, 32, 48]
     assert [sequence.cached_tokens for sequence in sequences] == [0, 32, 48]
+
+
+def windowed(pages, budget):
+    return Simulation(Scheduler(pages, budget, 4, prefix_caching=True, reaches=REACHES[1]), ahead=False)
+
+
+def test_a_window_frees_its_old_pages_so_a_longer_sequence_fits():
+    simulation = windowed(31, 16)
+    scheduler = simulation.scheduler
+    assert scheduler.cache_tokens == 26 * PAGE_SIZE  # against 15 pages if both tables kept everything
+    sequence = simulation.add([1] * 400, scheduler.cache_tokens - 400)
+    while len(sequence.tokens) < 410:
+        simulation.step()
+    assert scheduler.load.kv_usage == pytest.approx((26 + 3) / 30)
+    simulation.finish()
+    assert (len(sequence.tokens), scheduler.preemptions) == (scheduler.cache_tokens, 0)
+
+
+def test_a_prefix_is_reused_as_far_as_its_window_is_still_cached():
+    simulation = windowed(64, 16)
+    simulation.add([1] * 100, 1)
+    simulation.finish()
+    whole = simulation.add([1] * 100, 1)
+    simulation.finish()
+    for page in (0, 5):  # the window's table loses these
+        simulation.scheduler.pool.retract((0, whole.key(page)))
+    shorter = simulation.add([1] * 100, 1)
+    simulation.finish()
+    assert (whole.cached_tokens, shorter.cached_tokens) == (96, 80)
+
+
+def test_taking_back_decode_steps_preempts_nobody():
+    simulation = windowed(64, 64)
+    simulation.add([1] * 40, 60)
+    for _ in range(50):
+        simulation.step()
+        simulation.lose(2)
+    assert simulation.scheduler.preemptions == 0

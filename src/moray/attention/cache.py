@@ -1,6 +1,9 @@
-"""The KV cache's storage, and where one step's rows lie in it."""
+"""The KV cache's shape, where one step's rows lie in it, and what every attention back end offers."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.messages.requests import PAGE_SIZE
+from moray.scheduler.pages import ENDLESS, Reach
 
 Ints = NDArray[np.int32]
+NO_WORDS: Ints = np.zeros(0, np.int32)
+FP8 = torch.float8_e4m3fn
 
 
 def starts(counts: Ints) -> Ints:
@@ -20,33 +26,21 @@ def starts(counts: Ints) -> Ints:
     return found
 
 
-@dataclass(frozen=True)
-class Layout:
-    """One step's sequences, on the host. A sequence's rows are the last of its `lengths` tokens."""
+class Layout(NamedTuple):
+    """One step's sequences, on the host."""
 
-    row_starts: Ints  # [sequences + 1]
-    page_starts: Ints  # [sequences + 1], into `pages`
+    rows: Ints  # [sequences], the first of each
+    counts: Ints  # of its rows
+    positions: Ints  # of its first row
+    bases: Ints  # [tables, sequences]: its page i is pages[base + i], if any of its rows sees that page
     pages: Ints
-    lengths: Ints  # [sequences]
-
-    def in_blocks(self, size: int) -> "Layout":
-        """The same rows, with each block of `size` tokens that has any as a sequence of its own."""
-        counts, lengths, pages = [], [], []
-        for first_page, rows, end in zip(self.page_starts, np.diff(self.row_starts), self.lengths, strict=False):
-            for block in range((end - rows) // size * size, end, size):
-                stop = min(block + size, end)
-                counts.append(stop - max(block, end - rows))
-                lengths.append(stop - block)
-                pages.append(self.pages[first_page + block // PAGE_SIZE : first_page - (-stop // PAGE_SIZE)])
-        sizes = np.array(lengths, np.int32)
-        return Layout(starts(np.array(counts)), starts(-(-sizes // PAGE_SIZE)), np.concatenate(pages), sizes)
 
 
-class View(NamedTuple):
-    """What some layers attend to in one step."""
+class Seat(NamedTuple):
+    """Where a layer's keys and values are."""
 
-    layout: Layout
-    window: int | None
+    table: int
+    slab: int
 
 
 @dataclass(frozen=True)
@@ -66,37 +60,85 @@ class AttentionSpec:
         """One tensor-parallel rank's share. With more ranks than KV heads, neighbours hold the same one."""
         return replace(self, heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
 
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def slabs(self) -> int:
+        """The layers that a page has room for. They all have one window, so that they can give it up together."""
+        return min(Counter(self.windows).values())
+
+    @cached_property
+    def seats(self) -> list[Seat]:
+        tables: dict[tuple[int | None, int], int] = {}
+        found = []
+        for layer, window in enumerate(self.windows):
+            run, slab = divmod(self.windows[:layer].count(window), self.slabs)
+            found.append(Seat(tables.setdefault((window, run), len(tables)), slab))
+        return found
+
+    @cached_property
+    def reaches(self) -> tuple[Reach, ...]:
+        """By table."""
+        sizes = {seat.table: window for seat, window in zip(self.seats, self.windows, strict=True)}
+        return tuple(Reach(size or ENDLESS, self.blocks and size is not None) for size in sizes.values())
+
     def cache_shape(self, pages: int) -> tuple[int, ...]:
-        """`[layers, keys and values, pages, PAGE_SIZE, kv_heads, head_dim]`."""
-        return len(self.windows), 1 if self.latent else 2, pages, PAGE_SIZE, self.kv_heads, self.head_dim
+        """`[slabs, keys and values, pages, PAGE_SIZE, kv_heads, head_dim]`."""
+        return self.slabs, 1 if self.latent else 2, pages, PAGE_SIZE, self.kv_heads, self.head_dim
 
     def page_bytes(self, dtype: torch.dtype) -> int:
-        return int(np.prod(self.cache_shape(1))) * dtype.itemsize
-
-    def views(self, layout: Layout) -> dict[int | None, View]:
-        """By each distinct entry of `windows`."""
-        return {
-            size: View(layout.in_blocks(size), None) if size and self.blocks else View(layout, size)
-            for size in dict.fromkeys(self.windows)
-        }
+        return math.prod(self.cache_shape(1)) * dtype.itemsize
 
 
 def allocate_cache(spec: AttentionSpec, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Not cleared: rows are read only once written."""
+    """Not cleared: rows count only once written."""
     return torch.empty(spec.cache_shape(pages), dtype=dtype, device=device)
 
 
+def write_rows(slab: Tensor, cache_rows: Tensor, rows: Tensor) -> None:
+    """Put `[rows, keys and values, kv_heads, head_dim]` in a slab. FP8 has no scale, and saturates."""
+    if slab.dtype == FP8:
+        limit = torch.finfo(FP8).max
+        slab, rows = slab.view(torch.uint8), rows.clamp(-limit, limit).to(FP8).view(torch.uint8)
+    slab.flatten(1, 2)[:, cache_rows] = rows.transpose(0, 1)
+
+
+class Heads(NamedTuple):
+    """What one layer does to its queries and keys, in this order."""
+
+    norms: Tensor | None = None  # [query or key, head_dim]
+    eps: float = 0.0
+    rotations: Tensor | None = None  # float32 [rows, cos or sin, head_dim / 2]
+    query_scales: Tensor | None = None  # float32, one for each row
+    sinks: Tensor | None = None  # a float32 logit for each head, which joins the softmax and has no value
+
+
 class Attention(Protocol):
-    cache: Tensor
+    """Of one step."""
 
-    def plan(self, layout: Layout, *, graph: bool) -> None:
-        """Prepare for a step. With `graph`, every step of as many rows uses the same device buffers."""
+    def __call__(self, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads) -> Tensor:
+        """Add the rows to the cache, and give their causal attention over it as `[rows, heads, value size]`.
 
-    def __call__(self, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
-        """Causal attention of `[rows, heads, head_dim]` over the cache, which already holds these rows.
-
-        `sinks` is a float32 logit for each head, which joins the softmax and has no value.
+        `qkv` is a contiguous `[rows, query, key and value heads, head_dim]`, and may be overwritten; latent attention
+        has no value head. `cache_rows` is `[tables, rows]`.
         """
 
 
-Backend = Attention
+class Backend(Protocol):
+    spec: AttentionSpec
+    cache: Tensor
+
+    def graph_words(self) -> int:
+        """The most words by which two descriptions of a graph's step can differ."""
+
+    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+        """What the kernels need to know of a step."""
+
+    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
+        """`words` is the description, on the device. Two plans outside graphs can be in use at once.
+
+        With `graph`, each sequence has one row, and what a plan launches suits every step of as many rows whose
+        description arrives at the same address.
+        """

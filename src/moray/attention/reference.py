@@ -1,56 +1,173 @@
 """Paged attention in plain torch: the CPU back end, and the reference for the GPU's."""
 
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from moray.attention.cache import AttentionSpec, Layout
+from moray.attention.cache import FP8, NO_WORDS, Attention, AttentionSpec, Heads, Ints, Layout, write_rows
+from moray.kernels.ops import rms_norm, rotate
 from moray.messages.requests import PAGE_SIZE
+from moray.scheduler.pages import Reach
 
-MAX_SCORES = 1 << 24  # elements at once, which bounds memory on long contexts
+MAX_SCORES = 1 << 22  # elements at once, which bounds memory on long contexts
+BATCH_ELEMENTS = 1 << 19  # of the keys gathered for several lone rows at once, so that they stay in the CPU's cache
+
+
+class _Batch(NamedTuple):
+    """Sequences with one row each, padded to the longest."""
+
+    rows: Tensor
+    lines: Tensor  # [sequences * kv_heads * tokens], into the slab's heads
+    bias: Tensor | None  # [sequences * kv_heads, 1, tokens]: -inf on the padding
+
+
+class _Run(NamedTuple):
+    """One sequence's rows."""
+
+    row: int
+    positions: range
+    lines: Tensor  # [kv_heads * tokens], from the first token that its first row sees
 
 
 class TorchAttention:
-    def __init__(self, spec: AttentionSpec, cache: Tensor) -> None:
-        self.spec, self.cache = spec, cache
-        self._plans: dict[int | None, tuple[int | None, list[tuple[int, int, Tensor, int]]]] = {}
+    def __init__(self, spec: AttentionSpec, cache: Tensor, *, deterministic: bool = False) -> None:
+        self.spec, self.cache, self.deterministic = spec, cache, deterministic
+        self._graphs: dict[int, list[list[_Batch | _Run]]] = {}
 
-    def plan(self, layout: Layout, *, graph: bool) -> None:
-        for size, (seen, window) in self.spec.views(layout).items():
-            pages = torch.tensor(seen.pages, device=self.cache.device).tensor_split(seen.page_starts[1:-1].tolist())
-            rows = seen.row_starts.tolist()
-            self._plans[size] = window, list(zip(rows[:-1], rows[1:], pages, seen.lengths.tolist(), strict=True))
+    def graph_words(self) -> int:
+        return 0
 
-    def __call__(self, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
-        window, sequences = self._plans[self.spec.windows[layer]]
-        width = self.spec.latent or self.spec.head_dim
-        out = queries.new_empty(len(queries), self.spec.heads, width)
-        for first, last, pages, length in sequences:
-            tile = max(MAX_SCORES // (length * self.spec.heads), 1)
-            for start in range(first, last, tile):
-                end = min(start + tile, last)
-                stop = length - (last - end)  # the tile's last query sees the keys before this
-                skipped = max(stop - (end - start) + 1 - window, 0) // PAGE_SIZE if window else 0
-                parts = [
-                    part.index_select(0, pages[skipped:]).flatten(0, 1)[: stop - skipped * PAGE_SIZE].transpose(0, 1)
-                    for part in self.cache[layer]
-                ]
-                keys, values = parts[0].float(), parts[-1][..., :width].float()
-                out[start:end] = self._attend(queries[start:end], keys, values, window, sinks)
-        return out
+    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+        return NO_WORDS
+
+    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
+        work = self._graphs.setdefault(len(layout.rows), []) if graph else []
+        work[:] = (self._split(layout, table) for table in range(len(self.spec.reaches)))
+        return partial(self._attend, work)
+
+    def _split(self, layout: Layout, table: int) -> list[_Batch | _Run]:
+        spec, device = self.spec, self.cache.device
+        firsts = spec.reaches[table].first(layout.positions)
+        sizes = layout.positions + layout.counts - firsts
+
+        def lines(members: list[int]) -> Tensor:
+            tokens = firsts[members, None] + np.minimum(np.arange(sizes[members[0]]), sizes[members, None] - 1)
+            rows = (
+                layout.pages[layout.bases[table, members, None] + tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
+            )
+            return torch.tensor(
+                (rows[:, None] * spec.kv_heads + np.arange(spec.kv_heads)[:, None]).ravel(), device=device
+            )
+
+        alone = (layout.counts == 1) & (not self.deterministic)
+        work: list[_Batch | _Run] = []
+        for index in np.flatnonzero(~alone).tolist():
+            start = int(layout.positions[index])
+            work.append(_Run(int(layout.rows[index]), range(start, start + layout.counts[index]), lines([index])))
+        left = sorted(np.flatnonzero(alone).tolist(), key=lambda index: -sizes[index])
+        while left:
+            count = max(BATCH_ELEMENTS // (int(sizes[left[0]]) * spec.kv_heads * spec.head_dim), 1)
+            members, left, bias = left[:count], left[count:], None
+            if sizes[members[0]] > sizes[members[-1]]:
+                padding = np.arange(sizes[members[0]]) >= sizes[members, None, None].repeat(spec.kv_heads, 0)
+                bias = torch.tensor(np.where(padding, -np.inf, 0), dtype=torch.float32, device=device)
+            work.append(_Batch(torch.tensor(layout.rows[members], device=device), lines(members), bias))
+        return work
 
     def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None
+        self, work: list[list[_Batch | _Run]], layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
     ) -> Tensor:
-        """The queries are the last rows of `[kv_heads, length, head_dim]`."""
-        (rows, heads, dim), (kv_heads, length, _) = queries.shape, keys.shape
-        grouped = (queries.float() * self.spec.scale).transpose(0, 1).reshape(kv_heads, -1, dim)
-        scores = (grouped @ keys.mT).view(heads, rows, length)
-        if rows > 1 or (window and length > window):
-            positions = torch.arange(length, device=keys.device)
-            age = positions[-rows:, None] - positions
-            scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-        if sinks is None:
-            weights = scores.softmax(-1)
-        else:
-            weights = torch.cat([scores, sinks[:, None, None].expand(-1, rows, 1)], -1).softmax(-1)[..., :-1]
-        return (weights.reshape(kv_heads, -1, length) @ values).view(heads, rows, -1).transpose(0, 1)
+        spec, (table, index) = self.spec, self.spec.seats[layer]
+        slab, width = self.cache[index], spec.latent or spec.head_dim
+        _treat(qkv[:, : spec.heads + spec.kv_heads], spec.heads, heads)
+        write_rows(slab, cache_rows[table], qkv[:, spec.heads :].unflatten(1, (-1, spec.kv_heads)))
+        queries = (qkv[:, : spec.heads].float() * spec.scale).unflatten(1, (spec.kv_heads, -1))
+        sinks = None if heads.sinks is None else heads.sinks.view(spec.kv_heads, -1, 1)
+        out = qkv.new_empty(len(qkv), spec.kv_heads, spec.group, width)
+        for part in work[table]:
+            count = spec.kv_heads * (len(part.rows) if isinstance(part, _Batch) else 1)
+            found = [_gather(half, part.lines).view(count, -1, spec.head_dim) for half in slab]
+            keys, values = found[0], found[-1][..., :width]
+            if isinstance(part, _Batch):
+                logits = None if sinks is None else sinks.repeat(len(part.rows), 1, 1)
+                mixed = _mix(queries[part.rows].flatten(0, 1), keys, values, part.bias, logits)
+                out[part.rows] = mixed.view(-1, *out.shape[1:]).to(out.dtype)
+            else:
+                rows = slice(part.row, part.row + len(part.positions))
+                run = _row_by_row if self.deterministic else _in_tiles
+                run(_Sequence(queries[rows], keys, values, sinks, part.positions, spec.reaches[table]), out[rows])
+        return out.flatten(1, 2)
+
+
+def _treat(both: Tensor, query_heads: int, heads: Heads) -> None:
+    """The queries and then the keys, in place."""
+    wide = both.float()
+    if heads.norms is not None:
+        parts = zip(wide.tensor_split([query_heads], 1), heads.norms, strict=True)
+        wide = torch.cat([rms_norm(part, weight, heads.eps) for part, weight in parts], 1)
+    if heads.rotations is not None:
+        wide = rotate(wide, heads.rotations)
+    if heads.query_scales is not None:
+        wide[:, :query_heads] *= heads.query_scales.view(-1, 1, 1)
+    both.copy_(wide)
+
+
+def _gather(half: Tensor, lines: Tensor) -> Tensor:
+    flat = half.flatten(0, 2)
+    if half.dtype == FP8:
+        return flat.view(torch.uint8).index_select(0, lines).view(FP8).float()
+    return flat.index_select(0, lines).float()
+
+
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
+    """Batches of `[queries, dim]` over `[tokens, dim]`."""
+    scores = torch.bmm(queries, keys.mT)
+    if bias is not None:
+        scores += bias
+    weights = scores.softmax(2) if sinks is None else torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
+    return torch.bmm(weights, values)
+
+
+class _Sequence(NamedTuple):
+    queries: Tensor  # [rows, kv_heads, group, dim]
+    keys: Tensor  # [kv_heads, tokens, dim], from the first token that the first row sees
+    values: Tensor
+    sinks: Tensor | None  # [kv_heads, group, 1]
+    positions: range
+    reach: Reach
+
+    def seen(self, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """The keys and values for the rows at these positions."""
+        origin = self.reach.first(self.positions[0])
+        tokens = slice(self.reach.first(first) - origin, last + 1 - origin)
+        return self.keys[:, tokens], self.values[:, tokens]
+
+
+def _in_tiles(sequence: _Sequence, out: Tensor) -> None:
+    _, kv_heads, group, _ = sequence.queries.shape
+    tile = min(max(MAX_SCORES // (sequence.keys.shape[1] * kv_heads * group), 1), 256)
+    for row in range(0, len(out), tile):
+        span = sequence.positions[row : row + tile]
+        positions = np.array(span, np.int32).repeat(group)[:, None]
+        tokens = np.arange(sequence.reach.first(span[0]), span.stop)
+        hidden = (tokens > positions) | (tokens < sequence.reach.first(positions))
+        bias = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(out.device)
+        queries = sequence.queries[row : row + tile].transpose(0, 1).flatten(1, 2)
+        sinks = None if sequence.sinks is None else sequence.sinks.repeat(1, len(span), 1)
+        mixed = _mix(queries, *sequence.seen(span[0], span[-1]), bias, sinks)
+        out[row : row + tile] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
+
+
+def _row_by_row(sequence: _Sequence, out: Tensor) -> None:
+    """BLAS picks its order of summation by shape, alignment and thread count: here all follow from the position."""
+    threads, aligned = torch.get_num_threads(), sequence.keys.stride(1) % 16 == 0
+    try:
+        torch.set_num_threads(1)
+        for row, position in enumerate(sequence.positions):
+            keys, values = (part if aligned else part.clone() for part in sequence.seen(position, position))
+            out[row] = _mix(sequence.queries[row].clone(), keys, values, None, sequence.sinks)
+    finally:
+        torch.set_num_threads(threads)

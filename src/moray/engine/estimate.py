@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from moray.config.engine import EngineConfig
+from moray.engine.kv import demand, page_bytes
 from moray.engine.memory import OVERHEAD
 from moray.engine.preflight import Blueprint, preflight
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
-from moray.messages.requests import PAGE_SIZE
 from moray.models.build import Shard, load_decoder
 from moray.models.checkpoint import DummyCheckpoint
 from moray.moe.experts.reference import TorchExperts
@@ -40,8 +40,7 @@ class Estimate:
 
     @property
     def kv_tokens(self) -> int:
-        pages = self.kv_cache // self.blueprint.attention.page_bytes(self.blueprint.experts.dtype)
-        return max(pages - 1, 0) * PAGE_SIZE
+        return demand(self.blueprint).tokens(self.kv_cache // page_bytes(self.blueprint) - 1)
 
     @property
     def fits(self) -> bool:

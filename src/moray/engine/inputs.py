@@ -1,6 +1,5 @@
-"""From a step's chunks to the arrays that the model and the attention back end read."""
+"""From a step's chunks to the arrays that the model and the attention back end read, in one upload."""
 
-from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.attention.cache import Attention, Backend, Ints, Layout, starts
+from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout, starts
 from moray.comm.replica import Replica
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE
-from moray.scheduler.scheduler import pages_for
 from moray.scheduler.sequence import Chunk
+
+TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
+_PADDING = np.array([PADDING_PAGE], np.int32)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -24,41 +25,34 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def pack(chunks: Sequence[Chunk], rows: int) -> tuple[Ints, Layout]:
-    """The table that `unpack` reads, and the layout. Each row beyond the chunks' is a one-token padding sequence."""
+def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]:
+    """The table of a `Staged`, and the layout. Each row beyond the chunks' is a one-token padding sequence."""
     tokens: list[int] = []
-    pages = array("i")
+    held: list[Any] = []
+    numbers: list[int] = []
     for sequence, start, end, _ in chunks:
         # A token that is still on the device stands as -1 - (its row among the last step's samples).
         tokens += sequence.tokens[start:end] or [-1 - sequence.sample_row]
-        pages += sequence.pages[: pages_for(end)]
-    real, padding = len(tokens), rows - len(tokens)
-    pages.extend([PADDING_PAGE] * padding)
-    lengths = np.array([chunk.end for chunk in chunks] + [1] * padding, np.int32)
-    counts = np.array([chunk.end - chunk.start for chunk in chunks] + [1] * padding, np.int32)
-    layout = Layout(starts(counts), starts(-(-lengths // PAGE_SIZE)), np.array(pages, np.int32), lengths)
+        held += sequence.tables
+        numbers += start, end, *sequence.dropped
+    real, count = len(tokens), len(chunks)
+    columns = np.zeros((2 + tables, count + rows - real), np.int32)
+    columns[:, :count], columns[1, count:] = np.array(numbers, np.int32).reshape(count, 2 + tables).T, 1
+    firsts, counts, bases = columns[0], columns[1] - columns[0], columns[2:]
+    offsets = starts(np.fromiter(map(len, held), np.int32, len(held)))[:-1].reshape(count, tables).T
+    bases[:, :count] = 1 + offsets - bases[:, :count]
+    layout = Layout(starts(counts)[:-1], counts, firsts, bases, np.frombuffer(b"".join([_PADDING, *held]), np.int32))
 
-    positions = np.arange(rows) + np.repeat(lengths - layout.row_starts[1:], counts)
-    page = layout.pages[np.repeat(layout.page_starts[:-1], counts) + positions // PAGE_SIZE]
-    table = np.zeros((5, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds: one compiled kernel for all sizes
-    table[0, :real] = tokens
-    table[1, :real] = np.maximum(-1 - table[0, :real], 0)
-    table[2, :rows] = positions
-    table[3, :rows] = page * PAGE_SIZE + positions % PAGE_SIZE
-    table[4, 0] = real
+    positions = firsts
+    if len(counts) < rows:
+        positions, bases = np.arange(rows) + (firsts - layout.rows).repeat(counts), bases.repeat(counts, 1)
+    table = np.zeros((CACHE_ROWS + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
+    table[TOKENS, :real] = tokens
+    table[SOURCES] = np.maximum(-1 - table[TOKENS], 0)
+    table[POSITIONS, :rows] = positions
+    table[CACHE_ROWS:, :rows] = layout.pages[bases + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    table[REAL, 0] = real
     return table, layout
-
-
-def for_rank(table: Ints, index: int, share: int) -> Ints:
-    """Count the real rows among those of the replica's rank `index`, each of whose ranks takes `share`."""
-    table[4, 0] = min(max(table[4, 0] - index * share, 0), share)
-    return table
-
-
-def unpack(table: Tensor, rows: int, sampled: Tensor) -> Rows:
-    """On the device, where `sampled` holds the last step's tokens."""
-    known, sources, positions, cache_rows, _ = table[:, :rows]
-    return Rows(torch.where(known < 0, sampled.index_select(0, sources), known), positions, cache_rows, table[4, 0])
 
 
 class Staged(NamedTuple):
@@ -71,26 +65,45 @@ class Staged(NamedTuple):
 
     def rows(self, sampled: Tensor) -> Rows:
         """Device work, which belongs inside a graph. `sampled` holds the last step's tokens."""
-        return unpack(self.table, self.size, sampled)
+        lines = self.table[:, : self.size]
+        tokens = torch.where(lines[TOKENS] < 0, sampled.index_select(0, lines[SOURCES]), lines[TOKENS])
+        return Rows(tokens, lines[POSITIONS], lines[CACHE_ROWS:], self.table[REAL, 0])
 
 
 class Inputs:
     def __init__(self, backend: Backend, replica: Replica) -> None:
         self._backend, self._replica = backend, replica
-        self._fixed: dict[int, Tensor] = {}
+        self._newest = backend.cache.new_empty(0, dtype=torch.int32)
+        self._fixed: dict[tuple[int, int], Tensor] = {}
 
     def stage(self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None) -> Staged:
         """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
 
         With `graph`, all steps of as many rows and extra words land at the same addresses.
         """
-        replica, device = self._replica, self._backend.cache.device
-        table, layout = pack(chunks, rows * replica.size)
+        backend, replica, extra = self._backend, self._replica, NO_WORDS if extra is None else extra
+        table, layout = pack(chunks, rows * replica.size, len(backend.spec.reaches))
         if rows:
             table, layout = replica.announce((table, layout))
-            self._backend.plan(layout, graph=graph)
-        parts = [for_rank(table, replica.index, rows).ravel(), *([] if extra is None else [extra])]
-        words = upload(np.concatenate(parts), device)
-        if graph:
-            words = self._fixed.setdefault(rows, words).copy_(words)
-        return Staged(words[: table.size].view(table.shape), rows * replica.size, self._backend, words[table.size :])
+        table[REAL, 0] = min(max(table[REAL, 0] - replica.index * rows, 0), rows)  # among this rank's share
+        gap = np.zeros(-len(extra) % 4, np.int32)
+        words = np.concatenate([table.ravel(), extra, gap, backend.describe(layout, graph=graph) if rows else NO_WORDS])
+        sent = self._send_fixed(words, (rows, len(extra))) if graph else upload(words, backend.cache.device)
+        lines, more, _, described = sent.split(
+            [table.size, len(extra), len(gap), len(words) - table.size - len(extra) - len(gap)]
+        )
+        attention = backend.plan(layout, described, graph=graph) if rows else _no_rows
+        return Staged(lines.view(table.shape), rows * replica.size, attention, more)
+
+    def _send_fixed(self, words: Ints, kind: tuple[int, int]) -> Tensor:
+        if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
+            if len(self._newest) < (size := len(words) + self._backend.graph_words()):
+                self._newest = self._newest.new_empty(size)
+            self._fixed[kind] = self._newest
+        source = torch.from_numpy(words)
+        target = self._fixed[kind][: len(words)]
+        return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+def _no_rows(*_: object, **__: object) -> Tensor:
+    raise AssertionError("a step without rows does not attend")

@@ -1,33 +1,61 @@
 """A rank's KV cache: its size, the attention that reads it, and the scheduler that hands out its pages."""
 
+from importlib.util import find_spec
+
 import torch
 
-from moray.attention.cache import Attention, allocate_cache
+from moray.attention.cache import FP8, Backend, allocate_cache
 from moray.attention.reference import TorchAttention
 from moray.engine.memory import GIB, gpu_room, host_room
 from moray.engine.preflight import Blueprint
 from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Decoder
-from moray.scheduler.scheduler import Scheduler, pages_for
+from moray.scheduler.demand import Demand
+from moray.scheduler.scheduler import Scheduler
 
 
-def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Attention:
-    spec, embedding = blueprint.attention, decoder.embedding
-    cache = allocate_cache(spec, pages, embedding.dtype, embedding.device)
+def cache_dtype(blueprint: Blueprint) -> torch.dtype:
+    return FP8 if blueprint.config.kv_cache_dtype == "fp8" else blueprint.experts.dtype
+
+
+def page_bytes(blueprint: Blueprint) -> int:
+    return blueprint.attention.page_bytes(cache_dtype(blueprint))
+
+
+def demand(blueprint: Blueprint) -> Demand:
+    return Demand(blueprint.attention.reaches, blueprint.config.token_budget)
+
+
+def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Backend:
+    """With its kernels compiled, but for those that the first step of padding compiles."""
+    spec, config, device = blueprint.attention, blueprint.config, decoder.embedding.device
+    cache = allocate_cache(spec, pages, cache_dtype(blueprint), device)
     if not cache.is_cuda:
-        return TorchAttention(spec, cache)
-    from moray.attention.flashinfer import FlashInferAttention, FlashInferLatentAttention
+        return TorchAttention(spec, cache, deterministic=config.deterministic)
+    from moray.attention.hopper import HopperAttention
+    from moray.attention.portable import TritonAttention
 
-    config = blueprint.config
-    step_pages = (config.max_num_seqs + config.tensor_parallel_size) * min(pages_for(blueprint.max_length), pages)
-    return (FlashInferLatentAttention if spec.latent else FlashInferAttention)(spec, cache, step_pages)
+    capability = torch.cuda.get_device_capability(device)
+    if cache.dtype == FP8 and capability < (8, 9):
+        raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
+    step_pages = 1 + config.max_num_seqs * min(demand(blueprint).pages(blueprint.max_length), pages)
+    if capability == (9, 0) and HopperAttention.takes(spec, cache.dtype):
+        return HopperAttention(spec, cache, step_pages, deterministic=config.deterministic)
+    if spec.latent and cache.dtype != FP8 and not config.deterministic:
+        if not find_spec("flashinfer"):
+            raise MorayError("latent attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
+        from moray.attention.flashinfer import FlashInferAttention
+
+        return FlashInferAttention(spec, cache, step_pages)
+    portable = TritonAttention(spec, cache, step_pages, deterministic=config.deterministic)
+    portable.warm_up(decoder.embedding.dtype, device)
+    return portable
 
 
 def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scratch: int) -> int:
     """Including the padding page."""
-    config = blueprint.config
-    page_bytes = blueprint.attention.page_bytes(blueprint.experts.dtype)
+    config, size, needs = blueprint.config, page_bytes(blueprint), demand(blueprint)
     if config.kv_cache_memory_bytes:
         room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
     elif device.type == "cuda":
@@ -36,16 +64,18 @@ def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scr
     else:
         room, remedy = host_room(node_ranks), "free some memory"
     if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
-        room = min(room, (config.max_num_seqs * pages_for(blueprint.max_length) + 1) * page_bytes)
-    pages, needed = room // page_bytes, pages_for(config.max_model_len or PAGE_SIZE) + 1
+        room = min(room, (config.max_num_seqs * needs.pages(blueprint.max_length) + 1) * size)
+    pages, needed = room // size, needs.pages(config.max_model_len or PAGE_SIZE) + 1
     if pages < needed:
         raise MorayError(
-            f"the KV cache has room for {max(pages - 1, 0) * PAGE_SIZE} tokens ({max(room, 0) / GIB:.2f} GiB), and "
+            f"the KV cache has room for {needs.tokens(pages - 1)} tokens ({max(room, 0) / GIB:.2f} GiB), and "
             f"one request needs {config.max_model_len or PAGE_SIZE}: {remedy}, or lower --max-model-len"
         )
     return pages
 
 
 def make_scheduler(blueprint: Blueprint, pages: int) -> Scheduler:
-    config = blueprint.config
-    return Scheduler(pages, config.token_budget, config.max_num_seqs, prefix_caching=config.enable_prefix_caching)
+    config, reaches = blueprint.config, blueprint.attention.reaches
+    return Scheduler(
+        pages, config.token_budget, config.max_num_seqs, prefix_caching=config.enable_prefix_caching, reaches=reaches
+    )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moray.attention.cache import Attention
+from moray.attention.cache import Attention, Heads
+from moray.kernels.matmul import invariant_matmul
 from moray.kernels.ops import Ops, rotate
 from moray.models.linear import Linear
 from moray.models.spec import Latent
@@ -18,7 +19,7 @@ class Places(NamedTuple):
     """Where one step's rows stand, in the forms that attention needs."""
 
     rotations: Tensor  # float32 [rows, cos or sin, pairs]
-    cache_rows: Tensor  # int32 [rows]
+    cache_rows: Tensor  # int32 [page tables, rows]
     query_scales: Tensor | None  # [rows, 1, 1], for the layers that do not rotate
 
 
@@ -36,15 +37,10 @@ class GroupedAttention:
     rotates: bool
 
     def __call__(self, x: Tensor, places: Places, attention: Attention) -> Tensor:
-        cache = attention.cache[self.layer]
-        kv_heads, dim = cache.shape[-2:]
-        qkv = self.qkv(x).view(len(x), -1, dim)
-        rotations = places.rotations if self.rotates else None
-        self.ops.rotate_and_store(qkv, rotations, places.cache_rows, cache, self.head_norms, self.eps)
-        queries = qkv[:, : -2 * kv_heads]
-        if not self.rotates and places.query_scales is not None:
-            queries *= places.query_scales
-        return self.output(attention(self.layer, queries, self.sinks).flatten(1))
+        qkv = self.qkv(x).view(x.shape[0], -1, 2 * places.rotations.shape[2])
+        placed = (places.rotations, None) if self.rotates else (None, places.query_scales)
+        heads = Heads(self.head_norms, self.eps, *placed, self.sinks)
+        return self.output(attention(self.layer, qkv, places.cache_rows, heads).flatten(1))
 
 
 @dataclass(frozen=True)
@@ -65,14 +61,24 @@ class LatentAttention:
     def __call__(self, x: Tensor, places: Places, attention: Attention) -> Tensor:
         sizes = self.sizes
         query, latent, key = self.compress(x).split([sizes.query_rank, sizes.kv_rank, sizes.rotary_dim], 1)
-        row = torch.cat([self._norm(latent, self.latent_norm), rotate(key[:, None], places.rotations)[:, 0]], 1)
-        attention.cache[self.layer].view(-1, row.shape[1])[places.cache_rows] = row
-
         heads = self.queries(self._norm(query, self.query_norm)).view(len(x), len(self.to_latent), -1)
         plain, rotary = heads.split([sizes.plain_dim, sizes.rotary_dim], 2)
-        absorbed = (plain.transpose(0, 1) @ self.to_latent).transpose(0, 1)
-        mixed = attention(self.layer, torch.cat([absorbed, rotate(rotary, places.rotations)], 2), None)
-        return self.output((mixed.transpose(0, 1) @ self.from_latent).transpose(0, 1).flatten(1))
+
+        rows = x.new_empty(len(x), len(self.to_latent) + 1, sizes.kv_rank + sizes.rotary_dim)  # the key comes last
+        rows[:, :-1, : sizes.kv_rank] = self._per_head(plain, self.to_latent)
+        rows[:, -1, : sizes.kv_rank] = self._norm(latent, self.latent_norm)
+        rows[..., sizes.kv_rank :] = rotate(torch.cat([rotary, key[:, None]], 1), places.rotations)
+        mixed = attention(self.layer, rows, places.cache_rows, Heads())
+        return self.output(self._per_head(mixed, self.from_latent).flatten(1))
+
+    def _per_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        if not self.ops.deterministic:
+            return (x.transpose(0, 1) @ weights).transpose(0, 1)
+        if x.is_cpu:
+            return torch.stack([invariant_matmul(x[:, head], weight.T) for head, weight in enumerate(weights)], 1)
+        from moray.kernels.attention import per_head
+
+        return per_head(x, weights)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.ops.add_rms_norm(x.clone(memory_format=torch.contiguous_format), None, weight, LATENT_EPS, 1.0)

@@ -4,9 +4,39 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray.messages.requests import PAGE_SIZE
 
 PADDING_PAGE = 0
 """Never handed out: padding rows write and read here."""
+ENDLESS = 1 << 30
+
+Position = TypeVar("Position", int, NDArray[np.int32])
+Key = tuple[int, bytes]
+"""A full page's name: its table, and its `page_key`."""
+
+
+class Reach(NamedTuple):
+    """How far back the queries of some layers see."""
+
+    tokens: int = ENDLESS
+    """Their own included."""
+    blocks: bool = False
+    """The window does not slide: it is a fixed block, and a query sees its own."""
+
+    def first(self, position: Position) -> Position:
+        """The oldest token that a query sees."""
+        if self.blocks:
+            return position - position % self.tokens
+        return (position - self.tokens + 1) * (position >= self.tokens)
+
+
+def pages_for(tokens: Position) -> Position:
+    return (tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
 def page_key(previous: bytes, tokens: list[int]) -> bytes:
@@ -20,8 +50,8 @@ class PagePool:
         self._holders = [0] * pages
         self._blank = list(range(pages - 1, PADDING_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
 
     @property
     def free(self) -> int:
@@ -47,11 +77,11 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Key) -> None:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def retract(self, key: bytes) -> int | None:
+    def retract(self, key: Key) -> int | None:
         """Take the page of that name out of the cache, because what it holds cannot be trusted."""
         page = self._page_of.pop(key, None)
         if page is not None:
@@ -61,10 +91,12 @@ class PagePool:
                 self._blank.append(page)
         return page
 
-    def reuse(self, key: bytes) -> int | None:
-        """Hold the cached page of that name, if there is one."""
-        page = self._page_of.get(key)
-        if page is not None:
-            self._holders[page] += 1
-            self._idle.pop(page, None)
+    def holds(self, key: Key) -> bool:
+        return key in self._page_of
+
+    def reuse(self, key: Key) -> int:
+        """Hold the cached page of that name."""
+        page = self._page_of[key]
+        self._holders[page] += 1
+        self._idle.pop(page, None)
         return page

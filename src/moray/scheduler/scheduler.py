@@ -1,32 +1,40 @@
 """Continuous batching: chunked prefill, prefix reuse and preemption, first come first served."""
 
 import time
+from array import array
 from collections import OrderedDict
 
 from moray.messages.requests import PAGE_SIZE
 from moray.messages.status import Load
-from moray.scheduler.pages import PagePool
+from moray.scheduler.demand import SPARE_TOKENS, Demand
+from moray.scheduler.pages import ENDLESS, PagePool, Reach, pages_for
 from moray.scheduler.sequence import Chunk, Sequence
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
 class Scheduler:
-    def __init__(self, pages: int, token_budget: int, max_sequences: int, *, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        pages: int,
+        token_budget: int,
+        max_sequences: int,
+        *,
+        prefix_caching: bool,
+        reaches: tuple[Reach, ...] = (Reach(),),
+    ) -> None:
+        """A sequence has a page table for each of `reaches`, and all tables draw on one pool."""
         self.pool = PagePool(pages)
-        self.token_budget = token_budget
+        self.token_budget, self.reaches = token_budget, reaches
         self.max_sequences = min(max_sequences, token_budget)
         self.prefix_caching = prefix_caching
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Sequence] = {}  # oldest first
         self.preemptions = 0
+        self._demand = Demand(reaches, token_budget)
 
     @property
     def cache_tokens(self) -> int:
         """The longest sequence that the cache can hold."""
-        return self.pool.size * PAGE_SIZE
+        return self._demand.tokens(self.pool.size)
 
     @property
     def load(self) -> Load:
@@ -46,12 +54,12 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self.token_budget, self.preemptions
         for sequence in list(self.running.values()):
-            if not budget or sequence.request.id not in self.running:
+            if not budget or not sequence.tables:  # it and all after it have just been preempted
                 break
             if sequence.computed >= sequence.last:
                 continue
             end = min(sequence.length, sequence.computed + budget)
-            if end <= len(sequence.pages) * PAGE_SIZE or self._make_room(sequence, end):
+            if end <= sequence.room or self._make_room(sequence, end):
                 budget -= end - sequence.computed
                 chunks.append(self._advance(sequence, end))
         while self.waiting and budget and len(self.running) < self.max_sequences and self.preemptions == preemptions:
@@ -59,6 +67,7 @@ class Scheduler:
             if not self._admit(sequence):
                 break
             end = min(sequence.length, sequence.computed + budget)
+            self._make_room(sequence, end)
             budget -= end - sequence.computed
             chunks.append(self._advance(sequence, end))
         return chunks
@@ -67,28 +76,31 @@ class Scheduler:
         """Take back the latest steps, given as all their chunks: they did not run, or ran without a peer."""
         spoiled = set()
         for sequence, start, end, _ in chunks:
-            written = range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE)
-            spoiled |= {self.pool.retract(sequence.key(index)) for index in written}
+            for index in range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE):
+                spoiled |= {self.pool.retract((table, sequence.key(index))) for table in range(len(self.reaches))}
             sequence.unknown, sequence.computed = 0, min(sequence.computed, start)
             sequence.published = min(sequence.published, start // PAGE_SIZE)
             if sequence.prompt_logprobs:
                 del sequence.prompt_logprobs[start:]
         for sequence in reversed(list(self.running.values())):
-            if not spoiled.isdisjoint(sequence.pages[: pages_for(sequence.computed)]):  # it reused such a page
+            if any(
+                reach.first(sequence.computed) < dropped * PAGE_SIZE
+                or not spoiled.isdisjoint(pages[: sequence.computed // PAGE_SIZE - dropped])  # reused from another
+                for reach, pages, dropped in zip(self.reaches, sequence.tables, sequence.dropped, strict=True)
+            ):
                 self._preempt(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence if all its known tokens fit: half a prompt would only be preempted again."""
-        for index in range(sequence.reusable // PAGE_SIZE if self.prefix_caching else 0):
-            if (page := self.pool.reuse(sequence.key(index))) is None:
-                break
-            sequence.pages.append(page)
-        reused = len(sequence.pages)
-        missing = pages_for(sequence.length) - reused
-        if missing > self.pool.free:
+        reused = self._cached_pages(sequence) if self.prefix_caching else 0
+        sequence.dropped = [reach.first(reused * PAGE_SIZE) // PAGE_SIZE for reach in self.reaches]
+        sequence.tables = [
+            array("i", [self.pool.reuse((table, sequence.key(index))) for index in range(dropped, reused)])
+            for table, dropped in enumerate(sequence.dropped)
+        ]
+        if self._demand.pages(sequence.length) - sum(map(len, sequence.tables)) > self.pool.free:
             self._release(sequence)
             return False
-        sequence.pages.extend(self.pool.allocate() for _ in range(missing))
         sequence.computed, sequence.published = reused * PAGE_SIZE, reused
         if sequence.queue_seconds is None:  # not after a preemption
             sequence.queue_seconds = time.monotonic() - sequence.arrived
@@ -96,26 +108,60 @@ class Scheduler:
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         return True
 
+    def _cached_pages(self, sequence: Sequence) -> int:
+        """The most leading pages that need not be computed: every table has what the next token would see."""
+        best, gaps = 0, {}  # by reach, the end of the last page that is missing
+        for index in range(sequence.reusable // PAGE_SIZE):
+            key, end = sequence.key(index), (index + 1) * PAGE_SIZE
+            for table, reach in enumerate(self.reaches):
+                if not self.pool.holds((table, key)):
+                    if reach.tokens == ENDLESS:
+                        return best
+                    gaps[reach] = end
+            if all(gap <= reach.first(end) for reach, gap in gaps.items()):
+                best = index + 1
+        return best
+
     def _make_room(self, sequence: Sequence, end: int) -> bool:
-        """Grow to `end` tokens, preempting the newest sequences, this one last of all."""
-        missing = pages_for(end) - len(sequence.pages)
-        while missing > self.pool.free:
+        """Free what the windows have passed, and grow to `end` tokens, preempting the newest sequences for that."""
+        missing = []
+        for table, (reach, pages) in enumerate(zip(self.reaches, sequence.tables, strict=True)):
+            passed = reach.first(max(sequence.computed - SPARE_TOKENS, 0)) // PAGE_SIZE - sequence.dropped[table]
+            if passed > 0:
+                self.pool.release(pages[:passed])
+                del pages[:passed]
+                sequence.dropped[table] += passed
+            wanted = pages_for(sequence.length if reach.tokens == ENDLESS else end)
+            missing.append(max(wanted - sequence.dropped[table] - len(pages), 0))
+        while sum(missing) > self.pool.free:
             victim = next(reversed(self.running.values()))
+            if self.prefix_caching:
+                self._publish(victim, victim.computed)
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.pages.extend(self.pool.allocate() for _ in range(missing))
+        for pages, count in zip(sequence.tables, missing, strict=True):
+            pages.extend([self.pool.allocate() for _ in range(count)])
+        # After a long chunk there is much to free, so the next step comes here again.
+        sequence.room = pages_for(end) * PAGE_SIZE if end - sequence.computed == 1 else end
         return True
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
-        chunk = Chunk(sequence, sequence.computed, end, end == sequence.length)
-        sequence.computed = end
-        sequence.unknown += chunk.samples
-        # Even this step may reuse these pages: each layer writes all its keys before it attends.
-        while self.prefix_caching and (sequence.published + 1) * PAGE_SIZE <= min(end, len(sequence.tokens)):
-            self.pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
+        start, sequence.computed = sequence.computed, end
+        samples = end == sequence.length
+        sequence.unknown += samples
+        # Even this step may reuse these pages: each layer writes its keys before it attends. Not so a lone row's,
+        # which is written while the others attend.
+        if self.prefix_caching and (sequence.published + 1) * PAGE_SIZE <= end:
+            self._publish(sequence, end if end - start > 1 else start)
+        return Chunk(sequence, start, end, samples)
+
+    def _publish(self, sequence: Sequence, written: int) -> None:
+        for index in range(sequence.published, min(written, len(sequence.tokens)) // PAGE_SIZE):
+            for table, (pages, dropped) in enumerate(zip(sequence.tables, sequence.dropped, strict=True)):
+                if index >= dropped:
+                    self.pool.publish(pages[index - dropped], (table, sequence.key(index)))
             sequence.published += 1
-        return chunk
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -124,6 +170,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(reversed(sequence.pages))
-        del sequence.pages[:]
-        sequence.computed = sequence.published = 0
+        for pages in sequence.tables:
+            self.pool.release(reversed(pages))
+        sequence.tables = []
+        sequence.computed = sequence.published = sequence.room = 0

@@ -14,9 +14,14 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = list(request.tokens)
-        self.pages = array("i")
+        self.tables: list[array[int]] = []
+        """While it runs, the pages for each group of layers."""
+        self.dropped: list[int] = []
+        """For each table, the leading pages that it lacks because its window has passed them."""
+        self.room = 0
+        """Up to this many tokens, the tables need no change."""
         self.computed = 0
-        """Leading tokens whose keys and values are in `pages`."""
+        """Leading tokens whose keys and values have been computed."""
         self.published = 0
         """Leading pages that have been offered to the prefix cache."""
         self.last = request.prompt_len + max(request.max_tokens, 1) - 1

@@ -1,0 +1,192 @@
+// Attention for sequences with many rows, over a cache that already holds them.
+//
+// A tile is up to 64 * GROUPS pairs of a row and a query head, all of one KV head. The blocks stay, and take the tiles
+// longest first, to and fro. One warp fetches pages; each other group of four warps has 64 pairs, treats its queries
+// on their way into registers, and takes the softmax of one span of keys while the tensor cores weigh the span before.
+#pragma once
+#include "attention_cache.cuh"
+
+namespace prefill {
+constexpr int SPAN_PAGES = SPAN / PAGE, SPAN_BYTES = SPAN_PAGES * HALF_BYTES, STAGES = 200 * 1024 / (2 * SPAN_BYTES);
+constexpr int THREADS = 128 * (GROUPS + 1);
+
+struct Shared {
+  uint8_t spans[STAGES][2][SPAN_BYTES];  // keys, values
+  Barrier full[STAGES][2], empty[STAGES][2];
+};
+
+struct Job {
+  Tile tile;
+  int kv_head, group, first, last, start, spans;  // it sees the tokens `first` to `last`, in spans from `start` on
+
+  DEVICE bool take(const Call& c, int round) {
+    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (index >= c.tile_count * c.kv_heads) return false;
+    tile = c.tiles[index / c.kv_heads], kv_head = index % c.kv_heads, group = c.heads / c.kv_heads;
+    first = c.first_seen(tile.position + tile.first_pair / group), last = tile.position + (tile.end_pair - 1) / group;
+    start = c.aligned ? first / SPAN * SPAN : first / PAGE * PAGE, spans = (last - start) / SPAN + 1;
+    return true;
+  }
+};
+
+DEVICE void fetch(const Call& c, Shared& shared) {
+  const int lane = threadIdx.x % 32;
+  const uint64_t policy = cache_policy(false);
+  Job job;
+  for (int round = 0, turn = 0; job.take(c, round); round++) {
+    for (int i = job.tile.first_pair / job.group + lane; i * job.group < job.tile.end_pair; i += 32) {
+      prefetch_bulk(c.head(job.tile.row + i, job.kv_head * job.group), job.group * DIM * 2);
+    }
+    for (int span = 0; span < job.spans; span++, turn++) {
+      // Pages beyond either end may not be the sequence's: an end stands in, and is masked.
+      const int index = min(max(job.start / PAGE + span * SPAN_PAGES + lane, job.first / PAGE), job.last / PAGE);
+      const uint8_t* page = c.page(c.pages[job.tile.base + index], job.kv_head);
+      UNROLL for (int half = 0; half < 2; half++) {
+        Barrier& full = shared.full[turn % STAGES][half];
+        shared.empty[turn % STAGES][half].wait(turn / STAGES % 2 ^ 1);
+        if (!lane) full.arrive_and_expect(SPAN_BYTES);
+        __syncwarp();
+        uint8_t* to = shared.spans[turn % STAGES][half] + lane * HALF_BYTES;
+        if (lane < SPAN_PAGES) copy_bulk(to, page + half * HALF_BYTES, HALF_BYTES, &full, policy);
+        __syncwarp();
+      }
+    }
+  }
+}
+
+// A thread's part of two pairs.
+struct Rows {
+  uint32_t queries[2 * CHUNKS], weights[SPAN / 4];
+  float values[DIM / 2], scores[SPAN / 2], top[2], sum[2], kept[2];
+  int first[2], last[2];
+
+  static DEVICE uint64_t describe(Shared& shared, int turn, int half) {
+    shared.full[turn % STAGES][half].wait(turn / STAGES % 2);
+    return shared_address(shared.spans[turn % STAGES][half]) / 16 | 1024 / 16 << 16 | uint64_t(DIM) << 32 | 1ull << 62;
+  }
+  static DEVICE void release(Shared& shared, int turn, int half) {
+    if (threadIdx.x % 32 == 0) shared.empty[turn % STAGES][half].arrive();
+  }
+  static DEVICE int pair(const Job& job, int r) {
+    return job.tile.first_pair + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4 + 8 * r;
+  }
+
+  DEVICE void begin(const Call& c, const Job& job) {
+    Head heads[2], norm;
+    Rotation rotations[2];
+    float scales[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int index = min(pair(job, r), job.tile.end_pair - 1), offset = index / job.group, row = job.tile.row + offset;
+      const int head = job.kv_head * job.group + index - offset * job.group;
+      heads[r].load(c.head(row, head)), rotations[r].load(c, row);
+      scales[r] = c.query_scales ? c.query_scales[row] : 1;
+      last[r] = job.tile.position + offset, first[r] = c.first_seen(last[r]);
+      top[r] = c.sinks ? __fmul_rn(c.sinks[head], LOG2_E) : NO_SCORE, sum[r] = c.sinks && threadIdx.x % 4 == 0;
+    }
+    if (c.norms) norm.load(c.norms);
+    UNROLL for (int r = 0; r < 2; r++) {
+      treat(c, heads[r], norm, rotations[r], scales[r]);
+      UNROLL for (int i = 0; i < CHUNKS; i++) queries[2 * i + r] = heads[r].words[i];
+    }
+    UNROLL for (int i = 0; i < DIM / 2; i++) values[i] = 0;
+    UNROLL for (int i = 0; i < SPAN / 2; i++) scores[i] = 0;
+  }
+  DEVICE void start_scores(uint64_t keys) {
+    pin(queries), pin(scores);
+    mma_begin();
+    UNROLL for (int k = 0; k < DIM / 16; k++) Mma<SPAN, false>::run(scores, queries + 4 * k, keys + k / 4 * 64 + k % 4 * 2, k);
+    mma_commit();
+  }
+  DEVICE void start_values(uint64_t span) {
+    pin(weights), pin(values);
+    mma_begin();
+    UNROLL for (int k = 0; k < SPAN_PAGES; k++) mma_by_rows<DIM>(values, weights + 4 * k, span + k * HALF_BYTES / 16);
+    mma_commit();
+  }
+  // The span's first token is `start`. The roundings are spelt out, so that every copy of this code gives the same bits.
+  DEVICE void softmax(int start, float scale) {
+    pin(scores);
+    if (start < first[1] || start + SPAN - 1 > last[0]) {
+      UNROLL for (int r = 0; r < 2; r++) {
+        const unsigned from = start + threadIdx.x % 4 * 2 - first[r], seen = last[r] - first[r];
+        UNROLL for (int i = 0; i < SPAN / 4; i++) {
+          if (from + i / 2 * 8 + i % 2 > seen) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+        }
+      }
+    }
+    float best[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}}, sums[2][2] = {};
+    UNROLL for (int i = 4; i < SPAN / 2; i++) best[i / 2 % 2][i % 2] = fmaxf(best[i / 2 % 2][i % 2], scores[i]);
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float now = fmaxf(top[r], __fmul_rn(quad_max(fmaxf(best[r][0], best[r][1])), scale));
+      kept[r] = fast_exp2(top[r] - now), top[r] = now;
+    }
+    UNROLL for (int i = 0; i < SPAN / 2; i++) {
+      sums[i / 2 % 2][i % 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
+    }
+    UNROLL for (int r = 0; r < 2; r++) sum[r] = fmaf(sum[r], kept[r], sums[r][0] + sums[r][1]);
+    pin(scores);
+  }
+  DEVICE void rescale() {
+    UNROLL for (int i = 0; i < DIM / 2; i++) pin(values[i]), values[i] *= kept[i / 2 % 2];
+  }
+  DEVICE void round_weights() {
+    UNROLL for (int i = 0; i < SPAN / 4; i++) weights[i] = pack_bf16(scores[2 * i], scores[2 * i + 1]);
+  }
+  DEVICE void finish(const Call& c, const Job& job) {
+    pin(values);
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float share = __fdividef(1, quad_sum(sum[r]));
+      const int offset = last[r] - job.tile.position, head = (job.kv_head - offset) * job.group + pair(job, r);
+      uint16_t* to = c.out + (int64_t(job.tile.row + offset) * c.heads + head) * DIM + threadIdx.x % 4 * 8;
+      const auto word = [&](int i) { return pack_bf16(values[4 * i + 2 * r] * share, values[4 * i + 2 * r + 1] * share); };
+      if (pair(job, r) >= job.tile.end_pair) continue;
+      UNROLL for (int j = 0; j < RUNS; j++) at<uint4>(to + 32 * j) = {word(4 * j), word(4 * j + 1), word(4 * j + 2), word(4 * j + 3)};
+    }
+  }
+};
+
+DEVICE void attend(const Call& c, Shared& shared) {
+  Job job;
+  for (int round = 0, turn = 0; job.take(c, round); round++, turn++) {
+    Rows rows;
+    rows.begin(c, job);
+    rows.start_scores(Rows::describe(shared, turn, 0));
+    mma_wait<0>();
+    Rows::release(shared, turn, 0);
+    rows.softmax(job.start, c.scale), rows.round_weights();
+    uint64_t values = Rows::describe(shared, turn, 1);
+    for (int span = 1; span < job.spans; span++, turn++) {
+      rows.start_scores(Rows::describe(shared, turn + 1, 0)), rows.start_values(values);
+      mma_wait<1>();
+      Rows::release(shared, turn + 1, 0);
+      rows.softmax(job.start + span * SPAN, c.scale);
+      values = Rows::describe(shared, turn + 1, 1);  // its loop keeps the assembler from moving the next wait up
+      mma_wait<0>();
+      Rows::release(shared, turn, 1);
+      rows.rescale(), rows.round_weights();
+    }
+    rows.start_values(values);
+    mma_wait<0>();
+    Rows::release(shared, turn, 1);
+    rows.finish(c, job);
+  }
+}
+
+KERNEL(THREADS, 1) kernel(ARGUMENT Call c) {
+  allow_next_kernel();
+  Shared& shared = at<Shared>(shared_memory());
+  if (threadIdx.x < 2 * STAGES) {
+    shared.full[threadIdx.x / 2][threadIdx.x % 2].init(1), shared.empty[threadIdx.x / 2][threadIdx.x % 2].init(4 * GROUPS);
+  }
+  fence_for_async();
+  __syncthreads();
+  await_previous_kernel();
+  if (threadIdx.x < 128) {
+    release_registers<GROUPS == 2 ? 40 : 32>();
+    if (threadIdx.x < 32) fetch(c, shared);
+  } else {
+    claim_registers<GROUPS == 2 ? 232 : 160>();
+    attend(c, shared);
+  }
+}
+}  // namespace prefill

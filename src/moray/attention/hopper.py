@@ -1,0 +1,96 @@
+"""Grouped attention on Hopper, by the kernels in csrc/attention.cu. The cache is in an order of their own."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moray.attention import work
+from moray.attention.cache import Attention, AttentionSpec, Heads, Ints, Layout
+from moray.kernels.attention_hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
+from moray.scheduler.pages import Reach, pages_for
+
+LEAST_TURNS = 4  # pages for each warp, below which merging pieces costs more than it saves
+
+
+class _Split(NamedTuple):
+    """How the sequences of one row spread over the card. It depends on their number alone, so a graph can hold it."""
+
+    cluster: int
+    spare: int
+    least: int
+
+
+class HopperAttention:
+    @staticmethod
+    def takes(spec: AttentionSpec, dtype: torch.dtype) -> bool:
+        return not spec.latent and spec.head_dim in SHAPES and dtype == torch.bfloat16
+
+    def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, *, deterministic: bool = False) -> None:
+        """With `deterministic`, the prefill kernel takes every row, in spans of keys at fixed positions."""
+        self.spec, self.cache, self.deterministic, self._step_pages = spec, cache, deterministic, step_pages
+        self._kernels = Kernels(spec.head_dim, cache.device)
+        self._slabs = [slab.data_ptr() for slab in cache]
+        self._units = spec.kv_heads * -(-spec.group // DECODE_HEADS)
+        slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece
+        self._partials = cache.new_empty(slots, spec.head_dim + 4, dtype=torch.float32)
+        self._arrivals = cache.new_zeros(slots, dtype=torch.int32)
+
+    def graph_words(self) -> int:
+        return self._step_pages
+
+    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+        """Every table's tiles, and then each table's pieces."""
+        alone, parts = (layout.counts == 1) & (not self.deterministic), []
+        count = int(np.count_nonzero(alone))
+        if count < len(alone):
+            parts.append(work.tiles(work.select(layout, ~alone), self.spec.group, self._kernels.tile))
+            layout = work.select(layout, alone)
+        for table, reach in enumerate(self.spec.reaches if count else ()):
+            parts.append(work.pieces(layout, table, reach, *self._split(count, reach)[1:]))
+        return work.join(parts, layout)
+
+    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
+        spec, entry, start = self.spec, 4 * work.ENTRY_WORDS, words.data_ptr()
+        alone = (layout.counts == 1) & (not self.deterministic)
+        count, tiles = int(np.count_nonzero(alone)), 0
+        if count < len(alone):
+            tiles = int(work.count_tiles(layout.counts[~alone], spec.group, self._kernels.tile).sum())
+        calls, pieces = [], start + len(spec.reaches) * tiles * entry
+        for table, reach in enumerate(spec.reaches):
+            split = self._split(count, reach)
+            call = Call(
+                pages=start + 4 * (len(words) - len(layout.pages)), pieces=pieces, tiles=start + table * tiles * entry,
+                partials=self._partials.data_ptr(), arrivals=self._arrivals.data_ptr(), heads=spec.heads,
+                kv_heads=spec.kv_heads, window=reach.tokens, blocks=reach.blocks, tile_count=tiles,
+                piece_count=count and count + split.spare, cluster=split.cluster, settled=graph,
+                aligned=self.deterministic, processors=self._kernels.processors, scale=spec.scale * math.log2(math.e),
+            )  # fmt: skip
+            calls.append(call)
+            pieces += call.piece_count * entry
+        return partial(self._attend, calls, words)
+
+    def _split(self, sequences: int, reach: Reach) -> _Split:
+        processors, pages = self._kernels.processors, pages_for(reach.tokens) + 1
+        share = processors / max(sequences * self._units, 1)  # large clusters do not pack two to a multiprocessor
+        most = min(int(max(share, min(2 * share, 2))), pages // DECODE_WARPS, LARGEST_CLUSTER)
+        cluster = 1 << max(most, 1).bit_length() - 1
+        least = cluster * DECODE_WARPS * LEAST_TURNS
+        return _Split(cluster, -(-processors // (self._units * cluster)) if pages > least else 0, least)
+
+    def _attend(
+        self, calls: list[Call], _words: Tensor, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+    ) -> Tensor:
+        table, slab = self.spec.seats[layer]
+        call, out = calls[table], qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)
+        call.qkv, call.out, call.rows, call.cache = qkv.data_ptr(), out.data_ptr(), qkv.shape[0], self._slabs[slab]
+        call.cache_rows, call.eps = cache_rows.data_ptr() + 4 * table * cache_rows.stride(0), heads.eps
+        call.norms, call.rotations, call.query_scales, call.sinks = (
+            None if part is None else part.data_ptr()
+            for part in (heads.norms, heads.rotations, heads.query_scales, heads.sinks)
+        )
+        self._kernels.launch(call)
+        return out

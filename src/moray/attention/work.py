@@ -1,0 +1,69 @@
+"""A step as lists of work for the GPU's kernels, eight words an entry. csrc/attention_cache.cuh has the twins."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray.attention.cache import Ints, Layout, starts
+from moray.messages.requests import PAGE_SIZE
+from moray.scheduler.pages import Reach
+
+ENTRY_WORDS = 8
+
+
+def select(layout: Layout, wanted: NDArray[np.bool_]) -> Layout:
+    return Layout(
+        layout.rows[wanted], layout.counts[wanted], layout.positions[wanted], layout.bases[:, wanted], layout.pages
+    )
+
+
+def join(lists: list[Ints], layout: Layout) -> Ints:
+    """A description: the lists, then the pages."""
+    return np.concatenate([*(entries.ravel() for entries in lists), layout.pages])
+
+
+def count_tiles(counts: Ints, group: int, size: int) -> Ints:
+    return (counts * group + size - 1) // size
+
+
+def tiles(layout: Layout, group: int, size: int) -> Ints:
+    """`[tables, tiles, words]`: runs of up to `size` pairs of a row and a query head of a group, the longest first.
+
+    The words are the sequence's first row, its position and its base, and the tile's first pair and its end.
+    """
+    counts = count_tiles(layout.counts, group, size)
+    owners, indices = _spread(counts)
+    order = np.argsort(-layout.positions[owners] * group - indices * size, kind="stable")
+    owners, firsts = owners[order], indices[order] * size
+    found = np.zeros((len(layout.bases), len(owners), ENTRY_WORDS), np.int32)
+    found[..., 0], found[..., 1], found[..., 2] = layout.rows[owners], layout.positions[owners], layout.bases[:, owners]
+    found[..., 3], found[..., 4] = firsts, np.minimum(firsts + size, layout.counts[owners] * group)
+    return found
+
+
+def pieces(layout: Layout, table: int, reach: Reach, spare: int, least: int) -> Ints:
+    """For sequences of one row: `spare` more entries than sequences, of which the unused have the row -1.
+
+    The spare ones split the sequences that would keep the rest waiting, if they have more than `least` pages. The
+    words are the row, its position and its base; the piece's first page and its end; and its index among the row's
+    pieces, their number, and where their partial results begin.
+    """
+    count = len(layout.rows)
+    firsts, ends = reach.first(layout.positions) // PAGE_SIZE, layout.positions // PAGE_SIZE + 1
+    found = np.zeros((count + spare, ENTRY_WORDS), np.int32)
+    found[:count, :5].T[:] = layout.rows, layout.positions, layout.bases[table], firsts, ends
+    found[count:, 0] = -1
+    sizes = ends - firsts
+    if spare and (longest := sizes.max()) > least and longest > (limit := max(least, -(-int(sizes.sum()) // spare))):
+        counts = (sizes + limit - 1) // limit
+        owners, indices = _spread(counts)
+        cut = found[owners]
+        bounds = [firsts[owners] + sizes[owners] * at // counts[owners] for at in (indices, indices + 1)]
+        cut[:, 3:].T[:] = *bounds, indices, counts[owners], starts(counts * (counts > 1))[owners]
+        found[: len(cut)] = cut[np.argsort(bounds[0] - bounds[1], kind="stable")]
+    return found
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For so many parts of each item: each part's item, and its index there."""
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return owners, np.arange(len(owners), dtype=np.int32) - starts(counts)[owners]

@@ -1,0 +1,26 @@
+"""How many pages a sequence holds, when some groups of layers keep only a window of it."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from moray.messages.requests import PAGE_SIZE
+from moray.scheduler.pages import Reach, pages_for
+
+SPARE_TOKENS = 4
+"""A window's pages are freed this much late, so that the last decode steps can be taken back."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    reaches: tuple[Reach, ...]
+    """One for each of a sequence's page tables."""
+    token_budget: int
+
+    def pages(self, tokens: int) -> int:
+        """The most that a sequence holds at once on its way to this length."""
+        beside = self.token_budget + SPARE_TOKENS + PAGE_SIZE
+        return sum(pages_for(min(tokens, reach.tokens + beside)) for reach in self.reaches)
+
+    def tokens(self, pages: int) -> int:
+        """The longest sequence that these pages hold."""
+        return bisect_right(range(1, pages * PAGE_SIZE + 1), pages, key=self.pages)

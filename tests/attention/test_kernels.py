@@ -1,0 +1,128 @@
+"""The GPU's back ends against attention's definition: on a GPU, or else emulated and in Triton's interpreter."""
+
+import pytest
+import torch
+
+from moray.attention.cache import FP8
+from tests.attention.steps import Model, assert_right, assert_same_bits, run
+from tests.kernels import emulation
+from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
+
+pytest.importorskip("triton")
+from moray.attention import hopper
+from moray.attention.portable import TritonAttention
+from moray.engine.graphs import GraphPool
+from moray.kernels import attention, attention_hopper
+
+PAGES = 4096 if ON_GPU else 128
+gpu = pytest.mark.gpu
+
+
+def record(step):
+    return GraphPool().capture(step) if ON_GPU else step
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    emulation.hopper_or_emulation(monkeypatch)
+    if not ON_GPU:
+
+        def open_emulation(dim, device):
+            return emulation._library("attention.cu", attention_hopper.defines(dim), device), 4
+
+        monkeypatch.setattr(attention_hopper, "_open", open_emulation)
+        monkeypatch.setattr(attention_hopper, "_stream", lambda device: 0)
+        monkeypatch.setattr(hopper, "LEAST_TURNS", 1)
+    return hopper.HopperAttention
+
+
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter makes them by `int(array)`, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    def patch(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+def check(kind, name, requests, budget, dtype=torch.bfloat16, cache_dtype=None, **options):
+    model = Model(name, dtype, DEVICE, max(length for _, _, length in requests))
+    backend = kind(model.spec, model.cache(PAGES, cache_dtype), 16 * PAGES, **options)
+    results = run(model, backend, requests, budget, record=record)
+    tolerance = 0.06 if cache_dtype else 0.02 if dtype == torch.bfloat16 else 1e-5  # in FP8 a tie may round either way
+    assert_right(model, requests, results, tolerance, cache_dtype)
+    return results
+
+
+@pytest.mark.parametrize(("name", "length"), [("sinks", 340), ("blocks", 140)])
+def test_hopper_on_few_rows(on_hopper, name, length):
+    check(on_hopper, name, [(1, 1, 3), (0, length, length + 3), (2, 15, 17)], 200)
+
+
+@pytest.mark.parametrize(("name", "length"), [("sinks", 270), ("blocks", 40), ("latent", 40)])
+def test_triton_on_few_rows(name, length):
+    check(TritonAttention, name, [(1, 1, 2), (0, length, length + 1)], 260, DTYPE)
+
+
+def test_per_head():
+    x, weights = torch.randn(70, 3, 104, device=DEVICE).to(DTYPE), torch.randn(3, 72, 48, device=DEVICE).to(DTYPE)
+    found = attention.per_head(x[..., :72], weights)
+    expected = torch.einsum("rhi,hio->rho", x[..., :72].float(), weights.float())
+    assert (found - expected).norm() < (0.005 if ON_GPU else 1e-5) * expected.norm()
+    assert torch.equal(attention.per_head(x[65:, :, :72], weights), found[65:])
+
+
+LOADS = {
+    "one": ([(0, 1, 40)], 64),
+    "long": ([(0, 7000, 7020), (1, 100, 140), (0, 3009, 3040)], 4096),
+    "many": ([(index % 50, 1 + 37 * index % 300, 310 + index % 7) for index in range(70)] + [(55, 5000, 5040)], 1000),
+}
+
+
+@gpu
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "sinks", "blocks"])
+def test_hopper(on_hopper, name, load):
+    check(on_hopper, name, *LOADS[load])
+
+
+@gpu
+@pytest.mark.parametrize("cache_dtype", [None, FP8])
+@pytest.mark.parametrize("name", ["gpt-oss", "blocks", "latent"])
+def test_triton(name, cache_dtype):
+    for load in ("long", "many"):
+        check(TritonAttention, name, *LOADS[load], cache_dtype=cache_dtype)
+
+
+@gpu
+@pytest.mark.parametrize("load", LOADS)
+def test_flashinfer(load):
+    pytest.importorskip("flashinfer")
+    from moray.attention.flashinfer import FlashInferAttention
+
+    check(FlashInferAttention, "latent", *LOADS[load])
+
+
+def assert_invariant(kind, name, **options):
+    """One prefill; against chunks among other requests, a cached prefix, and decode rows in small and large graphs."""
+    (whole,) = check(kind, name, [(0, 2400, 2400)], 2400, deterministic=True, **options)
+    crowd = [(1 + index % 50, 1 + 37 * index % 300, 330) for index in range(70)]
+    for others, budget in (([], 777), (crowd, 501)):
+        requests = [(0, 2290, 2400), (0, 1025, 1060), *others]
+        for rows in check(kind, name, requests, budget, deterministic=True, **options)[:2]:
+            assert_same_bits(whole, rows)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "blocks"])
+def test_deterministic_hopper(on_hopper, name):
+    assert_invariant(on_hopper, name)
+
+
+@gpu
+@pytest.mark.parametrize(("name", "cache_dtype"), [("gpt-oss", FP8), ("qwen3", None), ("latent", None)])
+def test_deterministic_triton(name, cache_dtype):
+    assert_invariant(TritonAttention, name, cache_dtype=cache_dtype)
