@@ -102,8 +102,6 @@ def _events(exchange: Exchange) -> Iterator[tuple[float, bytes]]:
     for at, piece in zip(exchange.times, exchange.pieces, strict=True):
         *lines, rest = (rest + piece).split(b"\n")
         yield from ((at, line[5:].strip()) for line in lines if line.startswith(b"data:"))
-    if rest.strip() in (b"data: [DONE]", b"data:[DONE]"):
-        yield exchange.times[-1], b"[DONE]"
 
 
 def _read_stream(exchange: Exchange, wanted: int) -> Stream:
