@@ -95,12 +95,18 @@ class Ops:
     project: Project
     deterministic: bool
     """A row's bits may not depend on the other rows of its step, or on their number."""
+    fused: bool = True
+    """These are kernels, and not their twins."""
+
+    @staticmethod
+    def twins(*, deterministic: bool = False) -> "Ops":
+        dense = partial(project, multiply=invariant_matmul if deterministic else matmul)
+        return Ops(add_rms_norm, rotate_and_store, draw, dense, deterministic, fused=False)
 
     @staticmethod
     def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
         if device.type != "cuda":
-            dense = partial(project, multiply=invariant_matmul if deterministic else matmul)
-            return Ops(add_rms_norm, rotate_and_store, draw, dense, deterministic)
+            return Ops.twins(deterministic=deterministic)
         from moray.kernels import norm, rotary, sample
         from moray.kernels.dense import Projector
 

@@ -4,45 +4,64 @@ import random
 import statistics
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
 
 from moray.api.llm import LLM
+from moray.bench.reference import reference_logprobs
+from moray.bench.workloads import Workload
 from moray.config.engine import EngineConfig
+from moray.engine.preflight import preflight
 from moray.errors import MorayError
 from moray.hub import fetch
 from moray.messages.sampling import SamplingParams
 from moray.models.load import read_spec
+from moray.quant.tensor import Format
 
 
-class Workload(NamedTuple):
-    requests: int
-    prompt: int
-    output: int
-
-    @property
-    def counted(self) -> int:
-        """Output tokens, or prompt tokens where there is next to no output."""
-        return self.requests * (self.output if self.output > 1 else self.prompt)
-
-
-WORKLOADS = {
-    "single": Workload(1, 128, 512),
-    "batch32": Workload(32, 128, 512),
-    "saturated": Workload(256, 512, 512),
-    "prefill": Workload(64, 4096, 1),
-}
 REPEATS = 3
+CHECKED = Workload(12, 150, 8)
+"""One of these requests runs alone, and the rest together."""
+TOLERANCE, TOLERANCE_FP8 = 0.1, 0.2
+"""Of the median error of a logprob, as a share of the spread of all logprobs. An unrelated model is off by about 1."""
+
+
+def check_logprobs(llm: LLM, config: EngineConfig, ids: range) -> dict[str, float]:
+    """Raises unless the engine's logprobs for the tokens that it draws are near those of the reference."""
+    assert config.max_model_len
+    rng, last = random.Random(1), min(CHECKED.output, config.max_model_len - 1)
+    length = min(CHECKED.prompt, config.max_model_len - last)
+    prompts = [rng.choices(ids, k=length) for _ in range(CHECKED.requests)]
+    params = SamplingParams(temperature=1.0, max_tokens=last, ignore_eos=True, detokenize=False, logprobs=0)
+    outputs = [result.outputs[0] for batch in (prompts[:1], prompts[1:]) for result in llm.generate(batch, params)]
+    found = [[row[t].logprob for t, row in zip(out.token_ids, out.logprobs or [], strict=True)] for out in outputs]
+
+    blueprint = preflight(config.settle(torch.cuda.device_count()), check=False)
+    sequences = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
+    on_gpu = blueprint.config.device == "cuda" and torch.cuda.is_available()  # the ranks may be on other machines
+    expected = reference_logprobs(blueprint, sequences, last, torch.device("cuda" if on_gpu else "cpu"))
+    torch.cuda.empty_cache()
+    chosen = expected.gather(2, torch.tensor(sequences)[:, -last:, None])[..., 0]
+    errors = (torch.tensor(found) - chosen).abs() / expected.std(2)
+    error = max(float(errors[:1].median()), float(errors[1:].median()))
+    tolerance = TOLERANCE if blueprint.experts.activations is Format.PLAIN else TOLERANCE_FP8
+    if not error <= tolerance:
+        raise MorayError(f"the engine's logprobs are off by {error:.3f} of their spread, more than {tolerance}")
+    return {"logprob_error": round(error, 5), "tolerance": tolerance}
 
 
 def bench_engine(config: EngineConfig, workloads: dict[str, Workload]) -> dict[str, Any]:
     """Random prompts at temperature 1 with no prefix cache; the median of three runs after a short one."""
     longest = max(workload.prompt + workload.output for workload in workloads.values())
     defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": False, "skip_tokenizer_init": True}
+    flags = defaults | config.model_dump(exclude_unset=True)
     ids = range(min(read_spec(fetch(config, weights=False)).vocab, 100_000))
     rng = random.Random(0)
     started = time.perf_counter()
-    with LLM(**defaults | config.model_dump(exclude_unset=True)) as llm:
+    with LLM(**flags) as llm:
         start_up = time.perf_counter() - started
+        accuracy = check_logprobs(llm, EngineConfig.parse(flags), ids)
 
         def seconds(requests: int, prompt: int, output: int) -> float:
             prompts = [rng.choices(ids, k=prompt) for _ in range(requests)]
@@ -60,5 +79,5 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload]) -> dict[s
             name: round(workload.counted / statistics.median(seconds(*workload) for _ in range(REPEATS)), 1)
             for name, workload in workloads.items()
         }
-    name = Path(config.model).name
-    return {"model": name, "backend": config.moe_backend, "start_up_s": round(start_up), "tokens_per_s": rates}
+    names = {"model": Path(config.model).name, "backend": config.moe_backend}
+    return {**names, "start_up_s": round(start_up), "tokens_per_s": rates, **accuracy}

@@ -34,19 +34,13 @@ class Shard:
 
 
 def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], None]) -> Decoder:
-    spec, build, layers = weights.spec, _Builder(weights, shard), []
-    for index in range(spec.depth):
+    build, layers = Builder(weights, shard, Ops.on(shard.device, deterministic=shard.deterministic)), []
+    for index in range(weights.spec.depth):
         layers.append(build.layer(index))
-        weights.source.release()
-        progress(len(layers) / (spec.depth + 1))
-    ends = weights.ends()
-    embedding, norm = build.own(ends.embedding), build.own(ends.norm)
-    tied = Linear(build.ops.project, Matrix.plain(embedding))
-    head = tied if ends.head is None else build.linear(Matrix.of(ends.head))
-    weights.source.release()
+        progress(len(layers) / (weights.spec.depth + 1))
+    decoder = build.decoder(layers)
     progress(1.0)
-    frequencies = spec.rope.frequencies(spec.latent.rotary_dim if spec.latent else spec.attention.head_dim)
-    return Decoder(spec, build.ops, embedding, frequencies.to(shard.device), layers, norm, head)
+    return decoder
 
 
 def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
@@ -56,11 +50,19 @@ def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
     return torch.unflatten(rows, 0, (-1, head_dim))[:, order].flatten(0, 1)
 
 
-class _Builder:
-    def __init__(self, weights: Weights, shard: Shard) -> None:
-        self.weights, self.spec, self.shard = weights, weights.spec, shard
-        self.ops = Ops.on(shard.device, deterministic=shard.deterministic)
+class Builder:
+    def __init__(self, weights: Weights, shard: Shard, ops: Ops) -> None:
+        self.weights, self.spec, self.shard, self.ops = weights, weights.spec, shard, ops
         self.parts, self.part = shard.replica_size, shard.rank % shard.replica_size
+
+    def decoder(self, layers: list[Layer]) -> Decoder:
+        spec, ends = self.spec, self.weights.ends()
+        embedding, norm = self.own(ends.embedding), self.own(ends.norm)
+        tied = Linear(self.ops.project, Matrix.plain(embedding))
+        head = tied if ends.head is None else self.linear(Matrix.of(ends.head))
+        self.weights.source.release()
+        frequencies = spec.rope.frequencies(spec.latent.rotary_dim if spec.latent else spec.attention.head_dim)
+        return Decoder(spec, self.ops, embedding, frequencies.to(self.shard.device), layers, norm, head)
 
     def own(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A compact copy, so that nothing keeps a file mapped or another rank's part alive."""
@@ -70,13 +72,15 @@ class _Builder:
     def layer(self, index: int) -> Layer:
         stored, latent = self.weights.layer(index), self.spec.latent
         dense = index in self.spec.dense_layers
-        return Layer(
+        layer = Layer(
             self.own(stored.vectors["input_layernorm"]),
             self._latent(index, stored, latent) if latent else self._grouped(index, stored),
             self.own(stored.vectors["post_attention_layernorm"]),
             None if dense else self._moe(self.spec.moe_layers.index(index)),
             self._mlp(stored, split=dense) if "down_proj" in stored.projections else None,
         )
+        self.weights.source.release()
+        return layer
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """Quantised weights keep their codes, except on a CPU, which has no kernel for them."""
@@ -162,5 +166,6 @@ class _Builder:
         bias, scale = (
             None if part is None else self.own(part, torch.float32) for part in (bias, self.weights.input_scale(layer))
         )
-        router = Router(self.spec.routing, self.own(weight), bias, table, deterministic=shard.deterministic)
+        options = {"deterministic": shard.deterministic, "fused": self.ops.fused}
+        router = Router(self.spec.routing, self.own(weight), bias, table, **options)
         return MoeLayer(router, experts, scale)
