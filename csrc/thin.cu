@@ -2,14 +2,7 @@
 // out the columns. The weights never change, so they are on their way before the previous kernel has finished.
 #include "common.cuh"
 
-#ifndef WARPS
-#define WARPS 8
-#define LOADS 8
-#define EARLY 0
-#define PIECE 8192
-#define BLOCKS 3
-#endif
-
+constexpr int WARPS = 8;
 constexpr int ROWS = 8, STEP = 128;  // bytes of a row that a warp takes at once: the grain of FP8's scales
 constexpr int SKEW = 64;             // between rows in shared memory, so that neighbours use different banks
 
@@ -48,10 +41,11 @@ template <bool FP8> DEVICE void multiply(float* sums, uint4 codes, const uint4* 
   }
 }
 
-template <bool FP8> KERNEL(WARPS * 32, BLOCKS) thin(ARGUMENT Thin p) {
-  constexpr int WIDE = FP8 ? 2 : 1, BATCH = LOADS / (2 * WIDE);  // steps whose tokens a warp fetches together
+template <bool FP8> KERNEL(WARPS * 32, 4) thin(ARGUMENT Thin p) {
+  constexpr int WIDE = FP8 ? 2 : 1, BATCH = 2 / WIDE;  // steps whose tokens a warp fetches together
   const int thread = threadIdx.x, warp = thread / 32, group = thread % 32 / 4, quarter = thread % 4;
-  const int bytes = p.cols * 2 / WIDE, steps = bytes / STEP, first = blockIdx.x * ROWS, rows = min(p.rows - first, ROWS);
+  const int bytes = p.cols * 2 / WIDE, steps = bytes / STEP;
+  const int first = blockIdx.x * ROWS, rows = min(p.rows - first, ROWS);
   auto& shared = at<ThinShared>(shared_memory());
   uint8_t* weights = shared_memory() + sizeof(ThinShared);
   float* scales = reinterpret_cast<float*>(weights + ROWS * (p.piece + SKEW));
@@ -63,7 +57,7 @@ template <bool FP8> KERNEL(WARPS * 32, BLOCKS) thin(ARGUMENT Thin p) {
       copy_bulk(weights + row * (p.piece + SKEW), from, size, &shared.full, cache_policy(true));
     }
   };
-  if (EARLY) allow_next_kernel();
+  allow_next_kernel();
   if (!warp && first_lane()) shared.full.init(1), fence_for_async(), fetch(0);
   const bool scaled = FP8 && p.scales;
   for (int i = thread; scaled && i < rows * steps; i += WARPS * 32) scales[i] = p.scales[int64_t(first) * steps + i];
@@ -71,7 +65,6 @@ template <bool FP8> KERNEL(WARPS * 32, BLOCKS) thin(ARGUMENT Thin p) {
   const float factor = p.factors ? p.factors[row] : 1, bias = p.bias ? __uint_as_float(p.bias[row] << 16) : 0;
   __syncthreads();
   await_previous_kernel();
-  if (!EARLY) allow_next_kernel();
 
   // A lane brings token `group` and row `group`, and receives that token's sums for two neighbouring rows.
   float sums[2] = {};
@@ -117,7 +110,9 @@ extern "C" const char* moray_ready() {
 
 extern "C" const char* moray_thin(const uint8_t* codes, const float* scales, const float* factors, const uint16_t* bias,
     const uint16_t* x, uint16_t* out, void* stream, int rows, int cols, int tokens, int fp8) {
-  const int steps = cols * (fp8 ? 1 : 2) / STEP, piece = ceil_div(steps, ceil_div(steps * STEP, PIECE)) * STEP;
+  // A small matrix gains from arriving whole during the previous kernel, and an output head from more blocks.
+  const int steps = cols * (fp8 ? 1 : 2) / STEP, most = rows > 16384 ? 32 : 64;
+  const int piece = ceil_div(steps, ceil_div(steps, most)) * STEP;
   const int shared = sizeof(ThinShared) + ROWS * (piece + SKEW + (scales ? steps * sizeof(float) : 0));
   const Thin p{codes, scales, factors, bias, x, out, rows, cols, tokens, piece};
   return launch(fp8 ? thin<true> : thin<false>, {ceil_div(rows, ROWS), WARPS * 32, shared}, stream, p);

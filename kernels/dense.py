@@ -10,7 +10,7 @@ from moray.kernels.operands import aligned
 from moray.quant.matrix import Matrix
 
 THIN_TOKENS = 8
-FUSED_TOKENS, FUSED_BYTES = 256, 24 << 20
+FUSED_TOKENS, FUSED_BYTES = 128, 24 << 20
 """Other quantised weights are widened into scratch memory for cuBLAS: it stays in L2, or many tokens repay it."""
 WARM_UP_SIZES = (1, THIN_TOKENS + 1, 33, 513)
 """One token count for each kernel that may have to be compiled."""
@@ -39,8 +39,8 @@ class Projector:
 class Thin:
     """For up to eight tokens, at the speed of the memory."""
 
-    def __init__(self, device: torch.device, defines: tuple[str, ...] = ()) -> None:
-        self._launch = hopper._library("thin.cu", defines, device).moray_thin
+    def __init__(self, device: torch.device) -> None:
+        self._launch = hopper._library("thin.cu", (), device).moray_thin
         self._launch.restype, self._launch.argtypes = c_char_p, [*[c_void_p] * 7, *[c_int] * 4]
 
     @staticmethod

@@ -25,14 +25,14 @@ class Tile(NamedTuple):
     stages: int
 
 
-HOPPER_TILES = {32: Tile(32, 64, 256, 4, 4), 512: Tile(128, 64, 128, 4, 4), 1 << 30: Tile(256, 128, 64, 8, 4)}
+_HOPPER_TILES = {32: Tile(32, 64, 256, 4, 4), 512: Tile(128, 64, 128, 4, 4), 1 << 30: Tile(256, 128, 64, 8, 4)}
 """By the most tokens that each takes. With fewer than 64 rows, Triton would order the sum differently."""
 _ANY_GPU = Tile(64, 64, 64, 4, 3)
 _WIDEN = Tile(0, 32, 128, 4, 1)
 
 
-def gemm(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, tile: Tile | None = None) -> None:
-    tile = tile or (next(t for most, t in HOPPER_TILES.items() if len(x) <= most) if is_hopper(x.device) else _ANY_GPU)
+def gemm(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+    tile = next(t for most, t in _HOPPER_TILES.items() if len(x) <= most) if is_hopper(x.device) else _ANY_GPU
     grid = (ceil_div(len(x), tile.tokens) * ceil_div(weight.rows, tile.rows),)
     _gemm[grid](x, bias, out, len(x), tile.tokens, **_operands(weight, tile))
 
@@ -55,24 +55,9 @@ def _operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
 
 
 @triton.jit
-def _scales(
-    scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr, GRAIN: tl.constexpr,
-    SPAN: tl.constexpr, COLS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`[rows, COLS // SPAN]` from column `start` on."""
-    found = 1.0
-    if GRAIN:
-        first = start + tl.arange(0, COLS // SPAN)[None, :] * SPAN
-        found = tl.load(scales + row.to(tl.int64)[:, None] * (cols // GRAIN) + first // GRAIN, first < cols, 0)
-        if BITS == 4:
-            found = decode_e4m3(found)
-    return found
-
-
-@triton.jit
 def _values(
     codes: tl.tensor, scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr,
-    SPAN: tl.constexpr, COLS: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    GRAIN: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[rows, COLS]` from column `start` on, without the rows' factors, and zero past the end."""
     line = row.to(tl.int64)[:, None]
@@ -85,10 +70,12 @@ def _values(
         values = tl.load(codes + line * cols + col, col < cols, 0)
         if BITS == 8:
             values = values.to(tl.float8e4nv, bitcast=True).to(tl.float16) if NATIVE_FP8 else decode_e4m3(values)
-    if SPAN == COLS:
-        values *= scales
-    elif SPAN:
-        spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN]) * scales[:, :, None]
+    if GRAIN:
+        first = start + tl.arange(0, COLS // SPAN)[None, :] * SPAN
+        found = tl.load(scales + line * (cols // GRAIN) + first // GRAIN, first < cols, 0)
+        if BITS == 4:
+            found = decode_e4m3(found)
+        spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN]) * found[:, :, None]
         values = tl.reshape(spans, [row.shape[0], COLS])
     return values
 
@@ -106,14 +93,12 @@ def _gemm(
     token = (8 * block + index % height) * TOKENS + tl.arange(0, TOKENS)
     row = index // height * ROWS + tl.arange(0, ROWS)
     held, line = tl.minimum(row, rows - 1), token.to(tl.int64)[None, :]
-    ahead = _scales(scales, held, 0, cols, BITS, GRAIN, SPAN, COLS)  # Triton prefetches only the dot's operands
     take_turn(CHAINED)
     sums = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range((cols + COLS - 1) // COLS):
         col = step * COLS + tl.arange(0, COLS)[:, None]
         inputs = tl.load(x + line * cols + col, (token < tokens)[None, :] & (col < cols), 0)
-        values = _values(codes, ahead, held, step * COLS, cols, BITS, SPAN, COLS, CHAINED)
-        ahead = _scales(scales, held, (step + 1) * COLS, cols, BITS, GRAIN, SPAN, COLS)
+        values = _values(codes, scales, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
         sums = tl.dot(values.to(inputs.dtype), inputs, sums)
     if factors is not None:
         sums *= tl.load(factors + held)[:, None]
@@ -130,8 +115,7 @@ def _widen(
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)
     start = tl.program_id(1) * COLS
-    found = _scales(scales, row, start, cols, BITS, GRAIN, SPAN, COLS)
-    values = _values(codes, found, row, start, cols, BITS, SPAN, COLS, CHAINED).to(tl.float32)
+    values = _values(codes, scales, row, start, cols, BITS, GRAIN, SPAN, COLS, CHAINED).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + row)[:, None]
     take_turn(CHAINED)

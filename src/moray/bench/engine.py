@@ -19,7 +19,6 @@ from moray.messages.sampling import SamplingParams
 from moray.models.load import read_spec
 from moray.quant.tensor import Format
 
-
 REPEATS = 3
 CHECKED = Workload(12, 150, 8)
 """One of these requests runs alone, and the rest together."""
