@@ -56,7 +56,7 @@ class Builder:
         self.parts, self.part = shard.replica_size, shard.rank % shard.replica_size
 
     def decoder(self, layers: list[Layer]) -> Decoder:
-        spec, ends = self.spec, self.weights.ends()
+        spec, ends = self.spec, self.weights.ends(self.shard.device)
         embedding, norm = self.own(ends.embedding), self.own(ends.norm)
         tied = Linear(self.ops.project, Matrix.plain(embedding))
         head = tied if ends.head is None else self.linear(Matrix.of(ends.head))
