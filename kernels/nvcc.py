@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -26,10 +27,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moray" / "kernels"
 
 
+def _texts(source: str) -> list[str]:
+    """Its own, and those of the headers that it includes."""
+    text = (SOURCES / source).read_text()
+    return [text, *(part for header in re.findall(r"#include .(\w+\.cuh)", text) for part in _texts(header))]
+
+
 def build(source: str, defines: tuple[str, ...] = ()) -> Path:
     """The shared library for one source. The compiler's report lies beside it, ending in `.log`."""
-    texts = [path.read_bytes() for path in (SOURCES / source, *sorted(SOURCES.glob("*.cuh")))]
-    digest = hashlib.sha256(repr((FLAGS, defines, texts)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((FLAGS, defines, _texts(source))).encode()).hexdigest()[:16]
     library = cache_folder() / f"{Path(source).stem}-{digest}.so"
     if library.exists():
         return library

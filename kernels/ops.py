@@ -42,29 +42,6 @@ def rotate(x: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 
-def rotate_and_store(
-    qkv: Tensor, rotations: Tensor | None, cache_rows: Tensor, cache: Tensor, norms: Tensor | None, eps: float
-) -> None:
-    """Rotate the queries of `[rows, heads + 2 * kv_heads, dim]` in place; put rotated keys and values in the cache.
-
-    `cache` is the layer's `[2, pages, page, kv_heads, dim]`; `norms` is `[query or key, dim]`, and comes first.
-    """
-    kv_heads = cache.shape[-2]
-    queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-
-    def prepare(x: Tensor, which: int) -> Tensor:
-        wide = x.float() if norms is None else rms_norm(x.float(), norms[which], eps)
-        return (wide if rotations is None else rotate(wide, rotations)).to(x.dtype)
-
-    queries.copy_(prepare(queries, 0))
-    cache.flatten(1, 2)[:, cache_rows] = torch.stack([prepare(keys, 1), values])
-
-
-def apply_sinks(out: Tensor, log2_sums: Tensor, sinks: Tensor) -> None:
-    """Rescale `[rows, heads, dim]` in place, as if each head's sink logit had been in its softmax."""
-    out.copy_(out.float() * torch.sigmoid(log2_sums * 0.6931471805599453 - sinks)[..., None])
-
-
 def _mix(x: Tensor) -> Tensor:
     """A bijection of 32-bit words, held in int64, in which every input bit reaches every output bit."""
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
@@ -90,7 +67,6 @@ def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Ops:
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float, float], Tensor]
-    rotate_and_store: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, float], None]
     draw: Callable[[Tensor, Tensor, Tensor], Tensor]
     project: Project
     deterministic: bool
@@ -101,15 +77,13 @@ class Ops:
     @staticmethod
     def twins(*, deterministic: bool = False) -> "Ops":
         dense = partial(project, multiply=invariant_matmul if deterministic else matmul)
-        return Ops(add_rms_norm, rotate_and_store, draw, dense, deterministic, fused=False)
+        return Ops(add_rms_norm, draw, dense, deterministic, fused=False)
 
     @staticmethod
     def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
         if device.type != "cuda":
             return Ops.twins(deterministic=deterministic)
-        from moray.kernels import norm, rotary, sample
+        from moray.kernels import norm, sample
         from moray.kernels.dense import Projector
 
-        return Ops(
-            norm.add_rms_norm, rotary.rotate_and_store, sample.draw, Projector(device, deterministic), deterministic
-        )
+        return Ops(norm.add_rms_norm, sample.draw, Projector(device, deterministic), deterministic)

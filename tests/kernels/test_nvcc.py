@@ -10,7 +10,7 @@ from moray.kernels import nvcc, tiles
 from moray.quant.tensor import Format
 
 VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
-BUILDS = [("router.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
+BUILDS = [("router.cu", ()), ("thin.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
 needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 
@@ -26,11 +26,12 @@ def test_no_spills_and_no_serialised_wgmma(source, defines):
 def test_a_changed_source_is_built_again_and_a_broken_one_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(nvcc, "SOURCES", tmp_path)
-    (tmp_path / "a.cu").write_text("int a;")
+    (tmp_path / "a.cu").write_text("#include <b.cuh>")
+    (tmp_path / "b.cuh").write_text("int a;")
     first = nvcc.build("a.cu")
     made = first.stat().st_mtime_ns
     assert nvcc.build("a.cu").stat().st_mtime_ns == made
-    (tmp_path / "a.cu").write_text("nonsense here")
+    (tmp_path / "b.cuh").write_text("nonsense here")
     with pytest.raises(MorayError, match="nonsense"):
         nvcc.build("a.cu")
 

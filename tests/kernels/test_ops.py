@@ -6,7 +6,7 @@ import torch
 from moray.kernels import ops
 
 pytest.importorskip("triton")
-from moray.kernels import norm, rotary, sample
+from moray.kernels import norm, sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # the interpreter rounds bfloat16 differently
@@ -34,20 +34,6 @@ def test_add_rms_norm(rows, with_delta):
     expected = ops.add_rms_norm(expected_residual, delta, weight, 1e-5, 0.22)
     close(norm.add_rms_norm(residual, delta, weight, 1e-5, 0.22), expected)
     close(residual, expected_residual)
-
-
-@pytest.mark.parametrize("rows", [0, 5])
-@pytest.mark.parametrize("rotates", [True, False])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(64, 8, 64, False), (12, 3, 128, True)])
-def test_rotate_and_store(rows, rotates, heads, kv_heads, dim, normed):
-    qkv, where = normal(rows, heads + 2 * kv_heads, dim), torch.randperm(48, device=DEVICE, dtype=torch.int32)[:rows]
-    rotations = normal(rows, 2, dim // 2, dtype=torch.float32) if rotates else None
-    cache = torch.full((2, 3, 16, kv_heads, dim), torch.nan, dtype=DTYPE, device=DEVICE)
-    norms, expected_qkv, expected_cache = normal(2, dim) if normed else None, qkv.clone(), cache.clone()
-    ops.rotate_and_store(expected_qkv, rotations, where, expected_cache, norms, 1e-6)
-    rotary.rotate_and_store(qkv, rotations, where, cache, norms, 1e-6)
-    close(qkv, expected_qkv)
-    close(cache, expected_cache)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about the infinities
