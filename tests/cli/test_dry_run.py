@@ -7,6 +7,7 @@ import pytest
 from moray.bench.synth import GPT_OSS_20B
 from moray.cli.main import main
 from tests.checkpoints import COMMON, DEEPSEEK, FP8
+from tests.models.cut import FP8_DYNAMIC
 from tests.ranks import Engines
 
 R1 = COMMON | DEEPSEEK | {
@@ -51,6 +52,28 @@ def test_deepseek_r1_says_how_many_ranks_it_needs(dry_run):
     assert not report["fits"] and f"an expert group of {enough} ranks would" in complaint
     assert report["bytes"]["experts"] == pytest.approx(58 * 32 * 3 * 7168 * 2048, rel=0.01)
     assert [dry_run(R1, *flags, "-dp", ranks // 2)[0]["fits"] for ranks in (enough - 2, enough)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "bytes_of_attention", "bytes_of_mlps"),
+    [
+        (FP8, 33 / 32, 33 / 32),
+        (FP8 | {"modules_to_not_convert": ["self_attn", "model.layers.0.mlp.gate"]}, 2, 33 / 32),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}, 2, 9 / 16),
+        (FP8_DYNAMIC | {"ignore": [r"re:language_model\..*(gate|up|down)_proj"]}, 1, 2),
+    ],
+)
+def test_dense_weights_follow_the_ignore_list(dry_run, quantization, bytes_of_attention, bytes_of_mlps):
+    config = R1 | {"num_hidden_layers": 4, "vocab_size": 1024, "quantization_config": quantization}
+    attention = 4 * (7168 * (1536 + 576 + 128 * 128) + 1536 * 128 * 192)
+    mlps, rest = 3 * 7168 * (3 * 18432 + 2048), 4 * 512 * 128 * 256 + (2 * 1024 + 256) * 7168
+    expected = attention * bytes_of_attention + mlps * bytes_of_mlps + 2 * rest
+    assert dry_run(config, "--card-gib", 80, "--json")[0]["bytes"]["dense"] == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(("entries", "message"), [("lm_head", "a list of names"), (["re:("], "malformed")])
+def test_a_bad_ignore_list_is_refused(dry_run, entries, message):
+    assert message in dry_run(R1 | {"quantization_config": FP8 | {"ignore": entries}}, "--card-gib", 80)[1]
 
 
 def test_a_card_too_small_for_the_dense_weights(dry_run):

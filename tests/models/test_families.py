@@ -60,6 +60,12 @@ def test_qwen3_with_stacked_experts_and_unnormalised_weights(tmp_path):
         check(engines, folder)
 
 
+def test_gpt_oss_with_the_128_experts_and_four_choices_of_120b(tmp_path):
+    folder = write_tiny(tmp_path, "gpt_oss", num_local_experts=128, num_experts_per_tok=4, intermediate_size=32)
+    with Engines(folder, 3) as engines:
+        check(engines, folder)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dummy_weights_need_only_the_config_and_agree_across_layouts(tiny, family, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny(family) / "config.json").read_bytes())

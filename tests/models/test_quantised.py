@@ -7,6 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moray.models.checkpoint import Checkpoint
+from moray.models.formats import read_matrix
+from moray.quant.tensor import Format
 from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, reference_logprobs
 from tests.ranks import Engines, request
 
@@ -140,3 +143,17 @@ def test_a_fixed_scale_on_the_wire_is_the_largest_calibrated_one_of_each_layer(t
     expected = reference_logprobs(oracle(plain), prompt)[range(199), prompt[1:]]
     errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
     assert 1e-3 < errors.median() < 0.5
+
+
+def test_reads_a_matrix_that_modelopt_wrote(tmp_path):
+    """The bytes are from `NVFP4QTensor.quantize` of nvidia-modelopt 0.49, and the values from its `dequantize`."""
+    codes = bytes.fromhex("64144a79323192f8311ad0259d64aed72ba1bcc8412e40676014235a171376ea")
+    stored = {
+        "a.weight": torch.tensor(list(codes), dtype=torch.uint8).view(2, 16),
+        "a.weight_scale": torch.tensor([[109, 126], [111, 121]], dtype=torch.uint8).view(torch.float8_e4m3fn),
+        "a.weight_scale_2": torch.tensor(0.00066393270),
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    expected = [[0.1380980, 0.1035735, -0.2974418, 1.1897674], [-0.1195079, 0.1593439, 0.3824252, 0.0956063]]
+    found = read_matrix(Checkpoint(tmp_path), "a", (2, 32), Format.NVFP4).dequantise()
+    torch.testing.assert_close(found[:, ::9], torch.tensor(expected))

@@ -208,10 +208,18 @@ def test_moray_backends_lists_all_and_says_why_not(capsys):
     rows = {row["name"]: row for row in found["transports"] + found["experts"]}
     assert list(rows) == [*table.TRANSPORTS, *table.EXPERTS]
     assert [name for name, row in rows.items() if row["usable"]] == ["naive", "alltoall", "torch"]
+    exact = ["alltoall", "deepep_low_latency", "nvshmem", "torch", "moray"]
+    assert [name for name, row in rows.items() if row["deterministic"]] == exact
     assert rows["deepep_low_latency"]["formats"] == ["bf16", "fp8", "fp8_group", "nvfp4"]
     main(["backends", "--device", "cpu", "--expert-parallel-size", "3"])
     text = capsys.readouterr().out
     assert all(name in text for name in rows) and "ranks, not 3" in text and "it needs GPUs" in text
+
+
+def test_moray_backends_says_why_a_format_is_missing(capsys, monkeypatch):
+    monkeypatch.setattr(table.TransportBackend, "lacks", lambda self, format: "too old" * (format is Format.NVFP4))
+    main(["backends", "--device", "cpu"])
+    assert "fp8_group, mxfp8\n  too old\nalltoall" in capsys.readouterr().out
 
 
 def test_the_table_and_the_flags_name_the_same_back_ends():

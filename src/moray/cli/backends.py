@@ -27,11 +27,12 @@ def run(arguments: argparse.Namespace) -> None:
         ("transports", "--all2all-backend", "--dispatch-format"),
         ("experts", "--moe-backend", "weights/activations"),
     ):
-        print(f"\n{flag:<24}{'runs here':<11}{'layouts':<27}{formats}")
+        print(f"\n{flag:<24}{'runs here':<11}{'deterministic':<15}{'layouts':<27}{formats}")
         for row in found[kind]:
-            verdict = "yes" if row["usable"] else "no"
-            print(f"{row['name']:<24}{verdict:<11}{', '.join(row['layouts']):<27}{', '.join(row['formats'])}")
-            for obstacle in row["obstacles"]:
+            usable, exact = ("yes" if row[key] else "no" for key in ("usable", "deterministic"))
+            layouts = ", ".join(row["layouts"])
+            print(f"{row['name']:<24}{usable:<11}{exact:<15}{layouts:<27}{', '.join(row['formats'])}")
+            for obstacle in (*row["obstacles"], *row.get("missing_formats", {}).values()):
                 print(f"  {obstacle}")
     print("\nA transport and a kind of experts work together if they share a layout.")
 
@@ -58,15 +59,16 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
             except MorayError as error:
                 obstacles.append(str(error))
         facts: dict[str, Any] = {"name": backend.name, "layouts": list(backend.layouts), "formats": formats}
-        facts |= {"cuda_graphs": backend.capturable(ranks), "deterministic": device in backend.deterministic}
+        facts |= {"cuda_graphs": backend.capturable(ranks), "deterministic": backend.deterministic_on(device)}
         return facts | {"usable": not obstacles, "obstacles": obstacles}
 
     transports = []
     for transport in TRANSPORTS.values():
         entry = row(transport, [flag for flag, format in DISPATCH_FORMATS.items() if format in transport.formats])
-        if entry["usable"]:
-            entry["formats"] = [flag for flag in entry["formats"] if not transport.lacks(DISPATCH_FORMATS[flag])]
-        transports.append(entry)
+        asked = entry["formats"] if entry["usable"] else []
+        missing = {flag: why for flag in asked if (why := transport.lacks(DISPATCH_FORMATS[flag]))}
+        carried = [flag for flag in entry["formats"] if flag not in missing]
+        transports.append(entry | {"formats": carried, "missing_formats": missing})
     experts = [
         row(kind, [f"{weights}/{activations}" for weights, activations in kind.formats] if kind.formats else ["all"])
         for kind in EXPERTS.values()

@@ -1,5 +1,7 @@
 """Quantised checkpoints: what their configs declare, and how each projection is stored."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +38,22 @@ def declared_formats(quantization: dict[str, Any] | None) -> Declared:
         f"config.json: this {quantization.get('quant_method')!r} quantization is not supported. Supported are mxfp4, "
         "fp8 in 128x128 blocks, ModelOpt's NVFP4, and compressed-tensors with one scheme of FP8 or NVFP4."
     )
+
+
+def ignore_list(quantization: dict[str, Any] | None) -> tuple[re.Pattern[str], ...]:
+    """The modules that stay unquantised, which each tool lists under its own key, as names, globs or expressions."""
+    patterns = [r".*lm_head"]  # which DeepSeek's config does not bother to list
+    for key in ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"):
+        entries = (quantization or {}).get(key) or []
+        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+            raise MorayError(f"config.json: the quantization's {key} must be a list of names, not {entries!r}")
+        for entry in entries:
+            glob = re.escape(entry).replace(r"\*", ".*")
+            patterns.append(entry.removeprefix("re:") if entry.startswith("re:") else rf"(.*\.)?{glob}(\.|$)")
+    try:
+        return tuple(map(re.compile, patterns))
+    except re.error as error:
+        raise MorayError(f"config.json: the quantization ignores {error.pattern!r}, which is malformed") from None
 
 
 def _compressed_tensors(scheme: Any) -> Declared | None:
@@ -80,9 +98,13 @@ def read_matrix(source: Source, name: str, shape: tuple[int, int], format: Forma
     return QuantTensor(format, codes, source.read(f"{name}.weight_scale", scales, E4M3), overall)
 
 
-def read_dense(source: Source, name: str, shape: tuple[int, int], declared: Format) -> QuantTensor:
-    """A checkpoint's ignore list leaves some projections unquantised: those that have no scales."""
+def read_dense(
+    source: Source, name: str, shape: tuple[int, int], declared: Format, ignored: Sequence[re.Pattern[str]]
+) -> QuantTensor:
+    """The projections on the ignore list have no scales. Where only the config is at hand, the list itself decides."""
     quantised = source.has(f"{name}.weight_scale") or source.has(f"{name}.weight_scale_inv")
+    if not quantised and not source.has(f"{name}.weight"):
+        quantised = not any(pattern.match(root + name) for pattern in ignored for root in ("", "language_model."))
     return read_matrix(source, name, shape, declared if quantised else Format.PLAIN)
 
 

@@ -1,5 +1,6 @@
 """A model's shape, read from config.json, in the terms of the shared decoder."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, Posit
 from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.hub import read_json
-from moray.models.formats import declared_formats
+from moray.models.formats import declared_formats, ignore_list
 from moray.models.rope import Rope
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.routing import RoutingSpec
@@ -46,6 +47,7 @@ class ModelSpec:
     rope: Rope
     routing: RoutingSpec
     experts: ExpertSpec
+    unquantised: tuple[re.Pattern[str], ...] = ()
     attention_bias: bool = False
     head_norms: Literal["learned", "unit"] | None = None
     paired_rope: bool = False
@@ -146,6 +148,7 @@ class HubConfig(BaseModel):
             rope=rope,
             routing=routing,
             experts=experts,
+            unquantised=ignore_list(self.quantization_config),
             attention_bias=self.attention_bias,
             **extras,
         )

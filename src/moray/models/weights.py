@@ -64,7 +64,7 @@ class Weights:
                 out[start : start + rows] = self.source.read(name, shape)[start : start + rows]
             return out
 
-        head = None if spec.tied_embeddings else read_dense(self.source, f"{root}lm_head", shape, spec.experts.weights)
+        head = None if spec.tied_embeddings else self._projection(f"{root}lm_head", shape, False).weight
         if head and head.format is Format.PLAIN:
             head = QuantTensor.plain(table(f"{root}lm_head.weight"))
         norm = self.source.read(f"{root}model.norm.weight", shape[1:])
@@ -127,7 +127,7 @@ class Weights:
         return f"{self._root}model.layers.{self.spec.moe_layers[layer]}.{self.family.block}"
 
     def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
-        weight = read_dense(self.source, name, shape, self.spec.experts.weights)
+        weight = read_dense(self.source, name, shape, self.spec.experts.weights, self.spec.unquantised)
         return Projection(weight, self.source.read(f"{name}.bias", shape[:1]) if bias else None)
 
     def _grouped_shapes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:

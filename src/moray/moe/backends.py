@@ -203,7 +203,7 @@ class _Case:
             found.append("it has no biases and no clamp, and this model's experts do")
         if experts.formats and spec.weight_on_input:
             found.append("it cannot apply the router's weight to an expert's input")
-        if spec.deterministic and self.config.device not in experts.deterministic:
+        if spec.deterministic and not experts.deterministic_on(self.config.device):
             found.append("its bits depend on the batch, which --deterministic rules out")
         return found
 

@@ -51,6 +51,10 @@ class Backend:
     def capturable(self, ranks: int) -> bool:
         return self.graph_ranks is None or ranks <= self.graph_ranks
 
+    def deterministic_on(self, device: str) -> bool:
+        """Of a back end that cannot use this device, on the one that it needs."""
+        return (device if device in self.devices else self.devices[0]) in self.deterministic
+
     def obstacles(self, device: str, ranks: int, capability: int | None) -> list[str]:
         """`capability` is None where the ranks' GPU is not in sight."""
         if device not in self.devices:

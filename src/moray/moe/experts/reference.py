@@ -19,7 +19,8 @@ Runs = list[tuple[int, int]]
 class TorchExperts:
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         self.spec, self.slots = spec, slots
-        self.store = ExpertStore(spec, slots, device)
+        self.store = store = ExpertStore(spec, slots, device)
+        self._weights = [[_slot_of(weights, slot) for slot in range(slots)] for weights in (store.gate_up, store.down)]
         self._multiply = invariant_matmul if spec.deterministic else matmul
 
     def load(self, slot: int, weights: ExpertWeights) -> None:
@@ -82,25 +83,31 @@ class TorchExperts:
 
     def _run(self, x: Tensor, runs: Runs) -> Tensor:
         store, clamp = self.store, self.spec.clamp
-        gate, up = self._project(x, runs, store.gate_up, store.gate_up_bias).chunk(2, -1)
+        gate, up = self._project(x, runs, self._weights[0], store.gate_up_bias).chunk(2, -1)
         if clamp is None:
             inner = silu(gate) * up
         else:
             gate = gate.clamp(max=clamp)
             inner = gate * sigmoid(1.702 * gate) * (up.clamp(-clamp, clamp) + 1)
-        return self._project(self._round(inner, runs, 1), runs, store.down, store.down_bias).to(self.spec.dtype)
+        return self._project(self._round(inner, runs, 1), runs, self._weights[1], store.down_bias).to(self.spec.dtype)
 
-    def _project(self, x: Tensor, runs: Runs, weights: QuantTensor, bias: Tensor | None) -> Tensor:
-        """Each run of rows times its slot's `[halves, rows, cols]` weights."""
+    def _project(self, x: Tensor, runs: Runs, weights: list[Tensor | QuantTensor], bias: Tensor | None) -> Tensor:
+        """Each run of rows times its slot's weights."""
         results = []
         for (slot, _), rows in zip(runs, x.split([count for _, count in runs]), strict=True):
-            stored = weights.select(slot)
-            if stored.format in FOUR_BIT and self.spec.activations in FP8:
-                stored = widen_to_fp8(stored)
-            results.append(self._multiply(rows, stored.dequantise(x.dtype).flatten(0, 1)))
+            if isinstance(matrix := weights[slot], QuantTensor):
+                if matrix.format in FOUR_BIT and self.spec.activations in FP8:
+                    matrix = widen_to_fp8(matrix)
+                matrix = matrix.dequantise().flatten(0, 1)
+            results.append(self._multiply(rows, matrix.to(x.dtype)))
             if bias is not None:
                 results[-1] += bias[slot].flatten()
         return torch.cat(results)
+
+
+def _slot_of(weights: QuantTensor, slot: int) -> Tensor | QuantTensor:
+    """A view, made once because a single token's step is so short. Unquantised halves come as one matrix."""
+    return weights.codes[slot].flatten(0, 1) if weights.format is Format.PLAIN else weights.select(slot)
 
 
 def _rows_of(part: Tensor, shape: tuple[int, ...], index: tuple[Tensor, ...]) -> Tensor:
