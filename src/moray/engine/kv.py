@@ -1,7 +1,5 @@
 """A rank's KV cache: its size, the attention that reads it, and the scheduler that hands out its pages."""
 
-from importlib.util import find_spec
-
 import torch
 
 from moray.attention.cache import FP8, Backend, allocate_cache
@@ -37,14 +35,10 @@ def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Backen
     from moray.attention.portable import TritonAttention
 
     capability = torch.cuda.get_device_capability(device)
-    if cache.dtype == FP8 and capability < (8, 9):
-        raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
     step_pages = 1 + config.max_num_seqs * min(demand(blueprint).pages(blueprint.max_length), pages)
     if capability == (9, 0) and HopperAttention.takes(spec, cache.dtype):
         return HopperAttention(spec, cache, step_pages, deterministic=config.deterministic)
     if spec.latent and cache.dtype != FP8 and not config.deterministic:
-        if not find_spec("flashinfer"):
-            raise MorayError("latent attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
         from moray.attention.flashinfer import FlashInferAttention
 
         return FlashInferAttention(spec, cache, step_pages)

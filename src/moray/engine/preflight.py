@@ -67,8 +67,11 @@ def preflight(config: EngineConfig, capability: int | None = None, *, check: boo
     experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
     backends = choose(config, experts, spec.routing.top_k, capability, stored.activations)
-    if capability is not None and not find_spec("flashinfer"):
-        raise MorayError("attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
+    fp8_cache = config.kv_cache_dtype == "fp8"
+    if capability is not None and spec.latent and not (config.deterministic or fp8_cache or find_spec("flashinfer")):
+        raise MorayError("latent attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
+    if capability is not None and capability < 89 and fp8_cache:
+        raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
     if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
         raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
 
