@@ -6,7 +6,7 @@ It runs in the controller. No token waits for it: if it is slow or gone, the ran
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast, get_args
@@ -65,12 +65,10 @@ def _propose(migration: Migration, engine: "Engine") -> None:
 class Balancer:
     """Its placement and counters outlast the group's ranks; `attach` gives it new ones."""
 
-    def __init__(
-        self, config: EngineConfig, first_rank: int, placement: Placement | None, recorder: Recorder | None
-    ) -> None:
-        self.config, self.enabled, self.first_rank = config.eplb_config, config.enable_eplb, first_rank
-        self.placement = placement
-        """As the ranks last reported it. Before they first start, None stands for the even split."""
+    def __init__(self, config: EngineConfig, recorder: Recorder | None) -> None:
+        self.config, self.enabled = config.eplb_config, config.enable_eplb
+        self.placement: Placement | None = None
+        """As the ranks last reported it."""
         self.version = 0
         self._recorder = recorder
         self._unsaved_since: float | None = None
@@ -81,13 +79,14 @@ class Balancer:
         self._requests: list[asyncio.Future[dict[str, Any]]] = []
         self._requested = asyncio.Event()
 
-    def attach(self, placement: Placement, ranks: Sequence[tuple[Any, str]]) -> None:
-        """Take up ranks, each a handle and its node, whose movers are new and hold `placement`."""
+    def attach(self, placement: Placement, ranks: Mapping[int, tuple[Any, str]]) -> None:
+        """Take up ranks, each a handle and its node by its number, whose movers are new and hold `placement`."""
         layers, experts = len(placement), int(placement.max()) + 1
         if self._recorder:
             self._recorder.check_model(layers, experts)
-        self.placement = placement
-        self._handles, self._nodes = [handle for handle, _ in ranks], [node for _, node in ranks]
+        self.version += self.placement is not None and not np.array_equal(placement, self.placement)
+        self.placement, self._ranks = placement, list(ranks)
+        self._handles, self._nodes = [handle for handle, _ in ranks.values()], [node for _, node in ranks.values()]
         self._window = LoadWindow(self.config.window_size, layers, experts, len(ranks))
         self._state = MoverState(placement, 0, 0)
         self._number = self._step = self._steps_since_plan = 0
@@ -97,7 +96,7 @@ class Balancer:
         self._backoff = 0.0
 
     def detach(self) -> None:
-        """The ranks are gone."""
+        """The ranks have left their group."""
         self._migrating = False
         if self._recorder and self._unsaved_since:
             self._unsaved_since = None
@@ -123,7 +122,7 @@ class Balancer:
             "window_steps": self._window.steps,
             "balance": balance(served) if load.any() else None,
             "expected_balance": balance(rank_load(load, self.placement)) if load.any() else None,
-            "first_rank": self.first_rank,
+            "ranks": self._ranks,
             "rank_load": served.round(1).tolist(),
             "expert_load": load.tolist(),
             "placement": self.placement.tolist(),
@@ -177,7 +176,7 @@ class Balancer:
 
     @property
     def _name(self) -> str:
-        return f"the group of ranks {self.first_rank} to {self.first_rank + len(self._handles) - 1}"
+        return f"the group of ranks {self._ranks[0]} to {self._ranks[-1]}"
 
     async def _sample(self) -> None:
         async def read(handle: Any) -> tuple[int, NDArray[np.int64]]:

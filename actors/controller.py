@@ -1,40 +1,49 @@
-"""The controller: it owns the expert groups, restarts one that fails, and tells clients which ranks serve."""
+"""The controller: it owns the expert groups, and tells clients which ranks serve."""
 
 import asyncio
 import logging
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
 
+from moray.actors.balancer import Balancer
+from moray.actors.crew import Site
 from moray.actors.group import ExpertGroup
+from moray.actors.memo import Memo, Memory
 from moray.actors.reservation import cluster_gpus
 from moray.config.engine import EngineConfig
+from moray.eplb.files import saved_placement
 from moray.eplb.recorder import Recorder
 from moray.errors import MorayError
+from moray.messages.seats import Shape
 from moray.messages.status import State, Topology
 from moray.metrics.eplb import EplbMetrics
 
 logger = logging.getLogger(__name__)
 LONG_POLL_SECONDS = 30.0
-LONGEST_BACKOFF_SECONDS = 30.0
+MEMO_SECONDS = 1.0
 
 
 class Controller:
     """Lives on one event loop. Its ranks end with its process."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, name: str | None = None, *, checked: bool = False) -> None:
+        """A controller goes on where a lost one of the same `name` left off. `checked` is said of the checkpoint."""
         # Ranks get the engine's settings alone: an API key has no business there.
         self.config = EngineConfig.parse(config.model_dump(include=set(EngineConfig.model_fields)))
         self.groups: list[ExpertGroup] = []
+        self._fixed_groups = config.expert_parallel_size is not None
+        self._memo, self._checked = Memo(name), checked
+        self._site = Site(self._census, self._announce)
+        self._recorder: Recorder | None = None
         self._topology = Topology(0, "loading", {}, None)
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._recovery_seconds: defaultdict[int, float] = defaultdict(float)  # by group
-        self._recovering: tuple[list[int], float] = ([], 0.0)  # which groups, as of when
+        self._running: dict[ExpertGroup, asyncio.Task[Any]] = {}
+        self._scaling: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Returns at once; `topology` tells when the ranks serve."""
@@ -45,18 +54,16 @@ class Controller:
             self._task.cancel()
             await asyncio.wait([self._task])
         self._end("stopped")
+        self._memo.forget()
 
     async def topology(self, known_version: int = -1) -> Topology:
         """A long poll: answers when the version differs from the known one, or after 30 s."""
         if self._topology.version == known_version:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), LONG_POLL_SECONDS)
+            await self._wait_for_news(LONG_POLL_SECONDS)
         return self._topology
 
     async def status(self) -> dict[str, Any]:
         groups = await asyncio.gather(*(group.status() for group in self.groups))
-        self._time_recoveries()
-        groups = [group | {"recovery_seconds": self._recovery_seconds[index]} for index, group in enumerate(groups)]
         now = self._topology
         length = now.model.max_model_len if now.model else None
         return {"state": now.state, "error": now.error, "max_model_len": length, "groups": groups}
@@ -71,6 +78,15 @@ class Controller:
         results = await asyncio.gather(*(group.balancer.rebalance() for group in serving.values()))
         return {"groups": [{"group": index} | result for index, result in zip(serving, results, strict=True)]}
 
+    async def scale(self, replicas: int) -> None:
+        """Answers once that many attention replicas serve. It is seen through even if the caller goes away."""
+        if self._scaling and not self._scaling.done():
+            raise MorayError("the deployment is already being resized")
+        if self._topology.state != "serving":
+            raise MorayError(f"the deployment cannot be resized now: its state is {self._topology.state}")
+        self._scaling = asyncio.create_task(self._scale(replicas * self.config.tensor_parallel_size))
+        await asyncio.shield(self._scaling)
+
     async def metrics(self) -> str:
         """In Prometheus's text format."""
         registry = CollectorRegistry()
@@ -79,82 +95,127 @@ class Controller:
 
     async def _run(self) -> None:
         try:
-            config = self.config = self.config.settle(cluster_gpus())
-            recorder = Recorder(path) if (path := config.eplb_config.trace_file) else None
-            self.groups = [ExpertGroup(config, first, recorder) for first in range(0, config.ranks, config.group_size)]
-            for group in self.groups:  # one at a time, so that each sees what the others have taken
-                await group.reserve()
-            async with asyncio.TaskGroup() as tasks:
-                for group in self.groups:
-                    tasks.create_task(group.spawn())
-            async with asyncio.TaskGroup() as tasks:
-                for group in self.groups:
-                    tasks.create_task(group.start(self._ranks_on_node()))
-            for group in self.groups:
-                group.state = "serving"
-            self._announce()
-            async with asyncio.TaskGroup() as tasks:
-                for group in self.groups:
-                    tasks.create_task(self._keep(group))
+            self._begin()
+            while True:
+                await self._wait_for_news(MEMO_SECONDS)
+                if not (self._scaling and not self._scaling.done()):
+                    for task in self._running.values():
+                        if task.done():
+                            task.result()
+                    self._remember()
         except Exception as error:
-            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-            if not isinstance(cause, MorayError):
+            if not isinstance(error, MorayError):
                 logger.exception("the controller failed")
-            self._end("failed", str(cause) or repr(cause))
+            self._end("failed", str(error) or repr(error))
+        finally:
+            if self._scaling:
+                self._scaling.cancel()
+            await self._remove(self.groups)
 
-    async def _keep(self, group: ExpertGroup) -> None:
-        """Restart the group whenever it fails, for as long as that takes."""
-        backoff = 0.0
-        while True:
+    def _begin(self) -> None:
+        config = self.config = self.config.settle(cluster_gpus())
+        self._recorder = Recorder(path) if (path := config.eplb_config.trace_file) else None
+        if memory := self._memo.recall():
+            logger.warning("the controller was lost; starting its %d ranks again", sum(s.size for s in memory.shapes))
+            self._topology = replace(self._topology, state="recovering", model=memory.model)
+            for shape in memory.shapes:
+                self._add(shape).state = "recovering"
+            self._announce()
+        else:
+            shape = Shape(config.group_size, saved_placement(config.eplb_config, config.group_size))
+            for _ in range(config.ranks // config.group_size):
+                self._add(shape)
+            self.groups[0].checks = not self._checked
+
+    def _add(self, shape: Shape) -> ExpertGroup:
+        balancer = Balancer(self.config, self._recorder)
+        group = ExpertGroup(self.config, len(self.groups) * shape.size, shape, self._site, balancer)
+        self.groups.append(group)
+        self._running[group] = asyncio.create_task(group.run())
+        self._running[group].add_done_callback(lambda _: self._wake())
+        self._promise()
+        return group
+
+    async def _remove(self, groups: list[ExpertGroup]) -> None:
+        tasks = [self._running.pop(group) for group in groups if group in self._running]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _scale(self, ranks: int) -> None:
+        """With --expert-parallel-size, whole groups come and go. Without it, the one group changes its size."""
+        first, before = self.groups[0], len(self.groups)
+        if not self._fixed_groups:
+            if ranks != first.shape.size:
+                await first.resize(ranks)
+        elif ranks % first.shape.size:
+            raise MorayError(f"--expert-parallel-size {first.shape.size} does not divide {ranks} ranks into groups")
+        else:
+            count = ranks // first.shape.size
             try:
-                if group.state == "recovering":
-                    await asyncio.sleep(backoff)
-                    backoff = min(2 * backoff + 1, LONGEST_BACKOFF_SECONDS)
-                    await group.reserve()
-                    await group.spawn()
-                    await group.start(self._ranks_on_node())
-                    self._check_length(group)
-                    group.state, group.restarts, backoff = "serving", group.restarts + 1, 0.0
-                    self._announce()
-                await group.watch()
-            except MorayError as error:
-                logger.warning("%s; restarting its group", error)
-                group.release()
-                group.state, group.last_failure = "recovering", str(error)
+                await self._grow(count)
+            except MorayError:
+                count = before
+                raise
+            finally:
+                self.groups, surplus = self.groups[:count], self.groups[count:]
                 self._announce()
+                await self._remove(surplus)
+        self._remember()
 
-    def _check_length(self, group: ExpertGroup) -> None:
-        """Requests in flight were admitted under the limit that stood before the restart."""
-        assert group.info and self._topology.model
-        has, needs = group.info.model.max_model_len, self._topology.model.max_model_len
-        if has < needs:
-            raise MorayError(f"the restarted ranks have room for requests of {has} tokens, not {needs}")
+    async def _grow(self, count: int) -> None:
+        new = [self._add(self.groups[0].shape) for _ in range(len(self.groups), count)]
+        while any(group.state == "loading" for group in new):
+            await self._wait_for_news(MEMO_SECONDS)
+            for task in filter(asyncio.Task.done, map(self._running.__getitem__, new)):
+                task.result()
 
-    def _ranks_on_node(self) -> Counter[str]:
-        return Counter(member.where.node for group in self.groups for member in group.members)
+    def _remember(self) -> None:
+        if self._topology.model:
+            self._memo.keep(Memory(self._topology.model, [group.shape for group in self.groups]))
+
+    def _promise(self) -> None:
+        """Requests have been admitted under this limit, so a rank that has no room for it must not serve."""
+        if model := self._topology.model:
+            for group in self.groups:
+                group.config = self.config.model_copy(update={"max_model_len": model.max_model_len})
+
+    def _census(self) -> Counter[str]:
+        return Counter(member.where.machine for group in self.groups for member in group.crew.members.values())
 
     def _announce(self) -> None:
-        serving = [group for group in self.groups if group.state == "serving"]
-        models = (group.info.model for group in serving if group.info)
-        model = self._topology.model or min(models, key=lambda model: model.max_model_len)
+        now, groups = self._topology, self.groups
+        if now.state in ("failed", "stopped") or (not now.model and any(g.state == "loading" for g in groups)):
+            return
+        model = now.model or min((g.info.model for g in groups if g.info), key=lambda model: model.max_model_len)
         parts = self.config.tensor_parallel_size  # only a replica's first rank takes requests
-        ranks = {member.rank // parts: member.handle for group in serving for member in group.members[::parts]}
-        self._publish(state="serving" if serving else "recovering", ranks=ranks, model=model)
+        leaders = {member: group for group in groups for member in group.holders if member.rank % parts == 0}
+        self._publish(
+            state="serving" if any(group.state == "serving" for group in groups) else "recovering",
+            ranks={member.rank // parts: member.handle for member in leaders},
+            paused=frozenset(member.rank // parts for member, group in leaders.items() if group.state != "serving"),
+            model=model,
+            size=sum(group.shape.size for group in groups) // parts,
+            group_size=groups[0].shape.size // parts,
+        )
+        if not now.model:
+            self._promise()
+            self._remember()
 
     def _end(self, state: State, error: str | None = None) -> None:
         for group in self.groups:
-            group.release()
             group.state = state
-        self._publish(state=state, ranks={}, error=error)
-
-    def _time_recoveries(self) -> None:
-        (indices, since), now = self._recovering, time.monotonic()
-        for index in indices:
-            self._recovery_seconds[index] += now - since
-        self._recovering = [index for index, group in enumerate(self.groups) if group.state == "recovering"], now
+        self._publish(state=state, ranks={}, paused=frozenset(), error=error)
 
     def _publish(self, **changes: Any) -> None:
-        self._time_recoveries()
-        self._topology = replace(self._topology, version=self._topology.version + 1, **changes)
+        if replace(self._topology, **changes) != self._topology:
+            self._topology = replace(self._topology, version=self._topology.version + 1, **changes)
+            self._wake()
+
+    def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _wait_for_news(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)

@@ -9,12 +9,14 @@ from moray.messages.requests import Output
 from moray.messages.status import Load, Report
 
 POLL_SECONDS = 1.0
-ABANDONED_SECONDS = 30.0
+ABANDONED_SECONDS = 5.0
+FORGOTTEN_SECONDS = 600.0
 
 
 @dataclass
 class _Mailbox:
     outputs: list[Output] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
     filled: asyncio.Event = field(default_factory=asyncio.Event)
     seen: float = 0.0
 
@@ -46,20 +48,24 @@ class Mailboxes:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
                 await box.filled.wait()
-        outputs, box.outputs = box.outputs, []
+        report, box.outputs, box.dropped = Report(box.outputs, self.load, box.dropped or ()), [], []
         box.filled.clear()
-        return Report(outputs, self.load)
+        return report
 
     def drop_abandoned(self) -> list[str]:
-        """Forget the clients that have stopped polling, and return their requests' ids.
-
-        A client that was only stalled finds an error for each of them when it returns.
-        """
+        """Drop the requests of the clients that have stopped polling. One that was only stalled submits them again."""
         now = time.monotonic()
-        ids = [request_id for request_id, box in self._owners.items() if now - box.seen > ABANDONED_SECONDS]
-        reason = f"the rank dropped this request, as nobody had asked for its tokens for {ABANDONED_SECONDS:.0f} s"
-        self.deliver(Report([Output(request_id, None, "error", error=reason) for request_id in ids], self.load))
-        self._boxes = {client: box for client, box in self._boxes.items() if now - box.seen < 20 * ABANDONED_SECONDS}
+        self._boxes = {client: box for client, box in self._boxes.items() if now - box.seen < FORGOTTEN_SECONDS}
+        return self._drop([name for name, box in self._owners.items() if now - box.seen > ABANDONED_SECONDS])
+
+    def drop_all(self) -> list[str]:
+        return self._drop(list(self._owners))
+
+    def _drop(self, ids: list[str]) -> list[str]:
+        for request_id in ids:
+            box = self._owners.pop(request_id)
+            box.dropped.append(request_id)
+            box.filled.set()
         return ids
 
     def _visit(self, client: str) -> _Mailbox:

@@ -4,7 +4,6 @@ torch is imported on the engine thread, so the controller and the ingress can im
 """
 
 import asyncio
-import gc
 import logging
 import os
 import socket
@@ -13,7 +12,9 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import ray
@@ -23,16 +24,18 @@ from moray.actors.interface import use_ray_interface
 from moray.actors.mailboxes import Mailboxes
 from moray.actors.reaper import PRIVATE_FOLDER
 from moray.config.engine import EngineConfig
-from moray.eplb.placement import Placement
 from moray.errors import MorayError
 from moray.messages.requests import Request
-from moray.messages.status import Pulse, RankInfo, Report
+from moray.messages.seats import Holding, Seat
+from moray.messages.status import Load, Pulse, RankInfo, Report, Totals
 
 if TYPE_CHECKING:
     from moray.engine.loop import Engine
+    from moray.engine.startup import Host
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+TRIAL_SECONDS = 5.0
 
 
 class Whereabouts(NamedTuple):
@@ -40,38 +43,36 @@ class Whereabouts(NamedTuple):
     node: str  # its address
     node_id: str
     device: str
-
-
-@dataclass(frozen=True)
-class Assignment:
-    rank: int
-    """Within the group."""
-    peers: list[Any]
-    """The handles of the group's other ranks."""
-    store: str
-    node_ranks: int
-    placement: Placement | None = None
+    machine: str  # several of Ray's nodes may share one
 
 
 class Rank:
+    """A method that the controller calls returns a MorayError rather than raise it, which Ray would log."""
+
     def __init__(self, config: EngineConfig) -> None:
         sys.setswitchinterval(0.0005)  # at Python's 5 ms, each Ray call would wait several times for the engine
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of every peer without a host name
+        if sys.platform == "linux":  # with small pages, most of the time of loading experts goes into page faults
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         self.config = config
         self._mailboxes = Mailboxes()
-        self._engine: Engine | None = None
-        self._starting = ("starting", 0.0, time.monotonic())
-        self._failure: str | None = None
+        self._host: Host
+        self._doing: tuple[str, float, float] | None = ("starting", 0.0, time.monotonic())  # None in the step loop
+        self._failure: MorayError | None = None
         self._failed = asyncio.Event()
+        self._trial: tuple[str, float] | None = None  # the one request that may run, and until when
+        self._held: dict[str, Request] = {}
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        threading.Thread(target=self._work, name="engine", daemon=True).start()
 
     @property
     def engine(self) -> "Engine":
-        assert self._engine is not None, "the rank has not started"
-        return self._engine
+        assert self._host.engine is not None, "the rank has not joined a group"
+        return self._host.engine
 
     async def whereabouts(self) -> Whereabouts:
         node_id = ray.get_runtime_context().get_node_id()
-        return Whereabouts(os.getpid(), ray.util.get_node_ip_address(), node_id, self._device())
+        return Whereabouts(os.getpid(), ray.util.get_node_ip_address(), node_id, self._device(), socket.gethostname())
 
     async def host_store(self) -> str:
         """Open a new meeting point for the group, and say where it is."""
@@ -86,26 +87,100 @@ class Rank:
         self._store, location = await asyncio.to_thread(host)
         return location
 
-    async def start(self, assignment: Assignment) -> RankInfo | None:
-        """Answers once the rank serves; with None if it failed, and then `pulse` says why."""
+    async def load(self, seat: Seat) -> Holding | MorayError:
+        return await self._later(partial(self._load, seat))
+
+    async def consider(self, config: EngineConfig) -> Holding | MorayError:
+        """The rank's room, and the transport of a group with these settings or why there can be none."""
+        try:
+            return await asyncio.to_thread(self._host.holding, config)
+        except MorayError as refusal:
+            return refusal
+
+    async def join(self, seat: Seat, term: int, store: str, peers: list[Any]) -> RankInfo | MorayError | None:
+        """Answers once the rank serves, or with None if the group broke first."""
         loop = asyncio.get_running_loop()
-        started: asyncio.Future[RankInfo | None] = loop.create_future()
-        threading.Thread(target=self._run, args=(assignment, loop, started), name="engine", daemon=True).start()
-        return await started
+        joined: asyncio.Future[RankInfo] = loop.create_future()
+
+        def wake_peers(step: int) -> None:
+            for peer in peers:
+                peer.wake.remote(step)
+
+        def publish(report: Report) -> None:
+            if report.outputs:
+                loop.call_soon_threadsafe(self._mailboxes.deliver, report)
+            else:
+                self._mailboxes.load = report.load
+
+        def serve() -> None:
+            from moray.comm.group import PeerLost
+            from moray.engine.loop import Hooks
+
+            try:
+                _share_cores(seat)
+                info, self._doing = self._host.join(seat, term, store), None
+                loop.call_soon_threadsafe(joined.set_result, info)
+                self._host.serve(Hooks(publish, wake_peers))
+            except Exception as error:
+                if not isinstance(error, PeerLost) and not self._host.aborted:
+                    raise
+                logger.info("the group broke: %s", error)
+
+        self._served = self._later(serve)
+        self._later(self._host.leave)  # at once, so that peers that wait for this rank learn of it
+        either: list[asyncio.Future[Any]] = [joined, self._served]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return joined.result() if joined.done() else self._served.result()
+
+    async def until_stopped(self) -> MorayError | None:
+        """Answers when the rank has dropped out of the step loop of the group that it has joined."""
+        return await asyncio.shield(self._served)
+
+    async def call_off(self, term: int) -> None:
+        """A rank of that group is lost: stop waiting for it."""
+        self._host.call_off(term)
+
+    async def leave(self, term: int, broken: bool) -> Holding | MorayError:
+        """Answers once the rank is out of the group. Unless that is broken, its ranks all stop before one step."""
+        if broken:
+            self._host.call_off(term)
+        else:
+            self.engine.stop()
+        return await self._later(self._host.holding)
 
     async def submit(self, client: str, requests: list[Request]) -> None:
         self._mailboxes.expect(client, [request.id for request in requests])
+        if self._trial:
+            self._held |= {request.id: request for request in requests if request.id != self._trial[0]}
+            requests = [request for request in requests if request.id == self._trial[0]]
         self.engine.submit(requests)
 
     async def abort(self, ids: list[str]) -> None:
         self._mailboxes.forget(ids)
-        self.engine.abort(ids)
+        self._free(ids)
+
+    async def isolate(self, trial: str) -> bool:
+        """Hand all requests back, and for a few seconds run none but the one of this id. Call again to prolong that.
+
+        False while another trial has the rank.
+        """
+        if self._trial is None:
+            self._free(self._mailboxes.drop_all())
+        elif self._trial[0] != trial:
+            return False
+        self._trial = trial, time.monotonic() + TRIAL_SECONDS
+        return True
+
+    async def reopen(self, trial: str) -> None:
+        if self._trial and self._trial[0] == trial:
+            self.engine.submit(list(self._held.values()))
+            self._trial, self._held = None, {}
 
     async def poll(self, client: str) -> Report:
         return await self._mailboxes.poll(client)
 
     async def wake(self, step: int) -> None:
-        self.engine.inbox.wake(step)
+        self._host.inbox.wake(step)
 
     async def on_engine(self, function: Callable[["Engine"], Result]) -> Result:
         """Run `function` on the engine thread between two steps. It must issue no collective."""
@@ -121,74 +196,72 @@ class Rank:
         self.engine.inbox.post(run)
         return await asyncio.shield(answer)
 
-    async def pulse(self, wait: float = 0) -> Pulse | str:
+    async def pulse(self, wait: float = 0) -> Pulse | MorayError:
         """What the rank is doing in `wait` seconds' time, or why it has failed as soon as it has."""
-        if wait:
-            failed = asyncio.ensure_future(self._failed.wait())
-            await asyncio.wait([failed], timeout=wait)
-            failed.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._failed.wait(), wait)
         if self._failure:
             return self._failure
-        if self._engine is None:
-            phase, done, since = self._starting
-            return Pulse(phase, time.monotonic() - since, done=done)
         if abandoned := self._mailboxes.drop_abandoned():
-            self._engine.abort(abandoned)
-        step, phase, since = self._engine.phase
-        return Pulse(phase, time.monotonic() - since, step, load=self._mailboxes.load, totals=self._engine.totals)
+            self._free(abandoned)
+        if self._trial and time.monotonic() > self._trial[1]:
+            await self.reopen(self._trial[0])
+        return self._pulse()
 
-    def _run(self, assignment: Assignment, loop: asyncio.AbstractEventLoop, started: asyncio.Future[Any]) -> None:
-        def wake_peers(step: int) -> None:
-            for peer in assignment.peers:
-                peer.wake.remote(step)
+    def _pulse(self) -> Pulse:
+        doing, engine = self._doing, self._host.engine if hasattr(self, "_host") else None
+        load, totals = (self._mailboxes.load, engine.totals) if engine else (Load(0, 0, 0.0), Totals())
+        if doing:
+            phase, done, since = doing
+            return Pulse(phase, time.monotonic() - since, engine.step if engine else 0, done, load, totals)
+        step, phase, since = self.engine.phase
+        return Pulse(phase, time.monotonic() - since, step, 0.0, load, totals, stepping=True)
 
-        def publish(report: Report) -> None:
-            if report.outputs:
-                loop.call_soon_threadsafe(self._mailboxes.deliver, report)
-            else:
-                self._mailboxes.load = report.load
+    def _free(self, ids: list[str]) -> None:
+        self.engine.abort([request_id for request_id in ids if self._held.pop(request_id, None) is None])
 
-        def fail(reason: str) -> None:
-            self._failure = reason
-            self._failed.set()
-            if not started.done():
-                started.set_result(None)
+    def _later(self, job: Callable[[], Result]) -> asyncio.Future[Result | MorayError]:
+        """Run `job` on the engine thread, after all earlier ones. An error ends the rank."""
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[Result | MorayError] = loop.create_future()
 
-        try:
-            from moray.engine.loop import Hooks
+        def run() -> None:
+            try:
+                result = self._failure or job()
+            except BaseException as error:
+                result = self._failure = MorayError(self._explain(error))
+                loop.call_soon_threadsafe(self._failed.set)
+            loop.call_soon_threadsafe(lambda: None if answer.done() else answer.set_result(result))
 
-            self._engine, info = self._start_engine(assignment)
-            gc.collect()
-            gc.freeze()  # a full collection over torch's modules would stall a step
-            loop.call_soon_threadsafe(started.set_result, info)
-            self._engine.run(Hooks(publish, wake_peers))
-        except BaseException as error:
-            loop.call_soon_threadsafe(fail, self._explain(error))
+        self._jobs.put(run)
+        return answer
 
-    def _start_engine(self, assignment: Assignment) -> tuple["Engine", RankInfo]:
+    def _work(self) -> None:
+        while True:
+            self._jobs.get()()
+
+    def _load(self, seat: Seat) -> Holding:
         self._configure_network()
         import torch
 
-        from moray.comm.group import find_store
-        from moray.engine.startup import Seat, start_engine
+        from moray.engine.startup import Host
 
         def progress(phase: str, done: float) -> None:
-            self._starting = (phase, done, time.monotonic())
+            self._doing = (phase, done, time.monotonic())
 
-        torch.set_num_threads(max(cores() // assignment.node_ranks, 1))
-        store = find_store(assignment.store, self.config.startup_timeout)
-        seat = Seat(assignment.rank, torch.device(self._device()), store, assignment.node_ranks, assignment.placement)
-        return start_engine(self.config, seat, progress)
+        _share_cores(seat)
+        self._host = Host(seat, torch.device(self._device()), progress)
+        progress("waiting for peers", 0)
+        return self._host.holding()
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, MorayError):
             return str(error)
-        if type(error).__name__ == "OutOfMemoryError" and self._engine is None:
-            return f"the GPU ran out of memory while {self._starting[0]}: use more GPUs, or --quantization"
+        pulse = self._pulse()
+        if type(error).__name__ == "OutOfMemoryError" and not pulse.stepping:
+            return f"the GPU ran out of memory while {pulse.phase}: use more GPUs, or --quantization"
         logger.error("the engine failed", exc_info=error)
-        where = (
-            f"step {self._engine.phase.step}, phase {self._engine.phase.name}" if self._engine else self._starting[0]
-        )
+        where = f"step {pulse.step}, phase {pulse.phase}" if pulse.stepping else pulse.phase
         return f"{type(error).__name__} ({where}): {str(error).strip().partition(chr(10))[0]}"
 
     def _device(self) -> str:
@@ -202,3 +275,9 @@ class Rank:
         use_ray_interface()
         if self.config.gpus_per_rank < 1:  # NCCL refuses two ranks on one card of one host
             os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+
+
+def _share_cores(seat: Seat) -> None:
+    import torch
+
+    torch.set_num_threads(max(cores() // seat.node_ranks, 1))

@@ -1,6 +1,12 @@
-"""Reserving a placement group for each expert group."""
+"""Reserving room for ranks.
+
+Each attention replica has a placement group of its own. Removing it ends its ranks at once, even frozen ones, and
+gives their room back, while the rest of their expert group lives on.
+"""
 
 import asyncio
+from collections.abc import Collection
+from contextlib import suppress
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -8,6 +14,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
+
+STRAGGLER_SECONDS = 2.0
 
 
 def bundle(config: EngineConfig) -> dict[str, float]:
@@ -18,32 +26,61 @@ def cluster_gpus() -> int:
     return int(ray.cluster_resources().get("GPU", 0))
 
 
-async def reserve(config: EngineConfig, ranks: int) -> PlacementGroup:
-    """On one node if any has room, and otherwise on as few as Ray can manage."""
-    each = bundle(config)
-    nodes = list(available_resources_per_node().values())
-    whole = any(all(node.get(name, 0) >= amount * ranks for name, amount in each.items()) for node in nodes)
-    group: PlacementGroup = placement_group([each] * ranks, strategy="STRICT_PACK" if whole else "PACK")
+async def reserve(
+    config: EngineConfig, replicas: int, near: Collection[str] = (), *, some: bool = False
+) -> list[PlacementGroup]:
+    """On one node if any has room, and otherwise on few; first on the nodes `near`. With `some`, fewer will do."""
+    each, parts = bundle(config), config.tensor_parallel_size
+    needs = {name: amount * parts for name, amount in each.items()}
+    for _ in range(10):  # room that has just been given back takes a moment to show
+        nodes = _choose_nodes(needs, replicas, near)
+        if None not in nodes and len(set(nodes)) == 1:
+            break
+        await asyncio.sleep(0.05)
+    groups = [
+        placement_group([each] * parts, "STRICT_PACK" if node else "PACK", _soft_target_node_id=node) for node in nodes
+    ]
+    waits, kept = [asyncio.ensure_future(group.ready()) for group in groups], []
     try:
-        async with asyncio.timeout(config.placement_timeout):
-            await group.ready()
-    except BaseException as error:
-        remove_placement_group(group)
-        if isinstance(error, TimeoutError):
-            raise MorayError(_shortfall(config, ranks)) from None
-        raise
-    return group
+        with suppress(TimeoutError):
+            async with asyncio.timeout(config.placement_timeout):
+                if some:
+                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(waits, timeout=STRAGGLER_SECONDS if some else None)
+        ready = [group for group, wait in zip(groups, waits, strict=True) if wait.done() and not wait.exception()]
+        if len(ready) < (1 if some else replicas):
+            raise MorayError(_shortfall(config, replicas * parts, len(ready) * parts))
+        kept = ready
+    finally:
+        for group, wait in zip(groups, waits, strict=True):
+            wait.cancel()
+            if group not in kept:
+                remove_placement_group(group)
+    return kept
 
 
-def _shortfall(config: EngineConfig, ranks: int) -> str:
+def _choose_nodes(needs: dict[str, float], replicas: int, near: Collection[str]) -> list[str | None]:
+    """None for a replica that no node is known to have room for."""
+    room = {
+        node: int(min(free.get(name, 0) / amount + 1e-6 for name, amount in needs.items()))
+        for node, free in available_resources_per_node().items()
+    }
+    nodes = sorted(room, key=lambda node: (node not in near, -min(room[node], replicas), room[node]))
+    chosen: list[str | None] = [node for node in nodes for _ in range(min(room[node], replicas))]
+    return (chosen + [None] * replicas)[:replicas]
+
+
+def _shortfall(config: EngineConfig, ranks: int, placed: int) -> str:
+    """The `placed` ranks' room, which is about to be given back, counts as free."""
     total, free = ray.cluster_resources(), ray.available_resources()
+    left = {name: min(free.get(name, 0) + each * placed, total.get(name, 0)) for name, each in bundle(config).items()}
     missing = [
-        f"{amount * ranks:g} {name}s, and {free.get(name, 0):g} of the cluster's {total.get(name, 0):g} are free"
+        f"{amount * ranks:g} {name}s, and {left[name]:g} of the cluster's {total.get(name, 0):g} are free"
         for name, amount in bundle(config).items()
-        if free.get(name, 0) < amount * ranks
+        if left[name] < amount * ranks
     ]
     need = "; and ".join(missing) or f"{bundle(config)} together on one node for each, and too few nodes have that"
     return (
-        f"an expert group of {ranks} ranks needs {need} ({config.ranks} ranks were asked for in all). "
+        f"room for {ranks} ranks needs {need}. "
         "Lower --data-parallel-size, add nodes, or raise --placement-timeout if nodes are on their way."
     )

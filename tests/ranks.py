@@ -11,16 +11,18 @@ import time
 import traceback
 import uuid
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from ray import cloudpickle
 
-from moray.comm.group import Group, find_store, host_store
+from moray.comm.group import Group, PeerLost, find_store, host_store
 from moray.config.engine import EngineConfig
 from moray.engine.loop import Hooks
-from moray.engine.startup import Seat, start_engine
+from moray.engine.startup import Host
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
+from moray.messages.seats import Seat
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.ranks"])
@@ -40,7 +42,7 @@ def _guarded(results, rank, payload, *arguments):
 
 class _Processes:
     def __init__(self, size, main, *arguments):
-        self.results = CONTEXT.Queue()
+        self.results, self._early, self._killed = CONTEXT.Queue(), [], set()
         payload = cloudpickle.dumps(main)
         self.processes = [
             CONTEXT.Process(target=_guarded, args=(self.results, rank, payload, *arguments), daemon=True)
@@ -52,14 +54,23 @@ class _Processes:
     def next(self):
         for _ in range(PATIENCE):
             try:
-                rank, kind, payload = self.results.get(timeout=1)
+                rank, kind, payload = self._early.pop(0) if self._early else self.results.get(timeout=1)
             except queue.Empty:
-                assert all(process.is_alive() for process in self.processes), "a rank's process died"
+                assert all(one.is_alive() for one in set(self.processes) - self._killed), "a rank's process died"
                 continue
             if kind == "raised":
                 raise AssertionError(f"rank {rank} raised:\n{cloudpickle.loads(payload)}")
             return rank, kind, cloudpickle.loads(payload)
         raise AssertionError("the ranks hang")
+
+    def kill(self, rank):
+        """Not while it writes to the queue that all share."""
+        while not self.results._wlock.acquire(timeout=0.1):  # its holder waits for the pipe to empty
+            self._early.append(self.results.get())
+        self.processes[rank].kill()
+        self.processes[rank].join()
+        self.results._wlock.release()
+        self._killed.add(self.processes[rank])
 
     def close(self):
         if sys.exception():  # show where each rank is
@@ -115,6 +126,7 @@ class Engines:
         self._store, location = host_store("127.0.0.1")
         self._commands = [CONTEXT.Queue() for _ in range(ranks)]
         self._outputs = defaultdict(Result)
+        self._config, self._living, self._term = config, list(range(ranks)), 0
 
         def main(rank, results, commands):
             def send(kind, value):
@@ -131,14 +143,26 @@ class Engines:
             if before:
                 before(rank)
             device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
-            seat = Seat(rank, device, find_store(location, 60), ranks, placement)
-            engine, info = start_engine(config, seat, lambda phase, done: None)
+            seat = Seat(config, rank, placement, ranks, ranks)
+            host = Host(seat, device, lambda phase, done: None)
+            info, engine = host.join(seat, 0, location), host.engine
+            engine.host, engine.orders = host, queue.SimpleQueue()
             if after:
                 with torch.inference_mode():
                     after(engine)
             threading.Thread(target=obey, daemon=True).start()
             send("started", info)
-            engine.run(Hooks(lambda report: report.outputs and send("outputs", report.outputs), wake_peers))
+            hooks = Hooks(lambda report: report.outputs and send("outputs", report.outputs), wake_peers)
+            while True:
+                with suppress(PeerLost):
+                    host.serve(hooks)
+                host.leave()
+                send("left", host.holding())
+                info = host.join(*engine.orders.get())
+                if after:
+                    with torch.inference_mode():
+                        after(engine)
+                send("started", info)
 
         self._processes = _Processes(ranks, main, self._commands)
         self.pids = [process.pid for process in self._processes.processes]
@@ -162,6 +186,22 @@ class Engines:
 
     def abort(self, ids, rank=0):
         self._send(rank, lambda engine, _: engine.abort(ids))
+
+    def regroup(self, kill, table):
+        """Kill these ranks, or with none stop the group, and have the rest form a new one with this placement."""
+        term, self._term = self._term, self._term + 1
+        self._living = [rank for rank in self._living if rank not in kill]
+        for rank in kill:
+            self._processes.kill(rank)
+        for rank in self._living:
+            self._send(rank, lambda engine, _: engine.host.call_off(term) if kill else engine.stop())
+        for _ in self._living:
+            self._expect("left")
+        self._store, location = host_store("127.0.0.1")
+        for place, rank in enumerate(self._living):
+            order = Seat(self._config.for_group(len(self._living)), place, table), self._term, location
+            self._send(rank, lambda engine, _, order=order: engine.orders.put(order))
+        self.info, *_ = (self._expect("started") for _ in self._living)
 
     def call(self, function, rank=0):
         """The result of `function(engine)` on that rank's engine thread."""

@@ -117,6 +117,7 @@ def ranks() -> list[Any]:
         graph("Steps per second", "short", {GROUP: f"max by (group) ({rate('moray_rank_steps_total')})"}),
         graph("Requests per rank", "short", {RANK: now("moray_rank_requests")}),
         graph("Groups by state", "short", {"{{state}}": total("state", now("moray_group_state"))}),
+        graph("Ranks that serve", "short", {GROUP: now("moray_group_serving_ranks")}),
         graph("Recoveries", "short", {GROUP: now("moray_group_restarts_total")}, "Since the controller started."),
         graph("Time recovering", "s", {GROUP: now("moray_group_recovery_seconds_total")}),
         graph("Requests moved", "short", {ENGINE: moved}, "Taken from a lost rank, and continued on another."),

@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Expert group {{ $labels.group }} holds requests and takes no steps.
-          description: The controller restarts it at --step-timeout. `moray status --json` shows each rank's phase.
+          description: The controller replaces a hung rank at --step-timeout. `moray status --json` shows each rank's phase.
       - alert: MorayGroupDown
         expr: sum by (job, instance, group) (moray_group_state{job="moray", state=~"recovering|failed"}) > 0
         for: 10m
@@ -25,6 +25,13 @@ groups:
         annotations:
           summary: Expert group {{ $labels.group }} has failed and has not come back.
           description: "`moray status --json` gives the reason, and `moray doctor` checks the nodes."
+      - alert: MorayGroupShortOfRanks
+        expr: 0 < moray_group_serving_ranks{job="moray"} < moray_group_size{job="moray"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Expert group {{ $labels.group }} serves without some of its ranks.
+          description: "`moray status` says why no replacement has joined."
       - alert: MorayGroupRestarting
         expr: increase(moray_group_restarts_total{job="moray"}[30m]) > 2.5
         labels: {severity: warning}

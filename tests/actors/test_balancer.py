@@ -38,8 +38,8 @@ async def balanced(folder, monkeypatch, *, after=None, enabled=True, **eplb):
         return SimpleNamespace(on_engine=SimpleNamespace(remote=lambda function: ask(group.call, function, rank)))
 
     with Engines(folder, 2, after=after, placement=LOPSIDED, **flags) as group:
-        balancer = Balancer(EngineConfig.parse({"model": "any"} | flags), 2, None, None)
-        balancer.attach(group.info.placement, [(handle(rank), "node") for rank in range(2)])
+        balancer = Balancer(EngineConfig.parse({"model": "any"} | flags), None)
+        balancer.attach(group.info.placement, {2 + rank: (handle(rank), "node") for rank in range(2)})
         task = asyncio.create_task(balancer.run())
         try:
             yield balancer, group, ask

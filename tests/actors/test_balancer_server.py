@@ -62,7 +62,8 @@ def test_saved_placement_trace_rebalance_and_restart(tiny, tmp_path):
         assert len(json.loads(moray("eplb", "replay", trace, "--ranks", 2, "--json"))["windows"]) == 2
 
         os.kill(server.ranks()[1]["pid"], signal.SIGKILL)
-        wait_until(lambda: group(server)["restarts"] and group(server)["state"] == "serving", 180)
+        wait_until(lambda: group(server)["restarts"] and [r["state"] for r in server.ranks()] == ["serving"] * 2, 180)
+        assert group(server)["eplb"]["placement"] == table
         assert server.complete(prompt, max_tokens=20)["token_ids"] == tokens
         assert server.request("/moray/rebalance", {})["groups"][0]["balance_after"] > 0.9
         assert group(server)["eplb"]["moves"] >= result["moves"]

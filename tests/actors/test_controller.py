@@ -1,6 +1,7 @@
 """The controller on a Ray of two nodes, with two CPUs each."""
 
 import asyncio
+import gc
 import os
 import signal
 from contextlib import asynccontextmanager
@@ -8,42 +9,27 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 import ray
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 
 from moray import LLM, MorayError, SamplingParams
-from moray.actors import cluster
 from moray.actors.controller import Controller
 from moray.config.engine import EngineConfig
-from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
+from moray.messages.seats import Link
+from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, write_tiny
+from tests.faults.nodes import assert_nothing_is_reserved, living_actors, two_nodes
 from tests.ranks import Result, request
 from tests.server import alive, wait_until
 
 
 @pytest.fixture(scope="module", autouse=True)
-def two_nodes():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cluster, "RANKS_PER_CORE", 2)
-        patch.setattr(cluster, "cores", lambda: 1)
-        with cluster.connect(EngineConfig(model="none")):
-            patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-            address = ray.get_runtime_context().gcs_address
-            params = RayParams(
-                gcs_address=address, node_ip_address="127.0.0.2", num_cpus=2, object_store_memory=1 << 27
-            )
-            second = Node(params, head=False, shutdown_at_exit=False)
-            try:
-                wait_until(lambda: ray.cluster_resources().get("CPU") == 4)
-                yield
-            finally:
-                second.kill_all_processes(check_alive=False)
+def cluster():
+    with two_nodes():
+        yield
 
 
 @pytest.fixture(autouse=True)
 def nothing_stays_reserved():
     yield
-    wait_until(lambda: ray.available_resources().get("CPU") == 4)
-    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+    assert_nothing_is_reserved()
 
 
 async def reach(controller, condition):
@@ -73,46 +59,121 @@ async def check(rank, folder):
     assert_greedy_matches(oracle(folder), item.tokens, result.tokens, result.logprobs)
 
 
-def test_a_group_spans_nodes_when_it_must_and_is_restarted_when_a_rank_freezes(tiny):
+async def group_of(controller, index=0):
+    return (await controller.status())["groups"][index]
+
+
+async def pids(controller, index=0):
+    return [rank["pid"] for rank in (await group_of(controller, index))["ranks"]]
+
+
+def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
     async def main():
-        async with serving(tiny(), data_parallel_size=3, step_timeout=12) as (controller, topology):
-            await check(topology.ranks[2], tiny())
-            ranks = (await controller.status())["groups"][0]["ranks"]
-            nodes = [rank["node"] for rank in ranks]
+        async with serving(tiny(), data_parallel_size=3, step_timeout=6, max_takeover_bytes=0) as (controller, before):
+            nodes, old = [rank["node"] for rank in (await group_of(controller))["ranks"]], await pids(controller)
             assert len(set(nodes)) == 2 and nodes[0] != nodes[2]
-            frozen = psutil.Process(ranks[1]["pid"])
-            frozen.suspend()
-            await reach(controller, lambda topology: topology.state == "recovering")
-            assert "rank 1 has stopped answering" in (await controller.status())["groups"][0]["last_failure"]
-        return frozen
 
-    frozen = asyncio.run(main())
-    wait_until(lambda: not alive(frozen))
+            def hang(engine):
+                import time
+
+                engine.runner.forward = lambda *_: time.sleep(3600)
+
+            await before.ranks[1].on_engine.remote(hang)
+            checked = asyncio.create_task(check(before.ranks[2], tiny()))
+            waiting = await reach(controller, lambda topology: len(topology.ranks) == 2)
+            assert (waiting.state, waiting.paused) == ("recovering", {0, 2})
+            assert len((await reach(controller, lambda topology: topology.state == "serving")).ranks) == 3
+            await checked  # it was never submitted again
+            assert [was == now for was, now in zip(old, await pids(controller), strict=True)] == [True, False, True]
+            fault = {"rank": 1, "cause": "stuck", "step": 0, "phase": "forward"}
+            assert (await group_of(controller))["last_fault"] == fault
+
+            item, rank = request([1], 2000), before.ranks[0]
+            await rank.submit.remote("other", [item])
+            assert await rank.isolate.remote("trial") and not await rank.isolate.remote("second")
+            assert (await rank.poll.remote("other")).dropped == [item.id]
+            checked = asyncio.create_task(check(rank, tiny()))
+            assert not (await asyncio.wait([checked], timeout=0.5))[0]
+            await rank.reopen.remote("trial")
+            await checked
+
+    asyncio.run(main())
 
 
-def test_each_group_keeps_to_a_node_and_one_serves_on_while_the_other_restarts(tiny):
+def test_a_group_that_cannot_be_formed_again_restarts_while_the_other_serves_on(tiny, monkeypatch):
+    monkeypatch.setattr(Link, "reformable", False)
+
     async def main():
-        async with serving(tiny(), data_parallel_size=4, expert_parallel_size=2) as (controller, _):
-            groups = (await controller.status())["groups"]
+        async with serving(tiny(), data_parallel_size=2, expert_parallel_size=2) as (controller, _):
+            with pytest.raises(MorayError, match="does not divide 3 ranks"):
+                await controller.scale(3)
+            await controller.scale(4)
+            groups, old = (await controller.status())["groups"], await pids(controller, 1)
             assert [len({rank["node"] for rank in group["ranks"]}) for group in groups] == [1, 1]
-            os.kill(groups[1]["ranks"][0]["pid"], signal.SIGKILL)
+            os.kill(old[0], signal.SIGKILL)
             topology = await reach(controller, lambda topology: list(topology.ranks) == [0, 1])
             assert topology.state == "serving"
             await check(topology.ranks[1], tiny())
             topology = await reach(controller, lambda topology: len(topology.ranks) == 4)
             await check(topology.ranks[3], tiny())
             groups = (await controller.status())["groups"]
-            assert [group["restarts"] for group in groups] == [0, 1]
+            assert [group["restarts"] for group in groups] == [0, 1] and not set(old) & set(await pids(controller, 1))
             assert groups[1]["last_failure"].startswith("rank 2 died")
+            await controller.scale(2)
+            assert list((await controller.topology()).ranks) == [0, 1]
 
     asyncio.run(main())
 
 
-def test_two_replicas_of_two_ranks(tiny):
+@pytest.mark.slow
+def test_a_size_that_does_not_fit_is_refused_and_one_without_room_takes_a_restart(tiny):
+    async def main():
+        async with serving(tiny(), data_parallel_size=2, max_takeover_bytes=0, placement_timeout=3) as (controller, _):
+            old = await pids(controller)
+            with pytest.raises(MorayError, match="3 ranks needs 3 CPUs, and 2 of the cluster's 4 are free"):
+                await controller.scale(5)
+            assert await pids(controller) == old and (await controller.topology()).size == 2
+            await controller.scale(1)
+            assert not set(old) & set(await pids(controller))
+            await check((await controller.topology()).ranks[0], tiny())
+
+    asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_ten_starts_and_stops_leave_nothing(tiny, tmp_path):
+    broken, me, ranks, memory = write_tiny(tmp_path, "qwen3"), psutil.Process(), [], []
+    edit_tensors(broken, lambda tensors: tensors.pop("model.layers.1.mlp.experts.7.up_proj.weight"))
+
+    async def cycle():
+        async with serving(tiny(), data_parallel_size=2) as (controller, topology):
+            ranks.extend(map(psutil.Process, await pids(controller)))
+            await check(topology.ranks[1], tiny())
+
+    async def fail_in_mid_load():
+        controller = Controller(EngineConfig(model=str(broken), device="cpu", data_parallel_size=2), checked=True)
+        await controller.start()
+        assert "lacks the tensor" in (await reach(controller, lambda topology: topology.state == "failed")).error
+        assert_nothing_is_reserved()
+        await controller.stop()
+
+    for number in range(10):
+        asyncio.run(fail_in_mid_load() if number == 5 else cycle())
+        assert_nothing_is_reserved()
+        wait_until(lambda: not living_actors() and not any(map(alive, ranks)))
+        gc.collect()
+        memory.append(sum(process.memory_full_info().uss for process in [me, *filter(alive, me.children(True))]))
+    print("MiB of the driver and all of Ray after each cycle:", [size >> 20 for size in memory])
+    assert memory[-1] < memory[1] + (50 << 20)
+
+
+def test_two_replicas_of_two_ranks_and_then_one(tiny):
     folder, prompts = tiny("deepseek"), [random_prompt(length) for length in (1, 8, 33)]
     with LLM(folder, device="cpu", data_parallel_size=2, tensor_parallel_size=2) as llm:
         params = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
         results = [*llm.generate(prompts, params), *llm.generate(prompts, params, data_parallel_rank=1)]
+        psutil.Process(living_actors()[0]["Pid"]).kill()
+        results += llm.generate(prompts, params)
     for result in results:
         (output,) = result.outputs
         logprobs = [entry[token].logprob for entry, token in zip(output.logprobs, output.token_ids, strict=True)]

@@ -35,6 +35,7 @@ def test_the_requests_of_a_silent_client_are_dropped_and_it_is_told_if_it_return
         await asyncio.sleep(0.25)
         boxes.expect("present", ["b"])
         assert boxes.drop_abandoned() == ["a"]
-        assert [(output.id, output.finish) for output in (await boxes.poll("silent")).outputs] == [("a", "error")]
+        boxes.deliver(report(Output("a", 1)))
+        assert await boxes.poll("silent") == report()._replace(dropped=["a"])
 
     asyncio.run(main())

@@ -132,21 +132,96 @@ def test_without_a_recovery_requests_get_a_503(stage_of, state, message):
         assert message in answer.json["error"]["message"]
 
 
-def test_a_request_that_keeps_killing_ranks_is_given_up(stage):
-    stage.ranks[0].held = True
-    doomed = stage.open(COMPLETIONS, prompt="x")
+class FragileRank(ScriptedRank):
+    """Dies at the third token of the prompt "!". It can be cleared for a trial, as a real rank can."""
 
-    def crash():
-        stage.ranks[0].die()
-        replace_rank(stage)
-        stage.ranks[0].held = True
+    def __init__(self, on_crash):
+        super().__init__(self._write, 0.002)
+        self.on_crash, self.trial, self.kept, self.dropped = on_crash, None, [], []
 
-    for _ in range(dispatch.MOST_CRASHES):
-        until(lambda: stage.running)
-        stage.on_loop(crash)
-    answer = finish_reading(doomed)
-    assert (answer.status, stage.running) == (500, 0)
-    assert "4 times in a row" in answer.json["error"]["message"]
+    def _write(self, request, output):
+        if request.tokens[0] == ord("!") and len(output) >= 2 and not self.dead:
+            self.on_crash(self)
+        return letters(request, output)
+
+    async def submit(self, client, requests):
+        self.kept += [(client, request) for request in requests if self.trial not in (None, request.id)]
+        await super().submit(client, [request for request in requests if self.trial in (None, request.id)])
+
+    async def poll(self, client):
+        report, dropped, self.dropped = await super().poll(client), self.dropped, []
+        return report._replace(dropped=dropped)
+
+    async def isolate(self, trial):
+        if self.trial is None:
+            self.trial, self.dropped, self.running = trial, [*self.dropped, *self.running], {}
+        return self.trial == trial
+
+    async def reopen(self, trial):
+        kept, self.trial, self.kept = self.kept, None, []
+        for client, request in kept:
+            await self.submit(client, [request])
+
+
+@pytest.mark.parametrize("victim", ["its own rank", "a peer"])
+def test_only_a_request_that_crashes_ranks_while_alone_is_given_up(stage_of, victim):
+    stage, company = stage_of(ranks=2), []
+    fields = {"prompt": ["x", "y", "z"], "seed": 1, "max_tokens": 300, "n": 2}
+    expected = stage.post(COMPLETIONS, **fields)["choices"]
+
+    def publish(paused):
+        ranks = {rank: handles[rank] for rank in range(2) if not stage.ranks[rank].dead}
+        state, paused = ("recovering", frozenset(ranks)) if paused else ("serving", frozenset())
+        stage.controller.publish(state=state, ranks=ranks, paused=paused, group_size=2)
+
+    def recover():
+        for rank in range(2):
+            if stage.ranks[rank].dead or not isinstance(stage.ranks[rank], FragileRank):
+                stage.ranks[rank] = FragileRank(crash)
+                handles[rank] = Handle(stage.ranks[rank])
+            stage.ranks[rank].held = False
+        publish(paused=False)
+
+    def crash(home):
+        company.append(stage.running - 1)
+        home._boxes.clear()
+        for rank in stage.ranks:
+            rank.held = True
+        stage.ranks[stage.ranks.index(home) - (victim == "a peer")].die()
+        publish(paused=True)
+        stage.loop.call_later(0.05, recover)
+
+    handles = {}
+    stage.on_loop(recover)
+    innocent = stage.open(COMPLETIONS, **fields)
+    until(lambda: stage.running == 6)
+    answer = stage.send(COMPLETIONS, {"prompt": "!", "max_tokens": 100})
+    assert answer.status == 500 and "3 times while this request ran alone" in answer.json["error"]["message"]
+    assert company[0] > 0 and company[-3:] == [0, 0, 0]
+    assert finish_reading(innocent).json["choices"] == expected
+
+
+def test_sequences_stay_on_a_paused_rank_unless_another_serves_or_the_deadline_passes(stage_of, monkeypatch):
+    monkeypatch.setattr(dispatch, "STAY_SECONDS", 0.0)
+    stage = stage_of(ranks=2, recovery_timeout=2)
+    for rank in stage.ranks:
+        rank.held = True
+    waiting = stage.open(COMPLETIONS, prompt="x")
+    until(lambda: stage.running)
+    home = 0 if stage.ranks[0].running else 1
+    stage.on_loop(stage.controller.publish, state="recovering", paused=frozenset([0, 1]))
+    time.sleep(0.6)
+    assert len(stage.ranks[home].running) == sum(len(rank.seen) for rank in stage.ranks) == 1
+    stage.on_loop(stage.controller.publish, state="serving", paused=frozenset([home]))
+    until(lambda: stage.ranks[1 - home].running and not stage.ranks[home].running)
+    stage.on_loop(stage.controller.publish, state="recovering", paused=frozenset([0, 1]))
+    assert finish_reading(waiting).status == 503
+
+
+@pytest.mark.parametrize("body", [{}, {"new_data_parallel_size": 0}, {"new_data_parallel_size": "2"}, {"size": 2}])
+def test_a_bad_size_is_refused(stage, body):
+    answer = stage.send("/scale_elastic_ep", body)
+    assert (answer.status, answer.json["error"]["param"]) == (400, "new_data_parallel_size")
 
 
 def test_the_header_pins_a_rank(stage_of):

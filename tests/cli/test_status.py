@@ -22,6 +22,7 @@ EPLB = {
     "expected_balance": 0.9,
     "placement": [[[0, 1], [2, 3]]] * 2,
     "expert_load": [[70, 10, 19, 1], [25, 25, 25, 25]],
+    "ranks": [0, 1],
     "rank_load": [[80, 20], [50, 50]],
 }
 
@@ -67,7 +68,7 @@ def test_ranks_and_heat_map(server, capsys):
 
 
 def test_a_large_model_fits_the_terminal_and_keeps_its_hot_spots(server, capsys):
-    server.answer = groups(expert_load=[[1] * 255 + [9]], rank_load=[[9] + [1] * 319])
+    server.answer = groups(expert_load=[[1] * 255 + [9]], rank_load=[[9] + [1] * 319], ranks=[*range(320)])
     run(server.url)
     (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("    0")]
     assert len(row) <= 80 and row.count("█") == 2 and row.endswith("█")

@@ -21,7 +21,7 @@ tests:
           - exp_labels: {job: moray, group: "0", severity: critical}
             exp_annotations:
               summary: Expert group 0 holds requests and takes no steps.
-              description: The controller restarts it at --step-timeout. `moray status --json` shows each rank's phase.
+              description: The controller replaces a hung rank at --step-timeout. `moray status --json` shows each rank's phase.
 
   - name: lasting imbalance, beside a passing one and an idle group's old figure
     interval: 1m
@@ -59,7 +59,7 @@ tests:
       - {expr: *firing, eval_time: 20m, exp_samples: []}
       - {expr: *firing, eval_time: 30m, exp_samples: [{labels: '{alertname="MoraySlowFirstTokens"}', value: 1}]}
 
-  - name: a group that stays down and keeps restarting, beside one recovery
+  - name: a group that stays down and keeps restarting, beside one recovery and one that lacks a rank
     interval: 1m
     input_series:
       - {series: 'up{job="moray"}', values: 1x30}
@@ -67,12 +67,17 @@ tests:
       - {series: 'moray_group_restarts_total{job="moray", group="0"}', values: 0 0 1 1 2 2 3x24}
       - {series: 'moray_group_state{job="moray", group="1", state="recovering"}', values: 0x9 1x3 0x16}
       - {series: 'moray_group_restarts_total{job="moray", group="1"}', values: 0x13 1x16}
+      - {series: 'moray_group_size{job="moray", group="1"}', values: 4x30}
+      - {series: 'moray_group_serving_ranks{job="moray", group="1"}', values: 4x9 3x3 4x16}
+      - {series: 'moray_group_size{job="moray", group="2"}', values: 4x30}
+      - {series: 'moray_group_serving_ranks{job="moray", group="2"}', values: 4x4 3x25}
     promql_expr_test:
       - expr: *firing
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="MorayGroupDown", group="0"}', value: 1}
           - {labels: '{alertname="MorayGroupRestarting", group="0"}', value: 1}
+          - {labels: '{alertname="MorayGroupShortOfRanks", group="2"}', value: 1}
 
   - name: nothing to scrape
     interval: 1m

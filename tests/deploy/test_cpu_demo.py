@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(900)
 def demo(tiny):
     settings = {"model": str(tiny("granite")), "max_model_len": 512, "kv_cache_memory_bytes": 1 << 24}
     settings |= {"eplb_config": {"step_interval": 10**6}, "shutdown_timeout": 300, "step_timeout": 600}
+    settings |= {"max_takeover_bytes": 0}  # so that a recovery lasts until a replacement has come
     with pods(render({"serve": settings, "worker": {"ingressPerPod": 2}, "env": {"NCCL_MARK": "a b"}})) as demo:
         demo.start("head")
         wait_until(lambda: demo.probes("head") == READY)
@@ -64,7 +65,7 @@ def history(demo, tmp_path_factory):
         busy = [rank["running"] for rank in client.send("/moray/status").json["groups"][0]["ranks"]].index(1)
         with frozen(ranks[1 - busy]):
             seen["held"], seen["busy"] = server.when("sum(moray_num_requests_running) == 1"), busy
-            ranks[1 - busy].kill()
+            ranks[busy].kill()
         with frozen(wait_until(lambda: set(demo.processes("ray::Rank")) - set(ranks), 120).pop()):
             seen["down"] = server.when('moray_group_state{state="recovering"} == 1')
             seen["probes"] = demo.probes(), client.send("/health").json["state"]
@@ -126,6 +127,7 @@ def test_every_panel_shows_what_happened(history):
     assert shows("Stragglers", "loaded") == approx({rank: max(waits.values()) - waits[rank] for rank in RANKS})
     assert shows("Groups by state", "down") == {"loading": 0, "serving": 0, "recovering": 1, "failed": 0}
     assert shows("Groups by state")["serving"] == 1
+    assert (shows("Ranks that serve", "down"), shows("Ranks that serve")) == ({"group 0": 0}, {"group 0": 2})
     assert shows("Recoveries") == {"group 0": 1}
     assert shows("Requests moved")[f"engine {busy}"] >= 1
     assert not unread

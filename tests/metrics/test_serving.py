@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from moray.actors.history import History
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 from moray.messages.status import Load, Totals
@@ -35,10 +36,10 @@ def total(found, name, **labels):
 
 
 def group(ranks=2, load=None):
-    entry = {"node": "n", **Load(3, 2, 0.25)._asdict(), **Totals(preemptions=7)._asdict()}
+    entry = {"node": "n", "state": "serving", **Load(3, 2, 0.25)._asdict(), **Totals(preemptions=7)._asdict()}
     eplb = None if load is None else {"expert_load": load}
     members = [entry | {"rank": rank} for rank in range(ranks)]
-    return {"state": "serving", "restarts": 0, "recovery_seconds": 0, "ranks": members, "eplb": eplb}
+    return {"state": "serving", "size": 2, "ranks": members, "eplb": eplb, **History().status()}
 
 
 def test_every_way_to_end_is_counted_once_and_replicas_add_up(stage):

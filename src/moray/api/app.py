@@ -22,7 +22,7 @@ from moray.api.http import Door, Generated, Guard, error_response, json_response
 from moray.api.jsontext import read_object
 from moray.api.openapi import Operation, document
 from moray.api.replies import ChatReply, CompletionReply, Reply
-from moray.api.schema import Addressed, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from moray.api.schema import Addressed, ChatBody, CompletionBody, DetokenizeBody, ScaleBody, TokenizeChat, TokenizeText
 from moray.errors import MorayError
 from moray.messages.status import ModelInfo
 
@@ -56,6 +56,7 @@ class Api:
             Operation("GET", "/health/live", self.live),
             Operation("GET", "/moray/status", self.status),
             Operation("POST", "/moray/rebalance", self.rebalance),
+            Operation("POST", "/scale_elastic_ep", self.scale, (ScaleBody,)),
             Operation("GET", "/metrics", self.metrics),
             Operation("GET", "/openapi.json", self.openapi),
         ]
@@ -151,13 +152,19 @@ class Api:
         """Plan a placement from the present load and apply it. Answers when that is done."""
         return json_response(await self._ask("rebalance", seconds=None))
 
+    async def scale(self, request: Request) -> Response:
+        """Change the number of attention replicas while serving. Answers when that is done."""
+        size = ScaleBody.read(read_object(await read_body(request, BULKY_BYTES))).new_data_parallel_size
+        await self._ask("scale", size, seconds=None)
+        return json_response({"message": f"Scaled to {size} data parallel engines", "data_parallel_size": size})
+
     async def openapi(self, request: Request) -> Response:
         """This document."""
         return json_response(document(self._operations))
 
-    async def _ask(self, method: str, seconds: float | None = CONTROLLER_SECONDS) -> Any:
+    async def _ask(self, method: str, *arguments: Any, seconds: float | None = CONTROLLER_SECONDS) -> Any:
         try:
-            return await asyncio.wait_for(self._controller(method), seconds)
+            return await asyncio.wait_for(self._controller(method, *arguments), seconds)
         except MorayError as error:
             raise ApiError(str(error), status=409) from None
         except Exception as error:  # whatever Ray raises while the controller restarts

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import secrets
 import sys
 from contextlib import suppress
 from functools import partial
@@ -37,7 +38,7 @@ OPTIONS: dict[str, Any] = {
 
 
 class Home(NamedTuple):
-    """Where `moray serve` runs: the ingress listens on that node, and ends with that process."""
+    """Where `moray serve` runs: the controller and the ingress run on that node, and end with that process."""
 
     node: str
     pid: int
@@ -131,16 +132,18 @@ async def _delete_after(owner: psutil.Process, application: str) -> None:
     await asyncio.to_thread(serve.delete, application, _blocking=False)
 
 
-def application(config: ServeConfig, *, listen: bool, home: Home | None = None, controller: Any = Controller) -> Any:
+def application(config: ServeConfig, *, listen: bool, home: Home | None = None, controller: Any = None) -> Any:
     """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy."""
     if config.chat_template is not None:  # the file is here, and the replicas may be elsewhere
         config = config.model_copy(update={"chat_template": read_template(config.chat_template)})
+    checked = home is not None and config.ray_address is None  # `moray serve` has been through the checkpoint
+    controller = controller or partial(Controller, name=secrets.token_hex(8), checked=checked)
+    placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
     # Long polls are always open on the controller, so there is no point in waiting for its calls to end.
     controlling = serve.deployment(ControllerReplica, name="controller", **OPTIONS).options(
-        ray_actor_options={"num_cpus": 0}, graceful_shutdown_timeout_s=2
+        ray_actor_options={"num_cpus": 0, **placement}, graceful_shutdown_timeout_s=2, health_check_period_s=1
     )
-    placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
     ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", **OPTIONS).options(
-        num_replicas=config.api_server_count, ray_actor_options={"num_cpus": 0, **placement}
+        num_replicas=config.api_server_count, health_check_period_s=1, ray_actor_options={"num_cpus": 0, **placement}
     )
     return ingress.bind(config, controlling.bind(config, controller, home is not None), listen, home and home.pid)

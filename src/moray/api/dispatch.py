@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from moray.api.errors import ApiError
 from moray.api.router import Router, page_hashes
+from moray.api.trials import GUILTY_AFTER, Record, hold_trial
 from moray.config.engine import EngineConfig
 from moray.messages.requests import Finish, Logprobs, Request
 from moray.messages.status import ModelInfo, Report, Topology
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 
 MOST_UNREAD = 2048
 """Tokens that a sequence may run ahead of its reader. Then it leaves its rank until the reader catches up."""
-MOST_CRASHES = 4
-"""A sequence fails when this many ranks in a row are lost under it before it gains a token."""
+STAY_SECONDS = 5.0
+"""How long a sequence stays with its cache in a group that is recovering, when another group serves."""
 RETRY_SECONDS = 0.5
 
 
@@ -49,16 +50,16 @@ class Sequence:
     link: "Link | None" = None
     id: str = ""
     """Its name on that link: each submission has a new one, so late outputs of an old one match nothing."""
-    epoch: int = -1
-    """The dispatcher's, at the latest submission."""
-    lost_at: tuple[int, int] = (-1, -1)
-    """The epoch and the length of the output when its rank was last lost."""
-    crashes: int = 0
+    record: Record = field(default_factory=Record)
     deadline: float = 0.0
     engine: int = 0
     """The rank that had it last."""
     token_at: float = 0.0
     counted: bool = False
+
+    @property
+    def suspect(self) -> bool:
+        return self.record.suspect(len(self.tokens))
 
     def touch(self) -> None:
         self.job.changed[self] = None
@@ -78,6 +79,8 @@ class Link:
     """Sequences of other clients, as of the last report."""
     polling: bool = False
     rests_until: float = 0.0
+    paused_since: float | None = None
+    """While its group recovers."""
 
 
 class Job:
@@ -139,11 +142,12 @@ class Dispatcher:
         self._links: dict[int, Link] = {}
         self._stranded: dict[Sequence, None] = {}
         self._unsent: dict[Link, None] = {}
-        self._epoch = 0  # counts changes of the ranks; a new controller starts its versions afresh
+        self._epoch = 0  # counts changes of the ranks and their state; a new controller starts its versions afresh
         self._news = asyncio.Event()
         self._numbers = count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
+        self._judging = False
 
     def open(self) -> None:
         self.spawn(self._watch())
@@ -212,19 +216,32 @@ class Dispatcher:
                 link.aborts.append(sequence.id)
                 self._send_soon(link)
 
-    def _place(self, sequence: Sequence) -> None:
+    def _open_links(self) -> list[Link]:
         now = time.monotonic()
-        loads = {rank: len(link.live) + link.others for rank, link in self._links.items() if link.rests_until <= now}
-        if not loads:
-            if self.topology.state in ("failed", "stopped") or now >= sequence.deadline:
-                self._fail(sequence, self.unavailable())
-            else:
-                self._stranded[sequence] = None
-                self._retry = self._retry or asyncio.get_running_loop().call_later(RETRY_SECONDS, self._place_stranded)
-            return
-        link = self._links[self.router.choose(loads, sequence.pages, sequence.job.rank)]
-        sequence.link, sequence.id = link, f"{self.client}-{next(self._numbers)}"
-        sequence.epoch, sequence.engine = self._epoch, link.rank
+        return [link for link in self._links.values() if link.rests_until <= now and link.paused_since is None]
+
+    def _place(self, sequence: Sequence) -> None:
+        loads = {link.rank: len(link.live) + link.others for link in self._open_links()}
+        if loads and not sequence.suspect:
+            rank = self.router.choose(loads, sequence.pages, sequence.job.rank)
+            self._submit(sequence, self._links[rank], self._new_id())
+        elif not loads and (self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline):
+            self._fail(sequence, self.unavailable())
+        else:
+            self._stranded[sequence] = None
+            self._retry_soon()
+            if loads:  # it waits for its trial, not for a recovery
+                sequence.deadline = time.monotonic() + self._patience
+                if not self._judging:
+                    self._judging = True
+                    self.spawn(self._judge())
+
+    def _new_id(self) -> str:
+        return f"{self.client}-{next(self._numbers)}"
+
+    def _submit(self, sequence: Sequence, link: Link, name: str) -> None:
+        sequence.link, sequence.id, sequence.engine = link, name, link.rank
+        sequence.record.on_trial = sequence.suspect
         request = replace(sequence.request, id=sequence.id)
         if sequence.tokens:  # the prompt has been scored already
             params = request.params.model_copy(update={"prompt_logprobs": None})
@@ -233,12 +250,42 @@ class Dispatcher:
         link.submits[sequence.id] = request
         self._send_soon(link)
 
+    def _retry_soon(self) -> None:
+        self._retry = self._retry or asyncio.get_running_loop().call_later(RETRY_SECONDS, self._place_stranded)
+
     def _place_stranded(self) -> None:
+        """And those that have waited long enough on a paused rank."""
         if self._retry:
             self._retry.cancel()
-        stranded, self._stranded, self._retry = self._stranded, {}, None
+        stranded, self._stranded, self._retry = list(self._stranded), {}, None
+        now, elsewhere = time.monotonic(), bool(self._open_links())
+        for link in self._links.values():
+            if link.paused_since is not None and link.live:
+                self._retry_soon()
+                moving = elsewhere and now - link.paused_since >= STAY_SECONDS
+                for sequence in [one for one in link.live.values() if moving or now >= one.deadline]:
+                    self.end(sequence)
+                    stranded.append(sequence)
         for sequence in stranded:
             self._place(sequence)
+
+    async def _judge(self) -> None:
+        """One suspect after another gets an expert group to itself, until it makes progress or a rank is lost."""
+        while (links := self._open_links()) and (sequence := next((s for s in self._stranded if s.suspect), None)):
+            if not await self._try(sequence, links[-1]):
+                await asyncio.sleep(RETRY_SECONDS)
+        self._judging = False
+
+    async def _try(self, sequence: Sequence, link: Link) -> bool:
+        name, epoch, size = self._new_id(), self._epoch, self.topology.group_size
+
+        def begin() -> None:
+            if sequence in self._stranded and self._epoch == epoch:
+                del self._stranded[sequence]
+                self._submit(sequence, link, name)
+
+        group = [peer.handle for rank, peer in sorted(self._links.items()) if rank // size == link.rank // size]
+        return await hold_trial(group, name, begin, lambda: name in link.live and sequence.suspect)
 
     def _fail(self, sequence: Sequence, error: ApiError) -> None:
         sequence.finish, sequence.error = "error", error
@@ -314,32 +361,44 @@ class Dispatcher:
                 sequence.paused = True
             sequence.touch()
         tally.counts["generation_tokens"] += tokens
+        for sequence in filter(None, [live.pop(name, None) for name in report.dropped]):
+            sequence.link = None
+            self.resume(sequence)
         link.others = max(report.load.running + report.load.waiting - len(live), 0)
 
     def _lose(self, link: Link, error: Exception | None = None) -> None:
         """Move the rank's sequences elsewhere, and leave the rank alone for a moment."""
-        now = time.monotonic()
-        link.rests_until = now + RETRY_SECONDS
+        link.rests_until = time.monotonic() + RETRY_SECONDS
         lost = list(link.live.values())
         if lost and self.topology.state not in ("failed", "stopped"):
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
             log.warning("Moving %d sequences from rank %d: %s", len(lost), link.rank, cause)
             self.tallies[link.rank].counts["moved"] += len(lost)
         for sequence in lost:
-            self.end(sequence)  # in case the rank is alive after all
-            progressed = len(sequence.tokens) > sequence.lost_at[1]
-            # A group's ranks go one after another; until the controller reports a change, that is all one crash.
-            if progressed or sequence.epoch != sequence.lost_at[0]:
-                sequence.crashes = 1 if progressed else sequence.crashes + 1
-                sequence.deadline = now + self._patience
-            sequence.lost_at = (sequence.epoch, len(sequence.tokens))
-            if sequence.crashes >= MOST_CRASHES:
-                message = f"a rank was lost {MOST_CRASHES} times in a row while it held this request"
-                self._fail(sequence, ApiError(message, status=500))
-            elif now >= sequence.deadline:
-                self._fail(sequence, self.unavailable())
-            else:
-                self._place(sequence)
+            self._strike(sequence)
+            self._move(sequence)
+
+    def _strike(self, sequence: Sequence) -> None:
+        if sequence.record.strike(self._epoch, len(sequence.tokens)):
+            sequence.deadline = time.monotonic() + self._patience
+
+    def _move(self, sequence: Sequence) -> None:
+        self.end(sequence)  # in case the rank is alive after all
+        if sequence.record.guilty:
+            message = f"a rank was lost {GUILTY_AFTER} times while this request ran alone"
+            log.warning("Failing a request: %s", message)
+            self._fail(sequence, ApiError(message, status=500))
+        elif time.monotonic() >= sequence.deadline:
+            self._fail(sequence, self.unavailable())
+        else:
+            self._place(sequence)
+
+    def _pause(self, link: Link) -> None:
+        """The rank has lost a peer, perhaps through one of its own sequences. They stay, unless they are suspects."""
+        for sequence in list(link.live.values()):
+            self._strike(sequence)
+            if sequence.suspect:
+                self._move(sequence)
 
     async def _watch(self) -> None:
         known = -1
@@ -361,12 +420,18 @@ class Dispatcher:
             rank: old[rank] if rank in old and old[rank].handle == handle else Link(rank, handle)
             for rank, handle in topology.ranks.items()
         }
-        self._epoch += self._links != old
-        self._rank_count = max(self._rank_count, max(self._links, default=-1) + 1)
+        self._rank_count = topology.size or max(self._rank_count, max(self._links, default=-1) + 1)
+        flipped = [link for rank, link in self._links.items() if (rank in topology.paused) == (not link.paused_since)]
+        for link in flipped:
+            link.paused_since = None if link.paused_since else time.monotonic()
         for rank, link in old.items():
             if self._links.get(rank) is not link:
                 self.router.forget(rank)
                 self._lose(link)
+        for link in flipped:
+            if link.paused_since:
+                self._pause(link)
+        self._epoch += bool(flipped) or self._links != old
         self._place_stranded()
         self._news.set()
         self._news = asyncio.Event()

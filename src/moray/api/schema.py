@@ -246,3 +246,9 @@ class TokenizeChat(Conversation):
 
 class DetokenizeBody(Addressed):
     tokens: Items[int]
+
+
+class ScaleBody(Body):
+    new_data_parallel_size: int = Field(ge=1, le=4096)
+    """Attention replicas in all."""
+    drain_timeout: Harmless = None

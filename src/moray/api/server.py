@@ -13,7 +13,6 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from moray.actors.controller import Controller
 from moray.api.deployments import QUIET, Home, application
 from moray.api.frontend import Frontend
 from moray.api.listener import bind, is_loopback
@@ -27,7 +26,7 @@ NO_WARNINGS = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::Deprecati
 class Server:
     """A context manager. Entering returns once the port answers, while the model may still be loading."""
 
-    def __init__(self, config: ServeConfig, controller: Any = Controller) -> None:
+    def __init__(self, config: ServeConfig, controller: Any = None) -> None:
         """Finds the faults that need no Ray: the port, the tokenizer, the chat template."""
         self._config = config
         self._controller_class = controller

@@ -95,10 +95,13 @@ def _show_group(console: Console, index: int, group: dict[str, Any]) -> None:
     totals = [sum(column) for column in zip(*eplb["rank_load"], strict=True)] if eplb else []
     columns = ("rank", "state", "node", "device", "pid")
     table = Table(*columns, "load", box=None, pad_edge=False)
-    for place, rank in enumerate(group["ranks"]):
-        share = f"{totals[place] / sum(totals):.1%}" if place < len(totals) and any(totals) else None
+    loads = dict(zip(eplb["ranks"], totals, strict=True)) if eplb and any(totals) else {}
+    for rank in group["ranks"]:
+        share = f"{loads[rank['rank']] / sum(totals):.1%}" if rank["rank"] in loads else None
         table.add_row(*("-" if cell is None else str(cell) for cell in [*map(rank.get, columns), share]))
     console.print(table)
+    if failure := group.get("last_failure"):
+        console.print(f"Last failure: {failure}")
     if not eplb:
         return
     if eplb["enabled"]:

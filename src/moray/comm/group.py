@@ -16,6 +16,7 @@ from torch import Tensor
 # Renamed in torch 2.13, which warns about the old names.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+CONNECT_SECONDS = 15
 
 
 class PeerLost(RuntimeError):
@@ -40,11 +41,15 @@ def host_store(address: str) -> tuple[dist.Store, str]:
 
 def find_store(location: str, timeout: float) -> dist.Store:
     """`location` comes from `host_store`, or is the absolute path of a new file that all ranks can reach."""
-    if location.startswith("/"):
-        return dist.FileStore(location, -1)
-    address, _, port = location.rpartition(":")
     with _blaming_peers():
-        return dist.TCPStore(address, int(port), timeout=timedelta(seconds=timeout))
+        store: dist.Store
+        if location.startswith("/"):
+            store = dist.FileStore(location, -1)
+        else:  # it listens already, so a long wait would mean that its host is lost
+            address, _, port = location.rpartition(":")
+            store = dist.TCPStore(address, int(port), timeout=timedelta(seconds=min(timeout, CONNECT_SECONDS)))
+        store.set_timeout(timedelta(seconds=timeout))
+        return store
 
 
 class Pending(NamedTuple):
@@ -144,7 +149,8 @@ def meet(store: dist.Store, rank: int, size: int, called_off: Callable[[], bool]
     names, pause = [f"here/{peer}" for peer in range(size)], 0.001
     with _blaming_peers():
         store.set(names[rank], "")
-        while not store.check(names):
-            if called_off():
-                raise PeerLost("the group was called off")
+        while not called_off():
+            if store.check(names):
+                return
             time.sleep(pause := min(2 * pause, 0.05))
+    raise PeerLost("the group was called off")

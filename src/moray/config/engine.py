@@ -52,6 +52,8 @@ class EngineConfig(Settings):
     """The expert kernels. `auto` is `torch` on CPUs, and `moray` on GPUs but for FlashInfer's on Blackwell."""
     enable_dbo: bool = False
     """Run a large step as two micro-batches, so that one computes while the other's tokens travel."""
+    dbo_prefill_token_threshold: Annotated[int, Field(ge=2)] = 512
+    """With --enable-dbo, the tokens that some rank must have in a step for it to be split."""
     enable_eplb: bool = False
     """Move and replicate experts by their load while serving."""
     eplb_config: EplbConfig = EplbConfig()
@@ -88,9 +90,11 @@ class EngineConfig(Settings):
     placement_timeout: Seconds = 10
     """Seconds to wait for the cluster to have room. Raise it when nodes join late or are autoscaled."""
     step_timeout: Seconds = 120
-    """Seconds that a step may take before its group is restarted."""
+    """Seconds that a step may take before the rank that holds it up is replaced."""
     startup_timeout: Seconds = 3600
-    """Seconds that a rank waits for its peers to load and warm up."""
+    """Seconds that a rank waits for its peers to load and warm up, and that a replacement may take to."""
+    max_takeover_bytes: NonNegativeInt | None = None
+    """The most memory that a rank adds for the experts of ranks that are gone. Default: what it has free."""
 
     @model_validator(mode="before")
     @classmethod
@@ -134,6 +138,11 @@ class EngineConfig(Settings):
             }
         )
 
+    def for_group(self, ranks: int) -> Self:
+        """Settled settings as one expert group of that size sees them."""
+        sizes = {"data_parallel_size": ranks // self.tensor_parallel_size, "expert_parallel_size": ranks}
+        return self.model_copy(update=sizes)
+
     @property
     def ranks_per_gpu(self) -> int:
         return int(1 / self.gpus_per_rank + 1e-6)
@@ -149,6 +158,11 @@ class EngineConfig(Settings):
     @property
     def token_budget(self) -> int:
         return _settled(self.max_num_batched_tokens)
+
+    @property
+    def sequences(self) -> int:
+        """The most that run at once on a rank."""
+        return min(self.max_num_seqs, self.token_budget)
 
     @property
     def round_tokens(self) -> int:

@@ -136,7 +136,9 @@ def _compiler(facts: Facts, needs: Needs) -> Iterator[Finding]:
 
 
 def _libraries(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    wanted = [("flashinfer", "cuda"), ("triton", "cuda")] if needs.cuda else []
+    wanted = [("triton", "cuda")] if needs.cuda else []
+    if needs.cuda and needs.experts.startswith("flashinfer"):
+        wanted.append(("flashinfer", "cuda"))
     transport = TRANSPORTS.get(needs.transport)
     if transport and needs.direct and transport.package:
         wanted.append(transport.package)

@@ -45,27 +45,35 @@ class Phase(NamedTuple):
 
 
 class Engine:
-    def __init__(
-        self,
-        runner: Runner,
-        scheduler: Scheduler,
-        group: Group,
-        grammars: Grammars,
-        *,
-        capacity: int,
-        eager_waits: bool,
-    ) -> None:
-        """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
-        self.runner, self.scheduler, self.group = runner, scheduler, group
-        self.capacity, self.eager_waits = capacity, eager_waits
-        self.inbox = Inbox()
+    """A rank's requests, and the loop that advances them while the rank is in a group."""
+
+    def __init__(self, scheduler: Scheduler, grammars: Grammars, inbox: Inbox) -> None:
+        self.scheduler, self.inbox = scheduler, inbox
         self.chore: Chore | None = None
         self.step = 0
         self.phase = Phase(0, "idle", time.monotonic())
         self.totals = Totals()
-        self._requests = Requests(scheduler, grammars, self.inbox)
+        self._requests = Requests(scheduler, grammars, inbox)
+        self._unexecuted: list[Chunk] = []
+        self._attached = self._stopping = False
+
+    def attach(self, runner: Runner, group: Group, chore: Chore, *, capacity: int, eager_waits: bool) -> None:
+        """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
+        self.inbox.run_actions()  # orders for the last group's chore must not reach this one's
+        self.runner, self.group, self.chore = runner, group, chore
+        self.capacity, self.eager_waits = capacity, eager_waits
         self._pipeline = Pipeline(runner, self._requests, self._enter, self._publish)
-        self._stopping = False
+        self._earlier_all2all = self.totals.all2all_seconds
+        self._attached, self._stopping = True, False
+        self._enter("idle")
+
+    def detach(self) -> None:
+        """Let go of the group, and take back every step that is not known to have run with all its ranks."""
+        if self._attached:
+            self.scheduler.rewind(self._pipeline.discard() + self._unexecuted)
+            del self.runner, self.group, self._pipeline
+            self._attached, self.chore, self._unexecuted = False, None, []
+            self.step += 2  # beyond any step that a late call from an old peer can wake
 
     def submit(self, requests: list[Request]) -> None:
         """From any thread, like `abort` and `stop`."""
@@ -75,7 +83,7 @@ class Engine:
         self.inbox.post(lambda: self._requests.remove(ids))
 
     def stop(self) -> None:
-        """Make `run` return on every rank of the group."""
+        """Make `run` return on every rank of the group, before the same step."""
         self.inbox.post(lambda: setattr(self, "_stopping", True))
 
     @torch.inference_mode()
@@ -85,17 +93,20 @@ class Engine:
         while True:
             began = self._enter("schedule")
             self.inbox.run_actions()
-            chunks = self.scheduler.schedule()
+            self.group.check()
+            self._unexecuted = chunks = self.scheduler.schedule()
             asked = self._enter("agree")
             votes = self._vote(chunks)
             waited = time.monotonic() - asked
             if any(vote.stop for vote in votes):
+                self._pipeline.deliver()
                 return
             chores = [vote.chore for vote in votes]
             if self.chore and any(chores):
                 self._enter("chore")
                 self.chore.run(self.step, chores)
             plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.replica.size)
+            self._unexecuted = []
             if plan.rounds:
                 self._pipeline.execute(chunks, plan, self.group.rank, waits=self.eager_waits and not plan.graph)
                 self._count(time.monotonic() - began, waited)
@@ -122,6 +133,7 @@ class Engine:
         self._enter("idle")
         scheduler = self.scheduler
         while not (scheduler.running or scheduler.waiting or self._stopping or (self.chore and self.chore.vote())):
+            self.group.check()
             if self.inbox.wait(self.step):
                 return
             self.inbox.run_actions()
@@ -135,7 +147,7 @@ class Engine:
             before.steps + 1,
             before.step_seconds + seconds,
             before.peer_wait_seconds + waited,
-            self.runner.all2all_seconds(),
+            self._earlier_all2all + self.runner.all2all_seconds(),
         )
 
     def _enter(self, phase: str) -> float:

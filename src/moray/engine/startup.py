@@ -1,107 +1,210 @@
-"""Bringing a rank up: load, compile, size the KV cache, join the group, capture graphs."""
+"""A rank's life outside the step loop: it loads once, and then joins and leaves groups."""
 
+import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 
-from moray.comm.group import Group, meet
+from moray.comm.group import Group, find_store, meet
 from moray.comm.replica import Alone, TensorParallel
 from moray.config.engine import EngineConfig
 from moray.doctor.checks import check_node
 from moray.engine.grammar import Grammars
+from moray.engine.inbox import Inbox
 from moray.engine.kv import cache_pages, make_attention, make_scheduler
-from moray.engine.loop import Engine
+from moray.engine.loop import Engine, Hooks
+from moray.engine.memory import gpu_room, host_room
 from moray.engine.mover import Mover
-from moray.engine.preflight import preflight
+from moray.engine.preflight import Blueprint, preflight
+from moray.engine.reseat import reseat
 from moray.engine.runner import Runner
 from moray.engine.warmup import warm_up
-from moray.eplb.placement import Placement, check_model, initial_placement
+from moray.eplb.placement import check_model, initial_placement
 from moray.messages.plan import StepPlan
-from moray.messages.requests import PAGE_SIZE
+from moray.messages.seats import Holding, Link, Seat
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.build import Shard, load_decoder
+from moray.moe.transports.base import TransportSpec
 
 Progress = Callable[[str, float], None]
 """Takes what the rank is doing, and how much of that is done."""
+REFORMABLE = ("local", "naive", "alltoall")  # the others hold memory that every peer has mapped
 
 
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place in its group and on its machine."""
+class Host:
+    """Owns what outlasts a group: the weights, the KV cache and the requests. One thread drives it."""
 
-    rank: int
-    device: torch.device
-    store: dist.Store
-    node_ranks: int = 1
-    """How many ranks share this machine's memory."""
-    placement: Placement | None = None
+    @torch.inference_mode()
+    def __init__(self, seat: Seat, device: torch.device, progress: Progress) -> None:
+        """Loads and compiles, without the help of any other rank."""
+        self.device, self.inbox = device, Inbox()
+        self.engine: Engine | None = None
+        self._seat, self._progress, self._capability = seat, progress, None
+        self._group: Group | None = None
+        self._mover: Mover | None = None
+        self._called_off = -1
+        progress("fetching", 0)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            major, minor = torch.cuda.get_device_capability()
+            self._capability = 10 * major + minor
+        self._blueprint = blueprint = preflight(seat.config, self._capability, check=seat.checks)
+        check_node(seat.config, blueprint.backends.transport.name, seat.neighbours)
+        blueprint.backends.transport.load()  # a library that will not import should fail before the weights load
+        self._shard = _shard(blueprint, seat, device)
+        self._decoder = load_decoder(blueprint.weights, self._shard, lambda done: progress("loading", done))
+        self._slot_bytes = sum(part.nbytes for moe in self._decoder.moe_layers for part in moe.experts.record(0))
+        self._scratch = self._warm_up()
+        gc.collect()
+        gc.freeze()  # a full collection over torch's modules would stall a step
+
+    def holding(self, config: EngineConfig | None = None) -> Holding:
+        """From any thread. With `config`, the transport is the one that such a group would have, if it can exist."""
+        blueprint = preflight(config, self._capability, check=False) if config else self._blueprint
+        name, own = blueprint.backends.transport.name, self._seat.config
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):
+                free = gpu_room(own.gpu_memory_utilization / own.ranks_per_gpu, self._scratch)
+        else:
+            free = host_room(self._seat.node_ranks)
+        return Holding(self._shard.placement, self._shard.rank, Link(name, name in REFORMABLE), self._slot_bytes, free)
+
+    @torch.inference_mode()
+    def join(self, seat: Seat, term: int, location: str) -> RankInfo:
+        """Collective. Slow work comes before a barrier, so that no collective waits for a disk or a compiler.
+
+        `term` counts the groups that the controller has formed. If this raises PeerLost, call `leave`.
+        """
+        config, size = seat.config, seat.config.group_size
+        store = find_store(location, config.step_timeout)
+        self._take(seat)
+        self._progress("waiting for peers", 0)
+        meet(store, seat.rank, size, lambda: self._called_off >= term)
+        self._progress("connecting", 0)
+        self._group = group = Group(store, seat.rank, size, self.device, config.step_timeout)
+        if self._called_off >= term:
+            group.abort()
+        engine, wire = self._connect(group), self._wire
+        tokens, spec, backends = engine.scheduler.cache_tokens, self._blueprint.spec, self._blueprint.backends
+        model = ModelInfo(spec.model_type, spec.vocab, min(self._blueprint.max_length, tokens), spec.eos_ids)
+        summary = {
+            "transport": backends.transport.name,
+            "dispatch_format": str(wire.format),
+            "experts": backends.experts.name,
+            "weight_format": str(self._shard.experts.weights),
+            "activation_format": str(self._shard.experts.activations),
+            "kv_cache_tokens": tokens,
+            "graphs": len(engine.runner.buckets),
+        }
+        return RankInfo(model, self._shard.placement, summary)
+
+    def serve(self, hooks: Hooks) -> None:
+        """Until the ranks agree to stop. Raises PeerLost when the group breaks. Either way, call `leave` next."""
+        assert self.engine and self._group
+        self.engine.run(hooks)
+        self._synchronize()
+        self._group.share([0])  # no rank closes a connection on which another still expects data
+
+    def call_off(self, term: int) -> None:
+        """From any thread: a peer is lost, so make `join` or `serve` raise PeerLost."""
+        self._called_off = max(self._called_off, term)
+        if group := self._group:
+            group.abort()
+        self.inbox.post(lambda: None)
+
+    @property
+    def aborted(self) -> bool:
+        """Any error may then be due to rows that never arrived."""
+        return self._group is not None and self._group.aborted
+
+    @torch.inference_mode()
+    def leave(self) -> None:
+        """Takes back the steps that were cut short. The requests go on from there in the next group."""
+        self._progress("leaving its group", 0)
+        if self._group:
+            self._group.abort()
+        if self._mover:
+            self._shard, self._mover = replace(self._shard, placement=self._mover.state.table), None
+        if self.engine:
+            self.engine.detach()
+        gc.collect()  # the graphs and the connections end with the last reference to them
+        if self._group:
+            self._group.close()
+        self._group = None
+        self._synchronize()
+        self._progress("waiting for peers", 0)
+
+    @property
+    def _wire(self) -> TransportSpec:
+        blueprint, slots = self._blueprint, self._shard.placement.shape[2]
+        return blueprint.backends.wire(blueprint.config, self._shard.experts, blueprint.spec.routing.top_k, slots)
+
+    def _take(self, seat: Seat) -> None:
+        old, wire = self._shard, self._wire
+        if seat.config != self._seat.config:
+            self._blueprint = preflight(seat.config, self._capability, check=False)
+        self._seat, self._shard = seat, _shard(self._blueprint, seat, self.device)
+        reseat(self._decoder, self._blueprint.weights, old, self._shard, lambda done: self._progress("loading", done))
+        if self._wire != wire or old.placement.shape != self._shard.placement.shape:
+            self._scratch = self._warm_up()
+
+    def _warm_up(self) -> int:
+        self._progress("compiling", 0)
+        config, backends, wire = self._seat.config, self._blueprint.backends, self._wire
+        attention = make_attention(self._blueprint, self._decoder, 1)
+        transport, replica = backends.rehearsal(wire, config.group_size), Alone(config.tensor_parallel_size)
+        return warm_up(Runner(self._decoder, attention, transport, replica, config.sequences), backends, wire, config)
+
+    def _connect(self, group: Group) -> Engine:
+        config, blueprint, wire, cuda = self._seat.config, self._blueprint, self._wire, self.device.type == "cuda"
+        backends, parts = blueprint.backends, config.tensor_parallel_size
+        transport = backends.connect(wire, group)
+        mover = Mover(self._decoder.moe_layers, self._shard.placement, group, config.eplb_config)
+        moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
+        engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
+        replica = TensorParallel(group, parts) if parts > 1 else Alone()
+        runner = Runner(self._decoder, self._attention, transport, replica, config.sequences)
+        if config.enable_dbo and group.size > 1:
+            runner.split_from = max(config.dbo_prefill_token_threshold, 2 * wire.small_steps + 2)
+        runner.forward([], 1, StepPlan((1,) * group.size, wire.capacity))  # proves the transport, and connects it
+        if cuda and not config.enforce_eager and (rows := backends.graph_rows(wire, -(-config.sequences // parts))):
+            runner.capture_graphs(
+                rows, group.size, wire.capacity, lambda done: self._progress("capturing graphs", done)
+            )
+        self._synchronize()
+        group.check()
+        waits = not cuda or backends.transport.waits or backends.experts.waits
+        engine.attach(runner, group, mover, capacity=wire.capacity, eager_waits=waits)
+        self._mover = mover
+        return engine
+
+    def _engine_for(self, group: Group, scratch: int) -> Engine:
+        """Collective. A rank that has a KV cache keeps it, and the ranks of a replica have equally many pages."""
+        blueprint, parts = self._blueprint, self._seat.config.tensor_parallel_size
+        if self.engine is None:
+            self._pages = cache_pages(blueprint, self.device, self._seat.node_ranks, scratch)
+        mine = [self._pages, self.engine is not None, self.engine.step if self.engine else 0]
+        pages, fixed, steps = zip(*group.share(mine), strict=True)
+        if self.engine is None:
+            first = group.rank - group.rank % parts
+            self._pages = next((pages[rank] for rank in range(first, first + parts) if fixed[rank]), min(pages))
+            self._attention = make_attention(blueprint, self._decoder, self._pages)
+            grammars = Grammars(blueprint.folder, blueprint.spec.vocab)
+            self.engine = Engine(make_scheduler(blueprint, self._pages), grammars, self.inbox)
+        self.engine.step = max(steps)
+        return self.engine
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
 
-@torch.inference_mode()
-def start_engine(config: EngineConfig, seat: Seat, progress: Progress) -> tuple[Engine, RankInfo]:
-    """Collective. Slow work comes before a barrier with its own timeout, so no collective waits for a compiler."""
-    cuda, size, parts = seat.device.type == "cuda", config.group_size, config.tensor_parallel_size
-    progress("fetching", 0)
-    capability = None
-    if cuda:
-        torch.cuda.set_device(seat.device)
-        major, minor = torch.cuda.get_device_capability()
-        capability = 10 * major + minor
-    blueprint = preflight(config, capability)
-    spec, backends = blueprint.spec, blueprint.backends
-    check_node(config, backends.transport.name, min(seat.node_ranks, size))
-    backends.transport.load()  # a library that will not import should fail before the weights load
-    placement = seat.placement
-    if placement is None:
-        placement = initial_placement(spec.layers, spec.routing.experts, size, config.eplb_config.num_redundant_experts)
-    check_model(placement, spec.layers, spec.routing.experts)
-
-    shard = Shard(
-        placement, seat.rank, seat.device, blueprint.experts, backends.experts.load(), parts, config.deterministic
-    )
-    decoder = load_decoder(blueprint.weights, shard, lambda done: progress("loading", done))
-    progress("compiling", 0)
-    sequences = min(config.max_num_seqs, config.token_budget)
-    wire = backends.wire(config, shard.experts, spec.routing.top_k, placement.shape[2])
-    rehearsal = Runner(
-        decoder, make_attention(blueprint, decoder, 1), backends.rehearsal(wire, size), Alone(parts), sequences
-    )
-    scratch = warm_up(rehearsal, backends, wire, config)
-    del rehearsal
-    progress("waiting for peers", 0)
-    meet(seat.store, seat.rank, size, lambda: False)
-
-    group = Group(seat.store, seat.rank, size, seat.device, config.step_timeout)
-    transport = backends.connect(wire, group)
-    scratch += transport.reserved_bytes
-    mover = Mover(decoder.moe_layers, placement, group, config.eplb_config)
-    if config.enable_eplb and size > 1:
-        scratch += mover.reserve()
-    pages = min(pages for (pages,) in group.share([cache_pages(blueprint, seat.device, seat.node_ranks, scratch)]))
-    replica = TensorParallel(group, parts) if parts > 1 else Alone()
-    runner = Runner(decoder, make_attention(blueprint, decoder, pages), transport, replica, sequences)
-    runner.forward([], 1, StepPlan((1,) * size, wire.capacity))  # proves the transport, and connects it
-    if cuda and not config.enforce_eager and (graph_rows := backends.graph_rows(wire, -(-sequences // parts))):
-        runner.capture_graphs(graph_rows, size, wire.capacity, lambda done: progress("capturing graphs", done))
-    if cuda:
-        torch.cuda.synchronize()
-
-    scheduler = make_scheduler(blueprint, pages)
-    waits = not cuda or backends.transport.waits or backends.experts.waits
-    grammars = Grammars(blueprint.folder, spec.vocab)
-    engine = Engine(runner, scheduler, group, grammars, capacity=wire.capacity, eager_waits=waits)
-    engine.chore = mover
-    cache_tokens = scheduler.pool.size * PAGE_SIZE
-    model = ModelInfo(spec.model_type, spec.vocab, min(blueprint.max_length, cache_tokens), spec.eos_ids)
-    summary = {
-        "transport": backends.transport.name,
-        "dispatch_format": str(wire.format),
-        "experts": backends.experts.name,
-        "weight_format": str(shard.experts.weights),
-        "activation_format": str(shard.experts.activations),
-        "kv_cache_tokens": cache_tokens,
-        "graphs": len(runner.buckets),
-    }
-    return engine, RankInfo(model, placement, summary)
+def _shard(blueprint: Blueprint, seat: Seat, device: torch.device) -> Shard:
+    config, layers, experts = seat.config, blueprint.spec.layers, blueprint.spec.routing.experts
+    table = seat.placement
+    if table is None:
+        table = initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
+    check_model(table, layers, experts)
+    make = blueprint.backends.experts.load()
+    return Shard(table, seat.rank, device, blueprint.experts, make, config.tensor_parallel_size, config.deterministic)

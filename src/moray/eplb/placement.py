@@ -1,5 +1,7 @@
 """The table `[layer, rank, slot] -> expert`: the one a group starts with, its rules, and its measures."""
 
+from itertools import islice
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -20,6 +22,24 @@ def initial_placement(layers: int, experts: int, ranks: int, redundant: int = 0)
     for rank, own in enumerate(np.array_split(np.arange(experts), ranks)):
         table[:, rank, : len(own)] = own
     return table
+
+
+def spread(table: Placement, ranks: int, redundant: int = 0) -> Placement:
+    """The even split over another number of ranks in which as many experts as can stay on their rank."""
+    experts = int(table.max()) + 1
+    new = initial_placement(len(table), experts, ranks, redundant)[..., :experts]
+    for old, layer in zip(table.tolist(), new, strict=True):
+        quotas, homeless = (layer >= 0).sum(1).tolist(), dict.fromkeys(range(experts))
+        rows: list[list[int]] = []
+        for rank, quota in enumerate(quotas):
+            own = old[rank] if rank < len(old) else []
+            rows.append([expert for expert in own if expert in homeless][:quota])
+            for expert in rows[-1]:
+                del homeless[expert]
+        rest = iter(homeless)
+        for rank, (row, quota) in enumerate(zip(rows, quotas, strict=True)):
+            layer[rank, :quota] = [*row, *islice(rest, quota - len(row))]
+    return new
 
 
 def check_model(table: Placement, layers: int, experts: int) -> None:

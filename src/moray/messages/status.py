@@ -78,6 +78,20 @@ class Pulse(NamedTuple):
     """How much of a start-up phase is done, from 0 to 1."""
     load: Load = Load(0, 0, 0.0)
     totals: Totals = Totals()
+    stepping: bool = False
+    """It is in the step loop, where the step deadline holds."""
+
+
+Cause = Literal["died", "out_of_memory", "failed", "frozen", "stuck"]
+
+
+class Fault(NamedTuple):
+    """Why a rank was given up, and what it was last known to be doing."""
+
+    rank: int
+    cause: Cause
+    step: int
+    phase: str
 
 
 @dataclass(frozen=True)
@@ -88,8 +102,14 @@ class Topology:
     state: State
     """`serving` while any group serves."""
     ranks: dict[int, Any]
-    """Ray handles of the rank actors in the groups that serve, by data-parallel rank."""
+    """Ray handles of the rank actors that hold requests, by data-parallel rank."""
     model: ModelInfo | None
     """Known from the first time that a group serves."""
     error: str | None = None
     """Why the state is `failed`."""
+    paused: frozenset[int] = frozenset()
+    """Those of `ranks` whose group has lost a rank. They keep their requests, and go on when it has recovered."""
+    size: int = 0
+    """The data-parallel size that the deployment is meant to have."""
+    group_size: int = 1
+    """Data-parallel ranks in each whole group."""

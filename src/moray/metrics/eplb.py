@@ -41,7 +41,7 @@ class EplbMetrics(Collector):
             for reason, count in status["failures"].items():
                 failures.add_metric([group, reason], count)
             per_rank = list(zip(*status["rank_load"], strict=True))
-            for rank, loads in enumerate(per_rank, status["first_rank"]):
+            for rank, loads in zip(status["ranks"], per_rank, strict=True):
                 rank_load.add_metric([group, str(rank)], sum(loads))
             if status["balance"] is None:
                 continue

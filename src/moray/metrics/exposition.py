@@ -17,8 +17,7 @@ class Exposition(Collector):
 
     def collect(self) -> Iterator[Metric]:
         config, groups = self._config, self._groups
-        ranks = max((rank["rank"] + 1 for group in groups for rank in group["ranks"]), default=0)
-        yield from self._requests.families(max(config.data_parallel_size or 0, ranks // config.tensor_parallel_size))
+        yield from self._requests.families(sum(group["size"] for group in groups) // config.tensor_parallel_size)
         yield from engine_families(groups, config.metrics_prefix, config.model_names[0], config.tensor_parallel_size)
         yield from rank_families(groups)
         yield from group_families(groups)

@@ -52,12 +52,23 @@ def group_families(groups: Groups) -> Iterator[Metric]:
     state = GaugeMetricFamily("moray_group_state", "1 for the state that the group is in.", labels=["group", "state"])
     restarts = CounterMetricFamily("moray_group_restarts", "Times that it failed and served again.", labels=["group"])
     lost = CounterMetricFamily("moray_group_recovery_seconds", "Time spent recovering.", labels=["group"])
+    size = GaugeMetricFamily("moray_group_size", "Ranks that the group is meant to have.", labels=["group"])
+    serving = GaugeMetricFamily("moray_group_serving_ranks", "Ranks that serve in the group.", labels=["group"])
+    labels = ["group", "rank", "cause", "phase"]
+    faults = CounterMetricFamily("moray_rank_faults", "Ranks that were given up.", labels=labels)
+    step = GaugeMetricFamily("moray_last_fault_step", "The step of the group's latest fault.", labels=labels)
     for index, group in enumerate(groups):
         for name in dict.fromkeys(["loading", "serving", "recovering", "failed", group["state"]]):
             state.add_metric([str(index), name], name == group["state"])
         restarts.add_metric([str(index)], group["restarts"])
         lost.add_metric([str(index)], group["recovery_seconds"])
-    yield from (state, restarts, lost)
+        size.add_metric([str(index)], group["size"])
+        serving.add_metric([str(index)], sum(rank["state"] == "serving" for rank in group["ranks"]))
+        for fault in group["faults"]:
+            faults.add_metric([str(index), str(fault["rank"]), fault["cause"], fault["phase"]], fault["count"])
+        if fault := group["last_fault"]:
+            step.add_metric([str(index), str(fault["rank"]), fault["cause"], fault["phase"]], fault["step"])
+    yield from (state, restarts, lost, size, serving, faults, step)
 
 
 def expert_heat(groups: Groups) -> Metric:

@@ -1,0 +1,47 @@
+"""What must outlast the controller's process, kept in Ray's own store on the head node."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+from ray.experimental import internal_kv
+
+from moray.messages.seats import Link, Shape
+from moray.messages.status import ModelInfo
+
+NAMESPACE = "moray"
+VERSION = 1
+
+
+class Memory(NamedTuple):
+    model: ModelInfo
+    shapes: list[Shape]
+
+
+class Memo:
+    """Without a name it keeps nothing."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name, self._kept = name, ""
+
+    def keep(self, memory: Memory) -> None:
+        if self._name is None:
+            return
+        groups = [{"placement": np.asarray(shape.placement).tolist(), "link": shape.link} for shape in memory.shapes]
+        text = json.dumps({"version": VERSION, "model": asdict(memory.model), "groups": groups}, default=sorted)
+        if text != self._kept:
+            internal_kv._internal_kv_put(self._name, text, namespace=NAMESPACE)
+            self._kept = text
+
+    def recall(self) -> Memory | None:
+        text = self._name and internal_kv._internal_kv_get(self._name, namespace=NAMESPACE)
+        if not text or (found := json.loads(text))["version"] != VERSION:
+            return None
+        model = ModelInfo(**found["model"] | {"eos_ids": frozenset(found["model"]["eos_ids"])})
+        tables = [(np.array(group["placement"]), Link(*group["link"])) for group in found["groups"]]
+        return Memory(model, [Shape(table.shape[1], table, link) for table, link in tables])
+
+    def forget(self) -> None:
+        if self._name:
+            internal_kv._internal_kv_del(self._name, namespace=NAMESPACE)

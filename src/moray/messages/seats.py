@@ -1,0 +1,66 @@
+"""What the controller and a rank say to each other when a group is formed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moray.config.engine import EngineConfig
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its group and on its machine."""
+
+    config: EngineConfig
+    """Settled, and for a group of the size that the rank is to be in."""
+    rank: int
+    """Within the group."""
+    placement: NDArray[np.int64] | None = None
+    """None stands for the even split."""
+    node_ranks: int = 1
+    """How many ranks, of any group, share this machine's cores and memory."""
+    neighbours: int = 1
+    """How many of them are of this group."""
+    checks: bool = False
+    """Nobody has looked at all of the checkpoint's tensors yet."""
+
+
+class Link(NamedTuple):
+    """A group's transport."""
+
+    name: str
+    reformable: bool
+    """A process can leave it after a peer's loss, and build it again."""
+
+
+class Holding(NamedTuple):
+    """What a rank has loaded, and its room for more."""
+
+    placement: NDArray[np.int64]
+    rank: int
+    link: Link
+    slot_bytes: int
+    """Of one slot in every layer."""
+    free_bytes: int
+
+    @property
+    def experts(self) -> NDArray[np.int64]:
+        """`[layers, slots]`"""
+        return self.placement[:, self.rank]
+
+    def has_room(self, slots: int) -> bool:
+        """Slots are added a layer at a time, and meanwhile that layer's old ones exist too."""
+        layers, own = len(self.placement), len(self.placement[0, 0])
+        return slots <= own or (slots - own + own / layers) * self.slot_bytes <= self.free_bytes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an expert group is when it has all its ranks."""
+
+    size: int
+    placement: NDArray[np.int64] | None = None
+    link: Link | None = None
+    """Both are known once a rank has loaded."""

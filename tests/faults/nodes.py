@@ -1,0 +1,64 @@
+"""A private Ray of two nodes on this machine, with two CPUs each."""
+
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from moray.actors import cluster
+from moray.config.engine import EngineConfig
+from tests.server import wait_until
+
+WORKER = "127.0.0.2"
+
+
+class Worker:
+    def start(self):
+        address = ray.get_runtime_context().gcs_address
+        params = RayParams(gcs_address=address, node_ip_address=WORKER, num_cpus=2, object_store_memory=1 << 27)
+        self._node = Node(params, head=False, shutdown_at_exit=False)
+        wait_until(lambda: any(node["NodeID"] == self._node.node_id and node["Alive"] for node in ray.nodes()))
+
+    def kill(self):
+        """As a power cut does."""
+        for root in [psutil.Process(info.process.pid) for infos in self._node.all_processes.values() for info in infos]:
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._node.kill_all_processes(check_alive=False)
+
+
+@contextmanager
+def two_nodes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cluster, "RANKS_PER_CORE", 2)
+        patch.setattr(cluster, "cores", lambda: 1)
+        patch.setenv("RAY_health_check_period_ms", "500")  # Ray takes five of these to declare a node dead
+        patch.setenv("RAY_worker_niceness", "0")
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        with cluster.connect(EngineConfig(model="none")):
+            patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+            worker = Worker()
+            worker.start()
+            try:
+                wait_until(lambda: ray.cluster_resources().get("CPU") == 4)
+                yield worker
+            finally:
+                worker.kill()
+
+
+def living_actors():
+    return [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+
+
+def replica(deployment):
+    """The process of one of a Serve deployment's replicas."""
+    return psutil.Process(next(actor["Pid"] for actor in living_actors() if f"#{deployment}#" in actor["Name"]))
+
+
+def assert_nothing_is_reserved():
+    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+    wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"})

@@ -1,0 +1,221 @@
+"""One server on two Ray nodes, under 32 streams, while its ranks, its controller and its worker node are struck."""
+
+import random
+import time
+import urllib.error
+import urllib.request
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from statistics import median
+
+import psutil
+import pytest
+import ray
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.api.stage import COMPLETIONS, Client
+from tests.faults.nodes import WORKER, assert_nothing_is_reserved, replica, two_nodes
+from tests.faults.traffic import Traffic, bodies, read_stream
+from tests.server import alive, serve, wait_until
+
+STEP_TIMEOUT, PATIENCE = 8, 300
+FLAGS = [
+    *("-dp", 3, "--deterministic", "--kv-cache-memory-bytes", 1 << 25, "--max-num-batched-tokens", 128),
+    *("--step-timeout", STEP_TIMEOUT, "--enable-eplb", "--eplb-config"),
+    '{"num_redundant_experts": 4, "window_size": 8, "step_interval": 1000000, "bytes_per_step": 16384}',
+]
+
+
+class Deployment:
+    def __init__(self, server, worker):
+        self.server, self.worker, self.size = server, worker, 3
+        self.requests = bodies(36, (30, 60))
+        with ThreadPoolExecutor(24) as pool:
+            self.expected = list(pool.map(lambda body: read_stream(server.url, body), self.requests))
+
+    def traffic(self):
+        return Traffic(self.server.url, self.requests, 32)
+
+    def until(self, condition):
+        """The group's status, once it meets the condition."""
+
+        def met():
+            with suppress(urllib.error.HTTPError):  # the controller is away
+                return next(filter(condition, self.server.request("/moray/status")["groups"]), None)
+
+        return wait_until(met, PATIENCE, 0.1)
+
+    def whole(self, without=()):
+        def is_whole(group):
+            ranks = [rank for rank in group["ranks"] if rank["state"] == "serving" and rank["pid"] not in without]
+            return len(ranks) == self.size
+
+        return self.until(is_whole)
+
+    def scale(self, size):
+        assert self.server.request("/scale_elastic_ep", {"new_data_parallel_size": size})["data_parallel_size"] == size
+        self.size = size
+
+    def metric(self, name, **labels):
+        with urllib.request.urlopen(self.server.url + "/metrics") as response:
+            samples = [s for family in text_string_to_metric_families(response.read().decode()) for s in family.samples]
+        return sum(s.value for s in samples if s.name == name and s.labels.items() >= labels.items())
+
+    # Each fault gives the processes that must not serve afterwards.
+
+    def kill_rank(self, rng):
+        victim = psutil.Process(rng.choice(self.whole()["ranks"])["pid"])
+        victim.kill()
+        return [victim]
+
+    def freeze_rank(self, rng):
+        victim = psutil.Process(rng.choice(self.whole()["ranks"])["pid"])
+        victim.suspend()
+        return [victim]
+
+    def kill_controller(self, rng):
+        ranks = [psutil.Process(rank["pid"]) for rank in self.whole()["ranks"]]
+        replica("controller").kill()
+        return ranks
+
+    def kill_node(self, rng):
+        victims = [psutil.Process(rank["pid"]) for rank in self.whole()["ranks"] if rank["node"] == WORKER]
+        assert victims
+        self.worker.kill()
+        self.worker.start()
+        return victims
+
+    def during_migration(self, rng):
+        self.migrate(rng)
+        return rng.choice([self.kill_rank, self.kill_rank, self.freeze_rank])(rng)
+
+    def during_recovery(self, rng):
+        """A survivor as it takes over, or any rank while the replacement loads or joins."""
+        (first,) = self.kill_rank(rng)
+        phases = rng.choice([None, None, ("starting", "fetching"), ("loading", "waiting for peers", "connecting")])
+
+        def ripe(group):
+            new = [rank for rank in group["ranks"] if rank["pid"] not in before]
+            return not phases or any(rank["phase"] in phases or rank["state"] == "serving" for rank in new)
+
+        before = [rank["pid"] for rank in self.until(bool)["ranks"]]
+        time.sleep(rng.uniform(0, 0.1))
+        second = psutil.Process(rng.choice([r["pid"] for r in self.until(ripe)["ranks"] if r["pid"] != first.pid]))
+        rng.choice([second.kill, second.kill, second.suspend])()
+        return [first, second]
+
+    def migrate(self, rng):
+        """Skew the load until experts are on their way. The answer comes when they have arrived."""
+        pool = ThreadPoolExecutor(1)
+        while True:
+            self.server.complete([[rng.randrange(256)] * 1500], max_tokens=1)
+            answer = pool.submit(self.server.request, "/moray/rebalance", {})
+            if self.until(lambda group, answer=answer: group["eplb"]["migrating"] or answer.done())["eplb"][
+                "migrating"
+            ]:
+                pool.shutdown(wait=False)
+                return answer
+
+    def survive(self, traffic, fault, rng):
+        """The group's status once it is whole again, and the longest gap in a stream on the way."""
+        traffic.flows()
+        traffic.take_gap()
+        victims = fault(rng)
+        group = self.whole(without=[victim.pid for victim in victims])
+        traffic.flows()
+        wait_until(lambda: not any(map(alive, victims)))
+        return group, traffic.take_gap()
+
+
+@pytest.fixture(scope="module")
+def deployment(tiny):
+    with two_nodes() as worker:
+        with serve(tiny(), *FLAGS, "--ray-address", ray.get_runtime_context().gcs_address) as server:
+            yield Deployment(server, worker)
+        assert_nothing_is_reserved()
+
+
+@pytest.fixture
+def traffic(deployment):
+    deployment.whole()
+    with deployment.traffic() as running:
+        yield running
+    running.assert_equals(deployment.expected)
+
+
+def pids(group):
+    return {rank["pid"] for rank in group["ranks"]}
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("kill_rank", "died"), ("freeze_rank", "frozen")])
+def test_the_survivors_of_a_rank_stay_and_it_is_named(deployment, traffic, fault, cause):
+    before = deployment.whole()
+    after, _ = deployment.survive(traffic, getattr(deployment, fault), random.Random(cause))
+    (lost,) = [rank["rank"] for rank in before["ranks"] if rank["pid"] not in pids(after)]
+    assert (after["last_fault"]["rank"], after["last_fault"]["cause"]) == (lost, cause)
+    assert after["eplb"]["placement"] == before["eplb"]["placement"]
+    step, phase = after["last_fault"]["step"], after["last_fault"]["phase"]
+    assert step > 0 and after["last_failure"].endswith(f"last seen in step {step}, phase {phase}")
+    wait_until(lambda: after["last_failure"] in deployment.server.log.read_text())
+    assert "on 2 of 3 ranks" in deployment.server.log.read_text()
+    assert deployment.metric("moray_rank_faults_total", rank=str(lost), cause=cause, phase=phase) == 1
+    assert deployment.metric("moray_last_fault_step") == step
+
+
+@pytest.mark.parametrize("fault", ["during_migration", "during_recovery", "kill_node"])
+def test_streams_outlive(deployment, traffic, fault):
+    deployment.survive(traffic, getattr(deployment, fault), random.Random(1))
+
+
+def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_placement(deployment, traffic):
+    first, rng = pids(deployment.whole()), random.Random(0)
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        deployment.scale(9)
+    assert refusal.value.code == 409 and b"more ranks than" in refusal.value.read()
+    for size in (2, 4, 1, 2):
+        traffic.flows()
+        traffic.take_gap()
+        began = time.monotonic()
+        deployment.scale(size)
+        took, group = time.monotonic() - began, deployment.until(bool)
+        assert [rank["state"] for rank in group["ranks"]] == ["serving"] * size and pids(group) & first
+        wait_until(lambda size=size: ray.available_resources().get("CPU", 0) == 4 - size)
+        traffic.flows()
+        print(f"to {size} ranks in {took:.1f} s, with a longest gap of {traffic.take_gap():.2f} s")
+    deployment.migrate(rng).result()
+    placement = deployment.whole()["eplb"]["placement"]
+    time.sleep(1.5)
+    group, _ = deployment.survive(traffic, deployment.kill_controller, rng)
+    assert (group["size"], group["eplb"]["placement"]) == (2, placement)
+
+
+def test_a_lost_ingress_frees_its_streams_caches_and_comes_back(deployment):
+    client, before = Client(deployment.server.url), pids(deployment.whole())
+    with client.open(COMPLETIONS, prompt=[1], max_tokens=2000, n=400, ignore_eos=True, stream=True):
+        deployment.until(lambda group: any(rank["kv_usage"] for rank in group["ranks"]))
+        replica("ingress").kill()
+
+        def ranks():
+            with suppress(OSError):
+                return deployment.server.ranks()
+
+        wait_until(ranks, PATIENCE)
+        wait_until(lambda: not any(rank["kv_usage"] or rank["waiting"] for rank in ranks()), 15)
+    assert pids(deployment.whole()) == before
+    assert read_stream(deployment.server.url, deployment.requests[0]) == deployment.expected[0]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(7200)
+def test_fifty_faults(deployment, traffic):
+    rng, gaps = random.Random(7), defaultdict(list)
+    faults = ["kill_rank"] * 12 + ["freeze_rank"] * 8 + ["kill_controller", "kill_node"] * 6
+    faults += ["during_migration"] * 8 + ["during_recovery"] * 10
+    rng.shuffle(faults)
+    deployment.scale(3)
+    for number, fault in enumerate(faults, 1):
+        gaps[fault].append(deployment.survive(traffic, getattr(deployment, fault), rng)[1])
+        print(f"{number}. {fault}: {gaps[fault][-1]:.2f} s; {traffic.finished} requests so far", flush=True)
+    for fault, seen in gaps.items():
+        print(f"{fault} x {len(seen)}: longest gap {median(seen):.1f} s in the median, {max(seen):.1f} s at most")
