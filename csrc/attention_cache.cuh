@@ -3,12 +3,13 @@
 // A layer's cache is [page, KV head, keys or values, 8 tokens, 64 columns, token, column], with the 16-byte chunks of
 // each line swizzled by the token. A plain copy thus gives shared memory what wgmma and ldmatrix want. In each 32
 // columns the 4 x 4 words are transposed, so that a thread's share of a fragment is 16 bytes of a query or a result.
+// With FP8_CACHE a page is one such half, and each 16 bits hold a key's E4M3 code above a value's.
 #pragma once
 #include <attention_ptx.cuh>
 
 #include "common.cuh"
 
-constexpr int PAGE = 16, HALF_BYTES = PAGE * DIM * 2, PAGE_BYTES = 2 * HALF_BYTES;
+constexpr int PAGE = 16, HALF_BYTES = PAGE * DIM * 2, PAGE_BYTES = (FP8_CACHE ? 1 : 2) * HALF_BYTES;
 constexpr int CHUNKS = DIM / 8, RUNS = DIM / 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float NO_SCORE = -1e30f;  // finite, so that a row that has seen nothing yet subtracts to 0
@@ -57,6 +58,12 @@ DEVICE float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(WARP, x, 2));
 }
 
+// Two keys or two values of an FP8 page, as bfloat16. The code of NaN becomes 480.
+template <bool VALUES> DEVICE uint32_t widen(uint32_t codes) {
+  if (VALUES) codes <<= 8;
+  return scale_pair<0>(and_or(codes >> 4, 0x07f007f0, codes & 0x80008000), 0x7b80);  // times 2^120
+}
+
 // One head of one row across four threads. Word i is this thread's part of the cache's chunk i.
 struct Head {
   uint32_t words[CHUNKS] = {};
@@ -71,6 +78,12 @@ struct Head {
     UNROLL for (int i = 0; i < CHUNKS; i++) at<uint32_t>(half + chunk_offset(token, i) + threadIdx.x % 4 * 4) = words[i];
   }
   DEVICE float operator[](int i) const { return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16); }
+  // From a key to the words of an FP8 page. Codes saturate.
+  DEVICE void narrow(const Head& value) {
+    UNROLL for (int i = 0; i < CHUNKS; i++) {
+      words[i] = pack_e4m3(value[2 * i], (*this)[2 * i]) | pack_e4m3(value[2 * i + 1], (*this)[2 * i + 1]) << 16;
+    }
+  }
 };
 
 // A row's cosines and sines, for the columns of this thread.
@@ -134,6 +147,7 @@ KERNEL(STORE_THREADS, 4) store_kernel(ARGUMENT Call c) {
   treat(c, key, norm, rotation, 1);
   if (wanted > row) return;
   uint8_t* page = c.page(slot / PAGE, kv_head);
+  if (FP8_CACHE) return key.narrow(value), key.store(page, slot % PAGE);
   key.store(page, slot % PAGE), value.store(page + HALF_BYTES, slot % PAGE);
   if (next != slot + 1) clear_values<4>(page, slot % PAGE + 1);
 }

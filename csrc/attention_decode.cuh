@@ -58,6 +58,7 @@ struct Running {
     UNROLL for (int j = 0; j < RUNS; j++) {
       UNROLL for (int half = 0; half < 2; half++) {
         load_matrices(b, page + chunk_offset(8 * half + lane % 8, 4 * j + lane / 8));
+        if (FP8_CACHE) UNROLL for (int k = 0; k < 4; k++) b[k] = widen<false>(b[k]);
         warp_mma(sums[half][0], query.words[4 * j], 0, query.words[4 * j + 1], 0, b[0], b[1]);
         warp_mma(sums[half][1], query.words[4 * j + 2], 0, query.words[4 * j + 3], 0, b[2], b[3]);
       }
@@ -73,7 +74,9 @@ struct Running {
     const uint32_t low = pack_bf16(scores[0], scores[1]), high = pack_bf16(scores[2], scores[3]);
     const float factors[] = {__shfl_sync(WARP, kept, lane % 4 * 8), __shfl_sync(WARP, kept, lane % 4 * 8 + 4)};
     UNROLL for (int i = 0; i < CHUNKS / 2; i++) {
-      load_matrices_transposed(b, page + HALF_BYTES + chunk_offset(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
+      const int offset = PAGE_BYTES - HALF_BYTES + chunk_offset(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2);
+      load_matrices_transposed(b, page + offset);
+      if (FP8_CACHE) UNROLL for (int k = 0; k < 4; k++) b[k] = widen<true>(b[k]);
       UNROLL for (int k = 0; k < 4; k++) values[i][k] *= factors[k % 2];
       warp_mma(values[i], b[0], b[1], b[2], b[3], low, high);
     }
@@ -85,6 +88,23 @@ struct Running {
     at<float2>(records + lane / 4 * RECORD + DIM) = {top, quad_sum(sum)};
   }
 };
+
+// Puts a row in a page that has been fetched, and in the cache's own copy if that is given. Lanes 4 to 7 have `value`.
+DEVICE void insert(uint8_t* page, uint8_t* original, int token, Head& key, Head& value) {
+  const int lane = threadIdx.x % 32;
+  if (FP8_CACHE) {
+    UNROLL for (int i = 0; i < CHUNKS; i++) value.words[i] = __shfl_xor_sync(WARP, value.words[i], 4);
+    key.narrow(value);
+  } else {
+    if (lane / 4 == 1) key = value;
+    clear_values<32>(page, token + 1);
+  }
+  constexpr int HALVES = PAGE_BYTES / HALF_BYTES;
+  if (lane < 4 * HALVES) key.store(page + lane / 4 * HALF_BYTES, token);
+  __syncwarp();
+  const int offset = lane / CHUNKS * HALF_BYTES + chunk_offset(token, lane % CHUNKS);
+  if (original && lane < HALVES * CHUNKS) at<uint4>(original + offset) = at<uint4>(page + offset);
+}
 
 // Whether this warp is the last of the sequence's pieces to bring its head; if so, `mine` becomes the whole.
 DEVICE bool join_pieces(const Call& c, const Piece& piece, int head, Partial& mine) {
@@ -138,28 +158,19 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   await_previous_kernel();
 
   if (pages[0] >= 0) {
-    Head fresh;
+    Head fresh;  // the row's key in the first four lanes, and its value in the next four
     Rotation rotation;
-    const bool is_value = lane & 4;
     query.load(c.head(piece.row, first_head + min(lane / 4, heads - 1)));
     rotation.load(c, piece.row);
     const float scale = c.query_scales ? c.query_scales[piece.row] : 1;
-    if (writes) fresh.load(c.head(piece.row, c.heads + kv_head + is_value * c.kv_heads));
+    if (writes) fresh.load(c.head(piece.row, c.heads + kv_head + lane / 4 % 2 * c.kv_heads));
     treat(c, query, norm, rotation, scale);
     if (writes) {
       Head key = fresh;
       if (c.norms) norm.load(c.norms + DIM);
       treat(c, key, norm, rotation, 1);
-      if (!is_value) fresh = key;
-      const int token = piece.position % PAGE;
       shared.landed[warp][0].wait(0);
-      if (lane < 8) fresh.store(shared.pages[warp][0] + is_value * HALF_BYTES, token);
-      clear_values<32>(shared.pages[warp][0], token + 1);
-      __syncwarp();
-      if (!part && lane < 2 * CHUNKS) {
-        const int offset = lane / CHUNKS * HALF_BYTES + chunk_offset(token, lane % CHUNKS);
-        at<uint4>(c.page(pages[0], kv_head) + offset) = at<uint4>(shared.pages[warp][0] + offset);
-      }
+      insert(shared.pages[warp][0], part ? nullptr : c.page(pages[0], kv_head), piece.position % PAGE, key, fresh);
     }
   }
 

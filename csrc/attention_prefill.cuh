@@ -3,16 +3,17 @@
 // A tile is up to 64 * GROUPS pairs of a row and a query head, all of one KV head. The blocks stay, and take the tiles
 // longest first, to and fro. One warp fetches pages; each other group of four warps has 64 pairs, treats its queries
 // on their way into registers, and takes the softmax of one span of keys while the tensor cores weigh the span before.
+// FP8 pages land in the place of the values, and three more warps widen them from there.
 #pragma once
 #include "attention_cache.cuh"
 
 namespace prefill {
 constexpr int SPAN_PAGES = SPAN / PAGE, SPAN_BYTES = SPAN_PAGES * HALF_BYTES, STAGES = 200 * 1024 / (2 * SPAN_BYTES);
-constexpr int THREADS = 128 * (GROUPS + 1);
+constexpr int THREADS = 128 * (GROUPS + 1), WIDENERS = 3;
 
 struct Shared {
   uint8_t spans[STAGES][2][SPAN_BYTES];  // keys, values
-  Barrier full[STAGES][2], empty[STAGES][2];
+  Barrier full[STAGES][2], empty[STAGES][2], landed[STAGES];
 };
 
 struct Job {
@@ -42,14 +43,36 @@ DEVICE void fetch(const Call& c, Shared& shared) {
       const int index = min(max(job.start / PAGE + span * SPAN_PAGES + lane, job.first / PAGE), job.last / PAGE);
       const uint8_t* page = c.page(c.pages[job.tile.base + index], job.kv_head);
       UNROLL for (int half = 0; half < 2; half++) {
-        Barrier& full = shared.full[turn % STAGES][half];
         shared.empty[turn % STAGES][half].wait(turn / STAGES % 2 ^ 1);
-        if (!lane) full.arrive_and_expect(SPAN_BYTES);
+        if (FP8_CACHE && !half) continue;
+        Barrier& done = FP8_CACHE ? shared.landed[turn % STAGES] : shared.full[turn % STAGES][half];
+        if (!lane) done.arrive_and_expect(SPAN_BYTES);
         __syncwarp();
         uint8_t* to = shared.spans[turn % STAGES][half] + lane * HALF_BYTES;
-        if (lane < SPAN_PAGES) copy_bulk(to, page + half * HALF_BYTES, HALF_BYTES, &full, policy);
+        if (lane < SPAN_PAGES) copy_bulk(to, page + half * (PAGE_BYTES - HALF_BYTES), HALF_BYTES, &done, policy);
         __syncwarp();
       }
+    }
+  }
+}
+
+DEVICE void widen_spans(const Call& c, Shared& shared) {
+  Job job;
+  for (int round = 0, turn = 0; job.take(c, round); round++) {
+    for (const int end = turn + job.spans; turn < end; turn++) {
+      shared.landed[turn % STAGES].wait(turn / STAGES % 2);
+      uint8_t *keys = shared.spans[turn % STAGES][0], *values = keys + SPAN_BYTES;
+      for (int i = (threadIdx.x - 32) / 32 * 1024 + threadIdx.x % 32 * 16; i < SPAN_BYTES; i += WIDENERS * 1024) {
+        const uint4 both[] = {at<uint4>(values + i), at<uint4>(values + i + 512)};
+        UNROLL for (int k = 0; k < 2; k++) {
+          const auto [x, y, z, w] = both[k];
+          at<uint4>(keys + i + 512 * k) = {widen<false>(x), widen<false>(y), widen<false>(z), widen<false>(w)};
+          at<uint4>(values + i + 512 * k) = {widen<true>(x), widen<true>(y), widen<true>(z), widen<true>(w)};
+        }
+      }
+      fence_for_async();
+      __syncwarp();
+      if (threadIdx.x % 32 < 2) shared.full[turn % STAGES][threadIdx.x % 32].arrive();
     }
   }
 }
@@ -65,6 +88,7 @@ struct Rows {
     return shared_address(shared.spans[turn % STAGES][half]) / 16 | 1024 / 16 << 16 | uint64_t(DIM) << 32 | 1ull << 62;
   }
   static DEVICE void release(Shared& shared, int turn, int half) {
+    __syncwarp();
     if (threadIdx.x % 32 == 0) shared.empty[turn % STAGES][half].arrive();
   }
   static DEVICE int pair(const Job& job, int r) {
@@ -148,6 +172,11 @@ struct Rows {
 DEVICE void attend(const Call& c, Shared& shared) {
   Job job;
   for (int round = 0, turn = 0; job.take(c, round); round++, turn++) {
+    if (job.tile.first_pair + (threadIdx.x / 128 - 1) * 64 >= job.tile.end_pair) {  // this group has no pair
+      for (int i = 0; i < 2 * job.spans; i++) Rows::describe(shared, turn + i / 2, i % 2), Rows::release(shared, turn + i / 2, i % 2);
+      turn += job.spans - 1;
+      continue;
+    }
     Rows rows;
     rows.begin(c, job);
     rows.start_scores(Rows::describe(shared, turn, 0));
@@ -176,7 +205,9 @@ KERNEL(THREADS, 1) kernel(ARGUMENT Call c) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   if (threadIdx.x < 2 * STAGES) {
-    shared.full[threadIdx.x / 2][threadIdx.x % 2].init(1), shared.empty[threadIdx.x / 2][threadIdx.x % 2].init(4 * GROUPS);
+    const int stage = threadIdx.x / 2, half = threadIdx.x % 2;
+    shared.full[stage][half].init(FP8_CACHE ? WIDENERS : 1), shared.empty[stage][half].init(4 * GROUPS);
+    if (half) shared.landed[stage].init(1);
   }
   fence_for_async();
   __syncthreads();
@@ -184,6 +215,7 @@ KERNEL(THREADS, 1) kernel(ARGUMENT Call c) {
   if (threadIdx.x < 128) {
     release_registers<GROUPS == 2 ? 40 : 32>();
     if (threadIdx.x < 32) fetch(c, shared);
+    else if (FP8_CACHE) widen_spans(c, shared);
   } else {
     claim_registers<GROUPS == 2 ? 232 : 160>();
     attend(c, shared);

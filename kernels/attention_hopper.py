@@ -33,13 +33,13 @@ class Call(Structure):
     )
 
 
-def defines(dim: int) -> tuple[str, ...]:
-    return f"DIM={dim}", *(f"{name.upper()}={value}" for name, value in SHAPES[dim]._asdict().items())
+def defines(dim: int, fp8: bool = False) -> tuple[str, ...]:
+    return f"DIM={dim}", f"FP8_CACHE={int(fp8)}", f"GROUPS={SHAPES[dim].groups}", f"SPAN={SHAPES[dim].span}"
 
 
-def _open(dim: int, device: torch.device) -> tuple[ctypes.CDLL, int]:
+def _open(build: tuple[str, ...], device: torch.device) -> tuple[ctypes.CDLL, int]:
     """The library, and the card's number of multiprocessors."""
-    library = nvcc.load("attention.cu", defines(dim))
+    library = nvcc.load("attention.cu", build)
     library.moray_ready.restype = c_char_p
     with torch.cuda.device(device):
         _check(library.moray_ready())
@@ -56,8 +56,8 @@ def _check(error: bytes | None) -> None:
 
 
 class Kernels:
-    def __init__(self, dim: int, device: torch.device) -> None:
-        library, self.processors = _open(dim, device)
+    def __init__(self, dim: int, fp8: bool, device: torch.device) -> None:
+        library, self.processors = _open(defines(dim, fp8), device)
         self.tile, self._device, self._attend = 64 * SHAPES[dim].groups, device, library.moray_attend
         self._attend.restype, self._attend.argtypes = c_char_p, [c_void_p, c_void_p]
 

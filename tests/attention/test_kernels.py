@@ -27,8 +27,8 @@ def on_hopper(monkeypatch):
     emulation.hopper_or_emulation(monkeypatch)
     if not ON_GPU:
 
-        def open_emulation(dim, device):
-            return emulation._library("attention.cu", attention_hopper.defines(dim), device), 4
+        def open_emulation(build, device):
+            return emulation._library("attention.cu", build, device), 4
 
         monkeypatch.setattr(attention_hopper, "_open", open_emulation)
         monkeypatch.setattr(attention_hopper, "_stream", lambda device: 0)
@@ -57,14 +57,15 @@ def check(kind, name, requests, budget, dtype=torch.bfloat16, cache_dtype=None, 
     return results
 
 
-@pytest.mark.parametrize(("name", "length"), [("sinks", 340), ("blocks", 140)])
-def test_hopper_on_few_rows(on_hopper, name, length):
-    check(on_hopper, name, [(1, 1, 3), (0, length, length + 3), (2, 15, 17)], 200)
+@pytest.mark.parametrize(("name", "length", "cache_dtype"), [("sinks", 340, None), ("blocks", 140, FP8)])
+def test_hopper_on_few_rows(on_hopper, name, length, cache_dtype):
+    check(on_hopper, name, [(1, 1, 3), (0, length, length + 2), (2, 15, 17)], 200, cache_dtype=cache_dtype)
 
 
-@pytest.mark.parametrize(("name", "length"), [("sinks", 270), ("blocks", 40), ("latent", 40)])
-def test_triton_on_few_rows(name, length):
-    check(TritonAttention, name, [(1, 1, 2), (0, length, length + 1)], 260, DTYPE)
+@pytest.mark.parametrize(("name", "length"), [("sinks", 90), ("latent", 20)])
+def test_triton_on_few_rows(name, length, monkeypatch):
+    monkeypatch.setattr(attention, "_RUN_TOKENS", 64)
+    check(TritonAttention, name, [(0, length, length + 1)], 100, DTYPE)
 
 
 def test_per_head():
@@ -84,9 +85,10 @@ LOADS = {
 
 @gpu
 @pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("cache_dtype", [None, FP8])
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "sinks", "blocks"])
-def test_hopper(on_hopper, name, load):
-    check(on_hopper, name, *LOADS[load])
+def test_hopper(on_hopper, name, cache_dtype, load):
+    check(on_hopper, name, *LOADS[load], cache_dtype=cache_dtype)
 
 
 @gpu
@@ -117,9 +119,9 @@ def assert_invariant(kind, name, **options):
 
 
 @gpu
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "blocks"])
-def test_deterministic_hopper(on_hopper, name):
-    assert_invariant(on_hopper, name)
+@pytest.mark.parametrize(("name", "cache_dtype"), [("gpt-oss", None), ("qwen3", None), ("blocks", FP8)])
+def test_deterministic_hopper(on_hopper, name, cache_dtype):
+    assert_invariant(on_hopper, name, cache_dtype=cache_dtype)
 
 
 @gpu

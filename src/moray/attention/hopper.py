@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moray.attention import work
-from moray.attention.cache import Attention, AttentionSpec, Heads, Ints, Layout
+from moray.attention.cache import FP8, Attention, AttentionSpec, Heads, Ints, Layout
 from moray.kernels.attention_hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
 from moray.scheduler.pages import Reach, pages_for
 
@@ -26,13 +26,13 @@ class _Split(NamedTuple):
 
 class HopperAttention:
     @staticmethod
-    def takes(spec: AttentionSpec, dtype: torch.dtype) -> bool:
-        return not spec.latent and spec.head_dim in SHAPES and dtype == torch.bfloat16
+    def takes(spec: AttentionSpec) -> bool:
+        return not spec.latent and spec.head_dim in SHAPES
 
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, *, deterministic: bool = False) -> None:
         """With `deterministic`, the prefill kernel takes every row, in spans of keys at fixed positions."""
         self.spec, self.cache, self.deterministic, self._step_pages = spec, cache, deterministic, step_pages
-        self._kernels = Kernels(spec.head_dim, cache.device)
+        self._kernels = Kernels(spec.head_dim, cache.dtype == FP8, cache.device)
         self._slabs = [slab.data_ptr() for slab in cache]
         self._units = spec.kv_heads * -(-spec.group // DECODE_HEADS)
         slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece

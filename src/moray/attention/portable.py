@@ -1,4 +1,4 @@
-"""Attention by Triton kernels: for other GPUs than Hopper, an FP8 cache, and deterministic latent attention."""
+"""Attention by Triton kernels: for the GPUs, heads and flags that neither our CUDA kernels nor FlashInfer take."""
 
 from functools import partial
 

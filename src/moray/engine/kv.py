@@ -36,7 +36,7 @@ def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Backen
 
     capability = torch.cuda.get_device_capability(device)
     step_pages = 1 + config.max_num_seqs * min(demand(blueprint).pages(blueprint.max_length), pages)
-    if capability == (9, 0) and HopperAttention.takes(spec, cache.dtype):
+    if capability == (9, 0) and HopperAttention.takes(spec):
         return HopperAttention(spec, cache, step_pages, deterministic=config.deterministic)
     if spec.latent and cache.dtype != FP8 and not config.deterministic:
         from moray.attention.flashinfer import FlashInferAttention
