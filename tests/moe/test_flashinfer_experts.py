@@ -54,15 +54,15 @@ def compare(backend, spec, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "pair"), [(name, i) for name in NAMES for i in range(len(EXPERTS[name].formats))])
 @pytest.mark.timeout(3600)  # FlashInfer compiles them on first use
-def test_equal_the_reference(name, device):
+def test_equal_the_reference(name, pair, device):
     backend = EXPERTS[name]
 
     def main(device):
         torch.manual_seed(0)
-        for spec in expert_specs(backend, ExpertSpec(352, 160, torch.bfloat16)):
-            compare(backend, replace(spec, clamp=3.0 if spec.bias else None), device)
+        spec = expert_specs(backend, ExpertSpec(352, 160, torch.bfloat16))[pair]
+        compare(backend, replace(spec, clamp=3.0 if spec.bias else None), device)
 
     if device == "cpu":
         on_ranks(1, lambda group: flashinfer.install() and (poison_new_tensors() or main(group.device)))

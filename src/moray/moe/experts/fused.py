@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
-from moray.kernels.tiles import ROUTER_NARROW_TOKENS
+from moray.kernels.tiles import MAX_SLOTS, ROUTER_NARROW_TOKENS
 from moray.moe.batch import Batch
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.experts.hopper import HopperExperts
@@ -22,6 +22,10 @@ class FusedExperts:
         if spec.activations in FP8 and torch.cuda.get_device_capability(device) < (8, 9):
             raise MorayError("this GPU has no FP8 tensor cores. Use --moe-activations bf16.")
         kind = HopperExperts if is_hopper(device) and HopperExperts.takes(spec, slots) else TritonExperts
+        if spec.deterministic and kind is TritonExperts and is_hopper(device) and HopperExperts.takes(spec, 1):
+            raise MorayError(  # a larger group would run the other kernels
+                f"--deterministic takes at most {MAX_SLOTS} slots a rank, not {slots}: raise --expert-parallel-size"
+            )
         self.kernels = kind(spec, slots, device)
         self.kernels.compile()
 
