@@ -10,14 +10,16 @@ from torch import Tensor
 Matmul = Callable[[Tensor, Tensor], Tensor]
 """`[rows, in]` and a weight `[out, in]` to a contiguous `[rows, out]`."""
 
-_FEW_ROWS = range(4, 49)  # where the CPU's BLAS is faster with the weight on the left
+_FEW_ROWS = range(3, 33) if torch.backends.mkl.is_available() else range(0)
+_BAND = 32  # for so few rows, MKL is faster on bands of the weight that stay in the cache while it repacks them
 _TILE_ROWS, _TILE_OUTPUTS = 16, 256
 _SHARED_FROM = 1 << 22  # multiplications, below which handing tiles to other threads costs more than it saves
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cpu and len(x) in _FEW_ROWS:
-        return (weight @ x.T).T.contiguous()
+    if x.shape[0] in _FEW_ROWS and x.is_cpu and x.dtype == torch.float32 and weight.shape[0] % _BAND == 0:
+        bands = weight.view(-1, _BAND, weight.shape[1])
+        return torch.bmm(x.expand(bands.shape[0], -1, -1), bands.mT).transpose(0, 1).flatten(1).contiguous()
     return torch.nn.functional.linear(x, weight)
 
 

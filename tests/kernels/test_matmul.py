@@ -16,7 +16,7 @@ def seeded_and_with_the_threads_put_back():
 @pytest.mark.parametrize("multiply", [matmul, invariant_matmul])
 @pytest.mark.parametrize("rows", [0, 1, 5, 49])
 def test_the_product(multiply, rows):
-    x, weight = torch.randn(rows, 50), torch.randn(50, 300).T
+    x, weight = torch.randn(rows, 50), torch.randn(50, 288).T
     y = multiply(x, weight)
     assert y.is_contiguous()
     torch.testing.assert_close(y, (x.double() @ weight.double().T).float())

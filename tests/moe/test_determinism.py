@@ -116,3 +116,9 @@ def test_on_a_gpu(ranks, transport):
         pytest.skip("; ".join(obstacles))
     spec, sizes = ExpertSpec(2880, 416, torch.bfloat16), (1, 0, 2, 9, 30, 70, 150, 400, 900)
     assert on_ranks(ranks, lambda group: differences(group, transport, spec, sizes), "cuda") == [[]] * ranks
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_with_rows_shorter_than_a_stage():
+    spec, sizes = ExpertSpec(96, 160, torch.bfloat16), (1, 2, 9, 70, 400, 2000)
+    assert on_ranks(1, lambda group: differences(group, "alltoall", spec, sizes, MODELS[:-3]), "cuda") == [[]]
