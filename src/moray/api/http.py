@@ -22,8 +22,7 @@ from moray.config.serve import ServeConfig
 
 OPEN_PATHS = ("/health", "/health/live", "/metrics")
 KEEP_ALIVE_SECONDS = 10.0
-AT_ONCE = 8
-"""Requests that begin in one turn of the loop. If a whole burst did, its first would wait for its last."""
+FIRST_WAVE = 8
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -49,12 +48,12 @@ def error_response(request: object, error: Exception) -> Response:
 
 
 class Door:
-    """Counts the requests for work, lets them in a few at a time, and turns new ones away once it is closed."""
+    """Counts the requests for work, lets a burst of them in by waves, and turns new ones away once it is closed."""
 
     def __init__(self) -> None:
         self.closed = False
         self.open_requests = 0
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._entering = 0
 
     def around(self, app: ASGIApp) -> ASGIApp:
         async def enter(scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,13 +65,25 @@ class Door:
             else:
                 self.open_requests += 1
                 try:
-                    async with self._turns:
-                        await asyncio.sleep(0)
+                    await self._wait_for_wave()
                     await app(scope, receive, send)
                 finally:
                     self.open_requests -= 1
 
         return enter
+
+    async def _wait_for_wave(self) -> None:
+        """If a whole burst began in one turn of the loop, its first request would reach a rank only with its last.
+
+        Each wave is twice the one before, since a turn gets longer with every stream that has begun.
+        """
+        wave = (self._entering // FIRST_WAVE).bit_length()
+        self._entering += 1
+        try:
+            for _ in range(1 + 2 * wave):
+                await asyncio.sleep(0)
+        finally:
+            self._entering -= 1
 
 
 class Guard:
