@@ -15,7 +15,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float NO_SCORE = -1e30f;  // finite, so that a row that has seen nothing yet subtracts to 0
 
 // Rows of work, as attention/work.py lists them.
-struct alignas(16) Piece { int row, position, base, first_page, end_page, index, count, slot; };
+struct alignas(16) Piece { int row, position, base, pages_before, pages_after, index, count, slot; };
 struct alignas(16) Tile { int row, position, base, first_pair, end_pair, unused[3]; };
 
 // kernels/attention_hopper.py has the twin.
@@ -32,8 +32,8 @@ struct Call {
   float* partials;
   int* arrivals;
   int rows, heads, kv_heads, window, blocks, piece_count, tile_count, cluster, processors;
-  int settled;       // no row reads what another row of its step writes
-  int aligned;       // spans of keys lie at fixed positions
+  int settled;  // no row reads what another row of its step writes
+  int aligned;  // spans of keys lie at fixed positions
   float scale, eps;  // the scale yields powers of two
 
   DEVICE int first_seen(int position) const {
@@ -42,7 +42,9 @@ struct Call {
   DEVICE const uint16_t* head(int row, int index) const {
     return qkv + (int64_t(row) * (heads + 2 * kv_heads) + index) * DIM;
   }
-  DEVICE uint8_t* page(int index, int kv_head) const { return cache + (int64_t(index) * kv_heads + kv_head) * PAGE_BYTES; }
+  DEVICE uint8_t* page(int index, int kv_head) const {
+    return cache + (int64_t(index) * kv_heads + kv_head) * PAGE_BYTES;
+  }
 };
 
 DEVICE int chunk_offset(int token, int chunk) {
@@ -75,9 +77,12 @@ struct Head {
     }
   }
   DEVICE void store(uint8_t* half, int token) const {
-    UNROLL for (int i = 0; i < CHUNKS; i++) at<uint32_t>(half + chunk_offset(token, i) + threadIdx.x % 4 * 4) = words[i];
+    half += threadIdx.x % 4 * 4;
+    UNROLL for (int i = 0; i < CHUNKS; i++) at<uint32_t>(half + chunk_offset(token, i)) = words[i];
   }
-  DEVICE float operator[](int i) const { return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16); }
+  DEVICE float operator[](int i) const {
+    return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+  }
   // From a key to the words of an FP8 page. Codes saturate.
   DEVICE void narrow(const Head& value) {
     UNROLL for (int i = 0; i < CHUNKS; i++) {

@@ -8,7 +8,7 @@
 
 namespace decode {
 constexpr int WARPS = 8, STAGES = 8192 / PAGE_BYTES, OCCUPANCY = DIM == 64 ? 3 : 2;
-constexpr int RECORD = DIM + 4;  // floats of a head's partial result: the weighted values, the top score, the weights' sum
+constexpr int RECORD = DIM + 4;  // a head's partial result: the weighted values, the top score, the weights' sum
 
 struct Shared {
   uint8_t pages[WARPS][STAGES][PAGE_BYTES];  // at the end, each warp's records
@@ -84,7 +84,8 @@ struct Running {
   // The columns stay in the cache's order.
   DEVICE void write(float* records) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int i = 0; i < 2 * CHUNKS; i++) records[(lane % 4 * 2 + i % 2) * RECORD + i / 2 * 8 + lane / 4] = values[i / 4][i % 4];
+    float* mine = records + lane % 4 * 2 * RECORD + lane / 4;
+    UNROLL for (int i = 0; i < 2 * CHUNKS; i++) mine[i % 2 * RECORD + i / 2 * 8] = values[i / 4][i % 4];
     at<float2>(records + lane / 4 * RECORD + DIM) = {top, quad_sum(sum)};
   }
 };
@@ -134,15 +135,17 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   if (c.cluster > 1) cluster_arrive();
 
   // From the newest page backwards, so that the row's own key and value go in before the loop.
-  const int newest = piece.end_page - 1 - (warp * c.cluster + rank), step = WARPS * c.cluster;
+  const int first = c.first_seen(piece.position), oldest = first / PAGE + piece.pages_before;
+  const int newest = piece.position / PAGE - piece.pages_after - (warp * c.cluster + rank), step = WARPS * c.cluster;
   const bool writes = newest == piece.position / PAGE;
   const auto look_up = [&](int turn) {
-    return newest - turn * step >= piece.first_page ? c.pages[piece.base + newest - turn * step] : -1;
+    return newest - turn * step >= oldest ? c.pages[piece.base + newest - turn * step] : -1;
   };
   const auto fetch = [&](int stage, int page) {
     if (page < 0 || lane) return;
-    shared.landed[warp][stage].arrive_and_expect(PAGE_BYTES);
-    copy_bulk(shared.pages[warp][stage], c.page(page, kv_head), PAGE_BYTES, &shared.landed[warp][stage], cache_policy(parts == 1));
+    Barrier& landed = shared.landed[warp][stage];
+    landed.arrive_and_expect(PAGE_BYTES);
+    copy_bulk(shared.pages[warp][stage], c.page(page, kv_head), PAGE_BYTES, &landed, cache_policy(parts == 1));
   };
   int pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = look_up(i);
@@ -175,8 +178,7 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   }
 
   Running running;
-  const int first = c.first_seen(piece.position);
-  for (int turn = 0, index = newest; index >= piece.first_page; turn++, index -= step) {
+  for (int turn = 0, index = newest; index >= oldest; turn++, index -= step) {
     const int stage = turn % STAGES, later = look_up(turn + STAGES);
     shared.landed[warp][stage].wait(turn / STAGES % 2);
     running.add(shared.pages[warp][stage], query, first - index * PAGE, piece.position - index * PAGE, c.scale);

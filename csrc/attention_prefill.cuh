@@ -83,10 +83,12 @@ struct Rows {
   float values[DIM / 2], scores[SPAN / 2], top[2], sum[2], kept[2];
   int first[2], last[2];
 
-  static DEVICE uint64_t describe(Shared& shared, int turn, int half) {
+  // Waits for a span's keys or values, and gives the part of their descriptor that varies.
+  static DEVICE uint32_t await(Shared& shared, int turn, int half) {
     shared.full[turn % STAGES][half].wait(turn / STAGES % 2);
-    return shared_address(shared.spans[turn % STAGES][half]) / 16 | 1024 / 16 << 16 | uint64_t(DIM) << 32 | 1ull << 62;
+    return shared_address(shared.spans[turn % STAGES][half]) / 16 | 1024 / 16 << 16;
   }
+  static DEVICE uint64_t describe(uint32_t part) { return part | uint64_t(DIM) << 32 | 1ull << 62; }
   static DEVICE void release(Shared& shared, int turn, int half) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) shared.empty[turn % STAGES][half].arrive();
@@ -100,8 +102,8 @@ struct Rows {
     Rotation rotations[2];
     float scales[2];
     UNROLL for (int r = 0; r < 2; r++) {
-      const int index = min(pair(job, r), job.tile.end_pair - 1), offset = index / job.group, row = job.tile.row + offset;
-      const int head = job.kv_head * job.group + index - offset * job.group;
+      const int index = min(pair(job, r), job.tile.end_pair - 1), offset = index / job.group;
+      const int row = job.tile.row + offset, head = job.kv_head * job.group + index - offset * job.group;
       heads[r].load(c.head(row, head)), rotations[r].load(c, row);
       scales[r] = c.query_scales ? c.query_scales[row] : 1;
       last[r] = job.tile.position + offset, first[r] = c.first_seen(last[r]);
@@ -115,19 +117,21 @@ struct Rows {
     UNROLL for (int i = 0; i < DIM / 2; i++) values[i] = 0;
     UNROLL for (int i = 0; i < SPAN / 2; i++) scores[i] = 0;
   }
-  DEVICE void start_scores(uint64_t keys) {
+  DEVICE void start_scores(uint32_t keys) {
     pin(queries), pin(scores);
     mma_begin();
-    UNROLL for (int k = 0; k < DIM / 16; k++) Mma<SPAN, false>::run(scores, queries + 4 * k, keys + k / 4 * 64 + k % 4 * 2, k);
+    UNROLL for (int k = 0; k < DIM / 16; k++) {
+      Mma<SPAN, false>::run(scores, queries + 4 * k, describe(keys + k / 4 * 64 + k % 4 * 2), k);
+    }
     mma_commit();
   }
-  DEVICE void start_values(uint64_t span) {
+  DEVICE void start_values(uint32_t span) {
     pin(weights), pin(values);
     mma_begin();
-    UNROLL for (int k = 0; k < SPAN_PAGES; k++) mma_by_rows<DIM>(values, weights + 4 * k, span + k * HALF_BYTES / 16);
+    UNROLL for (int k = 0; k < SPAN_PAGES; k++) mma_by_rows<DIM>(values, weights + 4 * k, describe(span + k * 2 * DIM));
     mma_commit();
   }
-  // The span's first token is `start`. The roundings are spelt out, so that every copy of this code gives the same bits.
+  // The span's first token is `start`. The roundings are spelt out, as in `treat`.
   DEVICE void softmax(int start, float scale) {
     pin(scores);
     if (start < first[1] || start + SPAN - 1 > last[0]) {
@@ -162,34 +166,38 @@ struct Rows {
       const float share = __fdividef(1, quad_sum(sum[r]));
       const int offset = last[r] - job.tile.position, head = (job.kv_head - offset) * job.group + pair(job, r);
       uint16_t* to = c.out + (int64_t(job.tile.row + offset) * c.heads + head) * DIM + threadIdx.x % 4 * 8;
-      const auto word = [&](int i) { return pack_bf16(values[4 * i + 2 * r] * share, values[4 * i + 2 * r + 1] * share); };
+      const auto word = [&](int i) {
+        return pack_bf16(values[4 * i + 2 * r] * share, values[4 * i + 2 * r + 1] * share);
+      };
       if (pair(job, r) >= job.tile.end_pair) continue;
-      UNROLL for (int j = 0; j < RUNS; j++) at<uint4>(to + 32 * j) = {word(4 * j), word(4 * j + 1), word(4 * j + 2), word(4 * j + 3)};
+      UNROLL for (int i = 0; i < CHUNKS; i += 4) at<uint4>(to + 8 * i) = {word(i), word(i + 1), word(i + 2), word(i + 3)};
     }
   }
 };
 
-DEVICE void attend(const Call& c, Shared& shared) {
+DEVICE void attend(const Call& c, Shared& shared, int group) {
   Job job;
   for (int round = 0, turn = 0; job.take(c, round); round++, turn++) {
-    if (job.tile.first_pair + (threadIdx.x / 128 - 1) * 64 >= job.tile.end_pair) {  // this group has no pair
-      for (int i = 0; i < 2 * job.spans; i++) Rows::describe(shared, turn + i / 2, i % 2), Rows::release(shared, turn + i / 2, i % 2);
+    if (job.tile.first_pair + group * 64 >= job.tile.end_pair) {  // this group has no pair
+      for (int i = 2 * turn; i < 2 * (turn + job.spans); i++) {
+        Rows::await(shared, i / 2, i % 2), Rows::release(shared, i / 2, i % 2);
+      }
       turn += job.spans - 1;
       continue;
     }
     Rows rows;
     rows.begin(c, job);
-    rows.start_scores(Rows::describe(shared, turn, 0));
+    rows.start_scores(Rows::await(shared, turn, 0));
     mma_wait<0>();
     Rows::release(shared, turn, 0);
     rows.softmax(job.start, c.scale), rows.round_weights();
-    uint64_t values = Rows::describe(shared, turn, 1);
+    uint32_t values = Rows::await(shared, turn, 1);
     for (int span = 1; span < job.spans; span++, turn++) {
-      rows.start_scores(Rows::describe(shared, turn + 1, 0)), rows.start_values(values);
+      rows.start_scores(Rows::await(shared, turn + 1, 0)), rows.start_values(values);
       mma_wait<1>();
       Rows::release(shared, turn + 1, 0);
       rows.softmax(job.start + span * SPAN, c.scale);
-      values = Rows::describe(shared, turn + 1, 1);  // its loop keeps the assembler from moving the next wait up
+      values = Rows::await(shared, turn + 1, 1);  // its loop keeps the assembler from moving the next wait up
       mma_wait<0>();
       Rows::release(shared, turn, 1);
       rows.rescale(), rows.round_weights();
@@ -212,13 +220,14 @@ KERNEL(THREADS, 1) kernel(ARGUMENT Call c) {
   fence_for_async();
   __syncthreads();
   await_previous_kernel();
-  if (threadIdx.x < 128) {
+  const int group = __shfl_sync(WARP, threadIdx.x / 128, 0);  // so that the compiler knows it to be the warp's
+  if (!group) {
     release_registers<GROUPS == 2 ? 40 : 32>();
     if (threadIdx.x < 32) fetch(c, shared);
     else if (FP8_CACHE) widen_spans(c, shared);
   } else {
     claim_registers<GROUPS == 2 ? 232 : 160>();
-    attend(c, shared);
+    attend(c, shared, group - 1);
   }
 }
 }  // namespace prefill

@@ -47,7 +47,7 @@ def _open(build: tuple[str, ...], device: torch.device) -> tuple[ctypes.CDLL, in
 
 
 def _stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    return int(torch._C._cuda_getCurrentRawStream(device.index))  # the public way makes an object, at every layer
 
 
 def _check(error: bytes | None) -> None:

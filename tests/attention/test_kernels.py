@@ -28,7 +28,7 @@ def on_hopper(monkeypatch):
     if not ON_GPU:
 
         def open_emulation(build, device):
-            return emulation._library("attention.cu", build, device), 4
+            return emulation._library("attention.cu", build, device), 16
 
         monkeypatch.setattr(attention_hopper, "_open", open_emulation)
         monkeypatch.setattr(attention_hopper, "_stream", lambda device: 0)
@@ -59,7 +59,7 @@ def check(kind, name, requests, budget, dtype=torch.bfloat16, cache_dtype=None, 
 
 @pytest.mark.parametrize(("name", "length", "cache_dtype"), [("sinks", 340, None), ("blocks", 140, FP8)])
 def test_hopper_on_few_rows(on_hopper, name, length, cache_dtype):
-    check(on_hopper, name, [(1, 1, 3), (0, length, length + 2), (2, 15, 17)], 200, cache_dtype=cache_dtype)
+    check(on_hopper, name, [(1, 1, 3), (0, length, length + 3), (2, 15, 16)], 200, cache_dtype=cache_dtype)
 
 
 @pytest.mark.parametrize(("name", "length"), [("sinks", 90), ("latent", 20)])

@@ -13,7 +13,7 @@ from moray.attention.cache import FP8, Attention, AttentionSpec, Heads, Ints, La
 from moray.kernels.attention_hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
 from moray.scheduler.pages import Reach, pages_for
 
-LEAST_TURNS = 4  # pages for each warp, below which merging pieces costs more than it saves
+LEAST_TURNS = 8  # pages for each warp, below which merging pieces costs more than it saves
 
 
 class _Split(NamedTuple):
@@ -22,6 +22,15 @@ class _Split(NamedTuple):
     cluster: int
     spare: int
     least: int
+
+
+def _split(sequences: int, units: int, reach: Reach, processors: int) -> _Split:
+    """`units` is the number of blocks, or clusters, that share a sequence's heads."""
+    pages = pages_for(reach.tokens) + 1
+    most = min(processors // max(4 * sequences * units, 1), pages // DECODE_WARPS, LARGEST_CLUSTER)
+    cluster = 1 << max(most, 1).bit_length() - 1
+    least = cluster * DECODE_WARPS * LEAST_TURNS
+    return _Split(cluster, -(-processors // (units * cluster)) if pages > least else 0, least)
 
 
 class HopperAttention:
@@ -38,51 +47,53 @@ class HopperAttention:
         slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece
         self._partials = cache.new_empty(slots, spec.head_dim + 4, dtype=torch.float32)
         self._arrivals = cache.new_zeros(slots, dtype=torch.int32)
+        self._graphs: dict[tuple[int, int], Attention] = {}
 
     def graph_words(self) -> int:
         return self._step_pages
 
     def describe(self, layout: Layout, *, graph: bool) -> Ints:
         """Every table's tiles, and then each table's pieces."""
-        alone, parts = (layout.counts == 1) & (not self.deterministic), []
-        count = int(np.count_nonzero(alone))
-        if count < len(alone):
-            parts.append(work.tiles(work.select(layout, ~alone), self.spec.group, self._kernels.tile))
-            layout = work.select(layout, alone)
-        for table, reach in enumerate(self.spec.reaches if count else ()):
-            parts.append(work.pieces(layout, table, reach, *self._split(count, reach)[1:]))
-        return work.join(parts, layout)
+        lone, rest = self._sort(layout, graph)
+        lists = [work.tiles(rest, self.spec.group, self._kernels.tile)] if rest else []
+        if lone:
+            for table, reach in enumerate(self.spec.reaches):
+                _, spare, least = _split(len(lone.rows), self._units, reach, self._kernels.processors)
+                lists.append(work.pieces(lone, table, reach, spare, least))
+        return work.join(lists, layout)
 
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        spec, entry, start = self.spec, 4 * work.ENTRY_WORDS, words.data_ptr()
-        alone = (layout.counts == 1) & (not self.deterministic)
-        count, tiles = int(np.count_nonzero(alone)), 0
-        if count < len(alone):
-            tiles = int(work.count_tiles(layout.counts[~alone], spec.group, self._kernels.tile).sum())
-        calls, pieces = [], start + len(spec.reaches) * tiles * entry
+        spec, kernels, entry, start = self.spec, self._kernels, 4 * work.ENTRY_WORDS, words.data_ptr()
+        if graph and (known := self._graphs.get((len(layout.rows), start))):
+            return known
+        lone, rest = self._sort(layout, graph)
+        tiles = int(work.count_tiles(rest.counts, spec.group, kernels.tile).sum()) if rest else 0
+        count, calls, pieces = len(lone.rows) if lone else 0, [], start + len(spec.reaches) * tiles * entry
         for table, reach in enumerate(spec.reaches):
-            split = self._split(count, reach)
+            split = _split(count, self._units, reach, kernels.processors)
             call = Call(
                 pages=start + 4 * (len(words) - len(layout.pages)), pieces=pieces, tiles=start + table * tiles * entry,
                 partials=self._partials.data_ptr(), arrivals=self._arrivals.data_ptr(), heads=spec.heads,
                 kv_heads=spec.kv_heads, window=reach.tokens, blocks=reach.blocks, tile_count=tiles,
                 piece_count=count and count + split.spare, cluster=split.cluster, settled=graph,
-                aligned=self.deterministic, processors=self._kernels.processors, scale=spec.scale * math.log2(math.e),
+                aligned=self.deterministic, processors=kernels.processors, scale=spec.scale * math.log2(math.e),
             )  # fmt: skip
             calls.append(call)
             pieces += call.piece_count * entry
+        if graph:  # the words stay where they are
+            return self._graphs.setdefault((len(layout.rows), start), partial(self._attend, calls, None))
         return partial(self._attend, calls, words)
 
-    def _split(self, sequences: int, reach: Reach) -> _Split:
-        processors, pages = self._kernels.processors, pages_for(reach.tokens) + 1
-        share = processors / max(sequences * self._units, 1)  # large clusters do not pack two to a multiprocessor
-        most = min(int(max(share, min(2 * share, 2))), pages // DECODE_WARPS, LARGEST_CLUSTER)
-        cluster = 1 << max(most, 1).bit_length() - 1
-        least = cluster * DECODE_WARPS * LEAST_TURNS
-        return _Split(cluster, -(-processors // (self._units * cluster)) if pages > least else 0, least)
+    def _sort(self, layout: Layout, graph: bool) -> tuple[Layout | None, Layout | None]:
+        """The sequences for the decode kernel, and those for the prefill kernel."""
+        if self.deterministic:
+            return None, layout
+        if graph or (lone := layout.counts == 1).all():
+            return layout, None
+        return work.select(layout, lone) if lone.any() else None, work.select(layout, ~lone)
 
     def _attend(
-        self, calls: list[Call], _words: Tensor, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+        self, calls: list[Call], _alive: Tensor | None, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
     ) -> Tensor:
         table, slab = self.spec.seats[layer]
         call, out = calls[table], qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)

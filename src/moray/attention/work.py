@@ -44,22 +44,24 @@ def pieces(layout: Layout, table: int, reach: Reach, spare: int, least: int) -> 
     """For sequences of one row: `spare` more entries than sequences, of which the unused have the row -1.
 
     The spare ones split the sequences that would keep the rest waiting, if they have more than `least` pages. The
-    words are the row, its position and its base; the piece's first page and its end; and its index among the row's
-    pieces, their number, and where their partial results begin.
+    words are the row, its position and its base; the pages that the row sees before the piece and after it; and its
+    index among the row's pieces, their number, and where their partial results begin.
     """
     count = len(layout.rows)
-    firsts, ends = reach.first(layout.positions) // PAGE_SIZE, layout.positions // PAGE_SIZE + 1
     found = np.zeros((count + spare, ENTRY_WORDS), np.int32)
-    found[:count, :5].T[:] = layout.rows, layout.positions, layout.bases[table], firsts, ends
+    found[:count, 0], found[:count, 1], found[:count, 2] = layout.rows, layout.positions, layout.bases[table]
     found[count:, 0] = -1
-    sizes = ends - firsts
-    if spare and (longest := sizes.max()) > least and longest > (limit := max(least, -(-int(sizes.sum()) // spare))):
+    if not spare or layout.positions.max() < least * PAGE_SIZE:
+        return found
+    sizes = layout.positions // PAGE_SIZE + 1 - reach.first(layout.positions) // PAGE_SIZE
+    limit = max(least, -(-int(sizes.sum()) // spare))
+    if sizes.max() > limit:
         counts = (sizes + limit - 1) // limit
         owners, indices = _spread(counts)
-        cut = found[owners]
-        bounds = [firsts[owners] + sizes[owners] * at // counts[owners] for at in (indices, indices + 1)]
-        cut[:, 3:].T[:] = *bounds, indices, counts[owners], starts(counts * (counts > 1))[owners]
-        found[: len(cut)] = cut[np.argsort(bounds[0] - bounds[1], kind="stable")]
+        cut, whole = found[owners], sizes[owners]
+        before, end = (whole * at // counts[owners] for at in (indices, indices + 1))
+        cut[:, 3:].T[:] = before, whole - end, indices, counts[owners], starts(counts * (counts > 1))[owners]
+        found[: len(cut)] = cut[np.argsort(before - end, kind="stable")]
     return found
 
 

@@ -1,5 +1,6 @@
 """From a step's chunks to the arrays that the model and the attention back end read, in one upload."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout, starts
+from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout
 from moray.comm.replica import Replica
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
@@ -16,7 +17,6 @@ from moray.scheduler.pages import PADDING_PAGE
 from moray.scheduler.sequence import Chunk
 
 TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
-_PADDING = np.array([PADDING_PAGE], np.int32)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -28,29 +28,31 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]:
     """The table of a `Staged`, and the layout. Each row beyond the chunks' is a one-token padding sequence."""
     tokens: list[int] = []
-    held: list[Any] = []
     numbers: list[int] = []
+    pages = array("i", [PADDING_PAGE])
     for sequence, start, end, _ in chunks:
+        numbers += len(tokens), end - start, start
         # A token that is still on the device stands as -1 - (its row among the last step's samples).
         tokens += sequence.tokens[start:end] or [-1 - sequence.sample_row]
-        held += sequence.tables
-        numbers += start, end, *sequence.dropped
-    real, count = len(tokens), len(chunks)
-    columns = np.zeros((2 + tables, count + rows - real), np.int32)
-    columns[:, :count], columns[1, count:] = np.array(numbers, np.int32).reshape(count, 2 + tables).T, 1
-    firsts, counts, bases = columns[0], columns[1] - columns[0], columns[2:]
-    offsets = starts(np.fromiter(map(len, held), np.int32, len(held)))[:-1].reshape(count, tables).T
-    bases[:, :count] = 1 + offsets - bases[:, :count]
-    layout = Layout(starts(counts)[:-1], counts, firsts, bases, np.frombuffer(b"".join([_PADDING, *held]), np.int32))
+        for held, dropped in zip(sequence.tables, sequence.dropped, strict=False):
+            numbers.append(len(pages) - dropped)
+            pages += held
+    real, padding = len(tokens), [1, 0] + [0] * tables
+    for row in range(real, rows):
+        numbers += row, *padding
+    columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
+    layout = Layout(columns[0], columns[1], columns[2], columns[3:], np.frombuffer(pages, np.int32))
 
-    positions = firsts
-    if len(counts) < rows:
-        positions, bases = np.arange(rows) + (firsts - layout.rows).repeat(counts), bases.repeat(counts, 1)
+    positions, bases = layout.positions, layout.bases
+    if len(positions) < rows:
+        positions = np.arange(rows) + (positions - layout.rows).repeat(layout.counts)
+        bases = bases.repeat(layout.counts, 1)
     table = np.zeros((CACHE_ROWS + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
     table[TOKENS, :real] = tokens
-    table[SOURCES] = np.maximum(-1 - table[TOKENS], 0)
+    np.maximum(~table[TOKENS], 0, out=table[SOURCES])
     table[POSITIONS, :rows] = positions
-    table[CACHE_ROWS:, :rows] = layout.pages[bases + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    indices, offsets = divmod(positions, PAGE_SIZE)
+    table[CACHE_ROWS:, :rows] = layout.pages[bases + indices] * PAGE_SIZE + offsets
     table[REAL, 0] = real
     return table, layout
 
@@ -86,14 +88,12 @@ class Inputs:
         if rows:
             table, layout = replica.announce((table, layout))
         table[REAL, 0] = min(max(table[REAL, 0] - replica.index * rows, 0), rows)  # among this rank's share
-        gap = np.zeros(-len(extra) % 4, np.int32)
-        words = np.concatenate([table.ravel(), extra, gap, backend.describe(layout, graph=graph) if rows else NO_WORDS])
+        head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
+        words = np.concatenate([*head, backend.describe(layout, graph=graph) if rows else NO_WORDS])
         sent = self._send_fixed(words, (rows, len(extra))) if graph else upload(words, backend.cache.device)
-        lines, more, _, described = sent.split(
-            [table.size, len(extra), len(gap), len(words) - table.size - len(extra) - len(gap)]
-        )
-        attention = backend.plan(layout, described, graph=graph) if rows else _no_rows
-        return Staged(lines.view(table.shape), rows * replica.size, attention, more)
+        attention = backend.plan(layout, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
+        lines, more = sent[: table.size].view(table.shape), sent[table.size : table.size + len(extra)]
+        return Staged(lines, rows * replica.size, attention, more)
 
     def _send_fixed(self, words: Ints, kind: tuple[int, int]) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
