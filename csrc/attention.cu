@@ -1,4 +1,4 @@
-// Paged attention for grouped heads of size DIM, with or without FP8_CACHE. GROUPS and SPAN shape the prefill kernel's tiles.
+// Paged attention for grouped heads of size DIM, with or without FP8_CACHE. GROUPS and SPAN shape the prefill's tiles.
 #include "attention_decode.cuh"
 #include "attention_prefill.cuh"
 

@@ -170,7 +170,9 @@ struct Rows {
         return pack_bf16(values[4 * i + 2 * r] * share, values[4 * i + 2 * r + 1] * share);
       };
       if (pair(job, r) >= job.tile.end_pair) continue;
-      UNROLL for (int i = 0; i < CHUNKS; i += 4) at<uint4>(to + 8 * i) = {word(i), word(i + 1), word(i + 2), word(i + 3)};
+      UNROLL for (int i = 0; i < CHUNKS; i += 4) {
+        at<uint4>(to + 8 * i) = {word(i), word(i + 1), word(i + 2), word(i + 3)};
+      }
     }
   }
 };

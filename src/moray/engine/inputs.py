@@ -30,14 +30,20 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]
     tokens: list[int] = []
     numbers: list[int] = []
     pages = array("i", [PADDING_PAGE])
+    padding = [1, 0] + [0] * tables
     for sequence, start, end, _ in chunks:
+        if sequence.done:  # the last step's token ended it after this step was scheduled, and its pages are gone
+            for _row in range(start, end):
+                numbers += len(tokens), *padding
+                tokens.append(0)
+            continue
         numbers += len(tokens), end - start, start
         # A token that is still on the device stands as -1 - (its row among the last step's samples).
         tokens += sequence.tokens[start:end] or [-1 - sequence.sample_row]
         for held, dropped in zip(sequence.tables, sequence.dropped, strict=False):
             numbers.append(len(pages) - dropped)
             pages += held
-    real, padding = len(tokens), [1, 0] + [0] * tables
+    real = len(tokens)
     for row in range(real, rows):
         numbers += row, *padding
     columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
