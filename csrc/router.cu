@@ -1,5 +1,7 @@
 // The router in one launch. A cluster of eight blocks shares the projection of up to eight tokens; each block then
-// ranks the experts for one of them.
+// ranks the experts for one of them. For many tokens, two launches give the same bits with fewer reads of the weights.
+#include <cstddef>
+
 #include "common.cuh"
 
 enum Rule { SOFTMAX_TOPK, TOPK_SOFTMAX, SIGMOID, GROUPED };
@@ -21,15 +23,16 @@ struct Route {
   const int* rows;
   int* slots;
   float* weights;
+  float* logits;  // [tokens][experts] between the two launches, or null for one
   int tokens;
 };
 
 constexpr int BLOCKS = 8, THREADS = 512, WARPS = BLOCKS * THREADS / 32, MAX_EXPERTS = THREADS, AHEAD = 4;
 
 struct RouterShared {
-  float partial[WARPS * 16];  // [splits][padded experts]
   float logits[MAX_EXPERTS], keys[MAX_EXPERTS], merits[MAX_EXPERTS / 2];
   int chosen[32], first_replica[MAX_EXPERTS], replica_counts[MAX_EXPERTS];
+  float partial[WARPS * 16];  // [splits][padded experts]; only the single launch has it
 };
 
 // Each warp takes 16 experts and one split of the columns, in chunks of 32.
@@ -116,8 +119,8 @@ DEVICE void keep_best_groups(const Router& r, RouterShared& shared) {
 }
 
 // An expert's place in the routing order is the number of experts that beat it. Four threads count them.
-DEVICE void rank_experts(int top_k, int padded, RouterShared& shared) {
-  for (int mine = threadIdx.x / 4; mine < padded; mine += THREADS / 4) {
+DEVICE void rank_experts(int top_k, int padded, int threads, RouterShared& shared) {
+  for (int mine = threadIdx.x / 4; mine < padded; mine += threads / 4) {
     const float key = shared.keys[mine];
     int rank = 0;
     _Pragma("unroll 4") for (int e = threadIdx.x % 4 * 4; e < padded; e += 16) {
@@ -156,20 +159,20 @@ DEVICE void write_routes(const Route& p, const RouterShared& shared) {
   p.slots[token * r.top_k + lane] = slot, p.weights[token * r.top_k + lane] = weight * r.scale;
 }
 
-KERNEL(THREADS, 2) route(ARGUMENT Route p) {
+// Returns the bias of this thread's expert.
+DEVICE float fetch_tables(const Router& r, RouterShared& shared) {
+  const int expert = threadIdx.x;
+  if (expert >= r.experts) return 0;
+  shared.first_replica[expert] = r.replicas[expert * r.ranks];
+  shared.replica_counts[expert] = r.replica_counts[expert];
+  return r.bias ? r.bias[expert] : 0;
+}
+
+// A block routes its token. `find_logit` is called by a thread for each expert.
+template <class Find> DEVICE void decide(const Route& p, int rows, int threads, float bias, Find find_logit) {
   const Router& r = p.router;
   auto& shared = at<RouterShared>(shared_memory());
-  const Shares shares(r);
   const int thread = threadIdx.x, token = blockIdx.x;
-  cluster_arrive();
-  const float bias = r.bias && thread < r.experts ? r.bias[thread] : 0;
-  if (thread < r.experts) {
-    shared.first_replica[thread] = r.replicas[thread * r.ranks];
-    shared.replica_counts[thread] = r.replica_counts[thread];
-  }
-  const int rows = project(p, shares, shared);
-  cluster_arrive();
-  cluster_wait();
   if (token >= min(rows, p.tokens)) {
     if (token < p.tokens && thread < r.top_k) {
       p.slots[token * r.top_k + thread] = -1, p.weights[token * r.top_k + thread] = 0;
@@ -178,23 +181,94 @@ KERNEL(THREADS, 2) route(ARGUMENT Route p) {
   }
   float logit = 0, key = -INFINITY;
   if (thread < r.experts) {
-    _Pragma("unroll 8") for (int split = 0; split < shares.splits; split++) {
-      logit += shared.partial[split * shares.padded + thread];
-    }
+    logit = find_logit();
     key = r.rule == GROUPED ? sigmoid(logit) + bias : logit += bias;
     key = fmaxf(key, -1e38f);  // NaN too: a row of them still gets distinct experts
   }
   shared.logits[thread] = logit, shared.keys[thread] = key;
   __syncthreads();
   if (r.top_groups < r.groups) keep_best_groups(r, shared);
-  rank_experts(r.top_k, shares.padded, shared);
+  rank_experts(r.top_k, round_up(r.experts, 16), threads, shared);
   if (thread < 32) write_routes(p, shared);
 }
 
-extern "C" const char* moray_ready() { return ready(route, sizeof(RouterShared)); }
+KERNEL(THREADS, 2) route(ARGUMENT Route p) {
+  auto& shared = at<RouterShared>(shared_memory());
+  const Shares shares(p.router);
+  cluster_arrive();
+  const float bias = fetch_tables(p.router, shared);
+  const int rows = project(p, shares, shared);
+  cluster_arrive();
+  cluster_wait();
+  decide(p, rows, THREADS, bias, [&] {
+    float logit = 0;
+    _Pragma("unroll 8") for (int split = 0; split < shares.splits; split++) {
+      logit += shared.partial[split * shares.padded + threadIdx.x];
+    }
+    return logit;
+  });
+}
+
+constexpr int SQUARE = 32, SQUARE_THREADS = 64;
+
+// A warp takes a square of experts and tokens through the same splits and mmas as `project`, one split after another.
+KERNEL(SQUARE_THREADS, 6) project_many(ARGUMENT Route p) {
+  const Router& r = p.router;
+  const int square = (blockIdx.x * SQUARE_THREADS + threadIdx.x) / 32, across = ceil_div(r.experts, SQUARE);
+  const int first_expert = square % across * SQUARE, first_token = square / across * SQUARE;
+  const int line = threadIdx.x % 32 / 4, quad = threadIdx.x % 4, split_cols = Shares(r).chunks_each * 32;
+  await_previous_kernel();
+  allow_next_kernel();
+  auto fetch = [&](uint4 (&to)[4], const uint16_t* matrix, int first, int rows, int col) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      to[i] = at<uint4>(matrix + int64_t(min(first + 8 * i + line, rows - 1)) * r.hidden + col + quad * 8);
+    }
+  };
+  uint4 next_w[4], next_x[4];
+  fetch(next_w, r.weight, first_expert, r.experts, 0), fetch(next_x, p.x, first_token, p.tokens, 0);
+  float logits[8][4] = {};
+  for (int start = 0; start < r.hidden; start += split_cols) {
+    float sums[8][4] = {};
+    for (int col = start; col < min(start + split_cols, r.hidden); col += 32) {
+      uint4 w[4], x[4];
+      UNROLL for (int i = 0; i < 4; i++) w[i] = next_w[i], x[i] = next_x[i];
+      const int next = min(col + 32, r.hidden - 32);
+      fetch(next_w, r.weight, first_expert, r.experts, next), fetch(next_x, p.x, first_token, p.tokens, next);
+      UNROLL for (int i = 0; i < 8; i++) {
+        const uint4 low = w[i / 4 * 2], high = w[i / 4 * 2 + 1];
+        warp_mma(sums[i], low.x, high.x, low.y, high.y, x[i % 4].x, x[i % 4].y);
+        warp_mma(sums[i], low.z, high.z, low.w, high.w, x[i % 4].z, x[i % 4].w);
+      }
+    }
+    UNROLL for (int i = 0; i < 32; i++) logits[i / 4][i % 4] += sums[i / 4][i % 4];
+  }
+  UNROLL for (int i = 0; i < 32; i++) {
+    const int expert = first_expert + i / 16 * 16 + i % 4 / 2 * 8 + line;
+    const int token = first_token + i / 4 % 4 * 8 + 2 * quad + i % 2;
+    if (expert < r.experts && token < p.tokens) p.logits[int64_t(token) * r.experts + expert] = logits[i / 4][i % 4];
+  }
+}
+
+KERNEL(THREADS, 2) decide_many(ARGUMENT Route p) {
+  const int experts = p.router.experts;
+  const float bias = fetch_tables(p.router, at<RouterShared>(shared_memory()));
+  await_previous_kernel();
+  allow_next_kernel();
+  const float logit = p.logits[int64_t(blockIdx.x) * experts + min(int(threadIdx.x), experts - 1)];
+  decide(p, *p.rows, round_up(experts, 32), bias, [&] { return logit; });
+}
+
+extern "C" const char* moray_ready() {
+  TRY(ready(project_many, 0));
+  TRY(ready(decide_many, sizeof(RouterShared)));
+  return ready(route, sizeof(RouterShared));
+}
 
 extern "C" const char* moray_route(const Router* router, const uint16_t* x, const int* rows, int* slots, float* weights,
-                                   int tokens, void* stream) {
-  const Grid grid{round_up(tokens, BLOCKS), THREADS, sizeof(RouterShared), BLOCKS};
-  return launch(route, grid, stream, Route{*router, x, rows, slots, weights, tokens});
+                                   float* logits, int tokens, void* stream) {
+  const Route p{*router, x, rows, slots, weights, logits, tokens};
+  if (!logits) return launch(route, {round_up(tokens, BLOCKS), THREADS, sizeof(RouterShared), BLOCKS}, stream, p);
+  const int squares = ceil_div(router->experts, SQUARE) * ceil_div(tokens, SQUARE);
+  TRY(launch(project_many, {ceil_div(squares * 32, SQUARE_THREADS), SQUARE_THREADS}, stream, p));
+  return launch(decide_many, {tokens, round_up(router->experts, 32), offsetof(RouterShared, partial)}, stream, p);
 }

@@ -88,7 +88,7 @@ class HopperRouter:
     def __init__(self, state: RouterState) -> None:
         self.state = state = state._replace(weight=aligned(state.weight))
         self.route = _library("router.cu", (), state.weight.device).moray_route
-        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 5, c_int, c_void_p]
+        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 6, c_int, c_void_p]
         self.router = _Router(
             *map(_address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
             _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
@@ -98,8 +98,10 @@ class HopperRouter:
         x, rows, tokens = aligned(x.bfloat16()), rows.int(), x.shape[0]
         slots = torch.empty(tokens, self.state.top_k, dtype=torch.int32, device=x.device)
         weights = torch.empty(tokens, self.state.top_k, dtype=torch.float32, device=x.device)
+        logits = weights.new_empty(tokens, self.router.experts) if tokens > tiles.ROUTER_CLUSTER_TOKENS else None
         if tokens:
-            _check(self.route(byref(self.router), *map(_address, (x, rows, slots, weights)), tokens, _stream(x.device)))
+            addresses = map(_address, (x, rows, slots, weights, logits))
+            _check(self.route(byref(self.router), *addresses, tokens, _stream(x.device)))
         return slots, weights
 
 

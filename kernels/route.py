@@ -18,7 +18,7 @@ RouterKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 def make_router(state: RouterState, *, deterministic: bool = False) -> RouterKernel:
     """`route`, except that on Hopper few tokens take a kernel that spreads each over eight multiprocessors.
 
-    Each kernel and each tile sums in its own order, so a deterministic router keeps to one.
+    That one and each tile of `route` sum in different orders, so a deterministic router keeps to one of them.
     """
     if not (is_hopper(state.weight.device) and HopperRouter.takes(state)):
         return partial(route, state=state, one_tile=deterministic)

@@ -6,7 +6,9 @@ from moray.quant.tensor import FOUR_BIT, FP8, Format
 
 MAX_SLOTS = 512
 ROUTER_TOKENS = 256
-"""The most that the CUDA router takes. The Triton one reads the router's weights less often."""
+"""The most that the CUDA router takes, unless it must be deterministic. The Triton one is quicker with more."""
+ROUTER_CLUSTER_TOKENS = 1536
+"""The most that the CUDA router takes in one launch."""
 ROUTER_NARROW_TOKENS = 2048
 """The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
 _IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13)}

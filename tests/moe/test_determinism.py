@@ -114,7 +114,7 @@ def test_on_a_gpu(ranks, transport):
     major, minor = torch.cuda.get_device_capability()
     if ranks > 1 and (obstacles := TRANSPORTS[transport].obstacles("cuda", ranks, 10 * major + minor)):
         pytest.skip("; ".join(obstacles))
-    spec, sizes = ExpertSpec(2880, 416, torch.bfloat16), (1, 0, 2, 9, 30, 70, 150, 400, 900)
+    spec, sizes = ExpertSpec(2880, 416, torch.bfloat16), (1, 0, 2, 9, 30, 70, 150, 400, 1600)
     assert on_ranks(ranks, lambda group: differences(group, transport, spec, sizes), "cuda") == [[]] * ranks
 
 

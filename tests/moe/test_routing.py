@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from moray.errors import MorayError
+from moray.kernels import tiles
+from moray.kernels.hopper import HopperRouter
 from moray.moe.batch import Routes
 from moray.moe.routing import Router, RoutingSpec
 from tests.kernels.devices import DEVICE, DTYPE
@@ -38,7 +40,6 @@ def build(request, monkeypatch):
             call = router
         else:
             pytest.importorskip("triton")
-            from moray.kernels.hopper import HopperRouter
             from moray.kernels.route import route
 
             kernel = partial(route, state=router.state())
@@ -101,6 +102,18 @@ def test_padding_is_neither_routed_nor_counted_and_nan_stays_in_its_row(build, s
     torch.testing.assert_close(weights[[0, 2]], clean[1][[0, 2]])
     assert len(set(slots[1].tolist()) & set(range(spec.experts))) == spec.top_k
     assert router.load.sum() == 6 * spec.top_k
+
+
+@pytest.mark.parametrize("spec", SPECS[1:], ids=lambda spec: f"{spec.rule}-{spec.experts}")
+def test_hoppers_two_launches_give_the_bits_of_its_one(spec, monkeypatch):
+    hopper_or_emulation(monkeypatch)
+    torch.manual_seed(0)
+    weight, x = (torch.randn(rows, 1120, device=DEVICE).bfloat16() / 6 for rows in (spec.experts, 35))
+    router = HopperRouter(Router(spec, weight, torch.randn(spec.experts), np.arange(spec.experts)[None]).state())
+    rows = torch.tensor(34, dtype=torch.int32, device=DEVICE)
+    expected = router(x, rows)
+    monkeypatch.setattr(tiles, "ROUTER_CLUSTER_TOKENS", 0)
+    assert all(map(torch.equal, router(x, rows), expected))
 
 
 def test_no_rows(build):
