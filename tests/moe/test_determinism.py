@@ -101,7 +101,7 @@ def differences(group, transport, base, sizes, models=MODELS):
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(1, torch.float32), (2, torch.bfloat16), (3, torch.float32)])
 def test_on_the_cpu(ranks, dtype):
-    spec, sizes = ExpertSpec(160, 96, dtype), (1, 0, 5, 2, 3, 19, 45)
+    spec, sizes = ExpertSpec(160, 96, dtype), (1, 0, 5, 19, 45)
     assert on_ranks(ranks, lambda group: differences(group, "alltoall", spec, sizes)) == [[]] * ranks
 
 

@@ -112,6 +112,7 @@ class Router:
             if expert >= 0:
                 replicas[expert, counts[expert]] = slot
                 counts[expert] += 1
+        self._replicated = bool(counts.max() > 1)
         for target, table in ((self.replicas, replicas), (self.replica_counts, counts)):
             source = torch.from_numpy(table)  # pinned, so that the copy waits in the stream and not here
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
@@ -121,9 +122,12 @@ class Router:
         if self._kernel is not None:
             return Routes(*self._kernel(x, rows))
         experts, weights = choose(self._multiply(x.float(), self.weight.float()), self.bias, self.spec)
-        row = torch.arange(len(x), device=x.device)[:, None]
-        real = row < rows
-        # The running count turns the choice from step to step, so that single tokens spread over replicas too.
-        slots = self.replicas[experts, (row + self.load[experts]) % self.replica_counts[experts]]
-        self.load.index_add_(0, experts.flatten(), real.expand_as(experts).flatten().long())
-        return Routes(torch.where(real, slots, -1), torch.where(real, weights, 0))
+        turn: Tensor | int = 0
+        if self._replicated:
+            # The running count turns the choice from step to step, so that single tokens spread over replicas too.
+            turn = (torch.arange(len(x), device=x.device)[:, None] + self.load[experts]) % self.replica_counts[experts]
+        slots = self.replicas[experts, turn]
+        if (real := int(rows)) < x.shape[0]:
+            experts, slots[real:], weights[real:] = experts[:real], -1, 0
+        self.load += experts.flatten().bincount(minlength=self.spec.experts)
+        return Routes(slots, weights)

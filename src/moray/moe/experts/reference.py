@@ -1,5 +1,6 @@
 """Experts in plain torch: the CPU back end, and the twin of the kernels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,36 +38,37 @@ class TorchExperts:
         return self._expert_major(batch) if isinstance(batch, ExpertMajor) else self._token_major(batch)
 
     def _token_major(self, batch: TokenMajor) -> Tensor:
-        out = torch.zeros(batch.x.shape, device=batch.slots.device)
-        slots, pairs = batch.slots.flatten().sort(stable=True)
-        present, counts = slots.unique_consecutive(return_counts=True)
-        runs = [(slot, count) for slot, count in zip(present.tolist(), counts.tolist(), strict=True) if slot >= 0]
-        if runs:
-            pairs = pairs[-sum(count for _, count in runs) :]
-            rows, weights = pairs // batch.slots.shape[1], batch.weights.flatten()[pairs, None]
-            x = self._inputs(batch.x, rows, runs)
+        """The indices are worked out in NumPy, whose calls cost a fraction of torch's."""
+        device, slots = batch.slots.device, batch.slots.cpu().numpy().ravel()
+        out = torch.zeros(batch.x.shape, device=device)
+        if runs := _runs(np.bincount(slots[slots >= 0]).tolist()):
+            pairs = slots.argsort(kind="stable")[-sum(count for _, count in runs) :]
+            back = pairs.argsort()  # a CPU adds in the order given, and this is the routing order
+            indices = np.stack([pairs, pairs // batch.slots.shape[1], back, pairs[back] // batch.slots.shape[1]])
+            chosen, sources, order, targets = torch.from_numpy(indices).to(device)
+            x, weights = self._inputs(batch.x, sources, runs), batch.weights.take(chosen).unsqueeze(1)
             if self.spec.weight_on_input:
                 terms = self._run((x * weights).to(x.dtype), runs).float()
             else:
                 terms = self._run(x, runs) * weights
-            order = pairs.argsort()  # a CPU adds in the order given, and this is the routing order
-            out.index_add_(0, rows[order], terms[order])
+            out.index_add_(0, targets, terms.index_select(0, order))
         return out.to(self.spec.dtype)
 
     def _expert_major(self, batch: ExpertMajor) -> Tensor:
         out = torch.empty(batch.x.shape, dtype=self.spec.dtype, device=batch.counts.device)
         counts = batch.counts.clamp(max=out.shape[1])
-        runs = [(slot, count) for slot, count in enumerate(counts.tolist()) if count > 0]
-        if runs:
+        if runs := _runs(counts.tolist()):
             rows = (torch.arange(out.shape[1], device=out.device) < counts[:, None]).flatten().nonzero()[:, 0]
             out.flatten(0, 1)[rows] = self._run(self._inputs(batch.x, rows, runs), runs)
         return out
 
     def _inputs(self, x: QuantTensor, rows: Tensor, runs: Runs) -> Tensor:
         """The chosen rows as the first GEMM sees them. Rows that arrive in its format are not rounded again."""
+        if x.format is Format.PLAIN:
+            return self._round(x.codes.flatten(0, -2).index_select(0, rows).to(self.spec.dtype), runs, 0)
         index = (rows // x.shape[1], rows % x.shape[1]) if len(x.shape) == 3 else (rows,)
         x = QuantTensor(x.format, *(_rows_of(part, x.shape[:-1], index) for part in x.parts))
-        if x.format is self.spec.activations is not Format.PLAIN and not self.spec.static_scales:
+        if x.format is self.spec.activations and not self.spec.static_scales:
             return x.dequantise()
         return self._round(x.dequantise(self.spec.dtype), runs, 0)
 
@@ -99,10 +101,14 @@ class TorchExperts:
                 if matrix.format in FOUR_BIT and self.spec.activations in FP8:
                     matrix = widen_to_fp8(matrix)
                 matrix = matrix.dequantise().flatten(0, 1)
-            results.append(self._multiply(rows, matrix.to(x.dtype)))
+            results.append(self._multiply(rows, matrix if matrix.dtype == x.dtype else matrix.to(x.dtype)))
             if bias is not None:
                 results[-1] += bias[slot].flatten()
         return torch.cat(results)
+
+
+def _runs(counts: list[int]) -> Runs:
+    return [(slot, count) for slot, count in enumerate(counts) if count > 0]
 
 
 def _slot_of(weights: QuantTensor, slot: int) -> Tensor | QuantTensor:
