@@ -47,7 +47,7 @@ class HopperAttention:
         slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece
         self._partials = cache.new_empty(slots, spec.head_dim + 4, dtype=torch.float32)
         self._arrivals = cache.new_zeros(slots, dtype=torch.int32)
-        self._graphs: dict[tuple[int, int], Attention] = {}
+        self._graphs: dict[int, tuple[int, Attention]] = {}  # by rows: the words' address, and the plan
 
     def graph_words(self) -> int:
         return self._step_pages
@@ -64,8 +64,8 @@ class HopperAttention:
 
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
         spec, kernels, entry, start = self.spec, self._kernels, 4 * work.ENTRY_WORDS, words.data_ptr()
-        if graph and (known := self._graphs.get((len(layout.rows), start))):
-            return known
+        if graph and (known := self._graphs.get(len(layout.rows))) and known[0] == start:
+            return known[1]
         lone, rest = self._sort(layout, graph)
         tiles = int(work.count_tiles(rest.counts, spec.group, kernels.tile).sum()) if rest else 0
         count, calls, pieces = len(lone.rows) if lone else 0, [], start + len(spec.reaches) * tiles * entry
@@ -80,9 +80,10 @@ class HopperAttention:
             )  # fmt: skip
             calls.append(call)
             pieces += call.piece_count * entry
-        if graph:  # the words stay where they are
-            return self._graphs.setdefault((len(layout.rows), start), partial(self._attend, calls, None))
-        return partial(self._attend, calls, words)
+        attention = partial(self._attend, calls, words)  # which keeps the words alive
+        if graph:
+            self._graphs[len(layout.rows)] = start, attention
+        return attention
 
     def _sort(self, layout: Layout, graph: bool) -> tuple[Layout | None, Layout | None]:
         """The sequences for the decode kernel, and those for the prefill kernel."""
@@ -93,7 +94,7 @@ class HopperAttention:
         return work.select(layout, lone) if lone.any() else None, work.select(layout, ~lone)
 
     def _attend(
-        self, calls: list[Call], _alive: Tensor | None, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+        self, calls: list[Call], _words: Tensor, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
     ) -> Tensor:
         table, slab = self.spec.seats[layer]
         call, out = calls[table], qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)

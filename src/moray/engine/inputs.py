@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from moray.scheduler.pages import PADDING_PAGE
 from moray.scheduler.sequence import Chunk
 
 TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
+_PADDING = array("i", [PADDING_PAGE])
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -28,33 +30,37 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]:
     """The table of a `Staged`, and the layout. Each row beyond the chunks' is a one-token padding sequence."""
     tokens: list[int] = []
-    numbers: list[int] = []
-    pages = array("i", [PADDING_PAGE])
-    padding = [1, 0] + [0] * tables
+    numbers: list[int] = []  # for each sequence: its first row, its rows, its position, and its dropped pages
+    held: list[array[int]] = []
+
+    def pad(count: int) -> None:
+        for row in range(len(tokens), len(tokens) + count):
+            numbers.extend([row, 1, 0] + [0] * tables)
+        held.extend([_PADDING] * count * tables)
+        tokens.extend([0] * count)
+
     for sequence, start, end, _ in chunks:
         if sequence.done:  # the last step's token ended it after this step was scheduled, and its pages are gone
-            for _row in range(start, end):
-                numbers += len(tokens), *padding
-                tokens.append(0)
+            pad(end - start)
             continue
         numbers += len(tokens), end - start, start
+        numbers += sequence.dropped
+        held += sequence.tables
         # A token that is still on the device stands as -1 - (its row among the last step's samples).
         tokens += sequence.tokens[start:end] or [-1 - sequence.sample_row]
-        for held, dropped in zip(sequence.tables, sequence.dropped, strict=False):
-            numbers.append(len(pages) - dropped)
-            pages += held
     real = len(tokens)
-    for row in range(real, rows):
-        numbers += row, *padding
+    pad(rows - real)
     columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
-    layout = Layout(columns[0], columns[1], columns[2], columns[3:], np.frombuffer(pages, np.int32))
+    offsets = np.array([0, *accumulate(map(len, held))], np.int32)[:-1].reshape(-1, tables).T
+    pages = np.frombuffer(b"".join(held), np.int32)
+    layout = Layout(columns[0], columns[1], columns[2], offsets - columns[3:], pages)
 
     positions, bases = layout.positions, layout.bases
     if len(positions) < rows:
         positions = np.arange(rows) + (positions - layout.rows).repeat(layout.counts)
         bases = bases.repeat(layout.counts, 1)
     table = np.zeros((CACHE_ROWS + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
-    table[TOKENS, :real] = tokens
+    table[TOKENS, :rows] = tokens
     np.maximum(~table[TOKENS], 0, out=table[SOURCES])
     table[POSITIONS, :rows] = positions
     indices, offsets = divmod(positions, PAGE_SIZE)

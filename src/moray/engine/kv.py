@@ -35,7 +35,8 @@ def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Backen
     from moray.attention.portable import TritonAttention
 
     capability = torch.cuda.get_device_capability(device)
-    step_pages = 1 + config.max_num_seqs * min(demand(blueprint).pages(blueprint.max_length), pages)
+    sequences = config.max_num_seqs + config.tensor_parallel_size  # a graph's rows are rounded up to whole ranks
+    step_pages = sequences * min(demand(blueprint).pages(blueprint.max_length), pages)
     if capability == (9, 0) and HopperAttention.takes(spec):
         return HopperAttention(spec, cache, step_pages, deterministic=config.deterministic)
     if spec.latent and cache.dtype != FP8 and not config.deterministic:
