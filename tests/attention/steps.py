@@ -88,7 +88,9 @@ class Model:
 
 def run(model, backend, requests, budget, *, record=None):
     """For each (token, prompt length, whole length), its rows by position. `record` makes a step replayable."""
-    scheduler = Scheduler(backend.cache.shape[2], budget, len(requests), prefix_caching=True, reaches=model.spec.reaches)
+    scheduler = Scheduler(
+        backend.cache.shape[2], budget, len(requests), prefix_caching=True, reaches=model.spec.reaches
+    )
     found, inputs, graphs = {}, Inputs(backend, Alone()), {}
     for index, (token, prompt, length) in enumerate(requests):
         request = Request(str(index), [token] * prompt, prompt, length - prompt + 1, 0, frozenset(), SamplingParams())
