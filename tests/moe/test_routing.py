@@ -119,6 +119,7 @@ def test_hoppers_two_launches_give_the_bits_of_its_one(spec, monkeypatch):
 def test_no_rows(build):
     router, run = build(SPECS[2])
     assert [part.shape for part in run(torch.zeros(0, 96))] == [(0, 4), (0, 4)]
+    assert (run(torch.zeros(3, 96), rows=-1)[0] == -1).all()
     assert router.load.sum() == 0
 
 

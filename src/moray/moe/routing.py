@@ -127,7 +127,7 @@ class Router:
             # The running count turns the choice from step to step, so that single tokens spread over replicas too.
             turn = (torch.arange(len(x), device=x.device)[:, None] + self.load[experts]) % self.replica_counts[experts]
         slots = self.replicas[experts, turn]
-        if (real := int(rows)) < x.shape[0]:
+        if (real := max(int(rows), 0)) < x.shape[0]:
             experts, slots[real:], weights[real:] = experts[:real], -1, 0
         self.load += experts.flatten().bincount(minlength=self.spec.experts)
         return Routes(slots, weights)
