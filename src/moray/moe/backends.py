@@ -184,7 +184,7 @@ class _Case:
     def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
         """Best first. `auto` quantises early only to the format that the experts would round to anyway."""
         own, flag = self.as_run_by(experts).activations, self.config.dispatch_format
-        early = [own] if own in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8) else []
+        early: list[Format] = [own] if own in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8) else []
         if flag == "auto":
             wanted = [*(early if self.config.group_size > 1 else []), Format.PLAIN]
         else:
