@@ -55,7 +55,8 @@ class Simulation:
 
     def attend(self, chunks, table, reach):
         def row(sequence, position):
-            assert (index := position // PAGE_SIZE - sequence.dropped[table]) >= 0
+            index = position // PAGE_SIZE - sequence.dropped[table]
+            assert index >= 0
             return sequence.tables[table][index], position % PAGE_SIZE
 
         def write(sequence, positions):

@@ -38,8 +38,8 @@ class GroupedAttention:
 
     def __call__(self, x: Tensor, places: Places, attention: Attention) -> Tensor:
         qkv = self.qkv(x).view(x.shape[0], -1, 2 * places.rotations.shape[2])
-        placed = (places.rotations, None) if self.rotates else (None, places.query_scales)
-        heads = Heads(self.head_norms, self.eps, *placed, self.sinks)
+        rotations, scales = (places.rotations, None) if self.rotates else (None, places.query_scales)
+        heads = Heads(self.head_norms, self.eps, rotations, scales, self.sinks)
         return self.output(attention(self.layer, qkv, places.cache_rows, heads).flatten(1))
 
 
