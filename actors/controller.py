@@ -119,7 +119,9 @@ class Controller:
             logger.warning("the controller was lost; starting its %d ranks again", sum(s.size for s in memory.shapes))
             self._topology = replace(self._topology, state="recovering", model=memory.model)
             for shape in memory.shapes:
-                self._add(shape).state = "recovering"
+                group = self._add(shape)
+                group.state, group.history.last_failure = "recovering", "the controller was lost"
+                group.history.pause()
             self._announce()
         else:
             shape = Shape(config.group_size, saved_placement(config.eplb_config, config.group_size))

@@ -115,6 +115,7 @@ class ExpertGroup:
             self._tell()
             if error := await asyncio.shield(self._outcome):
                 self._shape, self._restart, self._backoff = old, restart, 0.0
+                self._stop_recruiting()
                 raise error
         finally:
             self._resizing = False
@@ -262,9 +263,8 @@ class ExpertGroup:
         """End every rank."""
         if self._term:
             self._end(self._term)
-        if self._recruiting:
-            self._recruiting.cancel()
-        self._term, self._recruiting, self._restart = None, None, False
+        self._stop_recruiting()
+        self._term, self._restart = None, False
         self.crew.dismiss(list(self.crew.members.values()))
 
     # Faults.
@@ -315,6 +315,11 @@ class ExpertGroup:
         self._dismiss_surplus()
         if self.crew.missing(self._shape.size) and not self._recruiting:
             self._recruiting = asyncio.create_task(self._recruit(self._shape))
+
+    def _stop_recruiting(self) -> None:
+        if self._recruiting:
+            self._recruiting.cancel()
+        self._recruiting = None
 
     def _dismiss_surplus(self) -> None:
         inside = self._term.members if self._term else []

@@ -370,17 +370,18 @@ class Dispatcher:
         """Move the rank's sequences elsewhere, and leave the rank alone for a moment."""
         link.rests_until = time.monotonic() + RETRY_SECONDS
         lost = list(link.live.values())
-        if lost and self.topology.state not in ("failed", "stopped"):
+        struck = sum(map(self._strike, lost))  # while the controller is away, they come back to dead ranks
+        if struck and self.topology.state not in ("failed", "stopped"):
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
-            log.warning("Moving %d sequences from rank %d: %s", len(lost), link.rank, cause)
-            self.tallies[link.rank].counts["moved"] += len(lost)
+            log.warning("Moving %d sequences from rank %d: %s", struck, link.rank, cause)
+            self.tallies[link.rank].counts["moved"] += struck
         for sequence in lost:
-            self._strike(sequence)
             self._move(sequence)
 
-    def _strike(self, sequence: Sequence) -> None:
-        if sequence.record.strike(self._epoch, len(sequence.tokens)):
+    def _strike(self, sequence: Sequence) -> bool:
+        if news := sequence.record.strike(self._epoch, len(sequence.tokens)):
             sequence.deadline = time.monotonic() + self._patience
+        return news
 
     def _move(self, sequence: Sequence) -> None:
         self.end(sequence)  # in case the rank is alive after all
