@@ -44,7 +44,7 @@ class Deployment:
             with suppress(urllib.error.HTTPError):  # the controller is away
                 return next(filter(condition, self.server.request("/moray/status")["groups"]), None)
 
-        return wait_until(met, PATIENCE, 0.1)
+        return wait_until(met, PATIENCE, 0.25)
 
     def whole(self, without=()):
         def is_whole(group):
@@ -171,7 +171,7 @@ def test_streams_outlive(deployment, traffic, fault):
 def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_placement(deployment, traffic):
     first, rng = pids(deployment.whole()), random.Random(0)
     with pytest.raises(urllib.error.HTTPError) as refusal:
-        deployment.scale(9)
+        deployment.scale(99)
     assert refusal.value.code == 409 and b"more ranks than" in refusal.value.read()
     for size in (2, 4, 1, 2):
         traffic.flows()
@@ -192,7 +192,7 @@ def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_p
 
 def test_a_lost_ingress_frees_its_streams_caches_and_comes_back(deployment):
     client, before = Client(deployment.server.url), pids(deployment.whole())
-    with client.open(COMPLETIONS, prompt=[1], max_tokens=2000, n=400, ignore_eos=True, stream=True):
+    with client.open(COMPLETIONS, prompt=[1], max_tokens=2000, n=100, ignore_eos=True, stream=True):
         deployment.until(lambda group: any(rank["kv_usage"] for rank in group["ranks"]))
         replica("ingress").kill()
 

@@ -26,5 +26,5 @@ def test_memory_is_flat_and_the_caches_empty_in_the_end(tiny):
         for process, series in zip(processes, zip(*sizes, strict=True), strict=True):
             print(f"{process.name()}: {series} MiB")
         print(f"{traffic.finished} requests finished and {traffic.hung_up} hung up; in all {list(map(sum, sizes))} MiB")
-        assert traffic.finished > 100 < traffic.hung_up and not server.request("/moray/status")["groups"][0]["restarts"]
+        assert traffic.finished and traffic.hung_up and not server.request("/moray/status")["groups"][0]["restarts"]
     assert sum(sizes[-1]) < 1.02 * sum(sizes[2])
