@@ -10,8 +10,8 @@ from torch import Tensor
 Matmul = Callable[[Tensor, Tensor], Tensor]
 """`[rows, in]` and a weight `[out, in]` to a contiguous `[rows, out]`."""
 
-_FEW_ROWS = range(3, 33) if torch.backends.mkl.is_available() else range(0)
-_BAND = 32  # for so few rows, MKL is faster on bands of the weight that stay in the cache while it repacks them
+_FEW_ROWS = range(2, 11) if torch.backends.mkl.is_available() else range(0)
+_BAND = 16  # for so few rows, MKL is faster on bands of the weight that stay in the cache while it repacks them
 _TILE_ROWS, _TILE_OUTPUTS = 16, 256
 _SHARED_FROM = 1 << 22  # multiplications, below which handing tiles to other threads costs more than it saves
 
