@@ -34,6 +34,7 @@ class Crew:
         self.first_rank, self.members = first_rank, dict[int, Member]()
         self._config, self._site, self._lose = config, site, lose
         self._reservations: dict[int, PlacementGroup] = {}  # by the place of the replica's first rank
+        self._removals: set[asyncio.Future[None]] = set()
 
     def place(self, member: Member) -> int:
         return member.rank - self.first_rank
@@ -79,14 +80,24 @@ class Crew:
 
     def dismiss(self, members: Iterable[Member]) -> None:
         """End these ranks, and the rest of their replicas."""
+        loop = asyncio.get_running_loop()
         for first in {self._leader(member) for member in members if not member.gone}:
             for place in range(first, first + self._config.tensor_parallel_size):
                 self.members.pop(place).dismiss()
-            remove_placement_group(self._reservations.pop(first))
+            # Off the event loop, since the call can take seconds when a rank is frozen.
+            removal = loop.run_in_executor(None, remove_placement_group, self._reservations.pop(first))
+            self._removals.add(removal)
+            removal.add_done_callback(self._removals.discard)
+
+    async def vacated(self) -> None:
+        """Returns once the dismissed ranks' room has been given back."""
+        if self._removals:
+            await asyncio.wait(self._removals)
 
     async def _reserve(self, size: int, *, some: bool) -> list[PlacementGroup]:
         if not self.missing(size):
             return []
+        await self.vacated()
         async with self._site.reserving:
             near = {member.where.node_id for member in self.members.values()}
             return await reserve(self._config, len(self.missing(size)), near, some=some)

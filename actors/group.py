@@ -91,6 +91,7 @@ class ExpertGroup:
                     await self._news.wait()
         finally:
             self._release()
+            await self.crew.vacated()
 
     async def resize(self, size: int) -> None:
         """Returns once the group serves at that size. If it raises, the group keeps or regains its old one."""

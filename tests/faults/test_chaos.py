@@ -148,7 +148,9 @@ def pids(group):
     return {rank["pid"] for rank in group["ranks"]}
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("kill_rank", "died"), ("freeze_rank", "frozen")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [pytest.param("kill_rank", "died", marks=pytest.mark.slow), ("freeze_rank", "frozen")]
+)
 def test_the_survivors_of_a_rank_stay_and_it_is_named(deployment, traffic, fault, cause):
     before = deployment.whole()
     after, _ = deployment.survive(traffic, getattr(deployment, fault), random.Random(cause))
@@ -163,9 +165,16 @@ def test_the_survivors_of_a_rank_stay_and_it_is_named(deployment, traffic, fault
     assert deployment.metric("moray_last_fault_step") == step
 
 
-@pytest.mark.parametrize("fault", ["during_migration", "during_recovery", "kill_node"])
-def test_streams_outlive(deployment, traffic, fault):
-    deployment.survive(traffic, getattr(deployment, fault), random.Random(1))
+def test_streams_outlive_a_kill_during_a_migration_and_another_during_the_recovery(deployment, traffic):
+    def twice(rng):
+        deployment.migrate(rng)
+        return deployment.during_recovery(rng)
+
+    deployment.survive(traffic, twice, random.Random(1))
+
+
+def test_streams_outlive_the_worker_node(deployment, traffic):
+    deployment.survive(traffic, deployment.kill_node, random.Random(1))
 
 
 def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_placement(deployment, traffic):
