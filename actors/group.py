@@ -188,6 +188,7 @@ class ExpertGroup:
         for rank, member in enumerate(members):
             peers = [peer.handle for peer in members if peer is not member]
             seat = self.crew.seat(member, config, rank, table, whole=term.whole)
+            seat = replace(seat, committed=self.state != "loading")
             joins.append(self._join(term, member, member.handle.join.remote(seat, term.number, store, peers)))
         joining, breaking = asyncio.gather(*joins), asyncio.create_task(term.broken.wait())
         term.tasks += [breaking]

@@ -12,7 +12,7 @@ from moray.config.engine import EngineConfig
 from moray.doctor.checks import check_node
 from moray.engine.grammar import Grammars
 from moray.engine.inbox import Inbox
-from moray.engine.kv import cache_pages, make_attention, make_scheduler
+from moray.engine.kv import cache_pages, demand, make_attention, make_scheduler
 from moray.engine.loop import Engine, Hooks
 from moray.engine.memory import gpu_room, host_room
 from moray.engine.mover import Mover
@@ -21,6 +21,7 @@ from moray.engine.reseat import reseat
 from moray.engine.runner import Runner
 from moray.engine.warmup import warm_up
 from moray.eplb.placement import check_model, initial_placement
+from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.messages.seats import Holding, Link, Seat
 from moray.messages.status import ModelInfo, RankInfo
@@ -183,7 +184,7 @@ class Host:
         """Collective. A rank that has a KV cache keeps it, and the ranks of a replica have equally many pages."""
         blueprint, parts = self._blueprint, self._seat.config.tensor_parallel_size
         if self.engine is None:
-            self._pages = cache_pages(blueprint, self.device, self._seat.node_ranks, scratch)
+            self._pages = self._cache_pages(scratch)
         mine = [self._pages, self.engine is not None, self.engine.step if self.engine else 0]
         pages, fixed, steps = zip(*group.share(mine), strict=True)
         if self.engine is None:
@@ -194,6 +195,16 @@ class Host:
             self.engine = Engine(make_scheduler(blueprint, self._pages), grammars, self.inbox)
         self.engine.step = max(steps)
         return self.engine
+
+    def _cache_pages(self, scratch: int) -> int:
+        blueprint, seat = self._blueprint, self._seat
+        try:
+            return cache_pages(blueprint, self.device, seat.node_ranks, scratch)
+        except MorayError:
+            # A CPU rank's share follows the free memory of the moment, some of which a survivor is about to give back.
+            if not seat.committed or self.device.type == "cuda":
+                raise
+            return demand(blueprint).pages(blueprint.max_length) + 1
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -25,6 +25,8 @@ class Seat:
     """How many of them are of this group."""
     checks: bool = False
     """Nobody has looked at all of the checkpoint's tensors yet."""
+    committed: bool = False
+    """Requests as long as the config's `max_model_len` have been admitted already."""
 
 
 class Link(NamedTuple):
