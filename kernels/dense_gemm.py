@@ -100,10 +100,10 @@ def _gemm(
         inputs = tl.load(x + line * cols + col, (token < tokens)[None, :] & (col < cols), 0)
         values = _values(codes, scales, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
         sums = tl.dot(values.to(inputs.dtype), inputs, sums)
-    if factors is not None:
-        sums *= tl.load(factors + held)[:, None]
-    if bias is not None:
-        sums += tl.load(bias + held)[:, None].to(tl.float32)
+    factor = 1.0 if factors is None else tl.load(factors + held)[:, None]
+    offset = 0.0 if bias is None else tl.load(bias + held)[:, None].to(tl.float32)
+    # Triton would move a plain addition in front of a sum that takes one step, and only there.
+    sums = tl.fma(sums, tl.zeros_like(sums) + factor, tl.zeros_like(sums) + offset)
     tl.store(out + line * rows + row[:, None], sums, (token < tokens)[None, :] & (row < rows)[:, None])
 
 

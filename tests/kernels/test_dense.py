@@ -70,9 +70,11 @@ def test_the_thin_kernel(monkeypatch, format, tokens, rows, cols):
 def test_every_batch_size_is_right_and_a_deterministic_one_gives_the_same_bits(format):
     for tokens in (*dense.WARM_UP_SIZES, 8, 256, 2500):
         check(dense.Projector(DEVICE, False), format, tokens, 1104, 2048)
-    project, (matrix, _) = dense.Projector(DEVICE, True), weights(format, 1104, 2048)
+    project = dense.Projector(DEVICE, True)
     check(project, format, 2500, 1104, 2048)
-    x = torch.randn(2500, 2048, device=DEVICE).bfloat16()
-    whole = project(x, matrix, None)
-    for tokens in dense.WARM_UP_SIZES:
-        assert torch.equal(project(x[5 : 5 + tokens], matrix, None), whole[5 : 5 + tokens])
+    for cols in (96, 2048):  # the first takes one step in some tiles, and two in others
+        (matrix, _), bias = weights(format, 1104, cols), torch.randn(1104, device=DEVICE).bfloat16()
+        x = torch.randn(2500, cols, device=DEVICE).bfloat16()
+        whole = project(x, matrix, bias)
+        for tokens in (*dense.WARM_UP_SIZES, 500):
+            assert torch.equal(project(x[5 : 5 + tokens], matrix, bias), whole[5 : 5 + tokens])

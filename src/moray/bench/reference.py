@@ -54,4 +54,4 @@ def reference_logprobs(blueprint: Blueprint, sequences: list[list[int]], last: i
     nothing_sampled = torch.zeros(1, dtype=torch.int32, device=device)
     (hidden,) = take_turns([decoder.stages(staged.rows(nothing_sampled), links, StepPlan((rows,), rows))])
     ends = torch.cat([part[-last:] for part in hidden.split(lengths)])
-    return decoder.logits(ends).log_softmax(1).unflatten(0, (-1, last)).cpu()
+    return decoder.logits(ends).log_softmax(1).view(len(sequences), last, -1).cpu()
