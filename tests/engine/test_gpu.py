@@ -1,4 +1,4 @@
-"""The engine on a GPU: fused kernels, FlashInfer, CUDA graphs, and two ranks that share the card."""
+"""The engine on a GPU: fused kernels, CUDA graphs, and two ranks that share the card."""
 
 import pytest
 import torch

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 GIB = 1 << 30
-OVERHEAD = 2 * GIB  # one rank's CUDA context, graphs, and the buffers of FlashInfer and the transport
+OVERHEAD = 2 * GIB  # one rank's CUDA context, graphs, and the buffers of attention and the transport
 HOST_SHARE = 0.5  # of the free memory of a machine, which other programs use too
 CGROUP = Path("/sys/fs/cgroup")
 
