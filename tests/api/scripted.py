@@ -205,6 +205,9 @@ class ScriptedController:
     async def rebalance(self):
         raise MorayError("balancing is off")
 
+    async def scale(self, replicas):
+        raise MorayError(f"the cluster has no room for {replicas} ranks")
+
 
 def controller_of_actors(config):
     """For a real Ray Serve: scripted rank actors that take 10 ms a step."""
