@@ -131,7 +131,10 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   const int part = unit % parts, kv_head = unit / parts % c.kv_heads;
   const int first_head = kv_head * group + part * 8, heads = min(group - part * 8, 8);
   const Piece piece = c.pieces[unit / parts / c.kv_heads];
-  if (piece.row < 0) return;
+  if (piece.row < 0) {
+    if (!blockIdx.x) await_previous_kernel();  // the next kernel counts on this one to end after the one before
+    return;
+  }
   if (c.cluster > 1) cluster_arrive();
 
   // From the newest page backwards, so that the row's own key and value go in before the loop.

@@ -24,6 +24,7 @@ struct Job {
     const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= c.tile_count * c.kv_heads) return false;
     tile = c.tiles[index / c.kv_heads], kv_head = index % c.kv_heads, group = c.heads / c.kv_heads;
+    if (!tile.end_pair) return false;  // a graph's list ends in empty tiles
     first = c.first_seen(tile.position + tile.first_pair / group), last = tile.position + (tile.end_pair - 1) / group;
     start = c.aligned ? first / SPAN * SPAN : first / PAGE * PAGE, spans = (last - start) / SPAN + 1;
     return true;

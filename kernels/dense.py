@@ -1,4 +1,4 @@
-"""The choice of kernel for a dense projection on a GPU, and the call into csrc/thin.cu."""
+"""The choice of kernel for a dense projection on a GPU, and the call into csrc/dense.cu."""
 
 from ctypes import c_char_p, c_int, c_void_p
 
@@ -9,10 +9,11 @@ from moray.kernels import dense_gemm, hopper
 from moray.kernels.operands import aligned
 from moray.quant.matrix import Matrix
 
-THIN_TOKENS = 8
+THIN_TOKENS = 64
+DEFINES = ("B_WARPS=4", "B_TILES=4", "B_STAGES=2", "B_BLOCKS=2")
 FUSED_TOKENS, FUSED_BYTES = 128, 24 << 20
 """Other quantised weights are widened into scratch memory for cuBLAS: it stays in L2, or many tokens repay it."""
-WARM_UP_SIZES = (1, THIN_TOKENS + 1, 33, 513)
+WARM_UP_SIZES = (1, 9, THIN_TOKENS + 1, 513)
 """One token count for each kernel that may have to be compiled."""
 
 
@@ -37,11 +38,12 @@ class Projector:
 
 
 class Thin:
-    """For up to eight tokens, at the speed of the memory."""
+    """For few tokens, at the speed of the memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._launch = hopper._library("thin.cu", (), device).moray_thin
-        self._launch.restype, self._launch.argtypes = c_char_p, [*[c_void_p] * 7, *[c_int] * 4]
+    def __init__(self, device: torch.device, defines: tuple[str, ...] = DEFINES) -> None:
+        self._processors = hopper.processors(device)
+        self._launch = hopper.open_library("dense.cu", defines, device).moray_dense
+        self._launch.restype, self._launch.argtypes = c_char_p, [*[c_void_p] * 7, *[c_int] * 5]
 
     @staticmethod
     def takes(weight: Matrix) -> bool:
@@ -49,6 +51,6 @@ class Thin:
         return whole_steps and weight.bits >= 8 and (weight.scales is None or weight.grain == 128)
 
     def __call__(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
-        pointers = map(hopper._address, (weight.codes, weight.scales, weight.factors, bias, x, out))
-        sizes = weight.rows, weight.cols, x.shape[0], weight.quantised
-        hopper._check(self._launch(*pointers, hopper._stream(x.device), *sizes))
+        pointers = map(hopper.address, (weight.codes, weight.scales, weight.factors, bias, x, out))
+        sizes = weight.rows, weight.cols, x.shape[0], weight.quantised, self._processors
+        hopper.check(self._launch(*pointers, hopper.stream(x.device), *sizes))

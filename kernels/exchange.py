@@ -47,7 +47,7 @@ class _Call(Structure):
 
 
 def _library(device: torch.device) -> ctypes.CDLL:
-    return hopper._library("exchange.cu", (), device)
+    return hopper.open_library("exchange.cu", (), device)
 
 
 def _shape(shape: Shape) -> _Shape:
@@ -75,7 +75,7 @@ class Exchange:
             self._missed,
         )
         # Two blocks fit a multiprocessor. A rank that shares the card may have two kernels there, one of them spinning.
-        blocks = 2 * hopper._processors(self.device) // (1 if sharers == 1 else 2 * sharers)
+        blocks = 2 * hopper.processors(self.device) // (1 if sharers == 1 else 2 * sharers)
         addresses = (tensor.data_ptr() for tensor in self._tensors)
         self._link = _Link(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
 
@@ -104,5 +104,5 @@ class Exchange:
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: int) -> None:
         function = getattr(self.library, f"moray_{name}")
         function.restype = c_char_p
-        call = _Call(*map(hopper._address, tensors), hopper._stream(self.device), *sizes)
-        hopper._check(function(byref(self._link), byref(call)))
+        call = _Call(*map(hopper.address, tensors), hopper.stream(self.device), *sizes)
+        hopper.check(function(byref(self._link), byref(call)))

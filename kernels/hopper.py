@@ -1,4 +1,4 @@
-"""Calls into csrc/: the Hopper router and experts. The structures here have twins there."""
+"""Calls into csrc/: what they all need, and the router and experts. The structures here have twins there."""
 
 import ctypes
 import math
@@ -17,13 +17,13 @@ from moray.quant.tensor import QuantTensor
 _RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped")
 
 
-def _fields(pointers: str = "", integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
+def fields(pointers: str = "", integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
     kinds = ((pointers, c_void_p), (integers, c_int), (floats, c_float))
     return [(name, kind) for names, kind in kinds for name in names.split()]
 
 
 class _Router(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         "weight bias replicas replica_counts load",
         "experts hidden ranks top_k rule renormalise groups top_groups",
         "scale",
@@ -31,20 +31,20 @@ class _Router(Structure):
 
 
 class _Matrix(Structure):
-    _fields_ = _fields("units scales affine", "rows cols bands steps")
+    _fields_ = fields("units scales affine", "rows cols bands steps")
 
 
 class _Layer(Structure):
     _fields_ = (
         ("gate_up", _Matrix),
         ("down", _Matrix),
-        *_fields(floats="clamp slope offset"),
-        *_fields(integers="slot_count grouped_scales weight_on_input processors"),
+        *fields(floats="clamp slope offset"),
+        *fields(integers="slot_count grouped_scales weight_on_input processors"),
     )
 
 
 class _Call(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         "x x_scales slots weights counts out scratch stream", "rows top_k first_stages second_stages prefetch_steps"
     )
 
@@ -53,29 +53,30 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _processors(device: torch.device) -> int:
+def processors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def _stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
+def stream(device: torch.device) -> int:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return int(torch._C._cuda_getCurrentRawStream(index))  # the public way makes an object, at every launch
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _check(error: bytes | None) -> None:
+def check(error: bytes | None) -> None:
     if error is not None:
         raise RuntimeError(f"a Hopper kernel did not launch: {error.decode()}")
 
 
 @cache
-def _library(source: str, defines: tuple[str, ...], device: torch.device) -> ctypes.CDLL:
+def open_library(source: str, defines: tuple[str, ...], device: torch.device) -> ctypes.CDLL:
     library = nvcc.load(source, defines)
     library.moray_ready.restype = c_char_p
     with torch.cuda.device(device):
-        _check(library.moray_ready())
+        check(library.moray_ready())
     return library
 
 
@@ -87,10 +88,10 @@ class HopperRouter:
 
     def __init__(self, state: RouterState) -> None:
         self.state = state = state._replace(weight=aligned(state.weight))
-        self.route = _library("router.cu", (), state.weight.device).moray_route
+        self.route = open_library("router.cu", (), state.weight.device).moray_route
         self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 6, c_int, c_void_p]
         self.router = _Router(
-            *map(_address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
+            *map(address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
             _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
         )  # fmt: skip
 
@@ -100,8 +101,8 @@ class HopperRouter:
         weights = torch.empty(tokens, self.state.top_k, dtype=torch.float32, device=x.device)
         logits = weights.new_empty(tokens, self.router.experts) if tokens > tiles.ROUTER_CLUSTER_TOKENS else None
         if tokens:
-            addresses = map(_address, (x, rows, slots, weights, logits))
-            _check(self.route(byref(self.router), *addresses, tokens, _stream(x.device)))
+            addresses = map(address, (x, rows, slots, weights, logits))
+            check(self.route(byref(self.router), *addresses, tokens, stream(x.device)))
         return slots, weights
 
 
@@ -118,14 +119,14 @@ class HopperLayer:
 
     def __init__(self, variant: tiles.Variant, gate_up: Packed, down: Packed, options: Options) -> None:
         self.variant, self.device = variant, down.units.device
-        self.library = _library("experts.cu", variant.defines, self.device)
+        self.library = open_library("experts.cu", variant.defines, self.device)
         self.library.moray_experts.restype, self.library.moray_scratch_bytes.restype = c_char_p, c_int64
         shapes = ((gate_up, 2 * options.inner, options.hidden), (down, options.hidden, options.inner))
         matrices = [
-            _Matrix(*map(_address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
+            _Matrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
         ]
         activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
-        self.layer = _Layer(*matrices, *activation, len(down.units), *options[3:], _processors(self.device))
+        self.layer = _Layer(*matrices, *activation, len(down.units), *options[3:], processors(self.device))
 
     def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
         """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
@@ -141,10 +142,10 @@ class HopperLayer:
 
     def _run(self, x: QuantTensor, call: _Call) -> Tensor:
         out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
-        call.x, call.x_scales, call.out = x.codes.data_ptr(), _address(x.scales), out.data_ptr()
+        call.x, call.x_scales, call.out = x.codes.data_ptr(), address(x.scales), out.data_ptr()
         size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
-        call.scratch, call.stream = scratch.data_ptr(), _stream(self.device)
+        call.scratch, call.stream = scratch.data_ptr(), stream(self.device)
         call.prefetch_steps = self.variant.prefetch_steps()
-        _check(self.library.moray_experts(byref(self.layer), byref(call)))
+        check(self.library.moray_experts(byref(self.layer), byref(call)))
         return out

@@ -87,7 +87,10 @@ class Model:
 
 
 def run(model, backend, requests, budget, *, record=None):
-    """For each (token, prompt length, whole length), its rows by position. `record` makes a step replayable."""
+    """For each (token, prompt length, whole length), its rows by position.
+
+    `record` makes a step replayable: any that only decodes, and if the back end allows, any that is not full.
+    """
     scheduler = Scheduler(
         backend.cache.shape[2], budget, len(requests), prefix_caching=True, reaches=model.spec.reaches
     )
@@ -98,12 +101,12 @@ def run(model, backend, requests, budget, *, record=None):
         found[sequence] = {}
     while chunks := scheduler.schedule():
         rows = sum(chunk.end - chunk.start for chunk in chunks)
-        if record and rows == len(chunks):
-            rows = 1 << (rows - 1).bit_length()
-            if rows not in graphs:
-                graphs[rows] = record(partial(model.forward, inputs.stage([], rows, graph=True)))
-            inputs.stage(chunks, rows, graph=True)
-            results = iter(graphs[rows]().clone())
+        if record and (rows == len(chunks) or (backend.mixes and rows < budget)):
+            rows, room = kind = 1 << (rows - 1).bit_length(), 0 if rows == len(chunks) else len(requests) + 1
+            if kind not in graphs:
+                graphs[kind] = record(partial(model.forward, inputs.stage([], rows, graph=True, room=room)))
+            inputs.stage(chunks, rows, graph=True, room=room)
+            results = iter(graphs[kind]().clone())
         else:
             results = iter(model.forward(inputs.stage(chunks, rows, graph=False)))
         for sequence, start, end, samples in chunks:

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from moray.attention import hopper
 from moray.attention.portable import TritonAttention
 from moray.engine.graphs import GraphPool
-from moray.kernels import attention, attention_hopper
+from moray.kernels import attention
 
 PAGES = 4096 if ON_GPU else 128
 gpu = pytest.mark.gpu
@@ -26,12 +26,7 @@ def record(step):
 def on_hopper(monkeypatch):
     emulation.hopper_or_emulation(monkeypatch)
     if not ON_GPU:
-
-        def open_emulation(build, device):
-            return emulation._library("attention.cu", build, device), 16
-
-        monkeypatch.setattr(attention_hopper, "_open", open_emulation)
-        monkeypatch.setattr(attention_hopper, "_stream", lambda device: 0)
+        monkeypatch.setattr("moray.kernels.hopper.processors", lambda device: 16)
         monkeypatch.setattr(hopper, "LEAST_TURNS", 1)
     return hopper.HopperAttention
 

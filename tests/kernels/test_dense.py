@@ -58,7 +58,7 @@ def test_a_projection(project, format):
 
 
 @pytest.mark.parametrize("format", FORMATS[:4])
-@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 128), (3, 13, 8320), (8, 40, 384)])
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 128), (3, 13, 8320), (8, 40, 384), (9, 70, 128), (43, 13, 4480)])
 def test_the_thin_kernel(monkeypatch, format, tokens, rows, cols):
     hopper_or_emulation(monkeypatch)
     check(dense.Thin(DEVICE), format, tokens, rows, cols, torch.bfloat16)
@@ -68,7 +68,7 @@ def test_the_thin_kernel(monkeypatch, format, tokens, rows, cols):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_batch_size_is_right_and_a_deterministic_one_gives_the_same_bits(format):
-    for tokens in (*dense.WARM_UP_SIZES, 8, 256, 2500):
+    for tokens in (*dense.WARM_UP_SIZES, 8, 32, 48, 256, 2500):
         check(dense.Projector(DEVICE, False), format, tokens, 1104, 2048)
     project = dense.Projector(DEVICE, True)
     check(project, format, 2500, 1104, 2048)

@@ -34,6 +34,13 @@ class Layout(NamedTuple):
     positions: Ints  # of its first row
     bases: Ints  # [tables, sequences]: its page i is pages[base + i], if any of its rows sees that page
     pages: Ints
+    room: int = 0
+    """In a graph whose sequences may have several rows: the most sequences that any of its steps has."""
+
+    @property
+    def kind(self) -> tuple[int, int]:
+        """What the steps of one graph share: their number of rows, and their room."""
+        return int(self.rows[-1] + self.counts[-1]), self.room
 
 
 class Seat(NamedTuple):
@@ -129,6 +136,8 @@ class Attention(Protocol):
 class Backend(Protocol):
     spec: AttentionSpec
     cache: Tensor
+    mixes: bool
+    """Whether a graph can hold sequences of several rows."""
 
     def graph_words(self) -> int:
         """The most words by which two descriptions of a graph's step can differ."""
@@ -139,6 +148,6 @@ class Backend(Protocol):
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
         """`words` is the description, on the device. Two plans outside graphs can be in use at once.
 
-        With `graph`, each sequence has one row, and what a plan launches suits every step of as many rows whose
-        description arrives at the same address.
+        With `graph`, what a plan launches suits every step of as many rows and as much room whose description arrives
+        at the same address. Without room, each sequence then has one row.
         """

@@ -17,6 +17,8 @@ WORKSPACE_BYTES = 256 << 20
 class FlashInferAttention:
     """A wrapper holds one plan, so there is one for each graph, and two that take turns at the other steps."""
 
+    mixes = False
+
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int) -> None:
         self.spec, self.cache = spec, cache
         self._layers = [self._split(slab[0, :, :, 0]) for slab in cache]

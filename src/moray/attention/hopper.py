@@ -33,6 +33,8 @@ def _split(sequences: int, units: int, reach: Reach, processors: int) -> _Split:
 
 
 class HopperAttention:
+    mixes = True
+
     @staticmethod
     def takes(spec: AttentionSpec) -> bool:
         return not spec.latent and spec.head_dim in SHAPES
@@ -46,51 +48,53 @@ class HopperAttention:
         slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece
         self._partials = cache.new_empty(slots, spec.head_dim + 4, dtype=torch.float32)
         self._arrivals = cache.new_zeros(slots, dtype=torch.int32)
-        self._graphs: dict[int, tuple[int, Attention]] = {}  # by rows: the words' address, and the plan
+        self._graphs: dict[tuple[int, int], tuple[int, Attention]] = {}  # by kind: the words' address, and the plan
 
     def graph_words(self) -> int:
         return self._step_pages
 
     def describe(self, layout: Layout, *, graph: bool) -> Ints:
         """Every table's tiles, and then each table's pieces."""
-        lone, rest = self._sort(layout, graph)
-        lists = [work.tiles(rest, self.spec.group, self._kernels.tile)] if rest else []
-        if lone:
-            for table, reach in enumerate(self.spec.reaches):
-                _, spare, least = _split(len(lone.rows), self._units, reach, self._kernels.processors)
-                lists.append(work.pieces(lone, table, reach, spare, least))
+        lone, count, rest, tiles = self._sort(layout, graph)
+        lists = [work.tiles(rest, self.spec.group, self._kernels.tile, tiles)] if tiles else []
+        for table, reach in enumerate(self.spec.reaches if count else ()):
+            _, spare, least = _split(count, self._units, reach, self._kernels.processors)
+            lists.append(work.pieces(lone, table, reach, spare, least, count))
         return work.join(lists, layout)
 
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
         spec, kernels, entry, start = self.spec, self._kernels, 4 * work.ENTRY_WORDS, words.data_ptr()
-        if graph and (known := self._graphs.get(len(layout.rows))) and known[0] == start:
+        if graph and (known := self._graphs.get(layout.kind)) and known[0] == start:
             return known[1]
-        lone, rest = self._sort(layout, graph)
-        tiles = int(work.count_tiles(rest.counts, spec.group, kernels.tile).sum()) if rest else 0
-        count, calls, pieces = len(lone.rows) if lone else 0, [], start + len(spec.reaches) * tiles * entry
+        _, count, _, tiles = self._sort(layout, graph)
+        calls, pieces, settled = [], start + len(spec.reaches) * tiles * entry, graph and not layout.room
         for table, reach in enumerate(spec.reaches):
             split = _split(count, self._units, reach, kernels.processors)
             call = Call(
                 pages=start + 4 * (len(words) - len(layout.pages)), pieces=pieces, tiles=start + table * tiles * entry,
                 partials=self._partials.data_ptr(), arrivals=self._arrivals.data_ptr(), heads=spec.heads,
                 kv_heads=spec.kv_heads, window=reach.tokens, blocks=reach.blocks, tile_count=tiles,
-                piece_count=count and count + split.spare, cluster=split.cluster, settled=graph,
+                piece_count=count and count + split.spare, cluster=split.cluster, settled=settled,
                 aligned=self.deterministic, processors=kernels.processors, scale=spec.scale * math.log2(math.e),
             )  # fmt: skip
             calls.append(call)
             pieces += call.piece_count * entry
         attention = partial(self._attend, calls, words)  # which keeps the words alive
         if graph:
-            self._graphs[len(layout.rows)] = start, attention
+            self._graphs[layout.kind] = start, attention
         return attention
 
-    def _sort(self, layout: Layout, graph: bool) -> tuple[Layout | None, Layout | None]:
-        """The sequences for the decode kernel, and those for the prefill kernel."""
-        if self.deterministic:
-            return None, layout
-        if graph or (lone := layout.counts == 1).all():
-            return layout, None
-        return work.select(layout, lone) if lone.any() else None, work.select(layout, ~lone)
+    def _sort(self, layout: Layout, graph: bool) -> tuple[Layout, int, Layout, int]:
+        """The sequences for the decode kernel and how many it is launched for; then the rest, and their tiles."""
+        group, tile = self.spec.group, self._kernels.tile
+        if graph and not (layout.room or self.deterministic):
+            return layout, len(layout.rows), layout, 0
+        alone = (layout.counts == 1) & (not self.deterministic)
+        lone, rest = work.select(layout, alone), work.select(layout, ~alone)
+        if not layout.room:
+            return lone, len(lone.rows), rest, int(work.count_tiles(rest.counts, group, tile).sum())
+        rows, room = layout.kind
+        return lone, 0 if self.deterministic else room, rest, rows * group // tile + room
 
     def _attend(
         self, calls: list[Call], _words: Tensor, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads

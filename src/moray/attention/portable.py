@@ -14,6 +14,8 @@ SPLIT_UP_TO = 256  # programs, below which each lane gets one of its own to fill
 
 
 class TritonAttention:
+    mixes = False
+
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self._step_pages = spec, cache, step_pages
         if spec.head_dim > 128:  # a tile's sums must fit in registers

@@ -33,9 +33,11 @@ class _Run(NamedTuple):
 
 
 class TorchAttention:
+    mixes = True
+
     def __init__(self, spec: AttentionSpec, cache: Tensor, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self.deterministic = spec, cache, deterministic
-        self._graphs: dict[int, list[list[_Batch | _Run]]] = {}
+        self._graphs: dict[tuple[int, int], list[list[_Batch | _Run]]] = {}
 
     def graph_words(self) -> int:
         return 0
@@ -44,7 +46,7 @@ class TorchAttention:
         return NO_WORDS
 
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        work = self._graphs.setdefault(len(layout.rows), []) if graph else []
+        work = self._graphs.setdefault(layout.kind, []) if graph else []
         work[:] = (self._split(layout, table) for table in range(len(self.spec.reaches)))
         return partial(self._attend, work)
 

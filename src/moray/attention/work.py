@@ -25,33 +25,35 @@ def count_tiles(counts: Ints, group: int, size: int) -> Ints:
     return (counts * group + size - 1) // size
 
 
-def tiles(layout: Layout, group: int, size: int) -> Ints:
+def tiles(layout: Layout, group: int, size: int, total: int = 0) -> Ints:
     """`[tables, tiles, words]`: runs of up to `size` pairs of a row and a query head of a group, the longest first.
 
-    The words are the sequence's first row, its position and its base, and the tile's first pair and its end.
+    The words are the sequence's first row, its position and its base, and the tile's first pair and its end. Empty
+    tiles follow, up to `total`.
     """
     counts = count_tiles(layout.counts, group, size)
     owners, indices = _spread(counts)
     order = np.argsort(-layout.positions[owners] * group - indices * size, kind="stable")
     owners, firsts = owners[order], indices[order] * size
-    found = np.zeros((len(layout.bases), len(owners), ENTRY_WORDS), np.int32)
+    padded = np.zeros((len(layout.bases), max(len(owners), total), ENTRY_WORDS), np.int32)
+    found = padded[:, : len(owners)]
     found[..., 0], found[..., 1], found[..., 2] = layout.rows[owners], layout.positions[owners], layout.bases[:, owners]
     found[..., 3], found[..., 4] = firsts, np.minimum(firsts + size, layout.counts[owners] * group)
-    return found
+    return padded
 
 
-def pieces(layout: Layout, table: int, reach: Reach, spare: int, least: int) -> Ints:
-    """For sequences of one row: `spare` more entries than sequences, of which the unused have the row -1.
+def pieces(layout: Layout, table: int, reach: Reach, spare: int, least: int, room: int = 0) -> Ints:
+    """For sequences of one row: `spare` more entries than sequences, or than `room`; the unused have the row -1.
 
     The spare ones split the sequences that would keep the rest waiting, if they have more than `least` pages. The
     words are the row, its position and its base; the pages that the row sees before the piece and after it; and its
     index among the row's pieces, their number, and where their partial results begin.
     """
     count = len(layout.rows)
-    found = np.zeros((count + spare, ENTRY_WORDS), np.int32)
+    found = np.zeros((max(count, room) + spare, ENTRY_WORDS), np.int32)
     found[:count, 0], found[:count, 1], found[:count, 2] = layout.rows, layout.positions, layout.bases[table]
     found[count:, 0] = -1
-    if not spare or layout.positions.max() < least * PAGE_SIZE:
+    if not (spare and count) or layout.positions.max() < least * PAGE_SIZE:
         return found
     sizes = layout.positions // PAGE_SIZE + 1 - reach.first(layout.positions) // PAGE_SIZE
     limit = max(least, -(-int(sizes.sum()) // spare))

@@ -10,7 +10,7 @@ from moray.attention.cache import allocate_cache
 from moray.attention.reference import TorchAttention
 from moray.comm.replica import Alone
 from moray.engine.inputs import Inputs
-from moray.engine.overlap import take_turns
+from moray.moe.layer import take_turns
 from moray.engine.preflight import Blueprint
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops

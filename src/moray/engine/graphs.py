@@ -1,19 +1,35 @@
-"""CUDA graphs of the decode step."""
+"""CUDA graphs of a step."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
+from moray.attention.cache import Backend
+from moray.config.engine import EngineConfig
+from moray.messages.plan import Buckets
+from moray.moe.backends import Choice
+from moray.moe.transports.base import TransportSpec
+
 Result = TypeVar("Result")
-LARGEST_BUCKET = 512
+DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+"""With more rows, the device takes longer over a layer than the host takes to launch it."""
 
 
-def bucket_sizes(max_rows: int) -> list[int]:
-    """Row counts to capture. Padding reaches no expert, so the steps can be coarse."""
-    top = min(max_rows, LARGEST_BUCKET)
-    sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, *range(192, LARGEST_BUCKET, 64))
-    return [*(size for size in sizes if size < top), top]
+def graph_buckets(config: EngineConfig, backends: Choice, wire: TransportSpec, attention: Backend) -> Buckets:
+    """Padding reaches no expert, so the sizes can be coarse.
+
+    Steps with prompts have graphs on a lone rank only: in a graph, a transport has to move or reserve its worst case.
+    """
+
+    def up_to(rows: int, sizes: tuple[int, ...]) -> list[int]:
+        top = 0 if config.enforce_eager else min(backends.graph_rows(wire, rows), sizes[-1])
+        return [size for size in sizes if size < top] + [top] * bool(top)
+
+    mixes = attention.mixes and config.group_size == 1
+    decoding = -(-config.sequences // config.tensor_parallel_size)
+    return Buckets(up_to(decoding, DECODE_ROWS), up_to(config.token_budget, MIXED_ROWS) if mixes else [])
 
 
 class GraphPool:

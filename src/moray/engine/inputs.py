@@ -14,7 +14,7 @@ from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout
 from moray.comm.replica import Replica
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
-from moray.scheduler.pages import PADDING_PAGE
+from moray.scheduler.pages import PADDING_PAGE, pages_for
 from moray.scheduler.sequence import Chunk
 
 TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
@@ -27,16 +27,20 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]:
-    """The table of a `Staged`, and the layout. Each row beyond the chunks' is a one-token padding sequence."""
+def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, Layout]:
+    """The table of a `Staged`, and the layout.
+
+    Each row beyond the chunks' is a padding sequence. With `room`, which is the layout's, they all make one.
+    """
     tokens: list[int] = []
     numbers: list[int] = []  # for each sequence: its first row, its rows, its position, and its dropped pages
     held: list[array[int]] = []
 
     def pad(count: int) -> None:
-        for row in range(len(tokens), len(tokens) + count):
-            numbers.extend([row, 1, 0] + [0] * tables)
-        held.extend([_PADDING] * count * tables)
+        size = max(count, 1) if room else 1
+        for row in range(len(tokens), len(tokens) + count, size):
+            numbers.extend([row, size, 0] + [0] * tables)
+        held.extend([_PADDING * pages_for(size)] * (count // size * tables))
         tokens.extend([0] * count)
 
     for sequence, start, end, _ in chunks:
@@ -53,7 +57,7 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int) -> tuple[Ints, Layout]
     columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
     offsets = np.array([0, *accumulate(map(len, held))], np.int32)[:-1].reshape(-1, tables).T
     pages = np.frombuffer(b"".join(held), np.int32)
-    layout = Layout(columns[0], columns[1], columns[2], offsets - columns[3:], pages)
+    layout = Layout(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
 
     positions, bases = layout.positions, layout.bases
     if len(positions) < rows:
@@ -88,26 +92,28 @@ class Inputs:
     def __init__(self, backend: Backend, replica: Replica) -> None:
         self._backend, self._replica = backend, replica
         self._newest = backend.cache.new_empty(0, dtype=torch.int32)
-        self._fixed: dict[tuple[int, int], Tensor] = {}
+        self._fixed: dict[tuple[int, ...], Tensor] = {}
 
-    def stage(self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None) -> Staged:
+    def stage(
+        self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None, room: int = 0
+    ) -> Staged:
         """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
 
-        With `graph`, all steps of as many rows and extra words land at the same addresses.
+        With `graph`, all steps of as many rows, extra words and `room` (see `Layout`) land at the same addresses.
         """
         backend, replica, extra = self._backend, self._replica, NO_WORDS if extra is None else extra
-        table, layout = pack(chunks, rows * replica.size, len(backend.spec.reaches))
+        table, layout = pack(chunks, rows * replica.size, len(backend.spec.reaches), room)
         if rows:
             table, layout = replica.announce((table, layout))
         table[REAL, 0] = min(max(table[REAL, 0] - replica.index * rows, 0), rows)  # among this rank's share
         head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
         words = np.concatenate([*head, backend.describe(layout, graph=graph) if rows else NO_WORDS])
-        sent = self._send_fixed(words, (rows, len(extra))) if graph else upload(words, backend.cache.device)
+        sent = self._send_fixed(words, (rows, len(extra), room)) if graph else upload(words, backend.cache.device)
         attention = backend.plan(layout, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
         lines, more = sent[: table.size].view(table.shape), sent[table.size : table.size + len(extra)]
         return Staged(lines, rows * replica.size, attention, more)
 
-    def _send_fixed(self, words: Ints, kind: tuple[int, int]) -> Tensor:
+    def _send_fixed(self, words: Ints, kind: tuple[int, ...]) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
             if len(self._newest) < (size := len(words) + self._backend.graph_words()):
                 self._newest = self._newest.new_empty(size)

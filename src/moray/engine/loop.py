@@ -89,6 +89,12 @@ class Engine:
     @torch.inference_mode()
     def run(self, hooks: Hooks) -> None:
         self._hooks = hooks
+        try:
+            self._loop()
+        finally:
+            self._publish()  # the outputs of steps that ended well before a peer was lost
+
+    def _loop(self) -> None:
         self._sleep()
         while True:
             began = self._enter("schedule")

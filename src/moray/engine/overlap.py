@@ -1,9 +1,7 @@
 """A step as two micro-batches that take turns, so that one computes while the other's tokens travel."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-
-from torch import Tensor
 
 from moray.messages.plan import StepPlan
 from moray.scheduler.sequence import Chunk
@@ -26,16 +24,3 @@ def split(chunks: Sequence[Chunk], tokens: int) -> tuple[list[Chunk], list[Chunk
         if cut < chunk.end:
             second.append(chunk._replace(start=cut))
     return first, second
-
-
-def take_turns(passes: list[Generator[None, None, Tensor]]) -> list[Tensor]:
-    """Run each to its next send, in turn, until all have ended."""
-    results: dict[int, Tensor] = {}
-    while len(results) < len(passes):
-        for index, stages in enumerate(passes):
-            if index not in results:
-                try:
-                    next(stages)
-                except StopIteration as end:
-                    results[index] = end.value
-    return [results[index] for index in range(len(passes))]

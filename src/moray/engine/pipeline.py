@@ -24,12 +24,20 @@ class Pipeline:
         """Collective. `waits` says that the step keeps the host busy until the device has run it."""
         self._unproven += chunks
         if self._pending and (waits or self._pending.ready()):
-            self.deliver()
+            self._collect()
+        # Publishing sets Ray's threads to work, and while they run, each call into torch waits for the interpreter.
+        # A graph is launched in no time, so around one, outputs wait until the host has nothing else to do.
+        if not plan.graph:
+            self._publish()
         self._enter("forward")
-        result = self.runner.forward(chunks, plan.rows[rank], plan)
+        result = self.runner.forward(chunks, rank, plan)
         sampling = [chunk for chunk in chunks if chunk.samples]
         last = self._sampler.last_rows(result, chunks) if sampling else None
-        self.deliver()  # penalties and grammars need the previous token
+        if plan.graph:
+            self._publish()
+        self._collect()  # penalties and grammars need the previous token
+        if not plan.graph:
+            self._publish()
         self._enter("sample")
         self._sampler.score_prompts(result.hidden, chunks)
         if last is not None:
@@ -41,7 +49,11 @@ class Pipeline:
             self._unproven.clear()
 
     def deliver(self) -> None:
-        """Wait for the step in flight, if there is one, and hand its tokens to the requests."""
+        """Wait for the step in flight, if there is one, and publish every output."""
+        self._collect()
+        self._publish()
+
+    def _collect(self) -> None:
         if self._pending:
             self._enter("collect")
             if self._pending.arrived is not None:
@@ -50,7 +62,6 @@ class Pipeline:
             self._requests.accept(self._pending)
             self._pending = None
             del self._unproven[: self._proves]
-        self._publish()
 
     def discard(self) -> list[Chunk]:
         """Forget the steps that may have been computed without a peer, and give their chunks, to be run again."""

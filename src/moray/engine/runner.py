@@ -1,5 +1,6 @@
 """Runs the model on one step's chunks, eagerly or by replaying a graph."""
 
+from bisect import insort
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import NamedTuple
@@ -10,12 +11,13 @@ from torch import Tensor
 from moray.attention.cache import Backend
 from moray.comm.replica import Replica
 from moray.engine.draws import draw, draw_words
-from moray.engine.graphs import GraphPool, bucket_sizes
+from moray.engine.graphs import GraphPool
 from moray.engine.inputs import Inputs, Staged
-from moray.engine.overlap import halve, split, take_turns
+from moray.engine.overlap import halve, split
 from moray.engine.stopwatch import TimedTransport
-from moray.messages.plan import StepPlan
+from moray.messages.plan import Buckets, StepPlan
 from moray.models.decoder import Decoder, Links
+from moray.moe.layer import take_turns
 from moray.moe.transports.base import Transport
 from moray.moe.transports.local import Local
 from moray.scheduler.sequence import Chunk
@@ -26,7 +28,7 @@ class Result(NamedTuple):
 
     hidden: Tensor
     logits: Tensor | None = None
-    """Only a graph goes this far."""
+    """Only a decode graph goes this far."""
     tokens: Tensor | None = None
     """Drawn from the logits as they are, without any penalty or filter."""
 
@@ -49,46 +51,54 @@ class Runner:
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
         self._transports, self._inputs = transports, Inputs(attention, replica)
-        self._graphs: dict[int, Step] = {}
-
-    @property
-    def buckets(self) -> list[int]:
-        return sorted(self._graphs)
+        self._max_sequences = max_sequences
+        self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
+        self.buckets = Buckets([], [])
 
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
         return self._timed.seconds() * self.decoder.spec.layers if self._timed else 0.0
 
-    def capture_graphs(self, max_rows: int, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
-        """Collective: CUDA graphs of the decode step, for up to `max_rows` rows on each of the group's `ranks`."""
-        pool, buckets = GraphPool(), bucket_sizes(max_rows)
-        for index, rows in enumerate(reversed(buckets)):  # the largest first, so that the rest reuse its memory
-            progress(index / len(buckets))
-            self.capture(StepPlan((rows,) * ranks, capacity, graph=True), pool.capture)
+    def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
+        """Collective: CUDA graphs for these numbers of rows on each of the group's `ranks`."""
+        pool = GraphPool()
+        kinds = [(rows, False) for rows in buckets.decode] + [(rows, True) for rows in buckets.mixed]
+        for index, (rows, mixed) in enumerate(reversed(kinds)):  # the largest first, so that the rest reuse its memory
+            progress(index / len(kinds))
+            self.capture(StepPlan((rows,) * ranks, capacity, graph=True, mixed=mixed), pool.capture)
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
         """Collective: keep a replayable step for this plan's row count."""
-        rows = plan.rows[0] * self.replica.size
-        if len(self._logits) < rows:
-            self._logits = self._logits.new_empty(rows, self.decoder.spec.vocab)
-        staged = self._inputs.stage([], plan.rows[0], graph=True, extra=draw_words([], rows))
-        self._graphs[plan.rows[0]] = record(partial(self._decode, staged, plan, self._logits[:rows]))
+        staged = self._stage_graph([], plan)
+        if not plan.mixed and len(self._logits) < staged.size:
+            self._logits = self._logits.new_empty(staged.size, self.decoder.spec.vocab)
+        step = partial(self._hidden if plan.mixed else partial(self._decode, self._logits[: staged.size]), staged, plan)
+        self._graphs[plan.rows[0], plan.mixed] = record(step)
+        insort(self.buckets.mixed if plan.mixed else self.buckets.decode, plan.rows[0])
 
-    def forward(self, chunks: list[Chunk], rows: int, plan: StepPlan) -> Result:
-        """Collective. Each rank of the replica takes `rows` of the step's rows; only its leader has chunks."""
+    def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan) -> Result:
+        """Collective. Each rank of the replica takes the plan's rows for it; only its leader has chunks."""
         if plan.graph:
-            self._inputs.stage(chunks, rows, graph=True, extra=draw_words(chunks, rows * self.replica.size))
-            return self._graphs[rows]()
+            self._stage_graph(chunks, plan)
+            return self._graphs[plan.rows[0], plan.mixed]()
         if self.split_from is None or max(plan.rows) < self.split_from:
-            return Result(*take_turns([self._stages(self._inputs.stage(chunks, rows, graph=False), plan)]))
-        halves = zip(
-            split(chunks, rows // 2 * self.replica.size), (rows // 2, rows - rows // 2), halve(plan), strict=True
-        )
-        passes = [self._stages(self._inputs.stage(part, size, graph=False), half) for part, size, half in halves]
+            return self._hidden(self._inputs.stage(chunks, plan.rows[rank], graph=False), plan)
+        halves = halve(plan)
+        parts = zip(split(chunks, halves[0].rows[rank] * self.replica.size), halves, strict=True)
+        passes = [self._stages(self._inputs.stage(part, half.rows[rank], graph=False), half) for part, half in parts]
         return Result(torch.cat(take_turns(passes)))
 
-    def _decode(self, staged: Staged, plan: StepPlan, logits: Tensor) -> Result:
-        (hidden,) = take_turns([self._stages(staged, plan)])
+    def _stage_graph(self, chunks: list[Chunk], plan: StepPlan) -> Staged:
+        rows = plan.rows[0] * self.replica.size
+        if plan.mixed:  # the padding is one more sequence
+            return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
+        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=draw_words(chunks, rows))
+
+    def _hidden(self, staged: Staged, plan: StepPlan) -> Result:
+        return Result(*take_turns([self._stages(staged, plan)]))
+
+    def _decode(self, logits: Tensor, staged: Staged, plan: StepPlan) -> Result:
+        hidden = self._hidden(staged, plan).hidden
         self.decoder.logits(hidden, logits)
         return Result(hidden, logits, draw(self.decoder, logits, staged.extra, self.sampled))
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from moray.comm.replica import Alone, TensorParallel
 from moray.config.engine import EngineConfig
 from moray.doctor.checks import check_node
 from moray.engine.grammar import Grammars
+from moray.engine.graphs import graph_buckets
 from moray.engine.inbox import Inbox
 from moray.engine.kv import cache_pages, demand, make_attention, make_scheduler
 from moray.engine.loop import Engine, Hooks
@@ -96,7 +98,7 @@ class Host:
             "weight_format": str(self._shard.experts.weights),
             "activation_format": str(self._shard.experts.activations),
             "kv_cache_tokens": tokens,
-            "graphs": len(engine.runner.buckets),
+            "graphs": sum(map(len, engine.runner.buckets)),
         }
         return RankInfo(model, self._shard.placement, summary)
 
@@ -168,11 +170,10 @@ class Host:
         runner = Runner(self._decoder, self._attention, transport, replica, config.sequences)
         if config.enable_dbo and group.size > 1:
             runner.split_from = max(config.dbo_prefill_token_threshold, 2 * wire.small_steps + 2)
-        runner.forward([], 1, StepPlan((1,) * group.size, wire.capacity))  # proves the transport, and connects it
-        if cuda and not config.enforce_eager and (rows := backends.graph_rows(wire, -(-config.sequences // parts))):
-            runner.capture_graphs(
-                rows, group.size, wire.capacity, lambda done: self._progress("capturing graphs", done)
-            )
+        runner.forward([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # proves and connects the transport
+        if cuda:
+            buckets = graph_buckets(config, backends, wire, self._attention)
+            runner.capture_graphs(buckets, group.size, wire.capacity, partial(self._progress, "capturing graphs"))
         self._synchronize()
         group.check()
         waits = not cuda or backends.transport.waits or backends.experts.waits

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from moray.config.engine import EngineConfig
+from moray.engine.graphs import graph_buckets
 from moray.engine.runner import Runner
 from moray.engine.sampler import SCORED_ROWS, Sampler, Scores
 from moray.messages.plan import StepPlan
@@ -33,7 +34,9 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     # Attention's projections see the rows of the whole replica, and a shared expert those of one rank.
     sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.replica.size)}
     for rows in sorted(sizes | {budget}):
-        hidden = runner.forward([], rows, StepPlan((rows,), wire.capacity)).hidden
+        hidden = runner.forward([], 0, StepPlan((rows,), wire.capacity)).hidden
+    largest = max(graph_buckets(config, backends, wire, runner.attention).mixed, default=0)
+    in_graphs = (torch.cuda.max_memory_allocated() - resting) * largest // budget  # which keep their own memory
     for rows in WARM_UP_SIZES:
         decoder.logits(hidden[:1].expand(rows, -1))
 
@@ -47,4 +50,4 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
         sampler.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
-    return int((torch.cuda.max_memory_allocated() - resting) * MARGIN)
+    return int((torch.cuda.max_memory_allocated() - resting + in_graphs) * MARGIN)

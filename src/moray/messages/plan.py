@@ -17,6 +17,13 @@ class Vote(NamedTuple):
     """A word from the rank's chore; anything but 0 keeps the group awake."""
 
 
+class Buckets(NamedTuple):
+    """The row counts that have a graph, in rising order."""
+
+    decode: list[int]
+    mixed: list[int]
+
+
 @dataclass(frozen=True)
 class StepPlan:
     rows: tuple[int, ...]
@@ -25,17 +32,17 @@ class StepPlan:
     """The most rows that a rank sends in one round of the transport."""
     graph: bool = False
     """Every rank replays the CUDA graph for this many rows, so shapes may not depend on data."""
+    mixed: bool = False
+    """That graph is one in which a sequence may have several rows."""
 
     @staticmethod
-    def agree(votes: list[Vote], buckets: list[int], capacity: int, replica: int = 1) -> "StepPlan":
-        """`buckets` holds the row counts that have a graph, in rising order.
-
-        Each run of `replica` ranks splits the tokens of its first.
-        """
+    def agree(votes: list[Vote], buckets: Buckets, capacity: int, replica: int = 1) -> "StepPlan":
+        """Each run of `replica` ranks splits the tokens of its first."""
         tokens = tuple(-(-votes[rank - rank % replica].tokens // replica) for rank in range(len(votes)))
-        bucket = bisect_left(buckets, max(tokens))
-        if any(tokens) and bucket < len(buckets) and all(vote.decoding for vote in votes):
-            return StepPlan((buckets[bucket],) * len(votes), capacity, graph=True)
+        mixed = not all(vote.decoding for vote in votes)
+        sizes = buckets.mixed if mixed else buckets.decode
+        if any(tokens) and (bucket := bisect_left(sizes, max(tokens))) < len(sizes):
+            return StepPlan((sizes[bucket],) * len(votes), capacity, graph=True, mixed=mixed)
         return StepPlan(tokens, capacity)
 
     @property

@@ -16,6 +16,19 @@ from moray.moe.transports.base import Transport
 Stages = Generator[None, None, Tensor]
 
 
+def take_turns(passes: list[Stages]) -> list[Tensor]:
+    """Run each to its next send, in turn, until all have ended."""
+    results: dict[int, Tensor] = {}
+    while len(results) < len(passes):
+        for index, stages in enumerate(passes):
+            if index not in results:
+                try:
+                    next(stages)
+                except StopIteration as end:
+                    results[index] = end.value
+    return [results[index] for index in range(len(passes))]
+
+
 class Shared(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -31,13 +44,7 @@ class MoeLayer:
         self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
     ) -> Tensor:
         """`shared` is the shared expert, which runs at home while the tokens travel."""
-        stages = self.stages(x, real_rows, transport, plan, shared)
-        try:
-            while True:
-                next(stages)
-        except StopIteration as end:
-            result: Tensor = end.value
-            return result
+        return take_turns([self.stages(x, real_rows, transport, plan, shared)])[0]
 
     def stages(
         self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None

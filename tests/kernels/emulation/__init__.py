@@ -33,6 +33,6 @@ def hopper_or_emulation(monkeypatch):
         return
     if platform.machine() != "x86_64" or not shutil.which("g++"):
         pytest.skip("the emulation needs g++ on x86-64")
-    monkeypatch.setattr(hopper, "_library", _library)
-    monkeypatch.setattr(hopper, "_processors", lambda device: 2)
-    monkeypatch.setattr(hopper, "_stream", lambda device: 0)
+    monkeypatch.setattr(hopper, "open_library", _library)
+    monkeypatch.setattr(hopper, "processors", lambda device: 2)
+    monkeypatch.setattr(hopper, "stream", lambda device: 0)

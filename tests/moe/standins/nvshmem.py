@@ -23,7 +23,7 @@ def emulate_kernels(library):
     from moray.kernels import hopper
 
     hopper_or_emulation(patch := pytest.MonkeyPatch())
-    patch.setattr(hopper, "_library", lambda *_, loaded=ctypes.CDLL(library): loaded)  # noqa: B008
+    patch.setattr(hopper, "open_library", lambda *_, loaded=ctypes.CDLL(library): loaded)  # noqa: B008
 
 
 def install(folder, unreachable=()):

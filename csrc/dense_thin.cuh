@@ -1,32 +1,18 @@
 // A dense projection of up to eight tokens. A block copies eight rows of weights to shared memory, and its warps share
 // out the columns. The weights never change, so they are on their way before the previous kernel has finished.
-#include "common.cuh"
+#pragma once
+#include "dense.cuh"
 
-constexpr int WARPS = 8;
-constexpr int ROWS = 8, STEP = 128;  // bytes of a row that a warp takes at once: the grain of FP8's scales
-constexpr int SKEW = 64;             // between rows in shared memory, so that neighbours use different banks
-
-struct Thin {
-  const uint8_t* codes;
-  const float *scales, *factors;  // for each step of a row, and for each row; either may be null
-  const uint16_t *bias, *x;
-  uint16_t* out;
-  int rows, cols, tokens, piece;  // longer rows pass through in pieces of this many bytes
-};
+namespace thin {
+constexpr int WARPS = 8, ROWS = 8;
+constexpr int SKEW = 64;  // between rows in shared memory, so that neighbours use different banks
 
 // The rows follow, and then their scales.
-struct alignas(128) ThinShared {
+struct alignas(128) Shared {
   float sums[WARPS][8][ROWS];
   Barrier full;
 };
 
-// An e4m3 moved to the low end of a bfloat16's exponent is its value times 2 ** -120, subnormals included.
-DEVICE uint32_t widen_pair(uint32_t word, uint32_t selectors) {
-  const uint32_t high = permute_bytes(word, 0, selectors);
-  return scale_pair<0>(and_or(high >> 4, 0x07f007f0, high & 0x80008000), 0x7b80);
-}
-
-// The tensor cores sum the columns in another order than they lie in, but in the same for weights and tokens.
 template <bool FP8> DEVICE void multiply(float* sums, uint4 codes, const uint4* x) {
   if constexpr (FP8) {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
@@ -41,13 +27,13 @@ template <bool FP8> DEVICE void multiply(float* sums, uint4 codes, const uint4* 
   }
 }
 
-template <bool FP8> KERNEL(WARPS * 32, 4) thin(ARGUMENT Thin p) {
+template <bool FP8> KERNEL(WARPS * 32, 4) kernel(ARGUMENT Dense p) {
   constexpr int WIDE = FP8 ? 2 : 1, BATCH = 2 / WIDE;  // steps whose tokens a warp fetches together
   const int thread = threadIdx.x, warp = thread / 32, group = thread % 32 / 4, quarter = thread % 4;
   const int bytes = p.cols * 2 / WIDE, steps = bytes / STEP;
   const int first = blockIdx.x * ROWS, rows = min(p.rows - first, ROWS);
-  auto& shared = at<ThinShared>(shared_memory());
-  uint8_t* weights = shared_memory() + sizeof(ThinShared);
+  auto& shared = at<Shared>(shared_memory());
+  uint8_t* weights = shared_memory() + sizeof(Shared);
   float* scales = reinterpret_cast<float*>(weights + ROWS * (p.piece + SKEW));
   const auto fetch = [&](int start) {
     const int size = min(bytes - start, p.piece);
@@ -103,17 +89,11 @@ template <bool FP8> KERNEL(WARPS * 32, 4) thin(ARGUMENT Thin p) {
   p.out[int64_t(token) * p.rows + row] = pack_bf16(fmaf(total, factor, bias), 0);
 }
 
-extern "C" const char* moray_ready() {
-  TRY(ready(thin<true>, SHARED_LIMIT));
-  return ready(thin<false>, SHARED_LIMIT);
-}
-
-extern "C" const char* moray_thin(const uint8_t* codes, const float* scales, const float* factors, const uint16_t* bias,
-    const uint16_t* x, uint16_t* out, void* stream, int rows, int cols, int tokens, int fp8) {
+template <bool FP8> const char* run(Dense p, void* stream) {
   // A small matrix gains from arriving whole during the previous kernel, and an output head from more blocks.
-  const int steps = cols * (fp8 ? 1 : 2) / STEP, most = rows > 16384 ? 32 : 64;
-  const int piece = ceil_div(steps, ceil_div(steps, most)) * STEP;
-  const int shared = sizeof(ThinShared) + ROWS * (piece + SKEW + (scales ? steps * sizeof(float) : 0));
-  const Thin p{codes, scales, factors, bias, x, out, rows, cols, tokens, piece};
-  return launch(fp8 ? thin<true> : thin<false>, {ceil_div(rows, ROWS), WARPS * 32, shared}, stream, p);
+  const int steps = p.cols * (FP8 ? 1 : 2) / STEP, most = p.rows > 16384 ? 32 : 64;
+  p.piece = ceil_div(steps, ceil_div(steps, most)) * STEP;
+  const int shared = sizeof(Shared) + ROWS * (p.piece + SKEW + (p.scales ? steps * sizeof(float) : 0));
+  return launch(kernel<FP8>, {ceil_div(p.rows, ROWS), WARPS * 32, shared}, stream, p);
 }
+}  // namespace thin
