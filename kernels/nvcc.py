@@ -6,8 +6,11 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from threading import Thread
 
 from filelock import FileLock
 
@@ -57,6 +60,17 @@ def build(source: str, defines: tuple[str, ...] = ()) -> Path:
             f"cannot build kernels in {library.parent} ({error}). XDG_CACHE_HOME moves that folder."
         ) from error
     return library
+
+
+def build_ahead(builds: Iterable[tuple[str, tuple[str, ...]]]) -> None:
+    """Starts them side by side, and returns. A later `build` waits for its own, or meets its error again."""
+
+    def attempt(source: str, defines: tuple[str, ...]) -> None:
+        with suppress(MorayError):
+            build(source, defines)
+
+    for arguments in builds:
+        Thread(target=attempt, args=arguments, name="nvcc", daemon=True).start()
 
 
 @cache

@@ -58,7 +58,9 @@ def test_a_projection(project, format):
 
 
 @pytest.mark.parametrize("format", FORMATS[:4])
-@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 128), (3, 13, 8320), (8, 40, 384), (9, 70, 128), (43, 13, 4480)])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "cols"), [(1, 16, 128), (3, 13, 8320), (8, 40, 384), (9, 70, 128), (43, 13, 4480)]
+)
 def test_the_thin_kernel(monkeypatch, format, tokens, rows, cols):
     hopper_or_emulation(monkeypatch)
     check(dense.Thin(DEVICE), format, tokens, rows, cols, torch.bfloat16)

@@ -10,7 +10,7 @@ from moray.kernels import nvcc, tiles
 from moray.quant.tensor import Format
 
 VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
-BUILDS = [("router.cu", ()), ("thin.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
+BUILDS = [("router.cu", ()), ("dense.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
 needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 
@@ -34,6 +34,21 @@ def test_a_changed_source_is_built_again_and_a_broken_one_is_explained(tmp_path,
     (tmp_path / "b.cuh").write_text("nonsense here")
     with pytest.raises(MorayError, match="nonsense"):
         nvcc.build("a.cu")
+
+
+def test_builds_that_are_started_ahead_run_side_by_side_and_once(tmp_path, monkeypatch):
+    compiler = tmp_path / "bin/nvcc"  # it finishes only once all three have started
+    compiler.parent.mkdir()
+    compiler.write_text(
+        f"#!/bin/sh\necho >> {tmp_path}/calls\nuntil [ $(wc -l < {tmp_path}/calls) -ge 3 ]; do sleep 0.01; done\n"
+        'for last; do :; done\ntouch "$last"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    nvcc.build_ahead(BUILDS[:3])
+    assert all(nvcc.build(*build).exists() for build in BUILDS[:3])
+    assert (tmp_path / "calls").read_text() == "\n" * 3
 
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):

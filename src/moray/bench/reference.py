@@ -10,7 +10,6 @@ from moray.attention.cache import allocate_cache
 from moray.attention.reference import TorchAttention
 from moray.comm.replica import Alone
 from moray.engine.inputs import Inputs
-from moray.moe.layer import take_turns
 from moray.engine.preflight import Blueprint
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops
@@ -20,6 +19,7 @@ from moray.messages.sampling import SamplingParams
 from moray.models.build import Builder, Shard
 from moray.models.decoder import Layer, Links
 from moray.moe.experts.reference import TorchExperts
+from moray.moe.layer import take_turns
 from moray.moe.transports.local import Local
 from moray.quant.tensor import Format
 from moray.scheduler.scheduler import Scheduler

@@ -21,7 +21,7 @@ from moray.engine.mover import Mover
 from moray.engine.preflight import Blueprint, preflight
 from moray.engine.reseat import reseat
 from moray.engine.runner import Runner
-from moray.engine.warmup import warm_up
+from moray.engine.warmup import compile_ahead, warm_up
 from moray.eplb.placement import check_model, initial_placement
 from moray.errors import MorayError
 from moray.messages.plan import StepPlan
@@ -55,6 +55,8 @@ class Host:
         self._blueprint = blueprint = preflight(seat.config, self._capability, check=seat.checks)
         check_node(seat.config, blueprint.backends.transport.name, seat.neighbours)
         blueprint.backends.transport.load()  # a library that will not import should fail before the weights load
+        if self._capability == 90:
+            compile_ahead(blueprint)
         self._shard = _shard(blueprint, seat, device)
         self._decoder = load_decoder(blueprint.weights, self._shard, lambda done: progress("loading", done))
         self._slot_bytes = sum(part.nbytes for moe in self._decoder.moe_layers for part in moe.experts.record(0))

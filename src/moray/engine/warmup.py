@@ -5,6 +5,7 @@ import torch
 
 from moray.config.engine import EngineConfig
 from moray.engine.graphs import graph_buckets
+from moray.engine.preflight import Blueprint
 from moray.engine.runner import Runner
 from moray.engine.sampler import SCORED_ROWS, Sampler, Scores
 from moray.messages.plan import StepPlan
@@ -15,6 +16,23 @@ from moray.moe.transports.base import TransportSpec
 from moray.scheduler.sequence import Chunk, Sequence
 
 MARGIN = 1.25  # for the allocator's fragmentation
+
+
+def compile_ahead(blueprint: Blueprint) -> None:
+    """On Hopper: has nvcc work on all that the rank will want at once, and while its weights load."""
+    from moray.attention.hopper import HopperAttention
+    from moray.kernels import attention_hopper, dense, nvcc, tiles
+
+    config, experts, attention = blueprint.config, blueprint.experts, blueprint.attention
+    builds: dict[str, tuple[str, ...]] = {"router.cu": ()}
+    if not config.deterministic:
+        builds["dense.cu"] = dense.DEFINES
+    variant = tiles.choose_variant(experts.weights, experts.activations)
+    if variant and blueprint.backends.experts.name == "moray":
+        builds["experts.cu"] = variant.defines
+    if HopperAttention.takes(attention):
+        builds["attention.cu"] = attention_hopper.defines(attention.head_dim, config.kv_cache_dtype == "fp8")
+    nvcc.build_ahead(builds.items())
 
 
 def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: EngineConfig) -> int:
