@@ -52,10 +52,10 @@ class Model:
 
     def forward(self, staged):
         rows = staged.rows(torch.zeros(1, dtype=torch.int32, device=self.device))
-        found = []
+        found, positions = [], rows.positions % len(self.rotations)  # padding may be longer than any sequence
         for layer in range(len(self.spec.windows)):
-            qkv = self.qkv[rows.positions + rows.tokens + layer]
-            found.append(staged.attention(layer, qkv, rows.cache_rows, self.heads(layer, rows.positions)))
+            qkv = self.qkv[positions + rows.tokens + layer]
+            found.append(staged.attention(layer, qkv, rows.cache_rows, self.heads(layer, positions)))
         return torch.stack(found, 1)
 
     def expected(self, token, length, cache_dtype=None):

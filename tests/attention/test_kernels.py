@@ -19,7 +19,10 @@ gpu = pytest.mark.gpu
 
 
 def record(step):
-    return GraphPool().capture(step) if ON_GPU else step
+    if ON_GPU:
+        return GraphPool().capture(step)
+    step()  # as a capture does, on nothing but padding
+    return step
 
 
 @pytest.fixture
