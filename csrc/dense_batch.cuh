@@ -4,7 +4,7 @@
 #include "dense.cuh"
 
 namespace batch {
-constexpr int WARPS = B_WARPS, TILES = B_TILES, ROWS = 16 * TILES, TOKENS = 32, STAGES = B_STAGES, LARGEST_CLUSTER = 8;
+constexpr int WARPS = 4, TILES = 4, ROWS = 16 * TILES, TOKENS = 32, STAGES = 2, OCCUPANCY = 2, LARGEST_CLUSTER = 8;
 
 struct Stage {
   uint4 codes[2 * TILES][2][32];  // by eight rows, by half a step, by lane
@@ -60,7 +60,7 @@ template <bool FP8> struct Sums {
   }
 };
 
-template <bool FP8> KERNEL(WARPS * 32, B_BLOCKS) kernel(ARGUMENT Dense p) {
+template <bool FP8> KERNEL(WARPS * 32, OCCUPANCY) kernel(ARGUMENT Dense p) {
   constexpr int WIDE = Sums<FP8>::WIDE;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, group = lane / 4, quarter = lane % 4;
   const int rank = blockIdx.x % p.cluster, job = blockIdx.x / p.cluster, parts = ceil_div(p.tokens, TOKENS);
@@ -127,8 +127,7 @@ template <bool FP8> KERNEL(WARPS * 32, B_BLOCKS) kernel(ARGUMENT Dense p) {
 template <bool FP8> const char* run(Dense p, int processors, void* stream) {
   const int jobs = ceil_div(p.rows, ROWS) * ceil_div(p.tokens, TOKENS), steps = p.cols * (FP8 ? 1 : 2) / STEP;
   p.cluster = 1;  // as many blocks as can run at once
-  while (2 * p.cluster <= min(min(B_BLOCKS * processors / jobs, steps / WARPS), LARGEST_CLUSTER)) p.cluster *= 2;
-  if (processors < 0) p.cluster = -processors;
+  while (2 * p.cluster <= min(min(OCCUPANCY * processors / jobs, steps / WARPS), LARGEST_CLUSTER)) p.cluster *= 2;
   return launch(kernel<FP8>, {jobs * p.cluster, WARPS * 32, sizeof(Shared), p.cluster}, stream, p);
 }
 }  // namespace batch

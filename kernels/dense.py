@@ -10,7 +10,6 @@ from moray.kernels.operands import aligned
 from moray.quant.matrix import Matrix
 
 THIN_TOKENS = 64
-DEFINES = ("B_WARPS=4", "B_TILES=4", "B_STAGES=2", "B_BLOCKS=2")
 FUSED_TOKENS, FUSED_BYTES = 128, 24 << 20
 """Other quantised weights are widened into scratch memory for cuBLAS: it stays in L2, or many tokens repay it."""
 WARM_UP_SIZES = (1, 9, THIN_TOKENS + 1, 513)
@@ -40,9 +39,9 @@ class Projector:
 class Thin:
     """For few tokens, at the speed of the memory."""
 
-    def __init__(self, device: torch.device, defines: tuple[str, ...] = DEFINES) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._processors = hopper.processors(device)
-        self._launch = hopper.open_library("dense.cu", defines, device).moray_dense
+        self._launch = hopper.open_library("dense.cu", (), device).moray_dense
         self._launch.restype, self._launch.argtypes = c_char_p, [*[c_void_p] * 7, *[c_int] * 5]
 
     @staticmethod

@@ -21,12 +21,12 @@ MARGIN = 1.25  # for the allocator's fragmentation
 def compile_ahead(blueprint: Blueprint) -> None:
     """On Hopper: has nvcc work on all that the rank will want at once, and while its weights load."""
     from moray.attention.hopper import HopperAttention
-    from moray.kernels import attention_hopper, dense, nvcc, tiles
+    from moray.kernels import attention_hopper, nvcc, tiles
 
     config, experts, attention = blueprint.config, blueprint.experts, blueprint.attention
     builds: dict[str, tuple[str, ...]] = {"router.cu": ()}
     if not config.deterministic:
-        builds["dense.cu"] = dense.DEFINES
+        builds["dense.cu"] = ()
     variant = tiles.choose_variant(experts.weights, experts.activations)
     if variant and blueprint.backends.experts.name == "moray":
         builds["experts.cu"] = variant.defines
