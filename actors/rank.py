@@ -54,6 +54,8 @@ class Rank:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of every peer without a host name
         if sys.platform == "linux":  # with small pages, most of the time of loading experts goes into page faults
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        if config.device == "cuda":  # threads that spin make loading several times slower when the cores are shared
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self.config = config
         self._mailboxes = Mailboxes()
         self._host: Host
