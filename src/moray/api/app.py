@@ -15,10 +15,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from moray.api.admission import check_ids
-from moray.api.dispatch import Dispatcher, Job
+from moray.api.dispatch import Dispatcher
 from moray.api.errors import ApiError
 from moray.api.frontend import Frontend
 from moray.api.http import Door, Generated, Guard, error_response, json_response, read_body
+from moray.api.jobs import Job
 from moray.api.jsontext import read_object
 from moray.api.openapi import Operation, document
 from moray.api.replies import ChatReply, CompletionReply, Reply

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Container
 from typing import NamedTuple
 
 from moray.api.dialect import SPELLING
-from moray.api.dispatch import Job, Sequence
+from moray.api.jobs import Job, Sequence
 from moray.api.parser import Event, Parser
 from moray.api.tokenizer import Tokenizer
 from moray.messages.requests import Finish

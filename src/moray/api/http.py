@@ -15,8 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moray.api.decoding import collect, decode
-from moray.api.dispatch import Job
 from moray.api.errors import ApiError
+from moray.api.jobs import Job
 from moray.api.replies import Reply, event
 from moray.config.serve import ServeConfig
 
