@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 from contextlib import asynccontextmanager
 
@@ -136,6 +137,26 @@ def test_a_size_that_does_not_fit_is_refused_and_one_without_room_takes_a_restar
             await controller.scale(1)
             assert not set(old) & set(await pids(controller))
             await check((await controller.topology()).ranks[0], tiny())
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("room", [pytest.param(None, id="in place"), pytest.param(0, marks=pytest.mark.slow)])
+def test_a_size_that_fails_to_load_gives_way_to_the_old_one(tmp_path, room):
+    folder = write_tiny(tmp_path, "qwen3")
+    weights = next(folder.glob("*.safetensors"))
+
+    async def main():
+        async with serving(folder, data_parallel_size=2, max_takeover_bytes=room) as (controller, _):
+            old, hidden = await pids(controller), weights.rename(tmp_path / "hidden")
+            shutil.copy(hidden, weights)
+            edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.input_layernorm.weight"))
+            with pytest.raises(MorayError, match="lacks the tensor"):
+                await controller.scale(3 if room is None else 1)
+            hidden.rename(weights)
+            topology = await reach(controller, lambda now: now.state == "serving" and len(now.ranks) == 2)
+            assert topology.size == 2 and (await pids(controller) == old) == (room is None)
+            await check(topology.ranks[1], folder)
 
     asyncio.run(main())
 
