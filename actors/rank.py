@@ -54,7 +54,7 @@ class Rank:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of every peer without a host name
         if sys.platform == "linux":  # with small pages, most of the time of loading experts goes into page faults
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        if config.device == "cuda":  # threads that spin make loading several times slower when the cores are shared
+        if config.device == "cuda":  # or its idle threads would spin on cores that the machine's other processes need
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self.config = config
         self._mailboxes = Mailboxes()

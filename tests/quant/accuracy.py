@@ -1,4 +1,4 @@
-"""What each format costs Granite: `python -m tests.quant.accuracy ["WEIGHTS ACTIVATIONS" ...]`."""
+"""What each format costs Granite: `python -m tests.quant.accuracy ["WEIGHTS ACTIVATIONS [KV_CACHE]" ...]`."""
 
 import math
 import sys
@@ -27,14 +27,17 @@ def score(formats):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.encode(" ".join(topics[name].split()))[:LENGTH] for name in PASSAGES]
 
+    weights, activations, cache, *_ = *formats.split(), "auto"
+
     def impose(rank):  # the flags reach only some of the formats
         from moray.engine import preflight
 
-        preflight.resolve_formats = lambda *_: tuple(map(Format, formats.split()))
+        preflight.resolve_formats = lambda *_: (Format(weights), Format(activations))
 
     ranks.PATIENCE = 1800
     flags = {
         "dtype": "float32",
+        "kv_cache_dtype": cache,
         "max_model_len": 1024,
         "max_num_batched_tokens": 4096,
         "kv_cache_memory_bytes": 1 << 29,
