@@ -210,7 +210,7 @@ class Balancer:
         assert self._window is not None
         await self._follow()
         before, load, self._retry_at = self._state, self._window.expert_load, None
-        heeded = load if asked or self._backoff else self._window.significant_load(before.table)
+        heeded = self._window.samples if asked or self._backoff else self._window.significant_samples(before.table)
         table = await asyncio.to_thread(plan_placement, heeded, before.table, nodes=self._nodes)
         if rounds := await asyncio.to_thread(plan_rounds, before.table, table, before.staging, self._nodes):
             self._number += 1

@@ -27,6 +27,18 @@ def random_load(rng, layers, experts):
     return load * (rng.random((layers, experts)) < rng.choice([0.1, 0.8, 1, 1]))
 
 
+def random_samples(rng, load):
+    """`load` in a few parts, from alike to unrelated, some of them empty."""
+    parts = rng.lognormal(0, rng.choice([0, 0.3, 5]), (rng.integers(1, 40), *load.shape))
+    parts[1:] *= rng.random((len(parts) - 1, len(load), 1)) < 0.8
+    return load * (parts / parts.sum(0))
+
+
+def topical_samples(rng, topics, count):
+    """Each sample is one of `topics[topics, layers, experts]`, in proportions that differ from call to call."""
+    return topics[rng.choice(len(topics), count, p=rng.dirichlet(np.full(len(topics), 4)))]
+
+
 def assert_servable(table, experts):
     for layer in table:
         assert set(layer.ravel().tolist()) - {-1} == set(range(experts))

@@ -7,7 +7,14 @@ from moray.eplb import plan_placement
 from moray.eplb.files import read_trace
 from moray.eplb.placement import arrivals, balance, initial_placement, rank_load
 from moray.errors import MorayError
-from tests.eplb.tables import assert_servable, random_load, random_placement, random_shape
+from tests.eplb.tables import (
+    assert_servable,
+    random_load,
+    random_placement,
+    random_samples,
+    random_shape,
+    topical_samples,
+)
 
 
 def score(load, table):
@@ -28,11 +35,12 @@ def test_invariants():
         layers, experts, ranks, slots = shape = random_shape(rng)
         old, load = random_placement(rng, *shape), random_load(rng, layers, experts)
         nodes = rng.integers(0, 3, ranks) if seed % 2 else None
-        old.flags.writeable = load.flags.writeable = False
-        new = plan_placement(load, old, nodes=nodes)
+        given = random_samples(rng, load) if seed % 3 else load
+        old.flags.writeable = given.flags.writeable = False
+        new = plan_placement(given, old, nodes=nodes)
         assert new.shape == (layers, ranks, slots) and new.dtype == np.int64
         assert_servable(new, experts)
-        assert np.array_equal(new, plan_placement(load, old, nodes=nodes))
+        assert np.array_equal(new, plan_placement(given, old, nodes=nodes))
         assert np.array_equal(arrivals(old, new), (new != old) & (new >= 0)), "an expert changed slots within a rank"
         for layer in np.flatnonzero((old >= 0).any(2).all(1) & (old != new).any((1, 2))):
             one = slice(layer, layer + 1)
@@ -47,7 +55,8 @@ def test_any_ranks_may_be_lost_or_new():
         survivors = random_placement(rng, *shape)[:, rng.random(ranks) < 0.6]
         fresh = max(-(-experts // slots) - survivors.shape[1], 0) + int(rng.integers(0, 3))
         old = np.concatenate([survivors, np.full((layers, fresh, slots), -1)], 1)
-        new = plan_placement(random_load(rng, layers, experts), old)
+        load = random_load(rng, layers, experts)
+        new = plan_placement(random_samples(rng, load) if seed % 2 else load, old)
         assert_servable(new, experts)
         assert np.array_equal(arrivals(old, new), (new != old) & (new >= 0))
 
@@ -67,6 +76,32 @@ def test_a_hot_expert_is_replicated():
     load = np.array([[100, 1, 1, 1, 1, 1, 1, 1]])
     new = plan_placement(load, initial_placement(1, 8, 4, 4))
     assert (new == 0).sum() == 4
+
+
+def test_experts_that_rise_together_are_kept_apart():
+    old = initial_placement(1, 4, 2)
+    for swing, apart in ([3, -3, 3, -3], 2), ([3, -3, -3, 3], 3):
+        samples = np.array([12, 12, 8, 8]) + np.outer([1, -1] * 8, swing)
+        for rank in plan_placement(samples[:, None], old)[0]:
+            assert (0 in rank) == (1 not in rank) == (apart not in rank)
+
+
+def test_samples_of_one_mix_plan_like_their_sum():
+    load, old = np.random.default_rng(0).lognormal(0, 0.6, (8, 32)), initial_placement(8, 32, 8, 8)
+    plain = plan_placement(load, old)
+    assert np.array_equal(plan_placement([0 * load, load, 0 * load], old), plain)
+    assert score(load, plan_placement([load, 100 * load, 3 * load] * 8, old)) > score(load, plain) - 0.01
+
+
+def test_a_plan_from_samples_serves_later_windows_better():
+    rng = np.random.default_rng(0)
+    topics, old = rng.lognormal(0, 0.6, (4, 24, 32)), initial_placement(24, 32, 8, 8)
+    samples, *later = (topical_samples(rng, topics, 32) for _ in range(21))
+    plain, hedged = (
+        np.mean([score(window.sum(0), new) for window in later])
+        for new in (plan_placement(samples.sum(0), old), plan_placement(samples, old))
+    )
+    assert hedged > plain + 0.03
 
 
 def test_even_and_idle_layers_are_left_alone():
@@ -98,6 +133,7 @@ def test_copies_stay_within_a_node_where_they_can():
     [
         ([[1, 1, 1]], [[[0], [1]]], None, "2 ranks of 1 slots cannot hold 3 experts"),
         ([1, 1], [[[0], [1]]], None, r"\[layers, experts\]"),
+        (np.ones((0, 1, 2)), [[[0], [1]]], None, r"\[samples, layers, experts\]"),
         ([[1, 1]], [[0], [1]], None, r"\[layers, ranks, slots\]"),
         ([[1, 1]], [[[0, 1], [1]]], None, "as many slots"),
         ([[1, 1]] * 2, [[[0], [1]]], None, "2 layers"),
@@ -114,24 +150,31 @@ def test_bad_arguments(load, table, nodes, message):
 
 
 @pytest.mark.parametrize(("before", "after"), [("math", "code"), ("code", "math")])
-def test_real_routing(test_data, before, after):
+@pytest.mark.parametrize("samples", [1, 64])
+def test_real_routing(test_data, before, after, samples):
     (old_first, old_second), (first, second) = (
-        read_trace(test_data / "traces" / f"{name}.npz").reshape(2, -1, 24, 32).sum(1) for name in (before, after)
+        read_trace(test_data / "traces" / f"{name}.npz").reshape(2, samples, -1, 24, 32).sum(2)
+        for name in (before, after)
     )
     old = plan_placement(old_first, initial_placement(24, 32, 8, 8))
     assert arrivals(old, plan_placement(old_second, old)).mean() <= 0.05
     new = plan_placement(first, old)
-    assert score(second, new) >= 0.93
+    assert score(second.sum(0), new) >= 0.93
     assert arrivals(old, new).mean() <= 0.25
 
 
 @pytest.mark.parametrize(("ranks", "redundant", "least", "seconds"), [(32, 32, 0.97, 1), (320, 64, 0.53, 3)])
-def test_a_large_model_is_planned_quickly(ranks, redundant, least, seconds):
-    first, second = np.random.default_rng(0).lognormal(0, 0.8, (2, 58, 256))
+@pytest.mark.parametrize("samples", [1, 64])
+def test_a_large_model_is_planned_quickly(ranks, redundant, least, seconds, samples):
+    rng = np.random.default_rng(0)
+    first, second = rng.lognormal(0, 0.8, (2, 58, 256))
     old = plan_placement(first, initial_placement(58, 256, ranks, redundant))
+    parts = rng.lognormal(0, 0.3, (samples, 58, 256))
+    load = second * (parts / parts.sum(0))
     start = time.thread_time()
-    new = plan_placement(second, old)
+    new = plan_placement(load, old)
     took = time.thread_time() - start
-    print(f"{ranks} ranks: {took:.2f} s, balance {score(second, new):.3f}, {arrivals(old, new).mean():.1%} moved")
+    moved = arrivals(old, new).mean()
+    print(f"{ranks} ranks, {samples} samples: {took:.2f} s, balance {score(second, new):.3f}, {moved:.1%} moved")
     assert took < seconds
     assert score(second, new) > least

@@ -13,6 +13,7 @@ def test_old_load_slides_out():
     assert (window.steps, window.expert_load.tolist()) == (12, [[110, 1]])
     window.add(4, np.array([[20, 2]]), SWAPPED)
     assert (window.steps, window.expert_load.tolist()) == (10, [[30, 3]])
+    assert window.samples.tolist() == [[[10, 1]], [[20, 2]]]
     assert window.rank_load.tolist() == [[12, 21]]
 
 
@@ -28,4 +29,4 @@ def test_chance_is_not_taken_for_imbalance():
     window = LoadWindow(10, layers=3, experts=2, ranks=2)
     table = APART.repeat(3, 0)
     window.add(1, np.array([[6, 4], [600, 400], [0, 0]]), table)
-    assert window.significant_load(table).tolist() == [[0, 0], [600, 400], [0, 0]]
+    assert window.significant_samples(table).tolist() == [[[0, 0], [600, 400], [0, 0]]]

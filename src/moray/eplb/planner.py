@@ -13,21 +13,33 @@ REMOTE = 1.5
 MIN_GAIN, GAIN_PER_SLOT = 0.02, 0.35
 """A layer is left alone unless its balance rises by the first, plus the second times the share of its slots that are
 overwritten. Smaller gains are mostly the difference between one window of the same traffic and the next."""
+DRIFT, MAX_DRIFT = 4.0, 0.25
+"""An expert's load in the next window is taken to differ by this many of its standard errors, since traffic drifts and
+samples are not independent, but by at most this share of itself."""
+HALF_TRUST = 24
+"""The covariance is shrunk towards none, by half when there are this many samples beyond the first."""
+HEDGING = 0.5
+"""With an unshrunk covariance, `PRICE` is multiplied by 1 + this, since noise gives the search more to gain, and
+`GAIN_PER_SLOT` is divided by it, since such a plan gives up some of this window's balance for the next one's."""
 
 
 def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | None = None) -> Placement:
     """A placement that holds every expert, balances `load`, and differs little from `current`.
 
-    `load` is `[layers, experts]`, in any unit. `current` is `[layers, ranks, slots]`, with -1 for an empty slot: a
-    lost rank is a row left out, and a new rank is a row of -1. `nodes` names each rank's node. The result has the
-    shape of `current`; no rank holds an expert twice, and an expert that stays on a rank stays in its slot.
+    `load` is `[layers, experts]`, in any unit, or the `[samples, layers, experts]` that add up to it. Samples show
+    which experts rise together, and those are kept apart. `current` is `[layers, ranks, slots]`, with -1 for an empty
+    slot: a lost rank is a row left out, and a new rank is a row of -1. `nodes` names each rank's node. The result has
+    the shape of `current`; no rank holds an expert twice, and an expert that stays on a rank stays in its slot.
     """
-    tokens, old, node_ids = _checked(load, current, nodes)
+    samples, old, node_ids = _checked(load, current, nodes)
     _, ranks, slots = old.shape
-    held = holdings(old, tokens.shape[1])
-    idle = tokens.max(1) == 0
-    tokens[idle] = 1
-    tokens /= tokens.max(1, keepdims=True)
+    held = holdings(old, samples.shape[2])
+    idle = ~samples.any((0, 2))
+    samples[:, idle] = 1
+    samples /= samples.max((0, 2), keepdims=True)
+    tokens = samples.sum(0)
+    noise, trust = _noise(samples)
+    hedge = 1 + HEDGING * trust
 
     # What must happen whatever it costs.
     start = old.copy()
@@ -37,37 +49,54 @@ def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | No
         _fill(tokens[layer], start[layer], ~held[layer].any(1))
 
     nearby = np.stack([held[:, node_ids == node].any(1) for node in range(node_ids.max() + 1)], 1)[:, node_ids]
-    prices = np.where(held, 0, np.where(nearby, 1, REMOTE)) * (PRICE / (ranks * slots))
+    prices = np.where(held, 0, np.where(nearby, 1, REMOTE)) * (PRICE * hedge[:, None, None] / (ranks * slots))
     before = _balances(tokens, start)
     uneven = (forced | ~idle) & (before <= 1 - MIN_GAIN)
     new = start.copy()
     for layer in np.flatnonzero(uneven):
         _fill(tokens[layer], new[layer], np.ones(ranks, bool))
     if uneven.any():
-        new[uneven] = improve(tokens[uneven], new[uneven], prices[uneven])
+        new[uneven] = improve(tokens[uneven], noise[uneven], new[uneven], prices[uneven])
     overwritten = arrivals(new, start).mean((1, 2))
-    pays = _balances(tokens, new) - before >= MIN_GAIN + GAIN_PER_SLOT * overwritten
+    pays = _balances(tokens, new) - before >= MIN_GAIN + GAIN_PER_SLOT / hedge * overwritten
     return _in_old_slots(old, np.where(pays[:, None, None], new, start))
 
 
 def _checked(load: ArrayLike, current: ArrayLike, nodes: ArrayLike | None) -> tuple[Floats, Placement, Placement]:
     tokens = np.array(load, np.float64)
-    if tokens.ndim != 2 or 0 in tokens.shape:
-        raise PlacementError(f"the load has the shape [layers, experts], and this one has {list(tokens.shape)}")
+    if tokens.ndim not in (2, 3) or 0 in tokens.shape:
+        raise PlacementError(
+            f"the load has the shape [layers, experts] or [samples, layers, experts], not {list(tokens.shape)}"
+        )
     if not (np.isfinite(tokens) & (tokens >= 0)).all():
         raise PlacementError("the load must be finite and not negative")
-    table = as_table(current, tokens.shape[1])
+    load_layers, experts = tokens.shape[-2:]
+    table = as_table(current, experts)
     layers, ranks, slots = table.shape
-    if layers != len(tokens):
-        raise PlacementError(f"the load has {len(tokens)} layers and the placement has {layers}")
-    if ranks * slots < tokens.shape[1]:
-        raise PlacementError(f"{ranks} ranks of {slots} slots cannot hold {tokens.shape[1]} experts")
+    if layers != load_layers:
+        raise PlacementError(f"the load has {load_layers} layers and the placement has {layers}")
+    if ranks * slots < experts:
+        raise PlacementError(f"{ranks} ranks of {slots} slots cannot hold {experts} experts")
     names = np.zeros(ranks) if nodes is None else np.asarray(nodes)
     if names.shape != (ranks,):
         raise PlacementError(f"nodes must name one node for each of the {ranks} ranks")
     # A second copy on one rank shares no load, so its slot is as good as empty.
     table[np.tril(table[..., None] == table[..., None, :], -1).any(-1)] = -1
-    return tokens, table, np.unique(names, return_inverse=True)[1]
+    return tokens.reshape(-1, layers, experts), table, np.unique(names, return_inverse=True)[1]
+
+
+def _noise(samples: Floats) -> tuple[Floats, Floats]:
+    """A square root `[layers, samples, experts]` of the covariance to expect of the samples' sum, and how far each
+    layer's is trusted, from 0 for a single sample to 1."""
+    total, sizes = samples.sum(0), samples.sum(2)
+    sizes /= sizes.sum(0)
+    further = np.maximum(1 / np.square(sizes).sum(0) - 1, 0)  # a sample of few tokens counts for less than one
+    trust = np.sqrt(further / (further + HALF_TRUST))
+    # More or less of the same traffic unbalances nothing: only a sample's mix of experts counts.
+    noise = samples - sizes[..., None] * total
+    error = np.maximum(np.linalg.norm(noise, axis=0), np.finfo(float).eps)
+    noise *= np.minimum(DRIFT, MAX_DRIFT * total / error) * trust[:, None]
+    return noise.swapaxes(0, 1), trust
 
 
 def _shares(load: Floats, table: Placement) -> tuple[Floats, Placement]:

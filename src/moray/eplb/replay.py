@@ -26,7 +26,7 @@ class Window:
 
 
 def cut(name: str, trace: Trace, parts: int) -> list[tuple[str, Trace]]:
-    """The load `[layers, experts]` of `parts` consecutive windows, with about as many tokens in each."""
+    """The samples of `parts` consecutive windows, with about as many tokens in each."""
     trace = trace[trace.any((1, 2))]
     if len(trace) < parts:
         raise MorayError(f"{name} has {len(trace)} samples with load, too few for {parts} windows")
@@ -35,16 +35,17 @@ def cut(name: str, trace: Trace, parts: int) -> list[tuple[str, Trace]]:
     for part in range(1, parts):
         nearest = int(np.abs(total - total[-1] * part / parts).argmin()) + 1
         edges.append(min(max(nearest, edges[-1] + 1), len(trace) - (parts - part)))
-    return [(f"{name} {part + 1}/{parts}", load) for part, load in enumerate(np.add.reduceat(trace, edges))]
+    return [(f"{name} {part + 1}/{parts}", load) for part, load in enumerate(np.split(trace, edges[1:]))]
 
 
 def replay(loads: Sequence[tuple[str, Trace]], first: Placement) -> tuple[list[Window], Placement]:
     """Plan after each window and score on the next. Also gives the placement planned after the last."""
     windows, previous, table = [], first, first
-    for name, load in loads:
+    for name, samples in loads:
+        load = samples.sum(0)
         moved = float(arrivals(previous, table).mean())
         windows.append(Window(name, balance(rank_load(load, first)), balance(rank_load(load, table)), moved))
-        previous, table = table, plan_placement(load, table)
+        previous, table = table, plan_placement(samples, table)
     return windows, table
 
 

@@ -1,15 +1,16 @@
 """Local search for a better placement, one change at a time in all layers at once.
 
-It lowers a smooth maximum of the rank loads, log(sum(exp(b * load))) / b, plus a price for each move. The smooth
-maximum also counts the ranks just below the busiest, any of which may be the busiest in the next window. And since
-exp(x + y) = exp(x) * exp(y), the exact effect of every candidate change is an outer product.
+It lowers a smooth maximum of the next window's rank loads, log(E[sum(exp(b * load))]) / b, plus a price for each move.
+The smooth maximum also counts the ranks just below the busiest, any of which may be the busiest then. With Gaussian
+noise, a rank's term is exp(b * mean + b^2 * variance / 2), so a rank whose experts rise together counts as busier. The
+exponent is quadratic in the rank's portions of the experts, which gives the effect of every candidate change at once.
 
 Shapes: L layers, R ranks, S slots on each, N = R * S, and E experts. Column E, which -1 also indexes, is the empty
 slot: an expert with no load that any rank may hold any number of times.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 from moray.eplb.placement import Floats, Placement, holdings
 
 Indices = NDArray[np.int64]
+Reals = NDArray[np.floating[Any]]
+"""In float32, since the time goes into passes over the candidates."""
 
 SHARPNESS = 16.0
 """b times the busiest rank's load: a rank that is 1 / SHARPNESS less busy counts 1 / e as much."""
@@ -27,22 +30,32 @@ PATIENCE = 3
 class Change(NamedTuple):
     """For each layer: `slot` takes `expert`; in a swap, `other` takes what `slot` held. Slots count up to N."""
 
-    ratio: Floats
+    ratio: Reals
     """The objective, exponentiated, after the change over before it: under 1 if the change pays."""
     slot: Indices
     expert: Indices
     other: Indices
 
 
-def improve(load: Floats, table: Placement, prices: Floats) -> Placement:
-    """`prices[layer, rank, expert]` is the share of the busiest rank's load that holding it there must save."""
+def improve(load: Floats, noise: Floats, table: Placement, prices: Floats) -> Placement:
+    """`noise[layer, :, expert]` is a square root of the load's covariance. `prices[layer, rank, expert]` is the share
+    of the busiest rank's load that holding the expert there must save."""
     layers, ranks, slots = table.shape
-    spare = ((0, 0), (0, 0), (0, 1))
+
+    def padded(values: NDArray[Any]) -> Reals:
+        return np.pad(values.astype(np.float32), [(0, 0)] * (values.ndim - 1) + [(0, 1)])
+
+    held, root = padded(holdings(table, load.shape[1])), padded(noise)
+    portion = held / np.maximum(held.sum(1, keepdims=True), 1)
     search = _Search(
-        load=np.pad(load, spare[1:]),
+        load=padded(load),
+        variance=np.square(root).sum(1),
+        covariance=root.swapaxes(1, 2).copy() @ root,
+        toll=np.exp(SHARPNESS * padded(prices)),
         table=table.reshape(layers, -1).copy(),
-        held=np.pad(holdings(table, load.shape[1]), spare).astype(np.float64),
-        toll=np.exp(SHARPNESS * np.pad(prices, spare)),
+        held=held,
+        portion=portion,
+        echo=portion @ root.swapaxes(1, 2) @ root,
         stalls=np.zeros(layers, np.int64),
     )
     # b follows the busiest rank, so the objective shifts a little as it falls: the bound rules out a cycle.
@@ -56,10 +69,14 @@ def improve(load: Floats, table: Placement, prices: Floats) -> Placement:
 
 @dataclass
 class _Search:
-    load: Floats  # [L, E + 1]
+    load: Reals  # [L, E + 1]
+    variance: Reals  # [L, E + 1]
+    covariance: Reals  # [L, E + 1, E + 1]
+    toll: Reals  # [L, R, E + 1], the prices as factors of the objective
     table: Placement  # [L, N]
-    held: Floats  # [L, R, E + 1], 0 or 1; always 0 for the empty slot
-    toll: Floats  # [L, R, E + 1], the prices as factors of the objective
+    held: Reals  # [L, R, E + 1], 0 or 1; always 0 for the empty slot
+    portion: Reals  # [L, R, E + 1], held over the number of copies
+    echo: Reals  # [L, R, E + 1], the covariance of the rank's load with the expert's
     stalls: Indices  # [L], ranks tried in vain since the last change
 
     def step(self, layers: Indices) -> None:
@@ -73,6 +90,8 @@ class _Search:
         displaced = self.table[layers, best.slot]
         self._put(layers[pays], best.slot[pays], best.expert[pays])
         self._put(layers[swaps], best.other[swaps], displaced[swaps])
+        self._share_out(layers[pays], best.expert[pays])
+        self._share_out(layers[pays], displaced[pays])
 
     def _put(self, layers: Indices, slots: Indices, experts: Indices) -> None:
         ranks = slots // (self.table.shape[1] // self.held.shape[1])
@@ -80,92 +99,168 @@ class _Search:
         self.held[layers, ranks, experts] = experts >= 0
         self.table[layers, slots] = experts
 
+    def _share_out(self, layers: Indices, experts: Indices) -> None:
+        """Brings `portion` and `echo` up to date for an expert whose holders have changed."""
+        held = self.held[layers, :, experts]
+        portion = held / np.maximum(held.sum(1, keepdims=True), 1)
+        change = portion - self.portion[layers, :, experts]
+        self.portion[layers, :, experts] = portion
+        at, ranks = change.nonzero()
+        self.echo[layers[at], ranks] += change[at, ranks, None] * self.covariance[layers[at], experts[at]]
 
-class _Neighbourhood:
-    """The changes that relieve one busy rank of each layer, the pivot."""
+
+class _Exponent(NamedTuple):
+    """The first two derivatives of a rank's exponent by its portion of an expert."""
+
+    slope: Reals
+    curvature: Reals
+
+    def factor(self, change: Reals) -> Reals:
+        """On the rank's weight, when the portion changes by so much."""
+        return np.exp(change * (self.slope + change * self.curvature / 2))
+
+
+class _Shift(NamedTuple):
+    """For each slot, when its expert gains or loses a copy elsewhere."""
+
+    portion: Reals
+    """The change of the slot's portion."""
+    weight: Reals
+    """The change of its rank's weight, as a share of that weight."""
+
+
+class _Objective:
+    """The objective of some layers, scaled to 1, and how it depends on each slot."""
 
     def __init__(self, search: _Search, layers: Indices) -> None:
         ranks, columns = search.held.shape[1:]
         self.table = table = search.table[layers]
-        slots = table.shape[1] // ranks
+        self.slots = slots = table.shape[1] // ranks
         self.row = row = np.arange(len(layers))[:, None]
         layer, rank_of = layers[:, None], np.arange(table.shape[1]) // slots
+        self.column = column = np.where(table < 0, columns - 1, table)
+        self.cells = cells = row * columns + column  # [L, N], into any flat [L, E + 1]
+        places = (layer * ranks + rank_of) * columns + column  # [L, N], into the search's flat [L, R, E + 1]
 
-        def per_expert(values: Floats | None) -> Floats:
-            cells = (row * columns + table % columns).ravel()
-            sums = np.bincount(cells, None if values is None else values.ravel(), len(layers) * columns)
-            return sums.reshape(-1, columns).astype(np.float64)
+        def per_expert(values: Reals | None) -> Reals:
+            sums = np.bincount(cells.ravel(), None if values is None else values.ravel(), len(layers) * columns)
+            return sums.reshape(-1, columns).astype(np.float32)
 
+        def per_rank(values: Reals) -> Reals:
+            sums: Reals = np.einsum("lrs->lr", values.reshape(-1, ranks, slots))
+            return sums
+
+        # By expert, [L, E + 1]: a holder's portion as it is, with one more copy, and with one fewer.
         load, copies = search.load[layers], np.maximum(per_expert(None), 1)
-        busy = (load / copies)[row, table].reshape(-1, ranks, slots).sum(-1)  # [L, R]
-        scale = SHARPNESS / busy.max(1, keepdims=True)
-        load = load * scale
-        weight = np.exp(busy * scale)
-        weight /= weight.sum(1, keepdims=True)  # each rank's part of the objective, which is now 1
-        pivot = np.argsort(-busy, axis=1, kind="stable")[row, search.stalls[layer]]  # [L, 1]
+        self.now, self.thinner, thicker = 1 / copies, 1 / (copies + 1), 1 / np.maximum(copies - 1, 1)
+        self.portion = self.now.take(cells)
+        busy = per_rank(load.take(cells) * self.portion)
+        b = SHARPNESS / busy.max(1, keepdims=True)
+        self.bb = b * b
+        self.load, self.variance = b * load, self.bb * search.variance[layers]
+        echo = self.bb * search.echo.take(places)
+        weight = np.exp(b * busy + per_rank(echo * self.portion) / 2)
+        weight /= weight.sum(1, keepdims=True)  # each rank's part of the objective
+        self.busiest = np.argsort(-weight, axis=1, kind="stable")  # [L, R]
 
-        # By expert, [L, E + 1]: factors on the weight of a rank that holds it.
-        self.share = np.exp(load / copies)
-        self.new_share = np.exp(load / (copies + 1))
-        self.relief = self.new_share / self.share - 1  # when another copy appears
-        self.burden = np.exp(load / np.maximum(copies - 1, 1)) / self.share - 1  # when another copy goes
-        self.weight = weight[:, rank_of]  # [L, N]
-        self.holders = per_expert(self.weight)
-        self.spare = (table < 0) | (copies[row, table] > 1)  # [L, N]: may be overwritten
-        self.refund = 1 / search.toll[layer, rank_of, table]  # [L, N]
+        # By slot, [L, N]: its rank's weight, and what becomes of that when its expert changes.
+        self.weight = weight.repeat(slots, 1)
+        here = _Exponent(self.load.take(cells) + echo, self.variance.take(cells))
+        self.emptied = self.weight * here.factor(-self.portion)
+        less, more = self.thinner.take(cells) - self.portion, thicker.take(cells) - self.portion
+        relief, burden = here.factor(less) - 1, here.factor(more) - 1  # when another copy appears, or goes
+        self.relieved, self.burdened = _Shift(less, relief), _Shift(more, burden)
+        self.relief = per_expert(self.weight * relief)  # [L, E + 1], over all holders
+        # All other ranks together, once the slot is overwritten.
+        self.rest = 1 - self.weight * (1 + burden) + per_expert(self.weight * burden).take(cells)
+        self.refund = 1 / search.toll.take(places)
+        self.spare = np.where((table < 0) | (self.portion < 1), self.refund, np.inf)  # finite if it may be overwritten
 
+
+class _Neighbourhood(_Objective):
+    """The changes that relieve one busy rank of each layer, the pivot."""
+
+    def __init__(self, search: _Search, layers: Indices) -> None:
+        super().__init__(search, layers)
+        ranks, columns = search.held.shape[1:]
+        table, slots, row, layer = self.table, self.slots, self.row, layers[:, None]
+        pivot = self.busiest[row, search.stalls[layer]]  # [L, 1]
         self.own = pivot * slots + np.arange(slots)  # [L, S]: the pivot's slots
-        self.own_experts = table[row, self.own]
-        self.pivot_weight = weight[row, pivot][..., None]
+        self.own_experts = own = table[row, self.own]
+        # Its experts on any rank, [L, S, R], and any expert on it, [L, E + 1].
+        load, variance, bb = self.load, self.variance, self.bb[..., None]
+        self.outward = _Exponent(load[row, own, None] + bb * search.echo[layer, :, own], variance[row, own, None])
+        self.inward = _Exponent(load + self.bb * search.echo[layers, pivot[:, 0]], variance)
+        self.covariance = bb * search.covariance[layer, own]  # [L, S, E + 1]
         # Tolls are infinite where the expert is already held.
-        own_held = search.held[layer, :, self.own_experts]  # [L, S, R]
-        self.toll_out = np.where(own_held, np.inf, search.toll[layer, :, self.own_experts]).repeat(slots, -1)
+        own_held = search.held[layer, :, own]
+        self.toll_out = np.where(own_held, np.inf, search.toll[layer, :, own])  # [L, S, R]
         self.toll_in = np.where(search.held[layer, pivot], np.inf, search.toll[layer, pivot])[:, 0]  # [L, E + 1]
-        # [L, S, E + 1]: the weight of the ranks that hold both one of the pivot's experts and another.
-        self.shared = np.stack(
-            [both @ search.held[at] for both, at in zip(own_held * weight[:, None], layers, strict=True)]
-        )
+
+        # Every pair of slots on one rank, the first with one of the pivot's experts: into [L, N], and [L, S, E + 1].
+        at, mine, rank = (index[:, None] for index in np.unravel_index(np.flatnonzero(own_held > 0), own_held.shape))
+        second = (at * ranks + rank) * slots + np.arange(slots)
+        first = second[table.take(second) == own[at, mine]].repeat(slots)
+        self.pairs = first, second.ravel(), ((at * slots + mine) * columns + self.column.take(second)).ravel()
 
     def swap(self) -> Change:
         """One of the pivot's slots trades experts with any other slot, an empty one included. [L, S, N]"""
-        share = self.share[self.row, self.table]
-        factor = share[:, None] / share[self.row, self.own, None]
-        after = self.pivot_weight * factor + self.weight[:, None] / factor
-        after += (1 - self.weight - self.pivot_weight[:, 0])[:, None]
-        after[self.row, :, self.own] = np.inf
-        after = np.abs(after) * self.toll_out
-        after *= (self.toll_in[self.row, self.table] * self.refund)[:, None]
-        ratio, own, other = _best(after, self.refund[self.row, self.own])
-        rows = self.row[:, 0]
-        return Change(ratio, self.own[rows, own], self.table[rows, other], other)
+        row, own, portion = self.row, self.own, self.portion[self.row, self.own, None]
+        after = self.outward.factor(portion).repeat(self.slots, -1) * self.emptied[:, None]
+        after += self.emptied[row, own, None] * self.inward.factor(self.now).take(self.cells)[:, None]
+        after *= np.exp(_columns(self.covariance * -portion, self.table) * self.portion[:, None])
+        after += (1 - self.weight - self.weight[row, own[:, :1]])[:, None]
+        after[row, :, own] = np.inf
+        tolls = self.toll_out.repeat(self.slots, -1) * (self.toll_in.take(self.cells) * self.refund)[:, None]
+        ratio, mine, other = _best(after, tolls, self.refund[row, own])
+        rows = row[:, 0]
+        return Change(ratio, own[rows, mine], self.table[rows, other], other)
 
     def replicate(self) -> Change:
-        """One of the pivot's experts gets another copy, in a spare slot elsewhere. [L, S, N]"""
-        row, table, experts = self.row, self.table, self.own_experts
-        burden, relief = self.burden[row, table], self.relief[row, experts, None]
-        shared = self.shared.transpose(0, 2, 1)[row, table].transpose(0, 2, 1)
-        after = relief * (shared * burden[:, None] + self.holders[row, experts, None])
-        after += self.new_share[row, experts, None] * (self.weight / self.share[row, table])[:, None]
-        after += (1 - self.weight + (self.holders[row, table] - self.weight) * burden)[:, None]
-        after = np.abs(after) * self.toll_out
-        after *= np.where(self.spare, self.refund, np.inf)[:, None]
-        ratio, own, slot = _best(after, np.where(experts >= 0, 1, np.inf))
-        return Change(ratio, slot, experts[row[:, 0], own], np.full_like(slot, -1))
+        """One of the pivot's experts gets another copy, in one of the X spare slots elsewhere. [L, S, X]"""
+        row, experts, is_spare = self.row, self.own_experts, self.spare < np.inf
+        spare = np.argsort(~is_spare, axis=1, kind="stable")[:, : max(is_spare.sum(1).max(), 1)]
+        ranks, displaced, portion = spare // self.slots, self.table[row, spare], self.thinner[row, experts, None]
+        after = _columns(self.outward.factor(portion), ranks) * self.emptied[row, spare][:, None]
+        after *= np.exp(-portion * self.portion[row, spare][:, None] * _columns(self.covariance, displaced))
+        after += _columns(self._overlap(self.relieved, self.burdened), displaced)
+        after += self.relief[row, experts, None] + self.rest[row, spare][:, None]
+        tolls = _columns(self.toll_out, ranks) * self.spare[row, spare][:, None]
+        ratio, mine, slot = _best(after, tolls, np.where(experts >= 0, 1, np.inf))
+        rows = row[:, 0]
+        return Change(ratio, spare[rows, slot], experts[rows, mine], np.full_like(slot, -1))
 
     def replace(self) -> Change:
         """A spare slot of the pivot takes a copy of a lighter expert. [L, S, E]"""
-        row, experts, weight = self.row, self.own_experts, self.pivot_weight
-        burden = self.burden[row, experts, None]
-        after = self.relief[:, None] * (self.shared * burden + self.holders[:, None])
-        after += self.new_share[:, None] * (weight / self.share[row, experts, None])
-        after += 1 - weight + (self.holders[row, experts, None] - weight) * burden
-        after = np.abs(after) * self.toll_in[:, None]
-        ratio, own, expert = _best(after[..., :-1], np.where(self.spare, self.refund, np.inf)[row, self.own])
-        return Change(ratio, self.own[row[:, 0], own], expert, np.full_like(own, -1))
+        row, own = self.row, self.own
+        after = np.exp(self.covariance * -self.portion[row, own, None] * self.thinner[:, None])
+        after *= self.emptied[row, own, None] * self.inward.factor(self.thinner)[:, None]
+        after += self._overlap(self.burdened, self.relieved)
+        after += self.relief[:, None] + self.rest[row, own, None]
+        ratio, mine, expert = _best(after[..., :-1], self.toll_in[:, None, :-1], self.spare[row, own])
+        return Change(ratio, own[row[:, 0], mine], expert, np.full_like(mine, -1))
+
+    def _overlap(self, own: _Shift, other: _Shift) -> Reals:
+        """What two shifts do beyond their sum, on the ranks that hold both one of the pivot's experts and another.
+        [L, S, E + 1]"""
+        first, second, pair = self.pairs
+        a, b = own.weight.take(first), other.weight.take(second)
+        together = np.exp(own.portion.take(first) * other.portion.take(second) * self.covariance.take(pair))
+        overlap = np.zeros(self.covariance.size, np.float32)
+        np.add.at(overlap, pair, self.weight.take(first) * ((1 + a) * (1 + b) * together - 1 - a - b))
+        return overlap.reshape(self.covariance.shape)
 
 
-def _best(after: Floats, factor: Floats) -> tuple[Floats, Indices, Indices]:
-    """The least of `after[L, S, X] * factor[L, S]` in each layer, and where it is."""
+def _columns(values: Reals, columns: Indices) -> Reals:
+    """`[L, S, X]` from `values[L, S, :]`, by each layer's own `columns[L, X]`."""
+    return np.array([layer.take(chosen, 1) for layer, chosen in zip(values, columns, strict=True)])
+
+
+def _best(after: Reals, tolls: Reals, factor: Reals) -> tuple[Reals, Indices, Indices]:
+    """The least of `after[L, S, X] * tolls[L, S, X] * factor[L, S]` in each layer, and where it is."""
+    after = np.abs(after)
+    after += 1e-9  # rounding must not cancel an infinite toll
+    after *= tolls
     second = after.argmin(2)
     least = np.take_along_axis(after, second[..., None], 2)[..., 0] * factor
     rows, first = np.arange(len(after)), least.argmin(1)

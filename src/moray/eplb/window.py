@@ -45,17 +45,21 @@ class LoadWindow:
         return np.asarray(sum(sample.experts for sample in self._samples))
 
     @property
+    def samples(self) -> NDArray[np.int64]:
+        """`[samples, layers, experts]`, which add up to `expert_load`."""
+        return np.stack([sample.experts for sample in self._samples])
+
+    @property
     def rank_load(self) -> Floats:
         """`[layers, ranks]`, each sample by the placement that served it."""
         return np.asarray(sum(sample.ranks for sample in self._samples))
 
-    def significant_load(self, table: Placement) -> NDArray[np.int64]:
-        """The load, but none for the layers that `table` balances as well as so few tokens can tell.
+    def significant_samples(self, table: Placement) -> NDArray[np.int64]:
+        """The samples, but no load for the layers that `table` balances as well as so few tokens can tell.
 
         Of R ranks that each expect n tokens, chance alone puts the busiest about sqrt(2 n ln R) above the mean.
         """
-        load, ranks = self.expert_load, table.shape[1]
-        per_rank = rank_load(load, table)
+        per_rank, ranks = rank_load(self.expert_load, table), table.shape[1]
         mean = per_rank.mean(1)
         chance = np.sqrt(2 * mean * (1 - 1 / ranks) * np.log(ranks))
-        return np.where((per_rank.max(1) - mean > chance)[:, None], load, 0)
+        return np.where((per_rank.max(1) - mean > chance)[:, None], self.samples, 0)
