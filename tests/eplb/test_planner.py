@@ -163,6 +163,7 @@ def test_real_routing(test_data, before, after, samples):
     assert arrivals(old, new).mean() <= 0.25
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("ranks", "redundant", "least", "seconds"), [(32, 32, 0.97, 1), (320, 64, 0.53, 3)])
 @pytest.mark.parametrize("samples", [1, 64])
 def test_a_large_model_is_planned_quickly(ranks, redundant, least, seconds, samples):
