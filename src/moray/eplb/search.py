@@ -25,6 +25,8 @@ SHARPNESS = 16.0
 """b times the busiest rank's load: a rank that is 1 / SHARPNESS less busy counts 1 / e as much."""
 PATIENCE = 3
 """A layer is finished when this many of its busiest ranks offer no change that pays."""
+PARTNERS = 8
+"""A busy rank looks for swaps among the least busy quarter of the ranks, or this many if that is more."""
 
 
 class Change(NamedTuple):
@@ -204,23 +206,28 @@ class _Neighbourhood(_Objective):
         self.pairs = first, second.ravel(), ((at * slots + mine) * columns + self.column.take(second)).ravel()
 
     def swap(self) -> Change:
-        """One of the pivot's slots trades experts with any other slot, an empty one included. [L, S, N]"""
+        """One of the pivot's slots trades experts with one of the X slots of the least busy ranks. [L, S, X]"""
         row, own, portion = self.row, self.own, self.portion[self.row, self.own, None]
-        after = self.outward.factor(portion).repeat(self.slots, -1) * self.emptied[:, None]
-        after += self.emptied[row, own, None] * self.inward.factor(self.now).take(self.cells)[:, None]
-        after *= np.exp(_columns(self.covariance * -portion, self.table) * self.portion[:, None])
-        after += (1 - self.weight - self.weight[row, own[:, :1]])[:, None]
-        after[row, :, own] = np.inf
-        tolls = self.toll_out.repeat(self.slots, -1) * (self.toll_in.take(self.cells) * self.refund)[:, None]
-        ratio, mine, other = _best(after, tolls, self.refund[row, own])
+        ranks = np.sort(self.busiest[:, -max(PARTNERS, self.busiest.shape[1] // 4) :], 1)
+        others = (ranks[..., None] * self.slots + np.arange(self.slots)).reshape(len(row), -1)
+        at = others + row * self.table.shape[1]  # into any flat [L, N]
+        cells = self.cells.take(at)
+        after = _columns(self.outward.factor(portion), ranks).repeat(self.slots, -1) * self.emptied.take(at)[:, None]
+        after += self.emptied[row, own, None] * self.inward.factor(self.now).take(cells)[:, None]
+        after *= np.exp(_columns(self.covariance, self.column.take(at)) * -portion * self.portion.take(at)[:, None])
+        after += (1 - self.weight.take(at) - self.weight[row, own[:, :1]])[:, None]
+        tolls = np.where(others // self.slots == own[:, :1] // self.slots, np.inf, self.toll_in.take(cells))
+        tolls = _columns(self.toll_out, ranks).repeat(self.slots, -1) * (tolls * self.refund.take(at))[:, None]
+        ratio, mine, theirs = _best(after, tolls, self.refund[row, own])
         rows = row[:, 0]
+        other = others[rows, theirs]
         return Change(ratio, own[rows, mine], self.table[rows, other], other)
 
     def replicate(self) -> Change:
         """One of the pivot's experts gets another copy, in one of the X spare slots elsewhere. [L, S, X]"""
         row, experts, is_spare = self.row, self.own_experts, self.spare < np.inf
         spare = np.argsort(~is_spare, axis=1, kind="stable")[:, : max(is_spare.sum(1).max(), 1)]
-        ranks, displaced, portion = spare // self.slots, self.table[row, spare], self.thinner[row, experts, None]
+        ranks, displaced, portion = spare // self.slots, self.column[row, spare], self.thinner[row, experts, None]
         after = _columns(self.outward.factor(portion), ranks) * self.emptied[row, spare][:, None]
         after *= np.exp(-portion * self.portion[row, spare][:, None] * _columns(self.covariance, displaced))
         after += _columns(self._overlap(self.relieved, self.burdened), displaced)
@@ -253,7 +260,8 @@ class _Neighbourhood(_Objective):
 
 def _columns(values: Reals, columns: Indices) -> Reals:
     """`[L, S, X]` from `values[L, S, :]`, by each layer's own `columns[L, X]`."""
-    return np.array([layer.take(chosen, 1) for layer, chosen in zip(values, columns, strict=True)])
+    starts = np.arange(0, values.size, values.shape[2]).reshape(*values.shape[:2], 1)
+    return values.take(starts + columns[:, None])
 
 
 def _best(after: Reals, tolls: Reals, factor: Reals) -> tuple[Reals, Indices, Indices]:
