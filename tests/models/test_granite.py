@@ -31,7 +31,7 @@ def expected(granite):
     return answers
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 3))])
 def test_writes_the_same_greedy_tokens(granite, expected, ranks):
     with Engines(granite, ranks) as engines:
         stop_ids = engines.info.model.eos_ids
