@@ -20,7 +20,7 @@ HALF_TRUST = 24
 """The covariance is shrunk towards none, by half when there are this many samples beyond the first."""
 HEDGING = 0.5
 """With an unshrunk covariance, `PRICE` is multiplied by 1 + this, since noise gives the search more to gain, and
-`GAIN_PER_SLOT` is divided by it, since such a plan gives up some of this window's balance for the next one's."""
+`GAIN_PER_SLOT` is divided by as much, since such a plan gives up some of this window's balance for the next one's."""
 
 
 def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | None = None) -> Placement:
