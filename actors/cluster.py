@@ -16,7 +16,10 @@ from moray.actors.reaper import PRIVATE_FOLDER, private_folder
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 
+log = logging.getLogger(__name__)
+
 RANKS_PER_CORE = 4
+STARTS = 3
 FORWARDED = ("NCCL_", "NVSHMEM_", "GLOO_")
 
 
@@ -37,7 +40,7 @@ def connect(config: EngineConfig) -> Iterator[None]:
             if config.ray_address:
                 _join(config.ray_address, cleanup)
             else:
-                _start_private(cleanup)
+                cleanup.enter_context(_private())
         yield
 
 
@@ -51,6 +54,20 @@ def _join(address: str, cleanup: ExitStack) -> None:
         _init(address, network_settings())
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise MorayError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def _private() -> ExitStack:
+    """A raylet gives up if its agents take over 15 s to load. No setting lifts that, but a try warms the caches."""
+    for attempt in range(1, STARTS + 1):
+        try:
+            with ExitStack() as cleanup:
+                _start_private(cleanup)
+                return cleanup.pop_all()
+        except Exception as error:  # Ray raises nothing narrower
+            if "timed out during startup" not in str(error):
+                raise
+            log.warning("Ray timed out while starting, on try %d of %d", attempt, STARTS)
+    raise MorayError("Ray did not start: this machine is too busy, or the disk that holds Python is too slow")
 
 
 def _start_private(cleanup: ExitStack) -> None:

@@ -30,6 +30,12 @@ def wait_until(condition, seconds=60, interval=0.1):
     return value
 
 
+def slow_first_agent(mark):
+    """A line of Python that holds up the first of Ray's dashboard agents, as a cold disk does, past its 15 s."""
+    first = f"'/dashboard/agent.py' in ''.join(sys.orig_argv[:3]) and not os.path.exists({str(mark)!r})"
+    return f"import os, sys, time; {first} and (os.mkdir({str(mark)!r}), time.sleep(20))"
+
+
 def alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -43,9 +43,7 @@ setup_commands:
   - bash ~/moray/deploy/ray/install.sh boto3
 head_setup_commands: []
 head_start_ray_commands:
-  - ray stop
-  - ray start --head --port=6379 --node-ip-address=$MORAY_NODE_ADDRESS --autoscaling-config=~/ray_bootstrap_config.yaml
+  - bash ~/moray/deploy/ray/start.sh --head --port=6379 --node-ip-address=$MORAY_NODE_ADDRESS --autoscaling-config=~/ray_bootstrap_config.yaml
   - python ~/moray/deploy/ray/launch.py
 worker_start_ray_commands:
-  - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$MORAY_NODE_ADDRESS
+  - bash ~/moray/deploy/ray/start.sh --address=$RAY_HEAD_IP:6379 --node-ip-address=$MORAY_NODE_ADDRESS

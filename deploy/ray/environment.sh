@@ -7,6 +7,8 @@ if [ -f ~/moray/deploy/ray/secrets.env ]; then . ~/moray/deploy/ray/secrets.env;
 export PATH="$HOME/moray/.venv/bin:$PATH"
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 export RAY_worker_niceness=0   # Ray would run the ranks at a low priority
+# Ray's own limits, of 30 and 60 s, are too short for a cold or busy host.
+export RAY_DASHBOARD_STARTUP_TIMEOUT_S=300 RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT=300
 
 # Ray uses the network that the launcher came by, even where the default route is another.
 MORAY_NODE_ADDRESS=$(echo "${SSH_CONNECTION:-}" | cut -d ' ' -f 3)

@@ -26,12 +26,9 @@ setup_commands:
   - bash ~/moray/deploy/ray/install.sh
 head_setup_commands: []
 head_start_ray_commands:
-  - ray stop
-  - rm -f /tmp/ray/cluster-*.state   # or the head takes the workers of its last run to be running still
   # The second version of Ray's autoscaler never starts the workers of a `local` provider.
-  - RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --node-ip-address=$MORAY_NODE_ADDRESS --autoscaling-config=~/ray_bootstrap_config.yaml
+  - RAY_enable_autoscaler_v2=0 bash ~/moray/deploy/ray/start.sh --head --port=6379 --node-ip-address=$MORAY_NODE_ADDRESS --autoscaling-config=~/ray_bootstrap_config.yaml
   - python ~/moray/deploy/ray/launch.py
 worker_start_ray_commands:
-  - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$MORAY_NODE_ADDRESS
+  - bash ~/moray/deploy/ray/start.sh --address=$RAY_HEAD_IP:6379 --node-ip-address=$MORAY_NODE_ADDRESS
   - setsid --fork nohup python ~/moray/deploy/ray/follow_head.py $RAY_HEAD_IP </dev/null >/dev/null 2>&1 && sleep 1

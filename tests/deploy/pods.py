@@ -41,7 +41,7 @@ class Pods:
         }
 
     def start(self, role, restarts=2):
-        """Ray gives its raylet 30 s, which a busy machine can miss. The kubelet would restart the container too."""
+        """A raylet gives its agents 15 s, which a busy machine can miss. A kubelet would restart the pod too."""
         group = self.release.head if role == "head" else self.release.workers
         flags = " ".join(f"--{name}={value}" for name, value in group["rayStartParams"].items())
         command = f"ray start --block --node-ip-address={ADDRESSES[role]} {OPERATOR_FLAGS[role]} {flags}; exit"

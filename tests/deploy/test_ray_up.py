@@ -14,7 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from moray.config.serve import ServeConfig
 from tests.deploy.tools import ROOT, background, need, run
-from tests.server import wait_until
+from tests.server import slow_first_agent, wait_until
 
 FILES = ROOT / "deploy" / "ray"
 HEAD, WORKER = "192.0.2.2", "192.0.2.3"
@@ -37,12 +37,23 @@ def test_the_serve_config_is_valid():
     assert ServeConfig.parse(application.args).host == "127.0.0.1"
 
 
-def furnish(home):
+@pytest.mark.parametrize(("failures", "starts", "code"), [(0, 1, 0), (2, 3, 0), (3, 3, 1)])
+def test_a_node_tries_three_times_to_start(tmp_path, failures, starts, code):
+    log = tmp_path / "log"
+    (tmp_path / "ray").write_text(f'#!/bin/sh\necho "$@" >> {log}\ntest $(grep -c start {log}) -gt {failures}')
+    (tmp_path / "ray").chmod(0o755)
+    done = run("bash", FILES / "start.sh", "--address=a:1", env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, check=False)
+    assert (done.returncode, log.read_text()) == (code, "stop\nstart --address=a:1\n" * starts)
+
+
+def furnish(home, cold):
     """No index can be reached, so the host's environment starts with this one's packages, all but Moray."""
     environment = home / "moray" / ".venv"
     venv.create(environment, symlinks=True)
     [packages] = environment.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    if cold:
+        (packages / "cold.pth").write_text(slow_first_agent(home / "slept"))
     entries = {
         "pip": "pip._internal.cli.main:main",
         "ray": "ray.scripts.scripts:main",
@@ -74,7 +85,8 @@ def check_out(folder, key, model):
 
 
 @pytest.mark.timeout(900)
-def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
+@pytest.mark.parametrize("cold", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["warm", "cold"])
+def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny, cold):
     need("unshare", "nsenter", "ip", "sshd", "ssh", "rsync")
     if os.geteuid() or run(*NAMESPACES, "true", check=False).returncode:
         pytest.skip("needs root, to make two hosts out of namespaces")
@@ -82,7 +94,7 @@ def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
     check_out(checkout, key, tiny("granite"))
     for host in ("host2", "host3"):
-        furnish(tmp_path / host)
+        furnish(tmp_path / host, cold)
 
     with background(tmp_path / "hosts.log", *NAMESPACES, "bash", ROOT / "tests/deploy/hosts.sh", tmp_path) as outer:
         wait_until(lambda: (tmp_path / "hosts.log").read_text().count("listening on 0.0.0.0") == 2 or outer.poll())
@@ -117,6 +129,7 @@ def test_up_serves_from_both_hosts_and_down_leaves_nothing(tmp_path, tiny):
 
         at_rest, cluster = on_hosts(), "deploy/ray/on-premises.yaml"
         assert "Moray is serving" in launch("ray", "up", "-y", "--no-config-cache", cluster, timeout=600).stdout
+        assert len(list(tmp_path.glob("host?/slept"))) == 2 * cold
 
         [group] = json.loads(on_head("moray status --json"))["groups"]
         assert sorted(rank["node"] for rank in group["ranks"]) == [HEAD, WORKER]

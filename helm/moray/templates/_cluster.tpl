@@ -13,7 +13,9 @@
 
 {{- define "moray.env" -}}
 {{- $plain := dict "RAY_worker_niceness" "0" "RAY_USAGE_STATS_ENABLED" "0" "RAY_USAGE_STATS_REPORT_URL" "http://127.0.0.1:9" -}}
-{{- $_ := merge $plain (dict "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" "TRITON_CACHE_DIR" "/cache/triton" "FLASHINFER_WORKSPACE_BASE" "/cache") -}}
+{{- /* Ray's own limits, of 30 and 60 s, are too short for a cold or busy node. */ -}}
+{{- $_ := merge $plain (dict "RAY_DASHBOARD_STARTUP_TIMEOUT_S" "300" "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT" "300") -}}
+{{- $_ = merge $plain (dict "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" "TRITON_CACHE_DIR" "/cache/triton" "FLASHINFER_WORKSPACE_BASE" "/cache") -}}
 {{- range $name, $value := .Values.env -}}
 {{- $_ = set $plain $name (ternary $value (toJson $value) (kindIs "string" $value)) -}}
 {{- end -}}
