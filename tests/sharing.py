@@ -12,7 +12,16 @@ from pathlib import Path
 import pytest
 
 ALONE, SERVER = "marked alone", "on the shared server"
-LONG = ("tests/deploy", SERVER, "tests/actors", "tests/test_install", "tests/moe", "tests/kernels", "tests/api")
+LONG = (
+    "tests/faults",
+    "tests/deploy",
+    SERVER,
+    "tests/actors",
+    "tests/test_install",
+    "tests/moe",
+    "tests/kernels",
+    "tests/api",
+)
 """These go first, so that the processes end at nearly the same time."""
 SECONDS = pytest.StashKey[dict[str, float]]()
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -164,6 +165,34 @@ def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
             times.append(time.monotonic())
     assert huge.result().json["count"] == 2_200_000
     assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3
+
+
+@pytest.mark.parametrize(("path", "body"), [
+    (COMPLETIONS, {"prompt": "x" * 2000}),
+    (COMPLETIONS, {"prompt": ["x", "y"]}),
+    (COMPLETIONS, {"prompt": [[1], [2]]}),
+    *((COMPLETIONS, {"prompt": "x"} | extra) for extra in [
+        {"n": 2}, {"guided_regex": "a+"}, {"guided_choice": ["a"]}, {"guided_json": {"type": "null"}},
+        {"structured_outputs": {"regex": "a+"}}, schema({"type": "null"}),
+    ]),
+    (CHAT, {"messages": HI, "tools": [WEATHER], "tool_choice": "required"}),
+    (CHAT, {"messages": HI, "chat_template_kwargs": {"repeats": 10**6}}),
+])  # fmt: skip
+def test_a_request_that_may_be_slow_to_prepare_holds_up_no_other(stage, monkeypatch, path, body):
+    admit, begun, overtaken = stage.frontend.gate.admit, threading.Event(), threading.Event()
+
+    def slow_the_first_time(*given):
+        if not begun.is_set():
+            begun.set()
+            assert overtaken.wait(10)
+        return admit(*given)
+
+    monkeypatch.setattr(stage.frontend.gate, "admit", slow_the_first_time)
+    connection = stage.open(path, max_tokens=1, **body)
+    assert begun.wait(10)
+    stage.post(COMPLETIONS, prompt="x", max_tokens=1)
+    overtaken.set()
+    assert finish_reading(connection).status == 200
 
 
 def bearer(key):

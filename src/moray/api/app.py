@@ -17,7 +17,7 @@ from starlette.routing import Route
 from moray.api.admission import check_ids
 from moray.api.dispatch import Dispatcher
 from moray.api.errors import ApiError
-from moray.api.frontend import Frontend
+from moray.api.frontend import Frontend, is_light
 from moray.api.http import Door, Generated, Guard, error_response, json_response, read_body
 from moray.api.jobs import Job
 from moray.api.jsontext import read_object
@@ -30,7 +30,7 @@ from moray.messages.status import ModelInfo
 T = TypeVar("T")
 B = TypeVar("B", bound=Addressed)
 RANK_HEADER = "X-data-parallel-rank"
-BULKY_BYTES = 2**16
+SMALL_BYTES, BULKY_BYTES = 2**10, 2**16
 CONTROLLER_SECONDS = 10
 METRICS_TYPE = "text/plain; version=0.0.4"
 
@@ -104,7 +104,7 @@ class Api:
                 {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens, "token_strs": names}
             )
 
-        return await self._off_loop(request, work)
+        return await self._process(request, work)
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
@@ -118,7 +118,7 @@ class Api:
                 )
             return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
 
-        return await self._off_loop(request, work)
+        return await self._process(request, work)
 
     async def models(self, request: Request) -> Response:
         """The names that the model is served under."""
@@ -176,7 +176,7 @@ class Api:
         if header is not None and not (header.isascii() and header.isdecimal() and len(header) < 10):
             raise ApiError("must be the number of a rank", RANK_HEADER)
         self._check_room(1)  # before the work of tokenising, so that turning a flood away is cheap
-        reply = await self._off_loop(request, prepare)
+        reply = await self._process(request, prepare)
 
         def start() -> Job:
             self._check_room(len(reply.plan.requests))
@@ -187,9 +187,12 @@ class Api:
         await self._dispatcher.serving()
         return Generated(start, reply)
 
-    async def _off_loop(self, request: Request, work: Callable[[dict[str, Any], ModelInfo], T]) -> T:
+    async def _process(self, request: Request, work: Callable[[dict[str, Any], ModelInfo], T]) -> T:
+        """`work` runs in a thread, so that no stream waits for it, unless it costs less than the way there and back."""
         data = await read_body(request, self._config.max_request_bytes)
         model = self._dispatcher.topology.model or await self._dispatcher.serving()
+        if len(data) <= SMALL_BYTES and is_light(values := read_object(data)):
+            return work(values, model)
         threads = self._bulk_threads if len(data) > BULKY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(read_object(data), model))
 

@@ -1,4 +1,4 @@
-"""From a request's body to sequences that the ranks can run. The work here is done off the event loop."""
+"""From a request's body to sequences that the ranks can run."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,10 @@ from moray.messages.status import ModelInfo
 
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"max_tokens", "logprobs", "prompt_logprobs", "structured_outputs"}
+COSTLY_FIELDS = (
+    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "tools"),  # grammars
+    "chat_template_kwargs",  # a template may loop as often as these say
+)
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,13 @@ class Frontend:
         if tools and (choice == "required" or constrained or any(tool.function.strict for tool in tools)):
             return Calls(functions, required=choice == "required", parallel=body.parallel_tool_calls)
         return None
+
+
+def is_light(values: dict[str, Any]) -> bool:
+    """Whether the work for a body, not yet validated, is only in proportion to its size."""
+    prompt = values.get("prompt")
+    several = isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt)
+    return not several and values.get("n") in (None, 1) and not any(map(values.get, COSTLY_FIELDS))
 
 
 def _sampling(values: dict[str, Any]) -> SamplingParams:
