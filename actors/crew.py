@@ -76,7 +76,7 @@ class Crew:
         """In a group that is not whole, the lost ranks' cores are left to their replacements."""
         member.node_ranks = max(self._site.census()[member.where.machine], 1 if whole else member.node_ranks)
         neighbours = sum(other.where.node_id == member.where.node_id for other in self.members.values())
-        return Seat(config, rank, table, member.node_ranks, neighbours)
+        return Seat(config, rank, table, member.node_ranks, neighbours, neighbours < len(self.members))
 
     def dismiss(self, members: Iterable[Member]) -> None:
         """End these ranks, and the rest of their replicas."""

@@ -130,7 +130,8 @@ def test_each_failure_has_its_fix(tmp_path, changes, check, words):
 def test_a_rank_is_refused_only_for_what_its_back_ends_need(tmp_path, monkeypatch, caplog):
     def check(transport, node_ranks, ranks=16, device="cuda", **changes):
         monkeypatch.setattr(checks, "gather", lambda: node(root, **changes))
-        check_node(EngineConfig(model="m", device=device, data_parallel_size=ranks).settle(16), transport, node_ranks)
+        config = EngineConfig(model="m", device=device, data_parallel_size=ranks).settle(16)
+        check_node(config, transport, node_ranks, spans_nodes=node_ranks < ranks)
 
     root = tree(tmp_path, nic=None)
     with pytest.raises(MorayError, match=r"no RDMA device.*shared memory: /dev/shm holds 64 MiB.*worker\.shm"):

@@ -42,13 +42,13 @@ class Needs:
         return self.cuda and not self.alone and self.transport not in ON_COLLECTIVES
 
 
-def check_node(config: EngineConfig, transport: str, node_ranks: int) -> None:
+def check_node(config: EngineConfig, transport: str, node_ranks: int, *, spans_nodes: bool) -> None:
     """Before a rank loads weights: raise what would stop its back ends here, and log what would slow them.
 
     `node_ranks` counts the ranks of its group that are on this node.
     """
-    cards, size = -(-node_ranks // config.ranks_per_gpu), config.group_size
-    needs = Needs(config.device == "cuda", transport, cards, size == 1, node_ranks < size, config.moe_backend)
+    cards = -(-node_ranks // config.ranks_per_gpu)
+    needs = Needs(config.device == "cuda", transport, cards, config.group_size == 1, spans_nodes, config.moe_backend)
     if not needs.cuda:  # Gloo asks nothing of a node
         return
     problems: dict[str, list[str]] = defaultdict(list)

@@ -53,7 +53,7 @@ class Host:
             major, minor = torch.cuda.get_device_capability()
             self._capability = 10 * major + minor
         self._blueprint = blueprint = preflight(seat.config, self._capability, check=seat.checks)
-        check_node(seat.config, blueprint.backends.transport.name, seat.neighbours)
+        check_node(seat.config, blueprint.backends.transport.name, seat.neighbours, spans_nodes=seat.spans_nodes)
         blueprint.backends.transport.load()  # a library that will not import should fail before the weights load
         if self._capability == 90:
             compile_ahead(blueprint)

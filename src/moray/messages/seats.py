@@ -23,6 +23,8 @@ class Seat:
     """How many ranks, of any group, share this machine's cores and memory."""
     neighbours: int = 1
     """How many of them are of this group."""
+    spans_nodes: bool = False
+    """The group has a rank on another node. One that is lost and not yet replaced is on none."""
     checks: bool = False
     """Nobody has looked at all of the checkpoint's tensors yet."""
     committed: bool = False
