@@ -86,7 +86,7 @@ def time_a_layer(engine, rows):
     from moray.kernels.route import make_router
 
     routers = [layer.moe.router for layer in engine.runner.decoder.layers]
-    replay = engine.runner._graphs[rows]
+    replay = engine.runner._graphs[rows, False]
     before = int(routers[0].load.sum())
     replay()
     assert routers[0].load.sum() - before == rows * routers[0].spec.top_k
@@ -100,7 +100,7 @@ def time_a_layer(engine, rows):
 
 
 def test_counting_load_costs_under_a_hundredth_of_a_decode_step(tmp_path):
-    """The step is taken without the output head and the sampler, which can only overstate the share."""
+    """The step includes an output head and a draw, but over a tiny vocabulary, which overstates the share."""
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     (tmp_path / "config.json").write_text(json.dumps(COMMON | FAMILIES["gpt_oss"] | GPT_OSS_20B | layers))
     flags = GPU | {"max_num_seqs": 32, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 1 << 28}
