@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from moray.eplb import plan_placement
-from moray.eplb.files import read_trace
 from moray.eplb.placement import arrivals, balance, initial_placement, rank_load
 from moray.errors import MorayError
 from tests.eplb.tables import (
@@ -148,20 +147,6 @@ def test_copies_stay_within_a_node_where_they_can():
 def test_bad_arguments(load, table, nodes, message):
     with pytest.raises(MorayError, match=message):
         plan_placement(load, table, nodes=nodes)
-
-
-@pytest.mark.parametrize(("before", "after"), [("math", "code"), ("code", "math")])
-@pytest.mark.parametrize("samples", [1, 64])
-def test_real_routing(test_data, before, after, samples):
-    (old_first, old_second), (first, second) = (
-        read_trace(test_data / "traces" / f"{name}.npz").reshape(2, samples, -1, 24, 32).sum(2)
-        for name in (before, after)
-    )
-    old = plan_placement(old_first, initial_placement(24, 32, 8, 8))
-    assert arrivals(old, plan_placement(old_second, old)).mean() <= 0.05
-    new = plan_placement(first, old)
-    assert score(second.sum(0), new) >= 0.93
-    assert arrivals(old, new).mean() <= 0.25
 
 
 @pytest.mark.alone

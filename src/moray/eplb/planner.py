@@ -13,6 +13,9 @@ REMOTE = 1.5
 MIN_GAIN, GAIN_PER_SLOT = 0.02, 0.35
 """A layer is left alone unless its balance rises by the first, plus the second times the share of its slots that are
 overwritten. Smaller gains are mostly the difference between one window of the same traffic and the next."""
+BUDGET, MARKUPS = 0.25, (1.0, 1.5, 2.25, 3.4)
+"""While a plan overwrites more than this share of all slots, the layers that do are searched again at the next multiple
+of `PRICE`. Moves that pay even at the last one are made."""
 DRIFT, MAX_DRIFT = 4.0, 0.25
 """An expert's load in the next window is taken to differ by this many of its standard errors, since traffic drifts and
 samples are not independent, but by at most this share of itself."""
@@ -52,13 +55,18 @@ def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | No
     prices = np.where(held, 0, np.where(nearby, 1, REMOTE)) * (PRICE * hedge[:, None, None] / (ranks * slots))
     before = _balances(tokens, start)
     uneven = (forced | ~idle) & (before <= 1 - MIN_GAIN)
-    new = start.copy()
+    filled = start.copy()
     for layer in np.flatnonzero(uneven):
-        _fill(tokens[layer], new[layer], np.ones(ranks, bool))
-    if uneven.any():
-        new[uneven] = improve(tokens[uneven], noise[uneven], new[uneven], prices[uneven])
-    overwritten = arrivals(new, start).mean((1, 2))
-    pays = _balances(tokens, new) - before >= MIN_GAIN + GAIN_PER_SLOT / hedge * overwritten
+        _fill(tokens[layer], filled[layer], np.ones(ranks, bool))
+    new, chosen = filled.copy(), uneven
+    for markup in MARKUPS:
+        if chosen.any():
+            new[chosen] = improve(tokens[chosen], noise[chosen], filled[chosen], markup * prices[chosen])
+        overwritten = arrivals(new, start).mean((1, 2))
+        pays = _balances(tokens, new) - before >= MIN_GAIN + GAIN_PER_SLOT / hedge * overwritten
+        if (pays * overwritten).mean() <= BUDGET:
+            break
+        chosen = pays & (overwritten > BUDGET)
     return _in_old_slots(old, np.where(pays[:, None, None], new, start))
 
 
