@@ -1,6 +1,8 @@
-"""Random placements and loads."""
+"""Random placements and loads, and how to judge a placement."""
 
 import numpy as np
+
+from moray.eplb.placement import balance, rank_load
 
 
 def random_placement(rng, layers, experts, ranks, slots, full=False):
@@ -37,6 +39,10 @@ def random_samples(rng, load):
 def topical_samples(rng, topics, count):
     """Each sample is one of `topics[topics, layers, experts]`, in proportions that differ from call to call."""
     return topics[rng.choice(len(topics), count, p=rng.dirichlet(np.full(len(topics), 4)))]
+
+
+def score(load, table):
+    return balance(rank_load(load, table))
 
 
 def assert_servable(table, experts):

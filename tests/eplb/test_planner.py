@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moray.eplb import plan_placement
-from moray.eplb.placement import arrivals, balance, initial_placement, rank_load
+from moray.eplb.placement import arrivals, initial_placement, rank_load
 from moray.errors import MorayError
 from tests.eplb.tables import (
     assert_servable,
@@ -13,12 +13,9 @@ from tests.eplb.tables import (
     random_placement,
     random_samples,
     random_shape,
+    score,
     topical_samples,
 )
-
-
-def score(load, table):
-    return balance(rank_load(load, table))
 
 
 def test_measures():

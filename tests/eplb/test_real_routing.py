@@ -7,7 +7,8 @@ import pytest
 
 from moray.eplb import plan_placement
 from moray.eplb.files import read_trace
-from moray.eplb.placement import arrivals, balance, initial_placement, rank_load
+from moray.eplb.placement import arrivals, initial_placement
+from tests.eplb.tables import score
 
 UNPLANNED = initial_placement(24, 32, 8, 8)
 TEXTS = {path.stem: path for path in sorted((Path(__file__).parent / "traces").glob("*.npz"))}
@@ -17,10 +18,6 @@ MISSED = ["chinese", "cmake-manual", "french", "mpl-lgpl", "perl", "russian", "s
 
 def halves(path, samples=64):
     return read_trace(path).reshape(2, samples, -1, 24, 32).sum(2)
-
-
-def score(samples, table):
-    return balance(rank_load(samples.sum(0), table))
 
 
 def from_scratch(samples, _current):
@@ -41,7 +38,7 @@ def from_scratch(samples, _current):
 def trial(plan, old, first, second):
     """Balance and the share moved after a change to this traffic, and the share moved when it goes on."""
     new = plan(first, old)
-    return score(second, new), arrivals(old, new).mean(), arrivals(new, plan(second, new)).mean()
+    return score(second.sum(0), new), arrivals(old, new).mean(), arrivals(new, plan(second, new)).mean()
 
 
 def trials(plan, paths, samples):
@@ -79,7 +76,7 @@ def test_a_plan_overwrites_at_most_a_quarter_of_the_slots():
         old = plan_placement(halves(path, 16)[0], UNPLANNED)
         new = plan_placement(first, old)
         assert arrivals(new, old).mean() <= 0.25
-        assert score(first, new) > 0.95
+        assert score(first.sum(0), new) > 0.95
 
 
 @pytest.mark.slow
@@ -93,7 +90,7 @@ def test_every_change_of_traffic(test_data):
     for name in sorted(paths, key=drifts.get):
         served, moved, unchanged = sampled[name]
         print(
-            f"| {name} | {drifts[name]:.1%} | {score(sums[name][1:], initial_placement(24, 32, 8)):.2f} "
+            f"| {name} | {drifts[name]:.1%} | {score(sums[name][1], initial_placement(24, 32, 8)):.2f} "
             f"| {usual[name][0].mean():.3f} | {summed[name][0].mean():.3f} "
             f"| {served.mean():.3f} ({served.min():.3f} to {served.max():.3f}) "
             f"| {100 * moved.min():.0f} to {moved.max():.0%} | {unchanged.mean():.1%} |"
