@@ -132,7 +132,8 @@ class Balancer:
         """Until it is cancelled. A fault here must not stop the group, so none is raised."""
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._requested.wait(), self._interval)
+                async with asyncio.timeout(self._interval):
+                    await self._requested.wait()
             self._requested.clear()
             asked = len(self._requests)
             try:

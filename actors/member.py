@@ -111,7 +111,8 @@ class Member:
     async def refresh(self, seconds: float) -> bool:
         """Whether it has answered in that time. Silence alone is no fault here."""
         with suppress(TimeoutError):
-            pulse = await asyncio.wait_for(self.ask(self.handle.pulse.remote(), None), seconds)
+            async with asyncio.timeout(seconds):
+                pulse = await self.ask(self.handle.pulse.remote(), None)
             self.pulse = pulse or self.pulse
             return True
         return False

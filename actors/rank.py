@@ -201,7 +201,8 @@ class Rank:
     async def pulse(self, wait: float = 0) -> Pulse | MorayError:
         """What the rank is doing in `wait` seconds' time, or why it has failed as soon as it has."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._failed.wait(), wait)
+            async with asyncio.timeout(wait):
+                await self._failed.wait()
         if self._failure:
             return self._failure
         if abandoned := self._mailboxes.drop_abandoned():

@@ -41,7 +41,8 @@ def test_a_node_waits_for_all_that_drain_and_for_no_other():
         assert [report("a", True, 0), report("b", True, 2), report("c", False, 9)] == [True, True, False]
         assert not (await asyncio.wait(drains, timeout=0.5))[0]
         report("b", True, 0)
-        assert await asyncio.wait_for(asyncio.gather(*drains), 10) == [0, 0]
+        async with asyncio.timeout(10):
+            assert await asyncio.gather(*drains) == [0, 0]
 
     asyncio.run(scenario())
 

@@ -165,7 +165,8 @@ class Api:
 
     async def _ask(self, method: str, *arguments: Any, seconds: float | None = CONTROLLER_SECONDS) -> Any:
         try:
-            return await asyncio.wait_for(self._controller(method, *arguments), seconds)
+            async with asyncio.timeout(seconds):
+                return await self._controller(method, *arguments)
         except MorayError as error:
             raise ApiError(str(error), status=409) from None
         except Exception as error:  # whatever Ray raises while the controller restarts

@@ -30,7 +30,8 @@ class Bulletin:
         """A long poll for what the others have posted since post number `seen`."""
         if seen == self._count:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), 30)
+                async with asyncio.timeout(30):
+                    await self._news.wait()
         fresh = [note for number, by, notes in self._posts if number > seen and by != client for note in notes]
         return self._count, fresh
 

@@ -1,0 +1,48 @@
+"""A wait that is cancelled just as its news arrives must still end, or whoever stops it waits for ever."""
+
+import asyncio
+
+import pytest
+
+from moray.actors.controller import Controller
+from moray.api.bulletin import Bulletin
+from moray.api.dispatch import Dispatcher
+from moray.config.engine import EngineConfig
+
+TURNS = range(5)  # of the event loop, between the news and the cancellation
+
+
+async def let_pass(turns):
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("turns", TURNS)
+def test_a_dispatcher_closes_while_the_topology_changes(turns):
+    async def main():
+        config = EngineConfig(model="m", device="cpu")
+        controller = Controller(config)
+        dispatcher = Dispatcher(controller.topology, config, 1)
+        dispatcher.open()
+        await let_pass(5)
+        await controller.stop()
+        await let_pass(turns)
+        closed, _ = await asyncio.wait([asyncio.create_task(dispatcher.close())], timeout=2)
+        assert closed
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("turns", TURNS)
+def test_a_bulletins_reader_is_cancelled_while_a_note_is_posted(turns):
+    async def main():
+        bulletin = Bulletin()
+        reader = asyncio.create_task(bulletin.read("reader", 0))
+        await let_pass(5)
+        await bulletin.post("writer", [(0, [1])])
+        await let_pass(turns)
+        was_waiting = reader.cancel()
+        await asyncio.wait([reader])
+        assert reader.cancelled() == was_waiting
+
+    asyncio.run(main())
