@@ -22,7 +22,8 @@ def test_no_stream_waits_five_seconds_after_either_rank_is_killed(granite):
         for rank in (0, 1):
             traffic.flows(8)
             before = [entry["pid"] for entry in server.ranks()]
-            assert all(entry["running"] for entry in server.ranks())
+            # A rank that has just returned is idle until a stream ends elsewhere.
+            wait_until(lambda: all(entry["running"] for entry in server.ranks()), 120)
             psutil.Process(before[rank]).kill()
             traffic.flows(3)
             takeover = traffic.take_gap()
