@@ -90,13 +90,13 @@ def costs():
 
 
 def test_a_batch_costs_no_more_than_its_tenths_together(costs):
-    """Both touch as much memory, so this holds whatever the host's caches are."""
+    """Both step as many sequences, so the host's caches should favour neither."""
     assert costs[BATCH].seconds < NOISE * costs[TEN_BASES].seconds
 
 
 @pytest.mark.slow
 def test_ten_times_the_batch_takes_at_most_ten_times_as_long(costs):
-    """It needs a quiet host: only the smaller batch fits in a core's own cache."""
+    """It fails on some shared hosts, probably because only the smaller batch fits in a core's own cache."""
     assert costs[BATCH].seconds < 10 * costs[BASE].seconds
 
 
