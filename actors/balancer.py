@@ -7,7 +7,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -15,6 +14,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
+from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.eplb.files import Trace, write_trace
 from moray.eplb.migration import Failure, Migration, MoverState, plan_rounds
@@ -131,9 +131,7 @@ class Balancer:
     async def run(self) -> None:
         """Until it is cancelled. A fault here must not stop the group, so none is raised."""
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._interval):
-                    await self._requested.wait()
+            await wait_at_most(self._interval, self._requested)
             self._requested.clear()
             asked = len(self._requests)
             try:

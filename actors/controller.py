@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from moray.actors.crew import Site
 from moray.actors.group import ExpertGroup
 from moray.actors.memo import Memo, Memory
 from moray.actors.reservation import cluster_gpus
+from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.eplb.files import saved_placement
 from moray.eplb.recorder import Recorder
@@ -59,7 +59,7 @@ class Controller:
     async def topology(self, known_version: int = -1) -> Topology:
         """A long poll: answers when the version differs from the known one, or after 30 s."""
         if self._topology.version == known_version:
-            await self._wait_for_news(LONG_POLL_SECONDS)
+            await wait_at_most(LONG_POLL_SECONDS, self._changed)
         return self._topology
 
     async def status(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Controller:
         try:
             self._begin()
             while True:
-                await self._wait_for_news(MEMO_SECONDS)
+                await wait_at_most(MEMO_SECONDS, self._changed)
                 if not (self._scaling and not self._scaling.done()):
                     for task in self._running.values():
                         if task.done():
@@ -168,7 +168,7 @@ class Controller:
     async def _grow(self, count: int) -> None:
         new = [self._add(self.groups[0].shape) for _ in range(len(self.groups), count)]
         while any(group.state == "loading" for group in new):
-            await self._wait_for_news(MEMO_SECONDS)
+            await wait_at_most(MEMO_SECONDS, self._changed)
             for task in filter(asyncio.Task.done, map(self._running.__getitem__, new)):
                 task.result()
 
@@ -217,8 +217,3 @@ class Controller:
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
-
-    async def _wait_for_news(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()

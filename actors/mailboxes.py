@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from moray.actors.waiting import wait_at_most
 from moray.messages.requests import Output
 from moray.messages.status import Load, Report
 
@@ -45,9 +45,7 @@ class Mailboxes:
 
     async def poll(self, client: str) -> Report:
         box = self._visit(client)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                await box.filled.wait()
+        await wait_at_most(POLL_SECONDS, box.filled)
         report, box.outputs, box.dropped = Report(box.outputs, self.load, box.dropped or ()), [], []
         box.filled.clear()
         return report

@@ -12,7 +12,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -23,6 +22,7 @@ from moray.actors.cluster import cores
 from moray.actors.interface import use_ray_interface
 from moray.actors.mailboxes import Mailboxes
 from moray.actors.reaper import PRIVATE_FOLDER
+from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.requests import Request
@@ -200,9 +200,7 @@ class Rank:
 
     async def pulse(self, wait: float = 0) -> Pulse | MorayError:
         """What the rank is doing in `wait` seconds' time, or why it has failed as soon as it has."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                await self._failed.wait()
+        await wait_at_most(wait, self._failed)
         if self._failure:
             return self._failure
         if abandoned := self._mailboxes.drop_abandoned():

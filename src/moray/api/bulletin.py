@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from moray.actors.waiting import wait_at_most
 from moray.api.dispatch import Dispatcher
 
 Notes = list[tuple[int, list[int]]]
@@ -29,9 +30,7 @@ class Bulletin:
     async def read(self, client: str, seen: int) -> tuple[int, Notes]:
         """A long poll for what the others have posted since post number `seen`."""
         if seen == self._count:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(30):
-                    await self._news.wait()
+            await wait_at_most(30, self._news)
         fresh = [note for number, by, notes in self._posts if number > seen and by != client for note in notes]
         return self._count, fresh
 
