@@ -32,7 +32,7 @@ def repository(tmp_path_factory):
     copy = tmp_path_factory.mktemp("repository")
     for name in ("src", "actors", "kernels", "csrc"):
         shutil.copytree(ROOT / name, copy / name, True, shutil.ignore_patterns("__pycache__", "*.egg-info"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "constraints.txt", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
@@ -56,6 +56,8 @@ def installed_and_serving(source, repository, model, tmp_path):
     for folder in ("actors", "kernels", "csrc"):
         for path in (repository / folder).rglob("*.*"):
             assert (site / "moray" / path.relative_to(repository)).is_file()
+    ask = "from moray.doctor.versions import outside_the_set; print(*outside_the_set({'ray': '1.0'}, cuda=False))"
+    assert run(python, "-c", ask, cwd=tmp_path) == "ray\n"
     found = run(python, "-c", "import moray.actors.rank as m; print(m.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(site)
     with serve(model, "--step-timeout", 600, command=[tmp_path / "venv/bin/moray"], cwd=tmp_path) as server:

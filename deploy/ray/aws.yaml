@@ -30,6 +30,7 @@ file_mounts:
   ~/moray/LICENSE: LICENSE
   ~/moray/README.md: README.md
   ~/moray/pyproject.toml: pyproject.toml
+  ~/moray/constraints.txt: constraints.txt
   ~/moray/actors: actors
   ~/moray/csrc: csrc
   ~/moray/kernels: kernels
