@@ -7,13 +7,12 @@ COMMA := ,
 
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU'),0)
 EXTRAS ?=
-PINS ?= torch==2.13.0
 FLAGS ?= --data-parallel-size 2
 else
-EXTRAS ?= cuda
+EXTRAS ?= cuda,deepep
 endif
 
-.PHONY: serve test lint clean
+.PHONY: serve test lint constraints clean
 
 serve: .venv/installed
 	$(BIN)/moray serve $(MODEL) $(FLAGS)
@@ -27,16 +26,24 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Keeps each pin that still fits pyproject.toml. ARGS=--upgrade moves all that may move.
+constraints:
+	uv pip compile --quiet pyproject.toml --extra cuda --extra deepep --universal --python-version 3.11 \
+	  --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt $(ARGS)
+
 clean:
 	rm -rf .venv build dist src/*.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(INSTALL) --quiet $(PINS) -e '.$(if $(EXTRAS),[$(EXTRAS)])'
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --quiet -c constraints.txt -e '.$(if $(EXTRAS),[$(EXTRAS)])'
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(INSTALL) --quiet $(PINS) -e '.[$(if $(EXTRAS),$(EXTRAS)$(COMMA))dev]'
+# Tests check attention plans against FlashInfer's validator. On a CPU it must not be importable, hence the folder.
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --quiet -c constraints.txt -e '.[$(if $(EXTRAS),$(EXTRAS)$(COMMA))dev]'
+	rm -rf .venv/flashinfer
+	$(INSTALL) --quiet -c constraints.txt --no-deps --target .venv/flashinfer flashinfer-python apache-tvm-ffi
 	touch .venv/installed $@

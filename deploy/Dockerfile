@@ -12,9 +12,8 @@ RUN apt-get update \
 ENV PATH=/opt/moray/bin:$PATH
 
 ARG EXTRAS=cuda,deepep
-ARG RAY_VERSION=2.61.0
 RUN --mount=type=bind,target=/source,rw \
-    pip install --no-cache-dir "ray[serve]==${RAY_VERSION}" "/source${EXTRAS:+[$EXTRAS]}"
+    pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS:+[$EXTRAS]}"
 
 # Ray's head probes the clouds' metadata addresses unless its home holds this file.
 RUN install -d -o 1000 -g 1000 /home/moray /cache && echo '{}' > /home/moray/ray_bootstrap_config.yaml

@@ -15,7 +15,10 @@ available_node_types:
     resources: {}
     node_config: &machine
       InstanceType: p5.4xlarge
-      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # The head starts the workers, and the role that Ray gives it cannot read SSM. So look the image up here:
+      #   aws ssm get-parameter --region us-east-1 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: AMI_ID
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
@@ -40,7 +43,7 @@ file_mounts:
 rsync_exclude: [__pycache__, "*.egg-info"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y build-essential python3-dev python3-venv
+  - sudo bash ~/moray/deploy/ray/ubuntu.sh
   - bash ~/moray/deploy/ray/install.sh boto3
 head_setup_commands: []
 head_start_ray_commands:

@@ -23,7 +23,8 @@ available_node_types:
           initializeParams:
             diskSizeGb: 300
             diskType: pd-balanced
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
+            # It has the driver for CUDA 13, and ubuntu.sh adds the toolkit.
+            sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
   worker:
     min_workers: 0
     max_workers: 0
@@ -45,7 +46,7 @@ file_mounts:
 rsync_exclude: [__pycache__, "*.egg-info"]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y build-essential python3-dev python3-venv
+  - sudo bash ~/moray/deploy/ray/ubuntu.sh
   - bash ~/moray/deploy/ray/install.sh google-api-python-client cryptography
 head_setup_commands: []
 head_start_ray_commands:

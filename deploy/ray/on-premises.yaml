@@ -1,5 +1,6 @@
 # From the repository's root: ray up -y deploy/ray/on-premises.yaml
-# Each host needs key login, rsync, and Python 3.11 or later with venv. deploy/serve.yaml names the model.
+# Each host needs key login, rsync, and what docs/deploy.md lists under "Supported versions".
+# On Ubuntu 24.04, ubuntu.sh installs all of that but the driver. deploy/serve.yaml names the model.
 cluster_name: moray
 provider:
   type: local

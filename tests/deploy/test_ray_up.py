@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sysconfig
 import venv
 from contextlib import suppress
@@ -30,6 +31,42 @@ def test_the_cloud_files_fit_the_schema_and_start_as_the_launched_one_does(name)
         assert all(command in " ".join(local[key]) for command in cloud[key])
 
 
+def test_the_aws_file_leaves_the_head_nothing_to_look_up():
+    """Ray's role for the head covers EC2 and S3, and its default image is Ubuntu 18.04."""
+    kinds = yaml.safe_load((FILES / "aws.yaml").read_text())["available_node_types"].values()
+    assert {kind["node_config"]["ImageId"] for kind in kinds} == {"AMI_ID"}
+
+
+def program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("cards", "extras", "wanted"), [("", "", "."), ("GPU 0", "", ".[cuda,deepep]"), ("GPU 0", "cuda", ".[cuda]")]
+)
+def test_a_node_installs_under_the_constraints_and_a_gpu_node_gets_deepep(tmp_path, cards, extras, wanted):
+    home = tmp_path / "moray"
+    shutil.copytree(FILES, home / "deploy/ray", ignore=shutil.ignore_patterns("secrets.env"))
+    program(home / ".venv/bin/nvidia-smi", f"echo {cards}")
+    program(home / ".venv/bin/pip", 'echo "$@"')
+    done = run("bash", FILES / "install.sh", "boto3", env={"HOME": str(tmp_path), "MORAY_EXTRAS": extras})
+    assert done.stdout == f"install --quiet -c constraints.txt --editable {wanted} boto3\n"
+
+
+@pytest.mark.parametrize("has_toolkit", [False, True])
+def test_a_cloud_host_gets_the_cuda_13_toolkit_if_it_lacks_it(tmp_path, has_toolkit):
+    for name in ("apt-get", "curl"):
+        program(tmp_path / name, f'echo {name} "$@"')
+    if has_toolkit:
+        program(tmp_path / "cuda/bin/nvcc", "")
+    script = (FILES / "ubuntu.sh").read_text().replace("/usr/local/cuda-13.0", str(tmp_path / "cuda"))
+    commands = run("bash", "-c", script, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).stdout
+    assert "ibverbs-providers" in commands
+    assert commands.endswith("install cuda-toolkit-13-0\n") != has_toolkit
+
+
 def test_the_serve_config_is_valid():
     [application] = ServeDeploySchema.model_validate(
         yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
@@ -40,8 +77,7 @@ def test_the_serve_config_is_valid():
 @pytest.mark.parametrize(("failures", "starts", "code"), [(0, 1, 0), (2, 3, 0), (3, 3, 1)])
 def test_a_node_tries_three_times_to_start(tmp_path, failures, starts, code):
     log = tmp_path / "log"
-    (tmp_path / "ray").write_text(f'#!/bin/sh\necho "$@" >> {log}\ntest $(grep -c start {log}) -gt {failures}')
-    (tmp_path / "ray").chmod(0o755)
+    program(tmp_path / "ray", f'echo "$@" >> {log}\ntest $(grep -c start {log}) -gt {failures}')
     done = run("bash", FILES / "start.sh", "--address=a:1", env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, check=False)
     assert (done.returncode, log.read_text()) == (code, "stop\nstart --address=a:1\n" * starts)
 
