@@ -19,6 +19,8 @@ SPECS = {
     "blocks": AttentionSpec(10, 1, 128, 0.05, (32, 32, None), blocks=True),
     "odd": AttentionSpec(3, 3, 22, 0.2, (None,)),
     "latent": AttentionSpec(4, 1, 576, 0.05, (None,), latent=512),
+    "latent-6": AttentionSpec(6, 1, 576, 0.05, (None,), latent=512),
+    "r1": AttentionSpec(128, 1, 576, 0.05, (None,), latent=512),
 }
 
 

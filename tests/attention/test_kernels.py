@@ -97,13 +97,33 @@ def test_triton(name, cache_dtype):
         check(TritonAttention, name, *LOADS[load], cache_dtype=cache_dtype)
 
 
-@gpu
-@pytest.mark.parametrize("load", LOADS)
-def test_flashinfer(load):
+@pytest.fixture
+def flashinfer():
     pytest.importorskip("flashinfer")
     from moray.attention.flashinfer import FlashInferAttention
 
-    check(FlashInferAttention, "latent", *LOADS[load])
+    return FlashInferAttention
+
+
+@gpu
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("name", ["latent", "latent-6"])
+def test_flashinfer(flashinfer, name, load):
+    check(flashinfer, name, *LOADS[load])
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("requests", "budget"),
+    [
+        pytest.param([(0, 8193, 8200)], 8192, id="one-token-over"),
+        pytest.param([(0, 3000, 3010), (1, 3000, 3010), (2, 3000, 3010), (0, 9000, 9005)], 8192, id="chunked"),
+        pytest.param([(0, 9000, 9005), (1, 9500, 9505)], 18_000, id="three-plans"),
+    ],
+)
+def test_flashinfer_with_the_heads_of_r1(flashinfer, requests, budget):
+    check(flashinfer, "r1", requests, budget)
+    torch.cuda.empty_cache()
 
 
 def assert_invariant(kind, name, **options):

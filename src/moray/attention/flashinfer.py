@@ -1,65 +1,116 @@
 """Latent attention by FlashInfer: over a compressed cache, with queries that have absorbed the keys' projection."""
 
+import math
 from functools import partial
-from typing import Any
 
-import flashinfer
 import numpy as np
 import torch
+from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from torch import Tensor
 
-from moray.attention.cache import Attention, AttentionSpec, Heads, Ints, Layout, write_rows
+from moray.attention.cache import NO_WORDS, Attention, AttentionSpec, Heads, Ints, Layout, starts, write_rows
 from moray.messages.requests import PAGE_SIZE
 
 WORKSPACE_BYTES = 256 << 20
+PLAN_ROWS = 8192
+"""A larger step gets several plans. One holds 16,384 work items: at most one a row, and one an SM for split keys."""
+TILE_HEADS = 128
+"""FlashInfer's causal mask is wrong where a tile of this many queries ends inside a row, so it refuses such plans."""
 
 
 class FlashInferAttention:
-    """A wrapper holds one plan, so there is one for each graph, and two that take turns at the other steps."""
+    """A wrapper holds one plan. Each graph keeps its wrappers and plans them again; other steps get new ones."""
 
     mixes = False
 
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int) -> None:
-        self.spec, self.cache = spec, cache
+        assert spec.latent
+        self.spec, self.cache, self._step_pages = spec, cache, step_pages
+        self._latent = spec.latent
+        self._heads = math.gcd(spec.heads, TILE_HEADS)  # in one launch
         self._layers = [self._split(slab[0, :, :, 0]) for slab in cache]
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=cache.device)
-        self._step_pages, self._pages = step_pages, self._ints(step_pages)
-        self._eager = [self._make(None), self._make(None)]
-        self._graphs: dict[int, tuple[Any, torch.cuda.Event]] = {}
+        self._graph_wrappers: dict[tuple[int, int], BatchMLAPagedAttentionWrapper] = {}  # by first row and end
+        self._graph_pages: dict[int, Tensor] = {}  # by first row; graphs run one at a time, so they share these
 
     def graph_words(self) -> int:
-        return self._step_pages
+        return 0
 
     def describe(self, layout: Layout, *, graph: bool) -> Ints:
-        return layout.pages
+        """Nothing: FlashInfer reads the page numbers on the host, and would wait for any that are on the device."""
+        return NO_WORDS
 
     def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        spec, rows, dtype = self.spec, int(layout.counts.sum()), self.cache.dtype
-        assert spec.latent
-        if graph and rows not in self._graphs:
-            self._graphs[rows] = self._make(rows)
-        self._eager.reverse()
-        wrapper, planned = self._graphs[rows] if graph else self._eager[0]
-        planned.synchronize()  # a wrapper stages its plan in one pinned buffer, which the device must have read
-        bases = layout.bases[0]
-        arrays = np.append(layout.rows, rows), np.append(bases, len(words)), layout.positions + layout.counts
-        row_starts, page_starts, lengths = (torch.from_numpy(array.astype(np.int32)).pin_memory() for array in arrays)
-        shape = spec.heads, spec.latent, spec.head_dim - spec.latent, PAGE_SIZE
-        wrapper.plan(row_starts, page_starts, words, lengths, *shape, not graph, spec.scale, dtype, dtype)
-        planned.record()
-        return partial(self._attend, wrapper)
+        rows, wrappers = int(layout.counts.sum()), []
+        for first in range(0, rows, PLAN_ROWS):
+            end = min(first + PLAN_ROWS, rows)
+            if graph:
+                wrapper = self._graph_wrapper(first, end)
+            else:
+                wrapper = BatchMLAPagedAttentionWrapper(self._workspace, backend="fa2")
+            wrapper.plan(
+                metadata=MLAPlanMetadata.csr(*map(self._on_host, _page_table(layout, first, end))),
+                num_heads=self._heads,
+                head_dim_ckv=self._latent,
+                head_dim_kpe=self.spec.head_dim - self._latent,
+                page_size=PAGE_SIZE,
+                causal=not graph,
+                sm_scale=self.spec.scale,
+                q_data_type=self.cache.dtype,
+                kv_data_type=self.cache.dtype,
+                query_layout="split",
+                kv_cache_layout="split",
+            )
+            wrappers.append(wrapper)
+        return partial(self._attend, wrappers)
 
-    def _attend(self, wrapper: Any, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads) -> Tensor:
+    def _attend(
+        self, wrappers: list[BatchMLAPagedAttentionWrapper], layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+    ) -> Tensor:
         write_rows(self.cache[layer], cache_rows[0], qkv[:, -1:, None])
-        out: Tensor = wrapper.run(*self._split(qkv[:, :-1]), *self._layers[layer])
+        out = qkv.new_empty(len(qkv), self.spec.heads, self._latent)
+        for index, wrapper in enumerate(wrappers):
+            for head in range(0, self.spec.heads, self._heads):
+                part = slice(index * PLAN_ROWS, (index + 1) * PLAN_ROWS), slice(head, head + self._heads)
+                wrapper.run(query=self._split(qkv[part]), kv_cache=self._layers[layer], out=out[part])
         return out
 
-    def _ints(self, count: int) -> Tensor:
-        return torch.zeros(count, dtype=torch.int32, device=self.cache.device)
+    def _graph_wrapper(self, first: int, end: int) -> BatchMLAPagedAttentionWrapper:
+        ints = partial(torch.zeros, dtype=torch.int32, device=self.cache.device)
+        if first not in self._graph_pages:
+            self._graph_pages[first] = ints(self._step_pages)
+        if (first, end) not in self._graph_wrappers:
+            self._graph_wrappers[first, end] = BatchMLAPagedAttentionWrapper(
+                self._workspace,
+                use_cuda_graph=True,
+                qo_indptr=ints(end - first + 1),
+                kv_indptr=ints(end - first + 1),
+                kv_indices=self._graph_pages[first],
+                kv_len_arr=ints(end - first),
+                backend="fa2",
+            )
+        return self._graph_wrappers[first, end]
 
-    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
-        return x[..., : self.spec.latent], x[..., self.spec.latent :]
+    def _on_host(self, array: Ints) -> Tensor:
+        """Pinned, so that FlashInfer's copy to the device does not wait."""
+        tensor = torch.from_numpy(array.astype(np.int32, copy=False))
+        return tensor.pin_memory() if self.cache.is_cuda else tensor
 
-    def _make(self, rows: int | None) -> tuple[Any, torch.cuda.Event]:
-        fixed = (True, self._ints(rows + 1), self._ints(rows + 1), self._pages, self._ints(rows)) if rows else ()
-        return flashinfer.mla.BatchMLAPagedAttentionWrapper(self._workspace, *fixed, backend="fa2"), torch.cuda.Event()
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x[..., : self._latent], x[..., self._latent :]
+
+
+def _page_table(layout: Layout, first: int, end: int) -> tuple[Ints, Ints, Ints, Ints]:
+    """FlashInfer's `qo_indptr`, `kv_indptr`, `kv_indices` and `kv_len_arr` for a range of the step's rows.
+
+    A sequence holds pages for its whole prompt, but FlashInfer must get only those that its rows here can see.
+    """
+    ends = np.minimum(layout.rows + layout.counts, end)
+    counts = ends - np.maximum(layout.rows, first)
+    inside = counts > 0
+    lengths = (layout.positions + ends - layout.rows)[inside]
+    page_counts = (lengths + PAGE_SIZE - 1) // PAGE_SIZE
+    page_starts = starts(page_counts)
+    shifts = (layout.bases[0, inside] - page_starts[:-1]).repeat(page_counts)
+    pages = layout.pages[np.arange(page_starts[-1], dtype=np.int32) + shifts]
+    return starts(counts[inside]), page_starts, pages, lengths
