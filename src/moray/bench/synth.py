@@ -44,7 +44,21 @@ R1_SHARD = QWEN3_30B_A3B | {
     "hidden_size": 7168, "moe_intermediate_size": 2048, "num_experts": 32,
     "num_hidden_layers": 2, "vocab_size": 1024, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
-MODELS = {"gpt-oss-20b": GPT_OSS_20B, "qwen3-30b-a3b": QWEN3_30B_A3B, "r1-shard": R1_SHARD}
+# All the work of one DeepSeek-R1 rank at EP 8, latent attention included, in one dense and six MoE layers.
+R1_RANK = {
+    "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "hidden_act": "silu",
+    "hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 7,
+    "first_k_dense_replace": 1, "moe_layer_freq": 1, "n_routed_experts": 32, "n_shared_experts": 1,
+    "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": True, "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid", "routed_scaling_factor": 2.5, "num_attention_heads": 128, "num_key_value_heads": 128,
+    "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "attention_bias": False, "rms_norm_eps": 1e-6, "vocab_size": 129280, "max_position_embeddings": 163840,
+    "rope_theta": 10000, "num_nextn_predict_layers": 0, "bos_token_id": 0, "eos_token_id": 1,
+    "rope_scaling": {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
+                     "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
+}  # fmt: skip
+MODELS = {"gpt-oss-20b": GPT_OSS_20B, "qwen3-30b-a3b": QWEN3_30B_A3B, "r1-shard": R1_SHARD, "r1-rank": R1_RANK}
+ATTENTION_GAIN = 0.05  # small, so that the embedding dominates
 
 QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
     "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": [
@@ -72,7 +86,7 @@ def linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tens
     """One projection whose outputs have about `gain` times its inputs' spread."""
     std = gain * cols**-0.5
     if fmt == "fp8":
-        scales = (0.5 + torch.rand(rows // 128, cols // 128)) * std / 64
+        scales = (0.5 + torch.rand(-(-rows // 128), -(-cols // 128))) * std / 64
         codes = normal(rows, cols, std=64).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
     if fmt == "nvfp4":
@@ -93,7 +107,7 @@ def attention(config: dict[str, Any], fmt: str) -> Tensors:
               "o": (hidden, queries)}  # fmt: skip
     out = {"input_layernorm.weight": ones(hidden), "post_attention_layernorm.weight": ones(hidden)}
     for part, (rows, cols) in shapes.items():
-        out |= linear(f"self_attn.{part}_proj", rows, cols, fmt, 0.05 if part == "o" else 1.0)
+        out |= linear(f"self_attn.{part}_proj", rows, cols, fmt, ATTENTION_GAIN if part == "o" else 1.0)
         if config["attention_bias"]:
             out[f"self_attn.{part}_proj.bias"] = normal(rows, std=0.002)
     return out
@@ -125,6 +139,31 @@ def qwen3_layer(config: dict[str, Any], fmt: str) -> Tensors:
     return out
 
 
+def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
+    hidden, heads, experts = config["hidden_size"], config["num_attention_heads"], config["n_routed_experts"]
+    q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
+    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden,
+             "self_attn.q_a_layernorm": q_rank, "self_attn.kv_a_layernorm": kv_rank}  # fmt: skip
+    shapes = {"q_a_proj": (q_rank, hidden), "q_b_proj": (heads * (nope + rope), q_rank),
+              "kv_a_proj_with_mqa": (kv_rank + rope, hidden), "kv_b_proj": (heads * (nope + value), kv_rank),
+              "o_proj": (hidden, heads * value)}  # fmt: skip
+    out = {f"{name}.weight": ones(size) for name, size in norms.items()}
+    for name, (rows, cols) in shapes.items():
+        gain = ATTENTION_GAIN if name == "o_proj" else 1.0
+        out |= linear(f"self_attn.{name}", rows, cols, "fp8" if fmt == "fp8" else "bf16", gain)
+    if index < config["first_k_dense_replace"]:
+        mlps = {"mlp": config["intermediate_size"]}
+    else:
+        names = ["mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in range(experts))]
+        mlps = dict.fromkeys(names, config["moe_intermediate_size"])
+        out |= linear("mlp.gate", experts, hidden, "bf16") | {"mlp.gate.e_score_correction_bias": torch.zeros(experts)}
+    for name, inner in mlps.items():
+        out |= linear(f"{name}.gate_proj", inner, hidden, fmt) | linear(f"{name}.up_proj", inner, hidden, fmt)
+        out |= linear(f"{name}.down_proj", hidden, inner, fmt, 0.2)
+    return out
+
+
 def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> None:
     torch.manual_seed(0)
     config: dict[str, Any] = MODELS[model] | {"torch_dtype": "bfloat16", "tie_word_embeddings": False}
@@ -146,7 +185,10 @@ def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> 
         weight_map.update(dict.fromkeys(tensors, file))
 
     for i in range(count):
-        layer = gpt_oss_layer(config) if fmt == "mxfp4" else qwen3_layer(config, fmt)
+        if model == "r1-rank":
+            layer = deepseek_layer(config, fmt, i)
+        else:
+            layer = gpt_oss_layer(config) if fmt == "mxfp4" else qwen3_layer(config, fmt)
         save(i, {f"model.layers.{i}.{name}": tensor for name, tensor in layer.items()})
     vocab, hidden = config["vocab_size"], config["hidden_size"]
     ends = {"model.embed_tokens.weight": normal(vocab, hidden, std=1), "model.norm.weight": ones(hidden)}
