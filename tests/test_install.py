@@ -26,6 +26,12 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.fixture(autouse=True)
+def without_pythonpath(monkeypatch):
+    """A checkout on it would hide what was installed."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as a fresh git repository."""
