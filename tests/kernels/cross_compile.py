@@ -1,0 +1,145 @@
+"""`python -m tests.kernels.cross_compile 90`: compile the Triton kernels for that architecture, without a card.
+
+Moray's own code runs steps of real models on meta tensors, which have shapes and types but no storage. Every launch
+that it makes is compiled instead of run, and printed as a line of JSON.
+"""
+
+import json
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from moray.attention.cache import FP8, allocate_cache
+from moray.attention.portable import TritonAttention
+from moray.bench import synth
+from moray.comm.replica import Alone
+from moray.engine.draws import draw
+from moray.engine.inputs import Inputs
+from moray.eplb.placement import initial_placement
+from moray.kernels import bandwidth, chain, clock, dense_gemm, hopper, norm, quantise
+from moray.kernels.ops import Ops
+from moray.messages.plan import StepPlan
+from moray.messages.requests import Request
+from moray.messages.sampling import SamplingParams
+from moray.models.build import Builder, Shard
+from moray.models.decoder import Links
+from moray.models.load import open_weights, read_spec
+from moray.moe.experts.portable import TritonExperts
+from moray.moe.layer import take_turns
+from moray.moe.transports import wire
+from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.local import Local
+from moray.quant.tensor import Format
+from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.sequence import Sequence
+from tests.models import cut
+
+META, CUDA, BF16 = torch.device("meta"), torch.device("cuda"), torch.bfloat16
+QUANTISED = {name: {"quantization_config": config} for name, config in synth.QUANTIZATION_CONFIGS.items()}
+
+
+class Shapes:
+    """A checkpoint without values."""
+
+    def has(self, name):
+        return False
+
+    def release(self):
+        pass
+
+    def read(self, name, shape, dtype=None, *, row=None):
+        return torch.empty(shape if row is None else shape[1:], dtype=dtype, device=META)
+
+
+def pretend(capability):
+    """Meta tensors pass for CUDA's, on a card that compiles and never launches. Nothing from csrc/ is built."""
+    target = GPUTarget("cuda", capability, 32)
+    card = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    driver.set_active(SimpleNamespace(**card))
+    torch.cuda.get_device_capability = lambda device=None: divmod(capability, 10)
+    torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    norm.chained = dense_gemm.chained = lambda device: chain.chained(CUDA)
+    dense_gemm.is_hopper = lambda device: capability == 90
+    hopper.is_hopper = lambda device: False
+    wire.quantise = quantise.quantise
+    run, seen = JITFunction.run, set()
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            sizes = {"cubin": len(kernel.asm["cubin"]), "shared": kernel.metadata.shared}
+            found = {"kernel": f"{self.fn.__module__}.{self.fn.__name__}", "arch": kernel.metadata.target.arch}
+            print(json.dumps(found | sizes), flush=True)
+
+    JITFunction.run = compile_only
+
+
+def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PLAIN, deterministic=False):
+    """One MoE layer with its attention, the head and the sampler, for steps of these numbers of rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        spec = read_spec(Path(folder))
+        weights = replace(open_weights(Path(folder), spec, dummy_seed=0), source=Shapes())
+    experts = replace(
+        spec.experts, dtype=BF16, activations=activations or spec.experts.activations, deterministic=deterministic
+    )
+    slots = spec.routing.experts
+    shard = Shard(initial_placement(spec.layers, slots, 1, 0), 0, META, experts, TritonExperts, 1, deterministic)
+    build = Builder(weights, shard, Ops.on(CUDA, deterministic=deterministic))
+    decoder = build.decoder([build.layer(spec.moe_layers[0])])
+    kv = allocate_cache(spec.attention, 16, cache, META)
+    attention = TritonAttention(spec.attention, kv, 16, deterministic=deterministic)
+    for rows in sizes:
+        layout = Layout.EXPERT_MAJOR if deterministic else Layout.TOKEN_MAJOR
+        travel = TransportSpec(spec.hidden, spec.routing.top_k, slots, rows, BF16, dispatch, layout)
+        staged = Inputs(attention, Alone()).stage(prompt(rows, spec.attention), rows, graph=False)
+        sampled = torch.empty(rows, dtype=torch.int32, device=META)
+        links = Links(staged.attention, [Local(wire.Wire(travel, META))], Alone())
+        (hidden,) = take_turns([decoder.stages(staged.rows(sampled), links, StepPlan((rows,), rows))])
+        draw(decoder, decoder.logits(hidden[:1]), torch.empty(6, dtype=torch.int32, device=META), sampled)
+
+
+def prompt(length, attention):
+    scheduler = Scheduler(4096, length, 1, prefix_caching=False, reaches=attention.reaches)
+    scheduler.add(Sequence(Request("", [0] * length, length, 1, 0, frozenset(), SamplingParams())))
+    return scheduler.schedule()
+
+
+def run_the_rest():
+    """What a step of one rank does not launch."""
+    for format in (Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4):  # --quantization
+        quantise.quantise(torch.empty(2048, 7168, dtype=BF16, device=META), format)
+    for format in wire.WIRE_FORMATS:  # --dispatch-format
+        spec = TransportSpec(7168, 8, 8, 256, BF16, format)
+        wire.Wire(spec, META).encode(torch.empty(256, 7168, dtype=BF16, device=META), None)
+    counts = torch.empty(16, dtype=torch.int32, device=META)
+    for dtype in (BF16, FP8):  # gpt-oss's rows, which DeepEP carries in a wider buffer
+        wire.resize_rows(torch.empty(16, 512, 3072, dtype=dtype, device=META), counts, 2880)
+    for sign in (-1, 1):
+        clock.add_time(torch.empty((), dtype=torch.int64, device=META), sign)
+    bandwidth.read_all(torch.empty(1 << 30, dtype=torch.int32, device=META), counts, 4096)
+
+
+def main():
+    pretend(int(sys.argv[1]))
+    layer_types = {"layer_types": ["sliding_attention", "full_attention"] * 12}
+    run_model(synth.GPT_OSS_20B | layer_types | QUANTISED["mxfp4"], [1, 8192])
+    run_model(synth.QWEN3_30B_A3B | QUANTISED["fp8"], [1, 8192], cache=FP8, dispatch=Format.FP8_GROUP)
+    run_model(synth.QWEN3_30B_A3B, [1])
+    run_model(cut.SCOUT | {"quantization_config": cut.FP8_DYNAMIC}, [100], activations=Format.FP8_TENSOR)
+    r1 = cut.R1 | QUANTISED["nvfp4"]
+    run_model(r1, [1, 8192], activations=Format.PLAIN, dispatch=Format.NVFP4, deterministic=True)
+    run_the_rest()
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
