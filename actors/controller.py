@@ -166,7 +166,7 @@ class Controller:
         self._remember()
 
     async def _grow(self, count: int) -> None:
-        new = [self._add(self.groups[0].shape) for _ in range(len(self.groups), count)]
+        new = [self._add(replace(self.groups[0].shape, backends=None)) for _ in range(len(self.groups), count)]
         while any(group.state == "loading" for group in new):
             await wait_at_most(MEMO_SECONDS, self._changed)
             for task in filter(asyncio.Task.done, map(self._running.__getitem__, new)):

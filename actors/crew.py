@@ -10,8 +10,6 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from moray.actors.member import Member, spawn
 from moray.actors.reservation import reserve
 from moray.config.engine import EngineConfig
-from moray.eplb.placement import Placement
-from moray.messages.seats import Seat
 from moray.messages.status import Fault
 
 
@@ -72,11 +70,10 @@ class Crew:
                 new.append(self.members[place])
         return new
 
-    def seat(self, member: Member, config: EngineConfig, rank: int, table: Placement | None, *, whole: bool) -> Seat:
-        """In a group that is not whole, the lost ranks' cores are left to their replacements."""
+    def node_ranks(self, member: Member, *, whole: bool) -> int:
+        """The ranks that share its machine. In a group that is not whole, the lost ranks' cores are kept free."""
         member.node_ranks = max(self._site.census()[member.where.machine], 1 if whole else member.node_ranks)
-        neighbours = sum(other.where.node_id == member.where.node_id for other in self.members.values())
-        return Seat(config, rank, table, member.node_ranks, neighbours, neighbours < len(self.members))
+        return member.node_ranks
 
     def dismiss(self, members: Iterable[Member]) -> None:
         """End these ranks, and the rest of their replicas."""

@@ -10,9 +10,10 @@ from moray.actors.cluster import network_settings
 from moray.actors.interface import use_ray_interface
 from moray.actors.reaper import PRIVATE_FOLDER
 from moray.comm.group import host_store
-from moray.doctor.checks import Finding, Needs, compare, examine
+from moray.doctor.checks import Finding, Needs, compare, examine, examine_layout
 from moray.doctor.exchange import exchange
-from moray.doctor.facts import Facts, gather
+from moray.doctor.facts import gather
+from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
 
 NETWORK_FIX = (
     "Open all ports between the nodes. If they have several networks, name one in GLOO_SOCKET_IFNAME and "
@@ -29,7 +30,7 @@ class Node:
 
 
 class Examiner:
-    def facts(self) -> Facts:
+    def facts(self) -> NodeFacts:
         return gather()
 
     def host_store(self) -> str:
@@ -75,7 +76,10 @@ def examine_cluster(needs: Needs, timeout: float) -> dict[str, list[Finding]]:
         # A head without GPUs is fine as long as another node has some.
         here = replace(needs, cards=node.gpus, spans_nodes=len(hosts) > 1)
         report[node.name] = examine(facts[node.name], here if node in hosts or not hosts else Needs(cuda=False))
-    return report | {"cluster": compare(facts)}
+    answered = [node for node in hosts if node.name in facts]
+    ranks = [RankHardware(node.id, node.name, card, facts[node.name]) for node in answered for card in range(node.gpus)]
+    layout = examine_layout(GroupHardware(tuple(ranks)), needs.transport) if needs.cuda and ranks else []
+    return report | {"cluster": compare(facts) + layout}
 
 
 def try_all2all(cuda: bool, timeout: float) -> Finding:

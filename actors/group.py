@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from moray.actors.backend_selector import BackendSelector
 from moray.actors.balancer import Balancer
 from moray.actors.crew import Crew, Site
 from moray.actors.history import History
@@ -20,8 +21,9 @@ from moray.config.engine import EngineConfig
 from moray.eplb.placement import Placement, spread
 from moray.eplb.planner import plan_placement
 from moray.errors import MorayError
-from moray.messages.seats import Holding, Shape
-from moray.messages.status import Fault, RankInfo, State
+from moray.messages.hardware import GroupHardware
+from moray.messages.seats import BackendNames, Holding, Seat, Shape
+from moray.messages.status import Fault, RankInfo, State, describe_backends, describe_passed_over
 
 logger = logging.getLogger(__name__)
 LONGEST_BACKOFF_SECONDS = 30.0
@@ -49,6 +51,7 @@ class ExpertGroup:
         """Whether the next rank to load is to look at every tensor of the checkpoint first."""
         self.history = History()
         self._shape, self._site, self._terms = shape, site, count()
+        self._selector = BackendSelector(config)
         self._term: _Term | None = None
         self._recruiting: asyncio.Task[None] | None = None
         self._loading: set[asyncio.Task[None]] = set()
@@ -98,20 +101,27 @@ class ExpertGroup:
         term, old = self._term, self.shape
         if not (term and term.serves and term.whole and self.state == "serving"):
             raise MorayError("the group is recovering; try again when it has all its ranks")
-        assert old.placement is not None and old.link
+        assert old.placement is not None and old.backends and term.members[0].hardware
         self._outcome = asyncio.get_running_loop().create_future()
-        asked = (member.handle.consider.remote(self.config.for_group(size)) for member in term.members[:size])
-        holdings: list[Any] = await asyncio.gather(*asked, return_exceptions=True)
-        for answer in holdings:
+        # The new ranks have no nodes yet, so nodes like the first rank's stand in for theirs.
+        config = self.config.for_group(size)
+        likely = replace(
+            GroupHardware.on_nodes_like(term.members[0].hardware.facts, config), failed=self._selector.failed
+        )
+        asked = (member.handle.consider.remote(config, likely) for member in term.members[:size])
+        answers: list[Any] = await asyncio.gather(*asked, return_exceptions=True)
+        for answer in answers:
             if isinstance(answer, BaseException):
                 raise answer if isinstance(answer, MorayError) else MorayError("a rank was lost meanwhile")
-        table, link = spread(old.placement, size, self.config.eplb_config.num_redundant_experts), holdings[0].link
-        restart = not (old.link.reformable and link.reformable and self._have_room(holdings, table.shape[2]))
+        holdings, best = [holding for holding, _ in answers], answers[0][1]
+        table = spread(old.placement, size, self.config.eplb_config.num_redundant_experts)
+        restart = not (old.backends.reformable and best.reformable and self._have_room(holdings, table.shape[2]))
+        backends = None if restart else old.backends._replace(transport=best.transport, passed_over=best.passed_over)
         if restart:
             await self.crew.check_room(size)
         if self._outcome.done() or self._term is not term:
             raise MorayError("a rank was lost meanwhile")
-        self._shape, self._restart, self._resizing, self._backoff = Shape(size, table, link), restart, True, 0.0
+        self._shape, self._restart, self._resizing, self._backoff = Shape(size, table, backends), restart, True, 0.0
         try:
             self._tell()
             if error := await asyncio.shield(self._outcome):
@@ -149,10 +159,10 @@ class ExpertGroup:
         term, shape, ready = self._term, self._shape, self.crew.ready(self._shape.size)
         if not ready or (term and term.members == ready):
             return None
-        assert shape.placement is not None and shape.link
+        assert shape.placement is not None
         if len(ready) == shape.size:
             return ready, shape.placement
-        if self.state == "loading" or self._resizing or not shape.link.reformable:
+        if self.state == "loading" or self._resizing or not self._reformable:
             return None
         if len(ready) < len(self.crew.members) and (term or not any(member.has_served for member in ready)):
             return None  # more are loading, and those that have loaded are needed by no stream
@@ -175,20 +185,19 @@ class ExpertGroup:
     # Forming and dissolving.
 
     async def _form(self, members: list[Member], table: Placement) -> None:
-        assert self._shape.link
+        backends = self._shape.backends
+        assert backends
         term = self._term = _Term(next(self._terms), members, len(members) == self._shape.size)
         self._dismiss_surplus()
         config = self.config.for_group(len(members))
-        if not term.whole:  # `auto` might choose another transport for another size
-            config = config.model_copy(update={"all2all_backend": self._shape.link.name})
         store = await members[0].ask(members[0].handle.host_store.remote(), config.startup_timeout)
         if term.broken.is_set():
             return
         joins = []
         for rank, member in enumerate(members):
             peers = [peer.handle for peer in members if peer is not member]
-            seat = self.crew.seat(member, config, rank, table, whole=term.whole)
-            seat = replace(seat, committed=self.state != "loading")
+            node_ranks = self.crew.node_ranks(member, whole=term.whole)
+            seat = Seat(config, rank, backends, table, node_ranks, committed=self.state != "loading")
             joins.append(self._join(term, member, member.handle.join.remote(seat, term.number, store, peers)))
         joining, breaking = asyncio.gather(*joins), asyncio.create_task(term.broken.wait())
         term.tasks += [breaking]
@@ -210,8 +219,11 @@ class ExpertGroup:
         return info
 
     def _serve(self, term: _Term, infos: list[Any]) -> None:
-        self.info, term.serves = min(infos, key=lambda info: info.model.max_model_len), True
+        before, self.info, term.serves = self.info, min(infos, key=lambda info: info.model.max_model_len), True
         assert self.info
+        kernels = describe_backends(self.info.summary)
+        if self.config.device == "cuda" and not (before and describe_backends(before.summary) == kernels):
+            logger.warning("%s runs %s", self._name, kernels)
         self.balancer.attach(self.info.placement, {m.rank: (m.handle, m.where.node_id) for m in term.members})
         term.tasks.append(asyncio.create_task(self.balancer.run()))
         for member in term.members:
@@ -266,12 +278,18 @@ class ExpertGroup:
         if self._term:
             self._end(self._term)
         self._stop_recruiting()
+        self._selector.cancel()
         self._term, self._restart = None, False
         self.crew.dismiss(list(self.crew.members.values()))
 
     # Faults.
 
     def _lose(self, member: Member, fault: Fault, what: str) -> None:
+        if reason := self._selector.blame(fault.rank, what if fault.cause == "failed" else f"it {what}"):
+            logger.warning("%s. Choosing again, with new ranks", reason)
+            self._release()
+            self._tell()
+            return
         self.history.record(fault)
         seen = f"last seen in step {fault.step}, phase {fault.phase}"
         if fault.cause != "failed":
@@ -335,27 +353,48 @@ class ExpertGroup:
         await asyncio.sleep(self._backoff)
         try:
             some = self.state != "loading" and not self._resizing and self._reformable
-            for member in await self.crew.hire(shape.size, some=some):
-                self._loading.add(task := asyncio.create_task(self._load(member, shape)))
+            members = await self.crew.hire(shape.size, some=some)
+            # Ranks that can join a running group take its back ends. The others come all at once, and choose anew.
+            starts = [self._admit(one, shape) for one in members] if self._reformable else [self._start(members, shape)]
+            for task in map(asyncio.create_task, starts):
+                self._loading.add(task)
                 task.add_done_callback(self._loading.discard)
         except Exception as error:  # whatever Ray raises, the remedy is to try again
             self._fail(str(error) or repr(error), again=True)
         self._recruiting = None
         self._tell()
 
-    async def _load(self, member: Member, shape: Shape) -> None:
-        config, place = self.config.for_group(shape.size), self.crew.place(member)
-        seat = replace(self.crew.seat(member, config, place, shape.placement, whole=True), checks=self.checks)
-        self.checks = False
-        seconds = None if self.state == "loading" else config.startup_timeout  # a first start may have to download
+    async def _start(self, members: list[Member], shape: Shape) -> None:
+        backends = await self._selector.select(members, lambda member, names: self._first_seat(member, shape, names))
+        if backends is None or any(member.gone for member in members):
+            return
+        self._shape = replace(self._shape, backends=backends)
+        for line in describe_passed_over(backends.passed_over):
+            logger.warning("%s %s", self._name, line)
+        await asyncio.gather(*(self._load(member, self._first_seat(member, shape, backends)) for member in members))
+
+    async def _admit(self, member: Member, shape: Shape) -> None:
+        assert shape.backends
+        seat = self._first_seat(member, shape, shape.backends)
+        if await self._selector.admit(member, list(self.crew.members.values()), seat):
+            await self._load(member, seat)
+
+    async def _load(self, member: Member, seat: Seat) -> None:
+        seat, self.checks = replace(seat, checks=self.checks), False
+        seconds = None if self.state == "loading" else self.config.startup_timeout  # a first start may have to download
         member.holding = holding = await member.ask(member.handle.load.remote(seat), seconds)
-        if holding and self._shape.link is None:
-            self._shape = Shape(shape.size, holding.placement, holding.link)
+        if holding and self._shape.placement is None:
+            self._shape = replace(self._shape, placement=holding.placement)
         self._news.set()
+
+    def _first_seat(self, member: Member, shape: Shape, backends: BackendNames) -> Seat:
+        """Its place in the whole group."""
+        config, node_ranks = self.config.for_group(shape.size), self.crew.node_ranks(member, whole=True)
+        return Seat(config, self.crew.place(member), backends, shape.placement, node_ranks)
 
     @property
     def _reformable(self) -> bool:
-        return self._shape.link is not None and self._shape.link.reformable
+        return self._shape.backends is not None and self._shape.backends.reformable
 
     @property
     def _name(self) -> str:

@@ -14,6 +14,7 @@ from moray.actors.rank import Rank, Whereabouts
 from moray.actors.reservation import bundle
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
+from moray.messages.hardware import RankHardware
 from moray.messages.seats import Holding
 from moray.messages.status import Cause, Fault, Pulse
 
@@ -28,8 +29,8 @@ class Actor(NamedTuple):
     where: Whereabouts
 
     @property
-    def order(self) -> tuple[str, str]:
-        return self.where.node_id, self.where.device
+    def order(self) -> tuple[str, int]:
+        return self.where.node_id, self.where.card or 0
 
 
 async def spawn(config: EngineConfig, reservation: PlacementGroup) -> list[Actor]:
@@ -61,6 +62,8 @@ class Member:
         """`rank` counts among all ranks of the deployment. `lose` hears of the first fault, and must `dismiss` it."""
         self.rank, (self.handle, self.where) = rank, actor
         self.pulse = Pulse("starting", 0)
+        self.hardware: RankHardware | None = None
+        """None until `survey` has run."""
         self.holding: Holding | None = None
         """None until it has loaded."""
         self.node_ranks = 1
@@ -107,6 +110,11 @@ class Member:
         finally:
             answer.cancel()
         return None
+
+    async def survey(self) -> bool:
+        """Whether the rank has said what it runs on."""
+        self.hardware = await self.ask(self.handle.survey.remote(), self._config.startup_timeout)
+        return self.hardware is not None
 
     async def refresh(self, seconds: float) -> bool:
         """Whether it has answered in that time. Silence alone is no fault here."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from ray.experimental import internal_kv
 
-from moray.messages.seats import Link, Shape
+from moray.messages.seats import BackendNames, Shape
 from moray.messages.status import ModelInfo
 
 NAMESPACE = "moray"
-VERSION = 1
+VERSION = 2
 
 
 class Memory(NamedTuple):
@@ -28,7 +28,9 @@ class Memo:
     def keep(self, memory: Memory) -> None:
         if self._name is None:
             return
-        groups = [{"placement": np.asarray(shape.placement).tolist(), "link": shape.link} for shape in memory.shapes]
+        groups = [
+            {"placement": np.asarray(shape.placement).tolist(), "backends": shape.backends} for shape in memory.shapes
+        ]
         text = json.dumps({"version": VERSION, "model": asdict(memory.model), "groups": groups}, default=sorted)
         if text != self._kept:
             internal_kv._internal_kv_put(self._name, text, namespace=NAMESPACE)
@@ -39,8 +41,11 @@ class Memo:
         if not text or (found := json.loads(text))["version"] != VERSION:
             return None
         model = ModelInfo(**found["model"] | {"eos_ids": frozenset(found["model"]["eos_ids"])})
-        tables = [(np.array(group["placement"]), Link(*group["link"])) for group in found["groups"]]
-        return Memory(model, [Shape(table.shape[1], table, link) for table, link in tables])
+        shapes = []
+        for group in found["groups"]:
+            table, names = np.array(group["placement"]), group["backends"]
+            shapes.append(Shape(table.shape[1], table, BackendNames(*names) if names else None))
+        return Memory(model, shapes)
 
     def forget(self) -> None:
         if self._name:

@@ -25,13 +25,17 @@ from moray.actors.reaper import PRIVATE_FOLDER
 from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
+from moray.messages.hardware import GroupHardware, RankHardware
 from moray.messages.requests import Request
-from moray.messages.seats import Holding, Seat
+from moray.messages.seats import BackendNames, Holding, Seat
 from moray.messages.status import Load, Pulse, RankInfo, Report, Totals
 
 if TYPE_CHECKING:
+    import torch
+
     from moray.engine.loop import Engine
     from moray.engine.startup import Host
+    from moray.moe.transports.base import Transport
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -42,8 +46,12 @@ class Whereabouts(NamedTuple):
     pid: int
     node: str  # its address
     node_id: str
-    device: str
+    card: int | None  # None on CPUs
     machine: str  # several of Ray's nodes may share one
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.card is None else f"cuda:{self.card}"
 
 
 class Rank:
@@ -57,6 +65,9 @@ class Rank:
         if config.device == "cuda":  # or its idle threads would spin on cores that the machine's other processes need
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self.config = config
+        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        self._where = Whereabouts(os.getpid(), address, node_id, self._card(), socket.gethostname())
+        self._transport: Transport | None = None
         self._mailboxes = Mailboxes()
         self._host: Host
         self._doing: tuple[str, float, float] | None = ("starting", 0.0, time.monotonic())  # None in the step loop
@@ -73,8 +84,7 @@ class Rank:
         return self._host.engine
 
     async def whereabouts(self) -> Whereabouts:
-        node_id = ray.get_runtime_context().get_node_id()
-        return Whereabouts(os.getpid(), ray.util.get_node_ip_address(), node_id, self._device(), socket.gethostname())
+        return self._where
 
     async def host_store(self) -> str:
         """Open a new meeting point for the group, and say where it is."""
@@ -84,18 +94,73 @@ class Rank:
         def host() -> tuple[Any, str]:
             from moray.comm.group import host_store
 
-            return host_store(ray.util.get_node_ip_address())
+            return host_store(self._where.node)
 
         self._store, location = await asyncio.to_thread(host)
         return location
 
+    async def survey(self) -> RankHardware | MorayError:
+        return await self._later(self._survey)
+
+    async def choose_backends(self, config: EngineConfig, hardware: GroupHardware) -> BackendNames | MorayError:
+        """For the whole group. The controller would do it itself, but it imports no torch."""
+
+        def choose() -> BackendNames:
+            from moray.doctor.checks import check_nodes
+            from moray.engine.preflight import choose_backends
+
+            backends = choose_backends(config, hardware)
+            check_nodes(hardware, backends)
+            return backends
+
+        return await self._later(choose)
+
+    async def accept_backends(self, seat: Seat, hardware: GroupHardware) -> bool | MorayError:
+        """Those of a group that this rank is about to join."""
+
+        def accept() -> bool:
+            from moray.doctor.checks import check_nodes
+            from moray.engine.preflight import check_newcomers
+
+            check_newcomers(seat.backends, hardware)
+            check_nodes(hardware, seat.backends, only=self._where.node_id)
+            return True
+
+        return await self._later(accept)
+
+    async def check_library(self, seat: Seat, name: str) -> bool | MorayError:
+        def check() -> bool:
+            from moray.engine.library_checks import check_library
+
+            self._progress("compiling", 0)
+            check_library(seat, name, self._use_device())
+            return True
+
+        return await self._later(check)
+
+    async def open_transport(self, seat: Seat, store: str, timeout: float) -> bool | MorayError:
+        """Collective, for a transport that a process can open only once."""
+
+        def connect() -> bool:
+            from moray.engine.library_checks import open_transport
+
+            self._progress("connecting", 0)
+            self._transport = open_transport(seat, store, self._use_device(), timeout)
+            return True
+
+        return await self._later(connect)
+
     async def load(self, seat: Seat) -> Holding | MorayError:
         return await self._later(partial(self._load, seat))
 
-    async def consider(self, config: EngineConfig) -> Holding | MorayError:
-        """The rank's room, and the transport of a group with these settings or why there can be none."""
+    async def consider(
+        self, config: EngineConfig, hardware: GroupHardware
+    ) -> tuple[Holding, BackendNames] | MorayError:
+        """While it serves: the rank's room, and the back ends of such a group or why there can be none."""
+        from moray.engine.preflight import choose_backends
+
         try:
-            return await asyncio.to_thread(self._host.holding, config)
+            return await asyncio.to_thread(lambda: (self._host.holding(), choose_backends(config, hardware)))
         except MorayError as refusal:
             return refusal
 
@@ -241,19 +306,31 @@ class Rank:
         while True:
             self._jobs.get()()
 
-    def _load(self, seat: Seat) -> Holding:
+    def _survey(self) -> RankHardware:
         self._configure_network()
-        import torch
+        from moray.doctor.facts import gather
 
+        return RankHardware(self._where.node_id, self._where.node, self._where.card, gather())
+
+    def _load(self, seat: Seat) -> Holding:
         from moray.engine.startup import Host
 
-        def progress(phase: str, done: float) -> None:
-            self._doing = (phase, done, time.monotonic())
-
         _share_cores(seat)
-        self._host = Host(seat, torch.device(self._device()), progress)
-        progress("waiting for peers", 0)
+        self._host = Host(seat, self._use_device(), self._progress, self._transport)
+        self._progress("waiting for peers", 0)
         return self._host.holding()
+
+    def _progress(self, phase: str, done: float) -> None:
+        self._doing = (phase, done, time.monotonic())
+
+    def _use_device(self) -> "torch.device":
+        """Make it the current one of the engine thread."""
+        import torch
+
+        device = torch.device(self._where.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, MorayError):
@@ -265,12 +342,12 @@ class Rank:
         where = f"step {pulse.step}, phase {pulse.phase}" if pulse.stepping else pulse.phase
         return f"{type(error).__name__} ({where}): {str(error).strip().partition(chr(10))[0]}"
 
-    def _device(self) -> str:
+    def _card(self) -> int | None:
         """The rank sees every GPU of its node, since peer access needs that, and uses the one that Ray gave it."""
         if self.config.device == "cpu":
-            return "cpu"
+            return None
         given, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
-        return f"cuda:{visible.split(',').index(given) if visible else given}"
+        return visible.split(",").index(given) if visible else int(given)
 
     def _configure_network(self) -> None:
         use_ray_interface()

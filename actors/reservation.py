@@ -5,17 +5,19 @@ gives their room back, while the rest of their expert group lives on.
 """
 
 import asyncio
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 
 STRAGGLER_SECONDS = 2.0
+SETTLE_SECONDS = 1.0  # for Ray's count of free resources to show a change
 
 
 def bundle(config: EngineConfig) -> dict[str, float]:
@@ -30,13 +32,36 @@ async def reserve(
     config: EngineConfig, replicas: int, near: Collection[str] = (), *, some: bool = False
 ) -> list[PlacementGroup]:
     """On one node if any has room, and otherwise on few; first on the nodes `near`. With `some`, fewer will do."""
-    each, parts = bundle(config), config.tensor_parallel_size
-    needs = {name: amount * parts for name, amount in each.items()}
+    nodes = await _plan_nodes(config, replicas, near)
+    groups = await _reserve_anywhere(config, nodes, some=some)
+    if some or None not in nodes:
+        return groups
+    # Ray has put each waiting replica on whichever node joined first, though a later one may hold them all.
+    keep = False
+    try:
+        await asyncio.sleep(SETTLE_SECONDS)
+        keep = not _would_pack_tighter(config, groups)
+    finally:
+        for group in () if keep else groups:
+            remove_placement_group(group)
+    if keep:
+        return groups
+    await asyncio.sleep(SETTLE_SECONDS)
+    return await _reserve_anywhere(config, await _plan_nodes(config, replicas, near), some=False)
+
+
+async def _plan_nodes(config: EngineConfig, replicas: int, near: Collection[str]) -> list[str | None]:
     for _ in range(10):  # room that has just been given back takes a moment to show
-        nodes = _choose_nodes(needs, replicas, near)
+        nodes = _choose_nodes(_room(config), replicas, near)
         if None not in nodes and len(set(nodes)) == 1:
             break
         await asyncio.sleep(0.05)
+    return nodes
+
+
+async def _reserve_anywhere(config: EngineConfig, nodes: list[str | None], *, some: bool) -> list[PlacementGroup]:
+    """A replica on each of these nodes, or elsewhere if it has no room. One that waits tells the autoscaler to act."""
+    each, parts, replicas = bundle(config), config.tensor_parallel_size, len(nodes)
     groups = [
         placement_group([each] * parts, "STRICT_PACK" if node else "PACK", _soft_target_node_id=node) for node in nodes
     ]
@@ -59,12 +84,25 @@ async def reserve(
     return kept
 
 
-def _choose_nodes(needs: dict[str, float], replicas: int, near: Collection[str]) -> list[str | None]:
+def _room(config: EngineConfig, held: Mapping[str, int] = {}) -> dict[str, int]:
+    """The replicas that each node has room for, once it has got back the bundles that we hold there."""
+    each, room = bundle(config), {}
+    for node, free in available_resources_per_node().items():
+        ranks = int(min(free.get(name, 0) / amount + 1e-6 for name, amount in each.items())) + held.get(node, 0)
+        room[node] = ranks // config.tensor_parallel_size
+    return room
+
+
+def _would_pack_tighter(config: EngineConfig, groups: list[PlacementGroup]) -> bool:
+    held = Counter(node for group in groups for node in placement_group_table(group)["bundles_to_node_id"].values())
+    if len(held) == 1:
+        return False
+    best = _choose_nodes(_room(config, held), len(groups), ())
+    return None not in best and len(set(best)) < len(held)
+
+
+def _choose_nodes(room: Mapping[str, int], replicas: int, near: Collection[str]) -> list[str | None]:
     """None for a replica that no node is known to have room for."""
-    room = {
-        node: int(min(free.get(name, 0) / amount + 1e-6 for name, amount in needs.items()))
-        for node, free in available_resources_per_node().items()
-    }
     nodes = sorted(room, key=lambda node: (node not in near, -min(room[node], replicas), room[node]))
     chosen: list[str | None] = [node for node in nodes for _ in range(min(room[node], replicas))]
     return (chosen + [None] * replicas)[:replicas]

@@ -6,21 +6,18 @@ from typing import Any
 
 from deploy.grafana.panels import dashboards
 from deploy.values_schema import values_schema
-from moray.doctor.checks import ON_COLLECTIVES
-from moray.moe.backends import TRANSPORTS
+from moray.moe.table import TRANSPORTS
 
 CHART = Path(__file__).parents[1] / "helm" / "moray"
-NODE_RANKS = {"deepep_high_throughput": 8, "deepep_low_latency": 8, "nvshmem": 1024}
-"""Each run of this many ranks of a group must share a node."""
 
 
 def transports() -> dict[str, Any]:
     return {
         name: {
             "gpus": "cpu" not in backend.devices,
-            "rdma": name not in ON_COLLECTIVES,
+            "rdma": backend.maps_peers,
             "rankCounts": backend.rank_counts,
-            "nodeRanks": NODE_RANKS.get(name),
+            "nodeRanks": backend.node_ranks,
         }
         for name, backend in TRANSPORTS.items()
     }

@@ -18,7 +18,10 @@ from ray import cloudpickle
 
 from moray.comm.group import Group, PeerLost, find_store, host_store
 from moray.config.engine import EngineConfig
+from moray.doctor.facts import local_hardware
+from moray.engine.library_checks import check_library, open_transport
 from moray.engine.loop import Hooks
+from moray.engine.preflight import choose_backends
 from moray.engine.startup import Host
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -124,6 +127,7 @@ class Engines:
         config = EngineConfig.parse({"kv_cache_memory_bytes": 1 << 25} | flags).settle(0)
         ranks, self._stride = config.ranks, config.tensor_parallel_size
         self._store, location = host_store("127.0.0.1")
+        self._first_store, first_location = host_store("127.0.0.1")
         self._commands = [CONTEXT.Queue() for _ in range(ranks)]
         self._outputs = defaultdict(Result)
         self._config, self._living, self._term = config, list(range(ranks)), 0
@@ -143,8 +147,12 @@ class Engines:
             if before:
                 before(rank)
             device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
-            seat = Seat(config, rank, placement, ranks, ranks)
-            host = Host(seat, device, lambda phase, done: None)
+            backends = choose_backends(config, local_hardware(config.device, ranks))
+            seat = Seat(config, rank, backends, placement, ranks)
+            for name in backends.checks:
+                check_library(seat, name, device)
+            transport = None if backends.reformable else open_transport(seat, first_location, device, PATIENCE)
+            host = Host(seat, device, lambda phase, done: None, transport)
             info, engine = host.join(seat, 0, location), host.engine
             engine.host, engine.orders = host, queue.SimpleQueue()
             if after:
@@ -158,7 +166,8 @@ class Engines:
                     host.serve(hooks)
                 host.leave()
                 send("left", host.holding())
-                info = host.join(*engine.orders.get())
+                settings, place, table, term, store = engine.orders.get()
+                info = host.join(Seat(settings, place, backends, table), term, store)
                 if after:
                     with torch.inference_mode():
                         after(engine)
@@ -199,7 +208,7 @@ class Engines:
             self._expect("left")
         self._store, location = host_store("127.0.0.1")
         for place, rank in enumerate(self._living):
-            order = Seat(self._config.for_group(len(self._living)), place, table), self._term, location
+            order = self._config.for_group(len(self._living)), place, table, self._term, location
             self._send(rank, lambda engine, _, order=order: engine.orders.put(order))
         self.info, *_ = (self._expect("started") for _ in self._living)
 

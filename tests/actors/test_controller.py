@@ -14,7 +14,7 @@ import ray
 from moray import LLM, MorayError, SamplingParams
 from moray.actors.controller import Controller
 from moray.config.engine import EngineConfig
-from moray.messages.seats import Link
+from moray.messages.seats import BackendNames
 from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, write_tiny
 from tests.faults.nodes import assert_nothing_is_reserved, living_actors, two_nodes
 from tests.ranks import Result, request
@@ -102,7 +102,7 @@ def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
 
 
 def test_a_group_that_cannot_be_formed_again_restarts_while_the_other_serves_on(tiny, monkeypatch):
-    monkeypatch.setattr(Link, "reformable", False)
+    monkeypatch.setattr(BackendNames, "reformable", False)
 
     async def main():
         async with serving(tiny(), data_parallel_size=2, expert_parallel_size=2) as (controller, _):

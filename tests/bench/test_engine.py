@@ -10,7 +10,7 @@ from moray.bench.engine import check_logprobs
 from moray.bench.reference import reference_logprobs as streamed_logprobs
 from moray.cli.main import main
 from moray.config.engine import EngineConfig
-from moray.engine.preflight import preflight
+from moray.engine.preflight import preflight_here
 from moray.errors import MorayError
 from tests.checkpoints import oracle, random_prompt, reference_logprobs
 
@@ -18,7 +18,7 @@ from tests.checkpoints import oracle, random_prompt, reference_logprobs
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_fp8"])
 def test_the_reference_is_transformers(tiny, family):
     sequences, model = [random_prompt(50), random_prompt(9)], oracle(tiny(family))
-    blueprint = preflight(EngineConfig(model=str(tiny(family))).settle(0))
+    blueprint = preflight_here(EngineConfig(model=str(tiny(family)), device="cpu"))
     expected = torch.stack([reference_logprobs(model, tokens)[-4:-1] for tokens in sequences])
     torch.testing.assert_close(
         streamed_logprobs(blueprint, sequences, 3, torch.device("cpu")), expected, atol=1e-3, rtol=0

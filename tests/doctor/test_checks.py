@@ -7,21 +7,24 @@ from pathlib import Path
 
 import pytest
 
-from moray.config.engine import EngineConfig
-from moray.doctor import checks
-from moray.doctor.checks import Needs, check_node, compare, examine
-from moray.doctor.facts import Gpu, gather
+from moray.doctor.checks import Needs, check_nodes, compare, examine, examine_layout
+from moray.doctor.facts import gather, local_hardware
 from moray.errors import MorayError
+from moray.messages.hardware import Gpu
+from moray.messages.seats import BackendNames
+from tests import hardware
 
-H100 = Gpu("NVIDIA H100", 90, peers=7)
+H100 = Gpu("NVIDIA H100", 90, peers=frozenset(range(7)))
+SUPPORTED = {"python": "3.12.3", "torch": "2.13.0+cu130", "triton": "3.7.1", "sgl-deep-ep": "0.1.2"}
 DEEPEP = Needs(cuda=True, transport="deepep_high_throughput", cards=8, spans_nodes=True)
 NCCL = replace(DEEPEP, transport="alltoall")
 
 
-def tree(root, *, nic="mlx5_core", node=True, state="4: ACTIVE", capabilities="0", doorbells=True):
+def tree(root, *, nic="mlx5_core", node=True, state="4: ACTIVE", capabilities="0", doorbells=True, linux="6.8.0-1"):
     files = {
         "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.82.07  Release\n",
         "proc/driver/nvidia/params": f'RegistryDwords: "{"PeerMappingOverride=1;" * doorbells}"\n',
+        "proc/sys/kernel/osrelease": linux,
         "proc/self/status": f"CapPrm:\t0\nCapEff:\t{capabilities}\n",
         **dict.fromkeys([f"dev/nvidia{card}" for card in [*range(8), "ctl"]], ""),
     }
@@ -44,7 +47,8 @@ def node(root, **changes):
         "gpus": (H100,) * 8,
         "torch_cuda": "13.0",
         "tools": dict.fromkeys(["nvcc", "g++", "Python.h"], "/somewhere"),
-        "versions": dict.fromkeys(["python", "torch", "triton", "flashinfer", "deep_ep"], "1"),
+        "modules": {"triton", "flashinfer", "deep_ep"},
+        "versions": SUPPORTED,
         "shm": 16 << 30,
         "memlock": None,
     }
@@ -60,10 +64,8 @@ def problems(facts, needs):
 def test_a_healthy_node_passes_every_check(tmp_path):
     facts = node(tree(tmp_path))
     assert (facts.driver, facts.gpu_devices) == ("580.82.07", 8)
-    assert [(finding.check, finding.level) for finding in examine(facts, DEEPEP)] == [
-        (check, "ok")
-        for check in ("GPUs", "driver", "compiler", "libraries", "peer access", "RDMA", "shared memory", "memlock")
-    ]
+    names = "GPUs, driver, compiler, libraries, supported set, peer access, RDMA, shared memory, memlock"
+    assert [finding[:2] for finding in examine(facts, DEEPEP)] == [(name, "ok") for name in names.split(", ")]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,9 @@ def test_a_healthy_node_passes_every_check(tmp_path):
         ({"nic": None}, "there is no RDMA device", True),
         ({"node": False}, "/dev/infiniband/uverbs3 is missing", True),
         ({"state": "1: DOWN"}, "no port of ib0 is active", True),
-        ({"nic": "efa"}, "DeepEP needs an mlx5 NIC, and ib0 has the efa driver", False),
+        ({"nic": "efa"}, "IBGDA needs an mlx5 NIC, and ib0 has the efa driver", False),
+        ({"doorbells": False}, "PeerMappingOverride=1", False),
+        ({"linux": "5.4.0-200-generic"}, "modprobe nvidia-peermem", False),
     ],
 )
 def test_rdma_faults_stop_deepep_between_nodes_only(tmp_path, fault, words, hurts_nccl):
@@ -83,11 +87,28 @@ def test_rdma_faults_stop_deepep_between_nodes_only(tmp_path, fault, words, hurt
     assert [(level, "TCP" in text) for _, level, text in problems(facts, NCCL)] == [("warning", True)] * hurts_nccl
 
 
-def test_auto_means_deepep_where_it_is_installed_and_nvshmem_stays_on_one_node(tmp_path):
-    facts, auto = node(tree(tmp_path, nic=None)), replace(DEEPEP, transport="auto")
-    assert problems(facts, auto)[0][:2] == ("RDMA", "failed")
-    assert problems(replace(facts, versions={"triton": "1", "flashinfer": "1"}), auto)[0][:2] == ("RDMA", "warning")
+def test_auto_is_warned_of_what_costs_it_deepep_and_nvshmem_stays_on_one_node(tmp_path):
+    facts = node(tree(tmp_path, nic="efa"))
+    [(check, level, text)] = problems(facts, replace(DEEPEP, transport="auto"))
+    assert (check, level) == ("RDMA", "warning") and "so DeepEP cannot cross nodes" in text
     assert "--expert-parallel-size" in str(problems(facts, replace(DEEPEP, transport="nvshmem")))
+
+
+def test_the_layout_is_judged_as_the_server_would():
+    spread = hardware.group_on(hardware.node(), hardware.node(4), hardware.node(4))
+    found = [examine_layout(spread, name)[0] for name in ("auto", "deepep_low_latency", "alltoall")]
+    assert [finding.level for finding in found] == ["warning", "failed", "ok"]
+    assert all("8 + 4 + 4" in finding.detail for finding in found)
+
+
+def test_whatever_is_outside_the_supported_set_is_named(tmp_path):
+    versions = {"torch": "2.16.0", "triton": "3.7.1", "nvidia-nvshmem-cu13": "3.8.0"}
+    facts = node(tree(tmp_path), versions=versions)
+    (check, level, text), rdma = problems(facts, DEEPEP)
+    assert (check, level) == ("supported set", "warning") and "triton" not in text
+    for words in ("torch is 2.16.0, not 2.13.0", "nvidia-nvshmem-cu13 is 3.8.0, not 3.4.5", "deep_ep is not the build"):
+        assert words in text
+    assert rdma[:2] == ("RDMA", "failed") and "wrong queue pairs" in rdma[2]
 
 
 def test_a_device_that_may_not_be_opened(tmp_path, monkeypatch):
@@ -97,9 +118,13 @@ def test_a_device_that_may_not_be_opened(tmp_path, monkeypatch):
     assert level == "failed" and "may not open /dev/infiniband/uverbs3" in text
 
 
-def test_a_driver_without_ibgda_is_reported(tmp_path):
-    [(_, level, text)] = problems(node(tree(tmp_path, doorbells=False)), DEEPEP)
-    assert level == "warning" and "PeerMappingOverride=1" in text
+def test_gdrcopy_does_not_stand_in_for_the_drivers_setting_and_peermem_does_for_dma_buf(tmp_path):
+    root = tree(tmp_path, doorbells=False, linux="4.18.0")
+    (root / "dev/gdrdrv").touch()
+    (root / "sys/module/nvidia_peermem").mkdir(parents=True)
+    (root / "sys/module/nvidia_peermem/version").touch()
+    [(_, level, text)] = problems(node(root), DEEPEP)
+    assert level == "failed" and "PeerMappingOverride=1" in text
 
 
 @pytest.mark.parametrize(("capabilities", "limit"), [("0", 65536), ("0000000000004000", None)])
@@ -113,13 +138,13 @@ def test_ipc_lock_lifts_the_memlock_limit(tmp_path, monkeypatch, capabilities, l
     [
         ({"memlock": 65536}, "memlock", "LimitMEMLOCK=infinity"),
         ({"shm": 64 << 20}, "shared memory", "64 MiB. Give it 1 GiB or more: docker run --shm-size"),
-        ({"gpus": (H100._replace(peers=3),) * 8}, "peer access", "nvidia-smi topo"),
+        ({"gpus": (H100._replace(peers=frozenset(range(3))),) * 8}, "peer access", "nvidia-smi topo"),
         ({"gpus": (H100._replace(capability=80),) * 8}, "GPUs", "needs 9.0"),
         ({"gpus": (), "torch_cuda": None}, "GPUs", "Install torch for CUDA"),
         ({"gpus": (), "gpu_devices": 0}, "GPUs", "--gpus all"),
         ({"gpus": (), "driver": "550.1"}, "driver", "Install driver 580"),
         ({"tools": {"nvcc": None, "g++": "g++"}}, "compiler", "CUDA_HOME"),
-        ({"versions": {"triton": "1", "flashinfer": "1"}}, "libraries", "pip install '.[deepep]'"),
+        ({"modules": {"triton"}}, "libraries", "pip install -c constraints.txt '.[deepep]'"),
     ],
 )
 def test_each_failure_has_its_fix(tmp_path, changes, check, words):
@@ -127,20 +152,18 @@ def test_each_failure_has_its_fix(tmp_path, changes, check, words):
     assert (name, level) == (check, "failed") and words in text
 
 
-def test_a_rank_is_refused_only_for_what_its_back_ends_need(tmp_path, monkeypatch, caplog):
-    def check(transport, node_ranks, ranks=16, device="cuda", **changes):
-        monkeypatch.setattr(checks, "gather", lambda: node(root, **changes))
-        config = EngineConfig(model="m", device=device, data_parallel_size=ranks).settle(16)
-        check_node(config, transport, node_ranks, spans_nodes=node_ranks < ranks)
+def test_a_group_is_refused_only_for_what_its_back_ends_need(tmp_path, caplog):
+    def check(transport, *nodes):
+        check_nodes(hardware.group_on(*nodes), BackendNames(transport, "moray", "hopper", True, False))
 
     root = tree(tmp_path, nic=None)
-    with pytest.raises(MorayError, match=r"no RDMA device.*shared memory: /dev/shm holds 64 MiB.*worker\.shm"):
-        check("deepep_high_throughput", 8, shm=64 << 20)
-    check("deepep_high_throughput", 8, ranks=8, memlock=65536)
-    check("alltoall", 8, device="cpu", shm=64 << 20, gpus=())
+    with pytest.raises(MorayError, match=r"no RDMA device.*shared memory on 10\.0\.0\.2: .* 64 MiB.*worker\.shm"):
+        check("deepep_high_throughput", node(root), node(root, shm=64 << 20))
+    check("deepep_high_throughput", node(root, memlock=65536))
+    check_nodes(local_hardware("cpu", 2), BackendNames("alltoall", "torch", "torch", False, True))
     assert not caplog.text
-    check("alltoall", 8)
-    assert "NCCL will use TCP between nodes" in caplog.text
+    check("alltoall", node(root), node(root))
+    assert caplog.text.count("NCCL will use TCP between nodes") == 1
 
 
 def test_skew_between_nodes(tmp_path):
@@ -149,6 +172,6 @@ def test_skew_between_nodes(tmp_path):
     assert [finding.level for finding in compare({"a": one, "b": one, "head": head})] == ["ok"]
     other = replace(one, versions=one.versions | {"torch": "2"}, driver="590.1")
     assert [(finding.level, finding.detail) for finding in compare({"a": one, "b": other})] == [
-        ("failed", "torch differs: 1 on a, 2 on b"),
+        ("failed", "torch differs: 2.13.0+cu130 on a, 2 on b"),
         ("warning", "driver differs: 580.82.07 on a, 590.1 on b"),
     ]

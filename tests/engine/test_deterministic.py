@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from moray.moe.backends import TRANSPORTS
+from moray.moe.table import TRANSPORTS
 from tests.checkpoints import assert_within_bf16_error, random_prompt
+from tests.hardware import need
 from tests.ranks import Engines, request
 
 SETTINGS = [
@@ -56,8 +57,7 @@ def test_the_batch_the_chunks_the_cache_and_the_layout_change_no_bit(tiny, famil
     [("gpt_oss", "alltoall"), ("gpt_oss", "deepep_low_latency"), ("qwen3_fp8", "nvshmem"), ("deepseek", "alltoall")],
 )
 def test_on_a_gpu_graphs_and_transports_change_no_bit_either(tiny, family, transport):
-    if obstacles := TRANSPORTS[transport].obstacles("cuda", 2, None):
-        pytest.skip("; ".join(obstacles))
+    need(TRANSPORTS[transport])
     flags = {"device": "cuda", "deterministic": True, "max_num_seqs": 16}
     with Engines(tiny(family), enforce_eager=True, max_num_batched_tokens=1024, **flags) as engines:
         expected = alone(engines, 700)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from moray.moe.backends import TRANSPORTS
+from moray.moe.table import TRANSPORTS
 from tests.checkpoints import assert_within_bf16_error, random_prompt, write_tiny
+from tests.hardware import need
 from tests.ranks import Engines, request
 
 pytestmark = pytest.mark.gpu
@@ -42,8 +43,7 @@ def test_one_rank_matches_transformers_and_compiles_nothing_once_ready(tiny, fam
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_two_ranks_match_transformers(tiny, transport):
-    if obstacles := TRANSPORTS[transport].obstacles("cuda", 2, None):
-        pytest.skip("; ".join(obstacles))
+    need(TRANSPORTS[transport])
     flags = GPU | {"all2all_backend": transport, "gpus_per_rank": 0.5, "all2all_max_tokens": 200}
     with Engines(tiny("gpt_oss"), 2, after=count_compiles, **flags) as engines:
         assert (engines.info.summary["transport"], engines.info.summary["graphs"]) == (transport, 6)

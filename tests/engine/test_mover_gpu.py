@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from moray.moe.backends import TRANSPORTS
+from moray.moe.table import TRANSPORTS
 from tests.checkpoints import COMMON, FAMILIES, assert_within_bf16_error, random_prompt
 from tests.eplb.shuffler import assert_slots_hold, fingerprints, generate_while_shuffling, state_of
+from tests.hardware import need
 from tests.ranks import Engines, request
 
 pytestmark = pytest.mark.gpu
@@ -41,8 +42,7 @@ def differences(result, wanted):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_mxfp4_experts_move_under_graphs(tiny, transport):
-    if obstacles := TRANSPORTS[transport].obstacles("cuda", 2, None):
-        pytest.skip("; ".join(obstacles))
+    need(TRANSPORTS[transport])
     budget, folder = 60_001, tiny("gpt_oss")
     flags = GPU | {"all2all_backend": transport, "gpus_per_rank": 0.5, "enable_eplb": True}
     eplb = {"num_redundant_experts": 2, "bytes_per_step": budget}

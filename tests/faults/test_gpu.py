@@ -7,7 +7,7 @@ import pytest
 
 from moray.moe.table import TRANSPORTS
 from tests.faults.traffic import Traffic, bodies, read_stream
-from tests.moe.test_transports_gpu import need
+from tests.hardware import need
 from tests.server import serve, wait_until
 
 pytestmark = pytest.mark.gpu

@@ -16,7 +16,7 @@ PAIRINGS = [
     (weights, activations)
     for weights in Format
     for activations in Format
-    if HopperExperts.takes(ExpertSpec(32, 32, torch.bfloat16, weights, activations), 1)
+    if ExpertSpec(32, 32, torch.bfloat16, weights, activations).takes_hopper_kernels(1)
 ]
 
 

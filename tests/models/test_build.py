@@ -8,7 +8,7 @@ import torch
 
 from moray.bench.synth import write_checkpoint
 from moray.config.engine import EngineConfig
-from moray.engine.preflight import preflight
+from moray.engine.preflight import preflight_here
 from moray.eplb.placement import initial_placement
 from moray.models.build import Shard, load_decoder
 from moray.models.load import open_weights, read_spec
@@ -53,7 +53,7 @@ def test_the_same_on_a_gpu_at_qwen3s_real_size(tmp_path):
 
     def growth(group):
         settings = {"model": str(tmp_path), "device": "cuda", "data_parallel_size": RANKS, "all2all_backend": "naive"}
-        found = preflight(EngineConfig.parse(settings).settle(RANKS))
+        found = preflight_here(EngineConfig.parse(settings))
         shard = Shard(initial_placement(layers, 128, RANKS), 1, group.device, found.experts, FusedExperts)
         # CUDA and the kernels take their memory once, whatever the model.
         FusedExperts(found.experts, 1, group.device).load(0, found.weights.expert(0, 0))

@@ -9,6 +9,7 @@ from filelock import FileLock
 from moray.moe.table import TRANSPORTS
 from moray.quant.tensor import Format
 from tests.checkpoints import assert_errors_within, random_prompt
+from tests.hardware import need
 from tests.models import cut
 from tests.server import serve
 
@@ -47,8 +48,7 @@ def checkpoint(tmp_path_factory, request):
 )
 def test_agrees_with_the_reference(checkpoint, config, transport, flag, wire, activations):
     """The tolerance is how far the reference strays from float32 when it runs in bfloat16 and these formats."""
-    if obstacles := TRANSPORTS[transport].obstacles("cuda", 2, None):
-        pytest.skip("; ".join(obstacles))
+    need(TRANSPORTS[transport])
     folder = checkpoint(config)
     with serve(folder, *FLAGS.split(), "--all2all-backend", transport, "--dispatch-format", flag) as server:
 

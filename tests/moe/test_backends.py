@@ -1,6 +1,7 @@
 """The choice of back ends, the commands that show and time them, and quantised dispatch through the engine."""
 
 import json
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 
 from moray.cli.main import main
 from moray.config.engine import EngineConfig
+from moray.doctor.facts import local_hardware
 from moray.errors import MorayError
+from moray.messages.hardware import Nic
 from moray.messages.plan import StepPlan
 from moray.moe import table
-from moray.moe.backends import choose
+from moray.moe.backends import choose, resolve
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.reference import TorchExperts
 from moray.moe.layer import MoeLayer
@@ -22,6 +25,7 @@ from moray.moe.routing import Router, RoutingSpec
 from moray.moe.transports.base import Layout
 from moray.quant.tensor import Format
 from tests.checkpoints import oracle, random_prompt, reference_logprobs
+from tests.hardware import group_on, node
 from tests.moe.standins import signatures
 from tests.ranks import Engines, request
 
@@ -33,21 +37,19 @@ STATIC_FP8 = replace(BF16, weights=Format.FP8_TENSOR, activations=Format.FP8_TEN
 BY_STEP = "deepep_low_latency+deepep_high_throughput"
 
 
-@pytest.fixture
-def pick(monkeypatch):
-    """Chooses on a machine that has every library but those in `without`."""
+def choose_on(hardware, spec=BF16, top_k=8, **flags):
+    ranks = len(hardware.ranks)
+    config = EngineConfig.parse({"model": "m", "device": "cuda", "data_parallel_size": ranks} | flags).settle(ranks)
+    choice, passed_over = choose(config, spec, top_k, hardware)
+    assert choice == resolve(config, choice.spec, top_k, choice.transport.name, choice.experts.name)
+    return choice, choice.wire(config, choice.spec, top_k, 128 // ranks), passed_over
 
-    def on_a_machine(spec=BF16, ranks=8, capability=90, without=(), top_k=8, declared=Format.PLAIN, **flags):
-        monkeypatch.setattr(table, "find_spec", lambda name: name not in without)
-        monkeypatch.setattr(table, "find_nvcc", lambda: "nvcc" not in without)
-        monkeypatch.setattr(table.ExpertsBackend, "fails", lambda *_: "off by 90%" * ("a right answer" in without))
-        lacking = "no NVFP4 dispatch" if "nvfp4" in without else None
-        monkeypatch.setattr(table.TransportBackend, "lacks", lambda self, _: "deepep_low" in self.name and lacking)
-        config = EngineConfig.parse({"model": "m", "device": "cuda", "data_parallel_size": ranks} | flags).settle(ranks)
-        choice = choose(config, spec, top_k, capability, declared)
-        return choice, choice.wire(config, choice.spec, top_k, 128 // ranks)
 
-    return on_a_machine
+def pick(spec=BF16, ranks=8, capability=90, without=(), failed=None, **flags):
+    """Chooses on nodes of eight GPUs that have every library but those in `without`."""
+    nodes = [node(min(ranks - first, 8), capability, without=without) for first in range(0, ranks, 8)]
+    hardware = local_hardware("cpu", ranks) if flags.get("device") == "cpu" else group_on(*nodes, failed=failed)
+    return choose_on(hardware, spec, **flags)[:2]
 
 
 @pytest.mark.parametrize(
@@ -63,14 +65,14 @@ def pick(monkeypatch):
         ({"spec": ROW_FP8, "dispatch_format": "fp8"}, BY_STEP, "fp8_group"),
         ({"dispatch_format": "mxfp8"}, "deepep_high_throughput", "mxfp8"),
         ({"dispatch_format": "nvfp4"}, BY_STEP, "nvfp4"),
-        ({"dispatch_format": "nvfp4", "without": ["nvfp4"]}, "deepep_high_throughput", "nvfp4"),
+        ({"dispatch_format": "nvfp4", "failed": {BY_STEP: "no NVFP4"}}, "deepep_high_throughput", "nvfp4"),
         ({"top_k": 12}, "deepep_high_throughput", "plain"),
         ({"moe_backend": "flashinfer_cutlass"}, "deepep_high_throughput", "plain"),
         ({"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}, "deepep_low_latency", "plain"),
         ({"spec": STATIC_FP8, "all2all_backend": "pplx"}, "pplx", "plain"),
         ({"spec": STATIC_FP8, "all2all_backend": "pplx", "dispatch_format": "fp8"}, "pplx", "fp8_tensor"),
         ({"dispatch_format": "fp8_tensor"}, "deepep_high_throughput", "fp8_tensor"),
-        ({"without": ["deep_ep"], "spec": ROW_FP8}, "pplx", "fp8_row"),
+        ({"without": ["deep_ep"], "spec": ROW_FP8}, "naive", "fp8_row"),
         ({"without": ["pplx_kernels"], "ranks": 3}, "naive", "plain"),
         ({"without": ["deep_ep", "pplx_kernels"], "ranks": 16}, "alltoall", "plain"),
         ({"deterministic": True, "spec": BLOCK_FP8}, "deepep_low_latency", "plain"),
@@ -78,31 +80,75 @@ def pick(monkeypatch):
         ({"deterministic": True, "device": "cpu", "ranks": 2}, "alltoall", "plain"),
     ],
 )
-def test_what_auto_picks(pick, given, transport, format):
+def test_what_auto_picks(given, transport, format):
     choice, wire = pick(**given)
     assert (choice.transport.name, wire.format) == (transport, format)
 
 
+NEW_NVSHMEM = {"nvidia-nvshmem-cu13": "3.5.19"}
+EFA = (Nic("rdmap0", "efa", True, "/dev/infiniband/uverbs0", "open"),)
+
+
 @pytest.mark.parametrize(
-    ("given", "experts"),
+    ("nodes", "reason"),
     [
-        ({"spec": MXFP4}, "flashinfer_trtllm"),
-        ({"spec": NVFP4, "declared": Format.NVFP4}, "flashinfer_cutedsl"),
-        ({"spec": NVFP4}, "moray"),  # whose activations were never calibrated for four bits
-        ({"spec": NVFP4, "declared": Format.NVFP4, "all2all_backend": "naive"}, "moray"),
-        ({"spec": MXFP4, "deterministic": True}, "moray"),
-        ({"spec": MXFP4, "without": ["a right answer"]}, "moray"),
-        ({"spec": MXFP4, "capability": 90}, "moray"),
-        ({"spec": MXFP4, "capability": None}, "moray"),
-        ({"spec": BLOCK_FP8}, "moray"),
+        ([node(1), node(1)], "it needs all ranks on one node, and they are spread as 1 + 1"),
+        ([node(4), node(4)], "it needs all ranks on one node, and they are spread as 4 + 4"),
+        ([node(4)] * 4, "it needs 8 ranks a node, and they are spread as 4 + 4 + 4 + 4"),
+        ([node(6)] * 4, "it needs 8 ranks a node, and they are spread as 6 + 6 + 6 + 6"),
+        ([node(), node(4), node(4)], "it needs 8 ranks a node, and they are spread as 8 + 4 + 4"),
+        ([node(peer_access=False)], "it needs peer access, and GPU 0 cannot address GPU 1"),
+        ([node(), node(peer_access=False)], "GPU 0 cannot address GPU 1 on 10.0.0.2"),
+        ([node(rdma=False)] * 2, "it needs RDMA between nodes, and there is no RDMA device"),
+        ([node(16, rdma=False)], "there is no RDMA device"),  # DeepEP takes these for two nodes
+        ([node(), node(nics=EFA)], "needs an mlx5 NIC, and rdmap0 has the efa driver on 10.0.0.2"),
+        ([node(peer_mapping_override=False)] * 2, "does not let GPUs drive the NIC"),
+        ([node(gpudirect_rdma=False)] * 2, "neither nvidia-peermem nor dma-buf"),
+        ([node(versions=NEW_NVSHMEM)] * 2, "wrong queue pairs under NVSHMEM 3.5.19"),
+        ([node(memlock=65536)] * 2, "at most 64 KiB may be locked"),
+        ([node(), node(without=["deep_ep"])], "deep_ep is not installed on 10.0.0.2"),
+        ([node(versions={"sgl-deep-ep": "0.1.2"}), node()], "different versions of deep_ep: 0.1.2, another build"),
     ],
 )
-def test_on_blackwell_auto_picks_flashinfers_experts_if_they_pass_their_check(pick, caplog, given, experts):
-    assert pick(**{"capability": 100} | given)[0].experts.name == experts
-    assert ("off by 90%" in caplog.text) == ("without" in given)
+def test_on_a_layout_that_deepep_cannot_take_auto_passes_over_it_and_its_name_is_refused(nodes, reason):
+    choice, _, passed_over = choose_on(group_on(*nodes))
+    assert choice.transport.name == ("naive" if choice.ranks <= 8 else "alltoall")
+    assert reason in passed_over[BY_STEP] and reason in passed_over["deepep_high_throughput"]
+    for name in ("deepep_high_throughput", "deepep_low_latency"):
+        with pytest.raises(MorayError, match=f"{name} cannot run: .*{re.escape(reason)}.* alltoall with moray"):
+            choose_on(group_on(*nodes), all2all_backend=name)
 
 
-def test_blackwell_experts_say_which_activations_they_run(pick):
+@pytest.mark.parametrize("nodes", [[node(4, rdma=False)], [node(versions=NEW_NVSHMEM, memlock=1)], [node()] * 4])
+def test_deepep_asks_nothing_of_the_network_on_one_node_and_crosses_full_nodes(nodes):
+    choice, _, passed_over = choose_on(group_on(*nodes))
+    assert (choice.transport.name, passed_over) == (BY_STEP, {})
+
+
+def test_nvshmem_stays_on_one_node_and_pplx_takes_any_spread():
+    with pytest.raises(MorayError, match=r"nvshmem cannot run: it needs all ranks on one node.* 8 \+ 8"):
+        choose_on(group_on(node(), node()), all2all_backend="nvshmem")
+    assert choose_on(group_on(node(16, rdma=False)), all2all_backend="nvshmem")[0].transport.name == "nvshmem"
+    assert choose_on(group_on(node(4), node(4, nics=EFA)), all2all_backend="pplx")[0].transport.name == "pplx"
+
+
+@pytest.mark.parametrize(("spec", "unproven"), [(MXFP4, "flashinfer_trtllm"), (NVFP4, "flashinfer_cutedsl")])
+def test_auto_takes_nothing_that_has_never_run(spec, unproven):
+    choice, _, passed_over = choose_on(group_on(node(capability=100)), spec)
+    assert (choice.experts.name, choice.expert_kernels(16)) == ("moray", "triton")
+    assert list(passed_over) == [unproven] and "never run on real hardware" in passed_over[unproven]
+
+
+def test_all_ranks_of_a_group_run_the_same_expert_kernels():
+    def kernels(*capabilities, spec=BLOCK_FP8):
+        hardware = group_on(*(node(capability=capability) for capability in capabilities))
+        return choose_on(hardware, spec)[0].expert_kernels(8)
+
+    assert [kernels(90, 90), kernels(90, 100), kernels(90, 80)] == ["hopper", "triton", "torch"]
+    assert kernels(90, spec=STATIC_FP8) == "triton"
+
+
+def test_blackwell_experts_say_which_activations_they_run():
     choice, wire = pick(replace(MXFP4, activations=Format.FP8_ROW), capability=100, moe_backend="flashinfer_trtllm")
     assert choice.spec.activations == wire.format == "mxfp8"
     choice, wire = pick(NVFP4, 1, 103, moe_backend="flashinfer_cutedsl")
@@ -118,9 +164,9 @@ EXACT = {"deterministic": True}
     [
         (
             {"spec": MXFP4, "moe_backend": "flashinfer_trtllm"},
-            "10.0 to 10.3, and this GPU has 9.0. These can: torch, m",
+            "10.0 to 10.3, and a GPU has 9.0. These can: torch, m",
         ),
-        (CUTEDSL | {"capability": 120}, "this GPU has 12.0"),
+        (CUTEDSL | {"capability": 120}, "a GPU has 12.0"),
         (CUTEDSL | {"moe_activations": "bf16"}, "as nvfp4 with nvfp4, not nvfp4 with plain"),
         (CUTEDSL | {"spec": replace(NVFP4, bias=True)}, "it has no biases"),
         (CUTEDSL | {"all2all_backend": "naive"}, "token-major batches.* deepep_low_latency with flashinfer_cutedsl"),
@@ -132,7 +178,7 @@ EXACT = {"deterministic": True}
         ({"all2all_backend": "nvshmem", "without": ["nvcc"]}, "it needs nvcc"),
         ({"all2all_backend": "deepep_low_latency", "ranks": 12}, "ranks, not 12"),
         ({"all2all_backend": "deepep_low_latency", "spec": replace(BF16, hidden=9216)}, "at most 8192 values"),
-        ({"all2all_backend": "deepep_low_latency", "dispatch_format": "nvfp4", "without": ["nvfp4"]}, "no NVFP4"),
+        ({"all2all_backend": "deepep_low_latency", "failed": {"deep_ep": "it did not load"}}, "it did not load"),
         ({"all2all_backend": "nvshmem", "spec": replace(BF16, weight_on_input=True)}, "only when a token has one"),
         ({"dispatch_format": "mxfp8", "spec": replace(BF16, hidden=80)}, "multiple of 32.* another --dispatch-format"),
         (EXACT | {"all2all_backend": "naive"}, "sums on each rank.* can: alltoall with moray, deepep_low_latency with"),
@@ -145,12 +191,12 @@ EXACT = {"deterministic": True}
         (EXACT | {"spec": replace(ROW_FP8, activations=Format.FP8_TENSOR)}, "Add --moe-activations bf16"),
     ],
 )
-def test_a_refusal_gives_its_reason_and_what_would_work(pick, given, message):
+def test_a_refusal_gives_its_reason_and_what_would_work(given, message):
     with pytest.raises(MorayError, match=message):
         pick(**given)
 
 
-def test_rounds_graphs_and_buffers_suit_the_transport(pick):
+def test_rounds_graphs_and_buffers_suit_the_transport():
     choice, wire = pick(ranks=16)
     assert (wire.capacity, wire.small_steps, choice.graph_rows(wire, 512)) == (2048, 256, 256)
     choice, wire = pick(ranks=16, all2all_backend="deepep_high_throughput")
@@ -164,9 +210,10 @@ def test_rounds_graphs_and_buffers_suit_the_transport(pick):
 
 @pytest.mark.parametrize("backend", ["auto", "nvshmem"])
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp8", "nvfp4"])
-def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(pick, backend, format):
+def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(backend, format):
     spec = ExpertSpec(64, 32, torch.bfloat16)
-    choice, wire = pick(spec, 16, all2all_backend=backend, dispatch_format=format, all2all_max_tokens=300)
+    flags = {"all2all_backend": backend, "dispatch_format": format, "all2all_max_tokens": 300}
+    choice, wire, _ = choose_on(group_on(node(16)), spec, **flags)
     experts, seen = TorchExperts(spec, wire.slots, torch.device("cpu")), []
     forward = experts.forward
     experts.forward = lambda batch: seen.append((batch.x.format, batch.x.shape)) or forward(batch)

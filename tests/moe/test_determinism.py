@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from moray.config.engine import EngineConfig
+from moray.doctor.facts import local_hardware
 from moray.engine.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.backends import choose
@@ -16,6 +17,7 @@ from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router, RoutingSpec
 from moray.moe.table import TRANSPORTS
 from moray.quant.tensor import Format
+from tests.hardware import need
 from tests.kernels.cases import Layer
 from tests.ranks import on_ranks
 
@@ -52,7 +54,7 @@ class Stage:
         device, slots = group.device, len(placement[0])
         flags |= {"model": "m", "device": device.type, "data_parallel_size": len(placement), "deterministic": True}
         config = EngineConfig.parse(flags).settle(0)
-        choice = choose(config, weights.spec, routing.top_k)
+        choice, _ = choose(config, weights.spec, routing.top_k, local_hardware(device.type, config.group_size))
         self.wire = choice.wire(config, choice.spec, routing.top_k, slots)
         self.transport = choice.connect(self.wire, group)
         experts = choice.experts.load()(choice.spec, slots, device)
@@ -111,9 +113,8 @@ def test_on_the_cpu(ranks, dtype):
 )
 def test_on_a_gpu(ranks, transport):
     """The sizes reach the kernels for single pairs, for narrow and for wide jobs, and both of the router's ranges."""
-    major, minor = torch.cuda.get_device_capability()
-    if ranks > 1 and (obstacles := TRANSPORTS[transport].obstacles("cuda", ranks, 10 * major + minor)):
-        pytest.skip("; ".join(obstacles))
+    if ranks > 1:
+        need(TRANSPORTS[transport], ranks=ranks)
     spec, sizes = ExpertSpec(2880, 416, torch.bfloat16), (1, 0, 2, 9, 30, 70, 150, 400, 1600)
     assert on_ranks(ranks, lambda group: differences(group, transport, spec, sizes), "cuda") == [[]] * ranks
 

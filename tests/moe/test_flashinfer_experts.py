@@ -12,6 +12,7 @@ from moray.moe.experts.reference import TorchExperts
 from moray.moe.table import EXPERTS
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format, QuantTensor
+from tests.hardware import need
 from tests.moe.conformance import ACTIVATION_ERRORS, expert_specs, poison_new_tensors
 from tests.moe.standins import flashinfer
 from tests.ranks import on_ranks
@@ -67,9 +68,7 @@ def test_equal_the_reference(name, pair, device):
     if device == "cpu":
         on_ranks(1, lambda group: flashinfer.install() and (poison_new_tensors() or main(group.device)))
         return
-    major, minor = torch.cuda.get_device_capability()
-    if obstacles := backend.obstacles("cuda", 1, 10 * major + minor):
-        pytest.skip("; ".join(obstacles))
+    need(backend, ranks=1)
     main(torch.device("cuda"))
 
 
@@ -78,12 +77,11 @@ def test_kernels_that_return_garbage_fail_the_start_up_check():
         library, specs = flashinfer.install(), {}
         for name in NAMES:
             specs[name] = expert_specs(EXPERTS[name], ExpertSpec(128, 128, torch.bfloat16))[-1]
-            assert EXPERTS[name].fails(replace(specs[name], inner=64), group.device) is None
+            EXPERTS[name].load()(replace(specs[name], inner=64), 2, group.device)
         library.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm = lambda weight, kind: weight
         library.fused_moe.core.get_w2_permute_indices_with_cache = lambda cache, x, tile: torch.arange(len(x))
         library.gemm.grouped_gemm_nt_masked = lambda lhs, rhs, out, counts, **_: out.fill_(torch.nan)
         for name, spec in specs.items():
-            assert "failed the start-up check" in EXPERTS[name].fails(spec, group.device)
             with pytest.raises(MorayError, match="failed the start-up check"):
                 EXPERTS[name].load()(spec, 2, group.device)
 

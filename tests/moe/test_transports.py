@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from moray.moe.transports.probe import multiply, probe, sample
 from moray.moe.transports.wire import WIRE_FORMATS, Wire, as_bytes
 from moray.quant.quantise import quantise
 from moray.quant.tensor import FP8, Format
+from tests.hardware import need
 from tests.moe.conformance import CASES, COUNT, Model, expert_specs, poison_new_tensors, wire_for
 from tests.moe.standins import deepep, flashinfer, nvshmem, pplx
 from tests.ranks import on_ranks
@@ -61,7 +63,7 @@ def conform(group, way, kinds, placement, widths, replica=None):
             Model(group, kind, spec, placement, replica)
             for kind in map(EXPERTS.get, kinds)
             if layouts <= set(kind.layouts) and (kind.name in ("torch", "moray") or hidden == widths[0])
-            for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.package else dtype))
+            for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.library else dtype))
             if spec.weights is Format.PLAIN or hidden == widths[0]
         ]
         for format in backend.formats:
@@ -73,7 +75,7 @@ def conform(group, way, kinds, placement, widths, replica=None):
                 wire = wire_for(model.spec, placement, format=format, layout=layout, small_steps=small)
                 if wire not in transports:
                     transports[wire] = backend.load()(wire, group)
-                    probe(backend.name, transports[wire], wire, group)
+                    probe(transports[wire], wire, group)
                 every = model is models[0] and hidden == widths[0]
                 faults += model.run(transports[wire], wire, CASES if every else FEW_CASES)
                 runs += 1
@@ -111,10 +113,8 @@ def test_libraries_through_their_stand_ins(stand_ins, name, layout):
 @pytest.mark.parametrize("kind", EXPERTS)
 @pytest.mark.parametrize(("name", "layout"), WAYS)
 def test_two_processes_on_a_gpu(name, layout, kind):
-    major, minor = torch.cuda.get_device_capability()
     for backend in (ALL[name], EXPERTS[kind]):
-        if obstacles := backend.obstacles("cuda", 2, 10 * major + minor):
-            pytest.skip("; ".join(obstacles))
+        need(backend)
     if not set(Layout if ALL[name] is DEEPEP_BY_STEP else [layout]) <= set(EXPERTS[kind].layouts):
         pytest.skip("they share no layout")
     placement = np.array([[7, -1, 0, 3, 2, 5], [0, 6, 4, -1, 2, 1]])
@@ -164,7 +164,7 @@ def test_deepep_between_nodes_cleans_the_shared_buffer(stand_ins):
     def main(group):
         stand_ins()
         spec = TransportSpec(64, 2, 1, 8, torch.bfloat16, Format.FP8_GROUP, small_steps=5)
-        probe("deepep", transport := DEEPEP_BY_STEP.load()(spec, group), spec, group)
+        probe(transport := DEEPEP_BY_STEP.load()(spec, group), spec, group)
         return transport.buffer.calls, transport.buffer.queues
 
     assert on_ranks(16, main) == [(["high throughput", "low latency"], 20)] * 16
@@ -178,7 +178,7 @@ def test_pplx_goes_over_nvshmem_between_nodes(stand_ins):
         spec, kinds = TransportSpec(64, 2, 4, 8, torch.bfloat16, Format.FP8_ROW), []
         for host in ("node", f"node{group.rank}"):
             socket.gethostname = lambda host=host: host
-            probe("pplx", transport := TRANSPORTS["pplx"].load()(spec, group), spec, group)
+            probe(transport := TRANSPORTS["pplx"].load()(spec, group), spec, group)
             kinds.append(transport.kernels.kind)
         return kinds
 
@@ -192,28 +192,23 @@ def test_a_transport_that_is_wrong_on_one_rank_fails_its_check_on_all():
         combine = transport.combine
         transport.combine = lambda y, handle: lambda: combine(y, handle)() * (1 + 0.05 * group.rank)
         with pytest.raises(MorayError, match=r"came back wrong on ranks \[1\]"):
-            probe("naive", transport, spec, group)
+            probe(transport, spec, group)
 
     on_ranks(2, main)
 
 
-def test_auto_keeps_pplx_only_if_it_passes_its_check(stand_ins):
+def test_a_library_is_connected_only_if_it_passes_its_check(stand_ins):
     def main(group):
-        stand_ins()
+        stand_ins(deepep.WITHOUT_NVFP4)
         wire, kind = TransportSpec(64, 2, 4, 8, torch.bfloat16, layout=Layout.EXPERT_MAJOR), TRANSPORTS["pplx"]
-
-        def connect(spare):
-            experts = ExpertSpec(64, 64, torch.bfloat16)
-            choice = Choice(kind, EXPERTS["torch"], experts, wire.format, wire.layout, 2, TRANSPORTS.get(spare))
-            probe("the chosen transport", choice.connect(wire, group), wire, group)
-            return choice.transport.name
-
-        assert connect("alltoall") == "pplx"
+        choice = Choice(kind, EXPERTS["torch"], ExpertSpec(64, 64, torch.bfloat16), wire.format, wire.layout, 2)
+        probe(choice.connect(wire, group), wire, group)
+        with pytest.raises(MorayError, match="has no NVFP4 dispatch"):
+            replace(choice, transport=DEEPEP_BY_STEP).connect(replace(wire, format=Format.NVFP4), group)
         combine = kind.load().combine
         kind.load().combine = lambda self, y, handle: combine(self, y * (1 + group.rank), handle)
-        assert connect("alltoall") == "alltoall"
-        with pytest.raises(MorayError, match=r"pplx failed its start-up check.* Choose another"):
-            connect(None)
+        with pytest.raises(MorayError, match="came back wrong"):
+            choice.connect(wire, group)
 
     on_ranks(2, main)
 

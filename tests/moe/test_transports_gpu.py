@@ -13,16 +13,12 @@ from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
 from moray.moe.transports.base import TransportSpec
 from moray.moe.transports.probe import is_right, multiply, sample
 from tests.checkpoints import assert_within_bf16_error, random_prompt
+from tests.hardware import need
 from tests.ranks import on_ranks
 from tests.server import MORAY, serve
 
 pytestmark = pytest.mark.gpu
 FLAGS = "--device cuda -dp 2 --skip-tokenizer-init --max-num-seqs 8 --max-num-batched-tokens 512"
-
-
-def need(*backends):
-    if obstacles := [why for backend in backends for why in backend.obstacles("cuda", 2, None)]:
-        pytest.skip("; ".join(obstacles))
 
 
 def serve_and_check(folder, *flags):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from moray.bench.ceilings import seconds
 from moray.comm.group import Group
+from moray.doctor.facts import local_hardware
 from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Routes
@@ -50,7 +51,6 @@ def bench_all2all(work: Workload, streams: int) -> dict[str, Any]:
     check_width(spec.format, work.hidden)
     if not torch.cuda.is_available():
         raise MorayError("this benchmark needs a GPU, and torch sees none on this machine")
-    major, minor = torch.cuda.get_device_capability()
     rows: Rows = {}
     left_out = {}
     # A process can start NVSHMEM only once, so each library gets its own.
@@ -58,7 +58,7 @@ def bench_all2all(work: Workload, streams: int) -> dict[str, Any]:
     context.set_forkserver_preload([__name__])
     for name in (OURS, PEER):
         backend = TRANSPORTS[name]
-        obstacles = backend.obstacles("cuda", 1, 10 * major + minor) + backend.limits(work.hidden, work.top_k)
+        obstacles = backend.obstacles(local_hardware("cuda", 1)) + backend.limits(work.hidden, work.top_k)
         if spec.format not in backend.formats:
             obstacles.append(f"it does not carry {work.dispatch_format}")
         try:

@@ -16,6 +16,7 @@ from moray.engine.preflight import preflight
 from moray.errors import MorayError
 from moray.hub import fetch
 from moray.messages.sampling import SamplingParams
+from moray.messages.seats import BackendNames
 from moray.models.load import read_spec
 from moray.quant.tensor import Format
 
@@ -36,7 +37,11 @@ def check_logprobs(llm: LLM, config: EngineConfig, ids: range) -> dict[str, floa
     outputs = [result.outputs[0] for batch in (prompts[:1], prompts[1:]) for result in llm.generate(batch, params)]
     found = [[row[t].logprob for t, row in zip(out.token_ids, out.logprobs or [], strict=True)] for out in outputs]
 
-    blueprint = preflight(config.settle(torch.cuda.device_count()), check=False)
+    # The reference runs no back end, but named experts may have a format of activations of their own.
+    backends = BackendNames(
+        "local", config.moe_backend.replace("auto", "torch"), "torch", hopper=False, reformable=True
+    )
+    blueprint = preflight(config.settle(torch.cuda.device_count()), backends, check=False)
     sequences = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
     on_gpu = blueprint.config.device == "cuda" and torch.cuda.is_available()  # the ranks may be on other machines
     expected = reference_logprobs(blueprint, sequences, last, torch.device("cuda" if on_gpu else "cpu"))

@@ -23,7 +23,7 @@ from moray.config.engine import EngineConfig
 from moray.engine.graphs import GraphPool
 from moray.engine.inputs import Inputs
 from moray.engine.kv import demand, make_attention, make_scheduler
-from moray.engine.preflight import Blueprint, preflight
+from moray.engine.preflight import Blueprint, preflight_here
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
@@ -88,7 +88,7 @@ def _blueprint(model: dict[str, Any], device: torch.device) -> Blueprint:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model))
         config = EngineConfig.parse({"model": folder, "device": device.type, "max_model_len": 2 * CONTEXT, **flags})
-        return preflight(config.settle(1), check=False)
+        return preflight_here(config.model_copy(update={"data_parallel_size": 1}), check=False)
 
 
 @torch.inference_mode()
@@ -103,7 +103,7 @@ def time_rank(model: dict[str, Any], sizes: Iterable[int], device: torch.device,
         return Builder(weights, shard, Ops.on(device))
 
     decoder, pages = builder(1).decoder([]), 1 + TOKENS * demand(blueprint).pages(2 * CONTEXT)
-    attention, scheduler = make_attention(blueprint, decoder, pages), make_scheduler(blueprint, pages)
+    attention, scheduler = make_attention(blueprint, device, pages), make_scheduler(blueprint, pages)
     attention.cache.normal_()
     for index, prompt in enumerate(torch.randint(spec.vocab, (TOKENS, CONTEXT)).tolist()):
         scheduler.add(Sequence(Request(str(index), prompt, CONTEXT, 1, 0, frozenset(), SamplingParams())))

@@ -40,17 +40,15 @@ def run(arguments: argparse.Namespace) -> None:
 def survey(device: str, ranks: int) -> dict[str, Any]:
     import torch
 
+    from moray.doctor.facts import local_hardware
     from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS, Backend
 
     gpu = torch.cuda.is_available()
     device = device.replace("auto", "cuda" if gpu else "cpu")
-    capability = None
-    if device == "cuda" and gpu:
-        major, minor = torch.cuda.get_device_capability()
-        capability = 10 * major + minor
+    hardware = local_hardware(device, ranks)
 
     def row(backend: Backend, formats: list[str]) -> dict[str, Any]:
-        obstacles = backend.obstacles(device, ranks, capability)
+        obstacles = backend.obstacles(hardware)
         if device == "cuda" and not gpu:
             obstacles.append("torch sees no GPU on this machine")
         elif not obstacles:
@@ -73,5 +71,5 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
         row(kind, [f"{weights}/{activations}" for weights, activations in kind.formats] if kind.formats else ["all"])
         for kind in EXPERTS.values()
     ]
-    name = torch.cuda.get_device_name() if capability else device
+    name = torch.cuda.get_device_name() if gpu and device == "cuda" else device
     return {"device": name, "ranks": ranks, "transports": transports, "experts": experts}

@@ -47,12 +47,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _machine(config: EngineConfig, timeout: float, *, all2all: bool) -> dict[str, list["Finding"]]:
-    from moray.doctor.checks import Needs, examine
-    from moray.doctor.facts import gather
+    from moray.doctor.checks import Needs, examine, examine_layout
+    from moray.doctor.facts import gather, local_hardware
 
     facts = gather()
     cuda = config.device == "cuda" or (config.device == "auto" and bool(facts.gpus or facts.gpu_devices))
     findings = examine(facts, Needs(cuda, config.all2all_backend, len(facts.gpus)))
+    if cuda and facts.gpus:
+        findings += examine_layout(local_hardware("cuda", len(facts.gpus)), config.all2all_backend)
     if all2all and (facts.gpus or not cuda):
         from moray.actors.cluster import connect
         from moray.actors.doctor import try_all2all

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from moray.cli import dry_run
 from moray.cli.flags import add_flags, read_config
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
+from moray.messages.status import describe_backends
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -92,10 +94,12 @@ def _show_progress(read_status: Callable[[], dict[str, Any]], console: Console) 
 
 
 def _describe(status: dict[str, Any]) -> str:
-    groups, first = status["groups"], status["groups"][0]
+    groups = status["groups"]
+    kinds = Counter(
+        f"{len(group['ranks'])} ranks; {describe_backends(group)}; {group['graphs']} CUDA graphs" for group in groups
+    )
+    tokens = min(group["kv_cache_tokens"] for group in groups)
     return (
-        f"{len(groups)} x {len(first['ranks'])} ranks; transport {first['transport']}; "
-        f"{first['experts']} experts, {first['weight_format']} x {first['activation_format']}; "
-        f"{first['graphs']} CUDA graphs; {first['kv_cache_tokens']:,} KV tokens a rank; "
-        f"requests of up to {status['max_model_len']:,} tokens"
+        "\n".join(f"{count} x {kind}" for kind, count in kinds.items())
+        + f"; {tokens:,} KV tokens a rank; requests of up to {status['max_model_len']:,} tokens"
     )

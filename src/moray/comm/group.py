@@ -75,6 +75,10 @@ class Group:
         self._aborts: list[threading.Thread] = []
         self._aborting = threading.Lock()
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch ends the process that has lost a peer
+        if device.type == "cuda":
+            # From torch 2.15, NCCL binds to this card, or without it to `rank % cards`, whatever `set_device` said.
+            # Passing `device_id` would say the same, but would make NCCL connect at once.
+            os.environ["LOCAL_RANK"] = str(torch.cuda.current_device() if device.index is None else device.index)
         dist.distributed_c10d._world.group_count = 0  # it names the group, and a failed attempt leaves it raised
         self.call(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size, timeout=self.deadline)
         self.host = self.data = self.replica_host = self.replica_data = dist.group.WORLD

@@ -3,20 +3,21 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from moray.config.engine import EngineConfig
-from moray.doctor.facts import Facts, gather
+from moray.comm.rdma import Fabric, fabric_obstacle, memlock_obstacle
+from moray.doctor.versions import outside_the_set
 from moray.errors import MorayError
-from moray.moe.backends import EXPERTS, TRANSPORTS
+from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
+from moray.messages.seats import BackendNames
+from moray.moe.table import DEEPEP, DEEPEP_BY_STEP, EXPERTS, TRANSPORTS, WHOLE_GROUP, TransportBackend
 
 logger = logging.getLogger(__name__)
 Level = Literal["ok", "warning", "failed"]
 GIB = 2**30
 LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
-ON_COLLECTIVES = ("auto", "local", "naive", "alltoall")
-"""The transports that go through NCCL or Gloo, which manage without peer access and RDMA. The others do not."""
+INSTALL_THE_SET = "In the checkout: pip install -c constraints.txt '.[cuda,deepep]'."
 
 
 class Finding(NamedTuple):
@@ -38,36 +39,65 @@ class Needs:
     experts: str = "auto"
 
     @property
-    def direct(self) -> bool:
-        return self.cuda and not self.alone and self.transport not in ON_COLLECTIVES
+    def backend(self) -> TransportBackend | None:
+        """None for `auto`, which manages with whatever a node has."""
+        return DEEPEP_BY_STEP if self.transport == DEEPEP_BY_STEP.name else TRANSPORTS.get(self.transport)
+
+    @property
+    def direct(self) -> TransportBackend | None:
+        """The transport, unless it goes through NCCL or Gloo, which manage without peer access and RDMA."""
+        backend = self.backend
+        return backend if backend and backend.maps_peers and self.cuda and not self.alone else None
 
 
-def check_node(config: EngineConfig, transport: str, node_ranks: int, *, spans_nodes: bool) -> None:
-    """Before a rank loads weights: raise what would stop its back ends here, and log what would slow them.
-
-    `node_ranks` counts the ranks of its group that are on this node.
-    """
-    cards = -(-node_ranks // config.ranks_per_gpu)
-    needs = Needs(config.device == "cuda", transport, cards, config.group_size == 1, spans_nodes, config.moe_backend)
-    if not needs.cuda:  # Gloo asks nothing of a node
+def check_nodes(hardware: GroupHardware, backends: BackendNames, only: str | None = None) -> None:
+    """Before weights load: raise what would stop these back ends on any node, and log what would slow them."""
+    if hardware.device != "cuda":  # Gloo asks nothing of a node
         return
-    problems: dict[str, list[str]] = defaultdict(list)
-    for finding in examine(gather(), needs):
-        problems[finding.level].append(f"{finding.check}: {finding.detail}. {finding.fix}")
+    problems: dict[Level, dict[Finding, list[RankHardware]]] = defaultdict(lambda: defaultdict(list))
+    alone, spans_nodes = len(hardware.ranks) == 1, len(hardware.nodes) > 1
+    for node in hardware.nodes:
+        if only in (None, node.node_id):
+            needs = Needs(
+                True, backends.transport, len(hardware.cards(node.node_id)), alone, spans_nodes, backends.experts
+            )
+            for finding in examine(node.facts, needs):
+                problems[finding.level][finding].append(node)
+
+    def sentences(level: Level) -> list[str]:
+        return [
+            f"{one.check}{hardware.where(nodes)}: {one.detail}. {one.fix}" for one, nodes in problems[level].items()
+        ]
+
     if problems["failed"]:
-        raise MorayError(" ".join(problems["failed"]))
-    for warning in problems["warning"]:
+        raise MorayError(" ".join(sentences("failed")))
+    for warning in sentences("warning"):
         logger.warning("%s", warning)
+    for finding in compare({node.address: node.facts for node in hardware.nodes}):
+        if finding.level != "ok":
+            logger.warning("%s. %s", finding.detail, finding.fix)
 
 
-def examine(facts: Facts, needs: Needs) -> list[Finding]:
-    if needs.cuda and needs.transport == "auto" and "deep_ep" in facts.versions:  # as the server would choose
-        needs = replace(needs, transport="deepep_low_latency")
-    checks = (_gpus, _driver, _compiler, _libraries, _peer_access, _rdma, _shared_memory, _memlock)
+def examine(facts: NodeFacts, needs: Needs) -> list[Finding]:
+    checks = (_gpus, _driver, _compiler, _libraries, _supported_set, _peer_access, _rdma, _shared_memory, _memlock)
     return [finding for check in checks for finding in check(facts, needs)]
 
 
-def compare(nodes: Mapping[str, Facts]) -> list[Finding]:
+def examine_layout(hardware: GroupHardware, transport: str) -> list[Finding]:
+    """Whether one expert group over these ranks can have the named transport; or for `auto`, DeepEP."""
+    if hardware.device != "cuda" or len(hardware.ranks) == 1:
+        return []
+    backend = TRANSPORTS.get(transport, DEEPEP_BY_STEP)
+    name, ranks = "DeepEP" if transport == "auto" else transport, " + ".join(map(str, hardware.ranks_per_node))
+    if not (obstacles := backend.obstacles(hardware)):
+        return [Finding("transport", "ok", f"{name} suits one group of {ranks} ranks")]
+    detail = f"{name} cannot serve one group of {ranks} ranks: {'; '.join(obstacles)}"
+    if transport == "auto":
+        return [Finding("transport", "warning", detail, "Mend that, or `auto` takes a slower transport.")]
+    return [Finding("transport", "failed", detail, "Use another --expert-parallel-size or --all2all-backend.")]
+
+
+def compare(nodes: Mapping[str, NodeFacts]) -> list[Finding]:
     """Ranks exchange pickles and raw bytes, so their software must be alike."""
     seen: dict[str, dict[str, str]] = defaultdict(dict)
     for node, facts in nodes.items():
@@ -85,7 +115,7 @@ def compare(nodes: Mapping[str, Facts]) -> list[Finding]:
     return found or [Finding("versions", "ok", f"alike on {len(nodes)} nodes")]
 
 
-def _gpus(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def _gpus(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     if not needs.cuda:
         yield Finding("GPUs", "ok", "not used: ranks run on the CPU")
     elif not facts.gpu_devices and not facts.gpus:
@@ -97,19 +127,19 @@ def _gpus(facts: Facts, needs: Needs) -> Iterator[Finding]:
     else:
         oldest = min(facts.gpus, key=lambda gpu: gpu.capability)
         detail = f"{len(facts.gpus)} x {oldest.name}, compute capability {oldest.capability / 10}"
-        transport = TRANSPORTS.get(needs.transport)
+        transport = needs.backend
         experts = EXPERTS[needs.experts.replace("auto", "moray")]
         if transport and oldest.capability not in transport.capabilities:
             fix = f"{transport.name} needs {transport.generations}: use --all2all-backend alltoall."
             yield Finding("GPUs", "failed", detail, fix)
         elif oldest.capability not in experts.capabilities:
-            fix = f"The {experts.name} experts need {experts.generations}: use --moe-backend torch."
+            fix = f"The {experts.name} experts need {experts.generations}, so the far slower torch ones must run."
             yield Finding("GPUs", "warning", detail, fix)
         else:
             yield Finding("GPUs", "ok", detail)
 
 
-def _driver(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def _driver(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     if needs.cuda and facts.driver and facts.torch_cuda:
         detail = f"{facts.driver}, and torch is built for CUDA {facts.torch_cuda}"
         least = LEAST_DRIVER.get(facts.torch_cuda.partition(".")[0], 0)
@@ -120,7 +150,7 @@ def _driver(facts: Facts, needs: Needs) -> Iterator[Finding]:
             yield Finding("driver", "ok", detail)
 
 
-def _compiler(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def _compiler(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     fixes = {
         "nvcc": "Install the CUDA toolkit, or set CUDA_HOME.",
         "g++": "Install it (Debian: build-essential).",
@@ -135,29 +165,40 @@ def _compiler(facts: Facts, needs: Needs) -> Iterator[Finding]:
             yield Finding("compiler", "ok", f"{facts.tools['nvcc']}, {facts.tools['g++']}")
 
 
-def _libraries(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    wanted = [("triton", "cuda")] if needs.cuda else []
-    if needs.cuda and needs.experts.startswith("flashinfer"):
-        wanted.append(("flashinfer", "cuda"))
-    transport = TRANSPORTS.get(needs.transport)
-    if transport and needs.direct and transport.package:
-        wanted.append(transport.package)
+def _libraries(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
+    transport = needs.backend
+    used = [EXPERTS["moray"], EXPERTS.get(needs.experts), needs.direct] if needs.cuda else []
+    wanted = {backend.library for backend in used if backend and backend.library}
     if transport and not needs.cuda and "cpu" not in transport.devices:
         yield Finding("libraries", "failed", f"{transport.name} needs GPUs", "Use --all2all-backend alltoall.")
-    elif missing := [(module, extra) for module, extra in wanted if module.partition(".")[0] not in facts.versions]:
-        for module, extra in missing:
-            fix = f"In the checkout: pip install '.[{extra}]'." if extra else "No wheel exists: build it from source."
-            yield Finding("libraries", "failed", f"{module} is not installed", fix)
+    elif missing := sorted(library for library in wanted if library.module not in facts.modules):
+        for module, _, extra in missing:
+            fix = f"In the checkout: pip install -c constraints.txt '.[{extra}]'."
+            yield Finding(
+                "libraries", "failed", f"{module} is not installed", fix if extra else "Build it from source."
+            )
     else:
         yield Finding("libraries", "ok", ", ".join(f"{name} {version}" for name, version in facts.versions.items()))
 
 
-def _peer_access(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    if needs.cuda and needs.spans_nodes and needs.transport == "nvshmem":
+def _supported_set(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
+    outside = outside_the_set(facts.versions, cuda=needs.cuda)
+    found = [f"{name} is {facts.versions[name]}, not {supported}" for name, supported in outside.items()]
+    if needs.cuda and DEEPEP.module in facts.modules and DEEPEP.distribution not in facts.versions:
+        found.append(f"{DEEPEP.module} is not the build in {DEEPEP.distribution}")
+    if found:
+        fix = INSTALL_THE_SET if needs.cuda else "In the checkout: pip install -c constraints.txt ."
+        yield Finding("supported set", "warning", "; ".join(found), fix)
+    else:
+        yield Finding("supported set", "ok", "nothing is outside it")
+
+
+def _peer_access(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
+    if needs.spans_nodes and needs.direct and needs.direct.node_ranks == WHOLE_GROUP:
         fix = "Lower --expert-parallel-size to one node's GPUs, or use another --all2all-backend."
-        yield Finding("peer access", "failed", "the nvshmem transport cannot reach another node's memory", fix)
+        yield Finding("peer access", "failed", f"the {needs.transport} transport cannot reach another node", fix)
     elif needs.cuda and needs.cards > 1 and facts.gpus:
-        reaching = sum(gpu.peers >= needs.cards - 1 for gpu in facts.gpus)
+        reaching = sum(len(gpu.peers) >= needs.cards - 1 for gpu in facts.gpus)
         if reaching >= needs.cards:
             yield Finding("peer access", "ok", f"{reaching} GPUs address one another")
             return
@@ -169,40 +210,21 @@ def _peer_access(facts: Facts, needs: Needs) -> Iterator[Finding]:
             yield Finding("peer access", "warning", f"{detail}, so NCCL copies through the host", f"{fix}.")
 
 
-def _rdma(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def _rdma(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     if not (needs.cuda and needs.spans_nodes):
         yield Finding("RDMA", "ok", f"not needed; {len(facts.nics)} devices")
-        return
-    detail, fix = _rdma_obstacle(facts, needs) or (None, "")
-    if detail and needs.direct:
-        yield Finding("RDMA", "failed", detail, f"{fix} Or use --all2all-backend alltoall, which also runs over TCP.")
-    elif detail:
-        yield Finding("RDMA", "warning", f"{detail}, so NCCL will use TCP between nodes", fix)
-    elif needs.direct and not facts.gpu_doorbells:
-        fix = 'Load the nvidia module with NVreg_RegistryDwords="PeerMappingOverride=1;", or install GDRCopy.'
-        yield Finding("RDMA", "warning", "the driver does not let GPUs drive the NIC, as IBGDA does", fix)
+    elif needs.direct and (obstacle := fabric_obstacle(facts, needs.direct.fabric)):
+        fix = f"{obstacle.fix} Or use --all2all-backend alltoall, which also runs over TCP."
+        yield Finding("RDMA", "failed", obstacle.detail, fix)
+    elif obstacle := fabric_obstacle(facts, Fabric.RDMA):
+        yield Finding("RDMA", "warning", f"{obstacle.detail}, so NCCL will use TCP between nodes", obstacle.fix)
+    elif needs.transport == "auto" and (obstacle := fabric_obstacle(facts, DEEPEP_BY_STEP.fabric)):
+        yield Finding("RDMA", "warning", f"{obstacle.detail}, so DeepEP cannot cross nodes", obstacle.fix)
     else:
         yield Finding("RDMA", "ok", ", ".join(nic.name for nic in facts.nics if nic.active and nic.access == "open"))
 
 
-def _rdma_obstacle(facts: Facts, needs: Needs) -> tuple[str, str] | None:
-    given = "Give a container /dev/infiniband (the chart's rdma.resource)"
-    if not facts.nics:
-        return "there is no RDMA device", f"Install the NIC's driver and rdma-core. {given}."
-    if not (present := [nic for nic in facts.nics if nic.access != "missing"]):
-        return f"{facts.nics[0].device} is missing", f"Load ib_uverbs. {given}."
-    if not (allowed := [nic for nic in present if nic.access == "open"]):
-        return f"this user may not open {present[0].device}", "Make it readable and writable for this user."
-    if not (active := [nic for nic in allowed if nic.active]):
-        return f"no port of {allowed[0].name} is active", "Check the cable and the subnet manager (ibstat)."
-    # DeepEP's kernels write mlx5 work queues themselves.
-    if needs.transport.startswith("deepep") and not any(nic.driver.startswith("mlx5") for nic in active):
-        detail = f"DeepEP needs an mlx5 NIC, and {active[0].name} has the {active[0].driver} driver"
-        return detail, "Use ConnectX NICs."
-    return None
-
-
-def _shared_memory(facts: Facts, needs: Needs) -> Iterator[Finding]:
+def _shared_memory(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     detail = f"/dev/shm holds {facts.shm >> 20:,} MiB"
     fix = "Give it 1 GiB or more: docker run --shm-size 8g, or the chart's worker.shm."
     # NCCL keeps buffers there for each pair of ranks on a node, and dies of a bus error when it is full.
@@ -214,14 +236,10 @@ def _shared_memory(facts: Facts, needs: Needs) -> Iterator[Finding]:
         yield Finding("shared memory", "ok", detail)
 
 
-def _memlock(facts: Facts, needs: Needs) -> Iterator[Finding]:
-    detail = "unlimited" if facts.memlock is None else f"at most {facts.memlock >> 10:,} KiB may be locked"
+def _memlock(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     uses_rdma = needs.cuda and needs.spans_nodes and (needs.direct or any(n.access == "open" for n in facts.nics))
-    if uses_rdma and facts.memlock is not None and facts.memlock < GIB:
-        fix = (
-            "RDMA locks its buffers: set memlock to unlimited in /etc/security/limits.conf, or LimitMEMLOCK=infinity "
-            "for the container runtime. IPC_LOCK lifts the limit only for a container that runs as root."
-        )
-        yield Finding("memlock", "failed" if needs.direct else "warning", detail, fix)
+    if uses_rdma and (obstacle := memlock_obstacle(facts)):
+        yield Finding("memlock", "failed" if needs.direct else "warning", *obstacle)
     else:
+        detail = "unlimited" if facts.memlock is None else f"at most {facts.memlock >> 10:,} KiB may be locked"
         yield Finding("memlock", "ok", detail)

@@ -6,81 +6,72 @@ import re
 import resource
 import shutil
 import sysconfig
-from dataclasses import dataclass
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
+from moray.doctor.versions import installed
 from moray.kernels.nvcc import find_nvcc
+from moray.messages.hardware import Gpu, GroupHardware, Nic, NodeFacts, RankHardware
+from moray.moe.table import LIBRARIES
 
-MODULES = {"moray": "moray-serve", "ray": "ray", "torch": "torch", "transformers": "transformers", "triton": "triton"}
-MODULES |= {"flashinfer": "flashinfer-python", "deep_ep": "sgl-deep-ep", "nvshmem": "nvshmem4py-cu13"}
-MODULES |= {"pplx_kernels": "pplx-kernels"}
-"""Each with the distribution that usually provides it."""
 CAP_IPC_LOCK = 14
+PEER_MEMORY_FILES = (
+    "sys/module/nvidia_peermem/version",
+    "sys/kernel/mm/memory_peers/nvidia-peermem/version",
+    "sys/kernel/mm/memory_peers/nv_mem/version",
+)
+FIRST_LINUX_WITH_RDMA_DMA_BUF = (5, 12)
 
 
-class Gpu(NamedTuple):
-    name: str
-    capability: int
-    """10 * major + minor."""
-    peers: int
-    """How many of the node's other GPUs it can address."""
-
-
-class Nic(NamedTuple):
-    name: str
-    driver: str
-    active: bool
-    device: str
-    """Its verbs device, as a path under /dev."""
-    access: str
-    """`open`, `denied` or `missing`."""
-
-
-@dataclass(frozen=True)
-class Facts:
-    gpus: tuple[Gpu, ...]
-    """Those that torch can use."""
-    gpu_devices: int
-    """Those under /dev, whether or not torch can use them."""
-    driver: str | None
-    torch_cuda: str | None
-    """The CUDA version that torch was built for."""
-    gpu_doorbells: bool
-    """A GPU, or GDRCopy on its behalf, may ring a NIC's doorbell, as IBGDA does."""
-    tools: dict[str, str | None]
-    versions: dict[str, str]
-    """Of Python, and of the modules that are installed."""
-    nics: tuple[Nic, ...]
-    shm: int
-    memlock: int | None
-    """None without a limit."""
-
-
-def gather(root: Path = Path("/")) -> Facts:
+def gather(root: Path = Path("/")) -> NodeFacts:
     """`root` holds dev, proc and sys."""
     driver = re.search(r"\s(\d{3,}\.\d+(?:\.\d+)?)\s", _text(root / "proc/driver/nvidia/version"))
     header = Path(sysconfig.get_path("include"), "Python.h")
-    return Facts(
+    return NodeFacts(
         gpus=_gpus(),
         gpu_devices=len(list(root.glob("dev/nvidia[0-9]*"))),
         driver=driver[1] if driver else None,
         torch_cuda=torch.version.cuda,
-        gpu_doorbells="PeerMappingOverride=1" in _text(root / "proc/driver/nvidia/params")
-        or (root / "dev/gdrdrv").exists(),
         tools={
             "nvcc": find_nvcc(),
             "g++": shutil.which(os.environ.get("CXX", "g++")) or shutil.which("c++"),
             "Python.h": str(header) if header.exists() else None,
         },
-        versions={"python": platform.python_version()} | {name: _version(name) for name in MODULES if find_spec(name)},
+        modules=frozenset(library.module for library in LIBRARIES if find_spec(library.module)),
+        versions={"python": platform.python_version()} | installed(),
         nics=tuple(_nic(folder, root) for folder in sorted(root.glob("sys/class/infiniband/*"))),
+        gpudirect_rdma=any((root / name).exists() for name in PEER_MEMORY_FILES) or _has_dma_buf(root),
+        peer_mapping_override="PeerMappingOverride=1" in _text(root / "proc/driver/nvidia/params"),
         shm=shutil.disk_usage(root / "dev/shm").total if (root / "dev/shm").is_dir() else 0,
         memlock=_memlock(root),
+    )
+
+
+def local_hardware(device: str, ranks: int) -> GroupHardware:
+    """An expert group whose ranks share this machine's GPUs, or its CPUs."""
+    facts = gather()
+    cards = [rank % max(len(facts.gpus), 1) if device == "cuda" else None for rank in range(ranks)]
+    return GroupHardware(tuple(RankHardware("0", "this machine", card, facts) for card in cards))
+
+
+def typical_node(gpus: int = 8, capability: int = 90, *, rdma: bool = True) -> NodeFacts:
+    """For planning: a node whose GPUs share NVLink, with every library that Moray's extras install."""
+    cards = frozenset(range(gpus))
+    return NodeFacts(
+        gpus=tuple(Gpu("a GPU", capability, cards - {card}) for card in range(gpus)),
+        gpu_devices=gpus,
+        driver=None,
+        torch_cuda=None,
+        tools={tool: tool for tool in ("nvcc", "g++", "Python.h")},
+        modules=frozenset(library.module for library in LIBRARIES if library.extra),
+        versions={},
+        nics=(Nic("mlx5_0", "mlx5_core", True, "/dev/infiniband/uverbs0", "open"),) if rdma else (),
+        gpudirect_rdma=rdma,
+        peer_mapping_override=rdma,
+        shm=1 << 30,
+        memlock=None,
     )
 
 
@@ -91,11 +82,10 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _version(module: str) -> str:
-    for name in (MODULES[module], module):
-        for distribution in metadata.distributions(name=name):
-            return distribution.version
-    return "unknown"
+def _has_dma_buf(root: Path) -> bool:
+    """Only NVIDIA's open kernel modules export GPU memory that way."""
+    linux = tuple(map(int, re.findall(r"\d+", _text(root / "proc/sys/kernel/osrelease"))[:2]))
+    return "Open Kernel Module" in _text(root / "proc/driver/nvidia/version") and linux >= FIRST_LINUX_WITH_RDMA_DMA_BUF
 
 
 def _gpus() -> tuple[Gpu, ...]:
@@ -103,7 +93,7 @@ def _gpus() -> tuple[Gpu, ...]:
     found = []
     for card in cards:
         properties = torch.cuda.get_device_properties(card)
-        peers = sum(torch.cuda.can_device_access_peer(card, other) for other in cards if other != card)
+        peers = frozenset(other for other in cards if other != card and torch.cuda.can_device_access_peer(card, other))
         found.append(Gpu(properties.name, 10 * properties.major + properties.minor, peers))
     return tuple(found)
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from moray.config.engine import EngineConfig
+from moray.doctor.facts import typical_node
 from moray.engine.kv import demand, page_bytes
 from moray.engine.memory import OVERHEAD
-from moray.engine.preflight import Blueprint, preflight
+from moray.engine.preflight import Blueprint, choose_backends, preflight
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
+from moray.messages.hardware import GroupHardware
 from moray.models.build import Shard, load_decoder
 from moray.models.checkpoint import DummyCheckpoint
 from moray.moe.experts.reference import TorchExperts
@@ -68,7 +70,8 @@ def _bytes(value: object, seen: set[int]) -> int:
 
 def estimate(config: EngineConfig, memory: int) -> Estimate:
     """For a settled config, on ranks that each have a share of a card, or the whole, of `memory` bytes."""
-    blueprint = preflight(config.model_copy(update={"load_format": "dummy"}))
+    names = choose_backends(config, GroupHardware.on_nodes_like(typical_node(), config))
+    blueprint = preflight(config.model_copy(update={"load_format": "dummy"}), names)
     spec, size, backends = blueprint.spec, config.group_size, blueprint.backends
     needed, slots = (
         initial_placement(1, spec.routing.experts, size, spare).shape[2]

@@ -2,13 +2,12 @@
 
 import torch
 
+from moray.attention.backends import build_attention
 from moray.attention.cache import FP8, Backend, allocate_cache
-from moray.attention.reference import TorchAttention
 from moray.engine.memory import GIB, gpu_room, host_room
 from moray.engine.preflight import Blueprint
 from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE
-from moray.models.decoder import Decoder
 from moray.scheduler.demand import Demand
 from moray.scheduler.scheduler import Scheduler
 
@@ -25,27 +24,14 @@ def demand(blueprint: Blueprint) -> Demand:
     return Demand(blueprint.attention.reaches, blueprint.config.token_budget)
 
 
-def make_attention(blueprint: Blueprint, decoder: Decoder, pages: int) -> Backend:
+def make_attention(blueprint: Blueprint, device: torch.device, pages: int) -> Backend:
     """With its kernels compiled, but for those that the first step of padding compiles."""
-    spec, config, device = blueprint.attention, blueprint.config, decoder.embedding.device
+    spec, config = blueprint.attention, blueprint.config
     cache = allocate_cache(spec, pages, cache_dtype(blueprint), device)
-    if not cache.is_cuda:
-        return TorchAttention(spec, cache, deterministic=config.deterministic)
-    from moray.attention.hopper import HopperAttention
-    from moray.attention.portable import TritonAttention
-
-    capability = torch.cuda.get_device_capability(device)
     sequences = config.max_num_seqs + config.tensor_parallel_size  # a graph's rows are rounded up to whole ranks
     step_pages = sequences * min(demand(blueprint).pages(blueprint.max_length), pages)
-    if capability == (9, 0) and HopperAttention.takes(spec):
-        return HopperAttention(spec, cache, step_pages, deterministic=config.deterministic)
-    if spec.latent and cache.dtype != FP8 and not config.deterministic:
-        from moray.attention.flashinfer import FlashInferAttention
-
-        return FlashInferAttention(spec, cache, step_pages)
-    portable = TritonAttention(spec, cache, step_pages, deterministic=config.deterministic)
-    portable.warm_up(decoder.embedding.dtype, device)
-    return portable
+    name = blueprint.attention_backend
+    return build_attention(name, spec, cache, step_pages, blueprint.experts.dtype, deterministic=config.deterministic)
 
 
 def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scratch: int) -> int:

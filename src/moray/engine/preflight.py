@@ -1,21 +1,27 @@
 """Everything that can be decided, and refused, before any weight is loaded."""
 
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from moray.attention.backends import FLASHINFER_MLA, choose_attention
 from moray.attention.cache import AttentionSpec
 from moray.config.engine import EngineConfig
+from moray.doctor.facts import gather
+from moray.eplb.placement import Placement, check_model, initial_placement
 from moray.errors import MorayError
 from moray.hub import fetch
+from moray.messages.hardware import GroupHardware
+from moray.messages.seats import BackendNames
 from moray.models.load import open_weights, read_spec
 from moray.models.spec import ModelSpec
 from moray.models.weights import Weights
-from moray.moe.backends import Choice, choose
+from moray.moe.backends import Choice, choose, resolve
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.formats import resolve_formats
+from moray.moe.table import EXPERTS, FLASHINFER
+from moray.moe.transports.base import TransportSpec
 
 GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
 
@@ -28,6 +34,7 @@ class Blueprint:
     experts: ExpertSpec
     """As they will run, which the flags may make differ from how they are stored."""
     backends: Choice
+    attention_backend: str
 
     @property
     def spec(self) -> ModelSpec:
@@ -42,12 +49,80 @@ class Blueprint:
     def max_length(self) -> int:
         return self.config.max_model_len or self.spec.max_length
 
+    def placement(self, given: Placement | None) -> Placement:
+        """The given one, which must suit the model. None stands for the even split."""
+        layers, experts, config = self.spec.layers, self.spec.routing.experts, self.config
+        if given is None:
+            return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
+        check_model(given, layers, experts)
+        return given
 
-def preflight(config: EngineConfig, capability: int | None = None, *, check: bool = True) -> Blueprint:
+    def wire(self, slots: int) -> TransportSpec:
+        return self.backends.wire(self.config, self.experts, self.spec.routing.top_k, slots)
+
+
+def choose_backends(config: EngineConfig, hardware: GroupHardware) -> BackendNames:
+    """For one group of a settled config, from the model's small files. It needs none of the libraries itself."""
+    spec, experts = _read_model(config)
+    choice, passed_over = choose(config, experts, spec.routing.top_k, hardware)
+    obstacles = FLASHINFER.obstacles(hardware)
+    attention, passed_over_attention = choose_attention(config, spec.attention, hardware, obstacles)
+    transport, checks = choice.transport, []
+    if transport.library:
+        checks.append(transport.library.module)
+    if choice.experts.library is FLASHINFER:
+        checks.append(choice.experts.name)
+    if attention == FLASHINFER_MLA:
+        checks.append(attention)
+    return BackendNames(
+        transport.name,
+        choice.experts.name,
+        attention,
+        hopper=choice.spec.hopper,
+        reformable=not transport.maps_peers,
+        checks=tuple(checks),
+        passed_over=passed_over | passed_over_attention,
+    )
+
+
+def check_newcomers(backends: BackendNames, hardware: GroupHardware) -> None:
+    """Raise unless all these ranks can run the kernels that the group's earlier ranks chose."""
+    obstacles = EXPERTS[backends.experts].obstacles(hardware)
+    if backends.hopper and (others := hardware.capabilities - {90}):
+        obstacles.append(f"they are Hopper's, and a GPU has compute capability {min(others) / 10}")
+    if obstacles:
+        raise MorayError(f"a new rank cannot run its group's {backends.experts} experts: {'; '.join(obstacles)}")
+
+
+def preflight(config: EngineConfig, backends: BackendNames, *, check: bool = True) -> Blueprint:
     """For a settled config. The weights are downloaded only once the small files have passed.
 
     `check` walks every tensor's header, which one process can do for all.
     """
+    spec, experts = _read_model(config)
+    experts = replace(experts, hopper=backends.hopper)
+    choice = resolve(config, experts, spec.routing.top_k, backends.transport, backends.experts)
+    dummy = config.load_format == "dummy"
+    folder = fetch(config, weights=not dummy)
+    weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
+    weights = replace(weights, wire_format=choice.format)
+    if check and not dummy:
+        weights.check()
+    return Blueprint(config, folder, weights, choice.spec, choice, backends.attention)
+
+
+def preflight_here(config: EngineConfig, *, check: bool = True) -> Blueprint:
+    """For ranks that will run on this machine: fail now rather than after Ray has started."""
+    facts = gather()
+    settled = config.settle(len(facts.gpus))
+    if settled.device == "cuda" and not facts.gpus:
+        raise MorayError("--device cuda needs a GPU, and torch sees none on this machine")
+    hardware = GroupHardware.on_nodes_like(facts, settled)
+    return preflight(settled, choose_backends(settled, hardware), check=check)
+
+
+def _read_model(config: EngineConfig) -> tuple[ModelSpec, ExpertSpec]:
+    """The model, and its experts in the formats that the flags ask for."""
     spec = read_spec(fetch(config, weights=False))
     if (config.max_model_len or 0) > spec.max_length:
         raise MorayError(f"--max-model-len {config.max_model_len} is beyond the model's {spec.max_length} positions")
@@ -66,28 +141,6 @@ def preflight(config: EngineConfig, capability: int | None = None, *, check: boo
     experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
     experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
     experts.check()
-    backends = choose(config, experts, spec.routing.top_k, capability, stored.activations)
-    fp8_cache = config.kv_cache_dtype == "fp8"
-    if capability is not None and spec.latent and not (config.deterministic or fp8_cache or find_spec("flashinfer")):
-        raise MorayError("latent attention on GPUs needs FlashInfer, which comes with the `cuda` extra")
-    if capability is not None and capability < 89 and fp8_cache:
-        raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
     if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
         raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
-
-    dummy = config.load_format == "dummy"
-    folder = fetch(config, weights=not dummy)
-    weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
-    weights = replace(weights, wire_format=backends.format)
-    if check and not dummy:
-        weights.check()
-    return Blueprint(config, folder, weights, backends.spec, backends)
-
-
-def preflight_here(config: EngineConfig) -> None:
-    """For ranks that will run on this machine: fail now rather than after Ray has started."""
-    gpus = torch.cuda.device_count()
-    settled = config.settle(gpus)
-    if settled.device == "cuda" and not gpus:
-        raise MorayError("--device cuda needs a GPU, and torch sees none on this machine")
-    preflight(settled)
+    return spec, experts

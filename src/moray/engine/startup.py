@@ -9,8 +9,6 @@ import torch
 
 from moray.comm.group import Group, find_store, meet
 from moray.comm.replica import Alone, TensorParallel
-from moray.config.engine import EngineConfig
-from moray.doctor.checks import check_node
 from moray.engine.grammar import Grammars
 from moray.engine.graphs import graph_buckets
 from moray.engine.inbox import Inbox
@@ -22,40 +20,36 @@ from moray.engine.preflight import Blueprint, preflight
 from moray.engine.reseat import reseat
 from moray.engine.runner import Runner
 from moray.engine.warmup import compile_ahead, warm_up
-from moray.eplb.placement import check_model, initial_placement
 from moray.errors import MorayError
+from moray.kernels.hopper import is_hopper
 from moray.messages.plan import StepPlan
-from moray.messages.seats import Holding, Link, Seat
+from moray.messages.seats import Holding, Seat
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.build import Shard, load_decoder
-from moray.moe.transports.base import TransportSpec
+from moray.moe.transports.base import Transport, TransportSpec
 
 Progress = Callable[[str, float], None]
 """Takes what the rank is doing, and how much of that is done."""
-REFORMABLE = ("local", "naive", "alltoall")  # the others hold memory that every peer has mapped
 
 
 class Host:
     """Owns what outlasts a group: the weights, the KV cache and the requests. One thread drives it."""
 
     @torch.inference_mode()
-    def __init__(self, seat: Seat, device: torch.device, progress: Progress) -> None:
-        """Loads and compiles, without the help of any other rank."""
+    def __init__(self, seat: Seat, device: torch.device, progress: Progress, transport: Transport | None) -> None:
+        """Loads and compiles, without the help of any other rank.
+
+        `transport` comes from `open_transport` if the group's is not reformable. The others are opened in each `join`.
+        """
         self.device, self.inbox = device, Inbox()
         self.engine: Engine | None = None
-        self._seat, self._progress, self._capability = seat, progress, None
+        self._seat, self._progress, self._transport = seat, progress, transport
         self._group: Group | None = None
         self._mover: Mover | None = None
         self._called_off = -1
         progress("fetching", 0)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            major, minor = torch.cuda.get_device_capability()
-            self._capability = 10 * major + minor
-        self._blueprint = blueprint = preflight(seat.config, self._capability, check=seat.checks)
-        check_node(seat.config, blueprint.backends.transport.name, seat.neighbours, spans_nodes=seat.spans_nodes)
-        blueprint.backends.transport.load()  # a library that will not import should fail before the weights load
-        if self._capability == 90:
+        self._blueprint = blueprint = preflight(seat.config, seat.backends, check=seat.checks)
+        if is_hopper(device):
             compile_ahead(blueprint)
         self._shard = _shard(blueprint, seat, device)
         self._decoder = load_decoder(blueprint.weights, self._shard, lambda done: progress("loading", done))
@@ -64,16 +58,15 @@ class Host:
         gc.collect()
         gc.freeze()  # a full collection over torch's modules would stall a step
 
-    def holding(self, config: EngineConfig | None = None) -> Holding:
-        """From any thread. With `config`, the transport is the one that such a group would have, if it can exist."""
-        blueprint = preflight(config, self._capability, check=False) if config else self._blueprint
-        name, own = blueprint.backends.transport.name, self._seat.config
+    def holding(self) -> Holding:
+        """From any thread."""
+        own = self._seat.config
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
                 free = gpu_room(own.gpu_memory_utilization / own.ranks_per_gpu, self._scratch)
         else:
             free = host_room(self._seat.node_ranks)
-        return Holding(self._shard.placement, self._shard.rank, Link(name, name in REFORMABLE), self._slot_bytes, free)
+        return Holding(self._shard.placement, self._shard.rank, self._slot_bytes, free)
 
     @torch.inference_mode()
     def join(self, seat: Seat, term: int, location: str) -> RankInfo:
@@ -97,6 +90,9 @@ class Host:
             "transport": backends.transport.name,
             "dispatch_format": str(wire.format),
             "experts": backends.experts.name,
+            "expert_kernels": backends.expert_kernels(self._shard.placement.shape[2]),
+            "attention": self._blueprint.attention_backend,
+            "passed_over": dict(seat.backends.passed_over),
             "weight_format": str(self._shard.experts.weights),
             "activation_format": str(self._shard.experts.activations),
             "kv_cache_tokens": tokens,
@@ -142,13 +138,12 @@ class Host:
 
     @property
     def _wire(self) -> TransportSpec:
-        blueprint, slots = self._blueprint, self._shard.placement.shape[2]
-        return blueprint.backends.wire(blueprint.config, self._shard.experts, blueprint.spec.routing.top_k, slots)
+        return self._blueprint.wire(self._shard.placement.shape[2])
 
     def _take(self, seat: Seat) -> None:
         old, wire = self._shard, self._wire
-        if seat.config != self._seat.config:
-            self._blueprint = preflight(seat.config, self._capability, check=False)
+        if (seat.config, seat.backends) != (self._seat.config, self._seat.backends):
+            self._blueprint = preflight(seat.config, seat.backends, check=False)
         self._seat, self._shard = seat, _shard(self._blueprint, seat, self.device)
         reseat(self._decoder, self._blueprint.weights, old, self._shard, lambda done: self._progress("loading", done))
         if self._wire != wire or old.placement.shape != self._shard.placement.shape:
@@ -157,14 +152,15 @@ class Host:
     def _warm_up(self) -> int:
         self._progress("compiling", 0)
         config, backends, wire = self._seat.config, self._blueprint.backends, self._wire
-        attention = make_attention(self._blueprint, self._decoder, 1)
+        attention = make_attention(self._blueprint, self.device, 1)
         transport, replica = backends.rehearsal(wire, config.group_size), Alone(config.tensor_parallel_size)
         return warm_up(Runner(self._decoder, attention, transport, replica, config.sequences), backends, wire, config)
 
     def _connect(self, group: Group) -> Engine:
         config, blueprint, wire, cuda = self._seat.config, self._blueprint, self._wire, self.device.type == "cuda"
         backends, parts = blueprint.backends, config.tensor_parallel_size
-        transport = backends.connect(wire, group)
+        transport = backends.connect(wire, group) if self._seat.backends.reformable else self._transport
+        assert transport is not None
         mover = Mover(self._decoder.moe_layers, self._shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
         engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
@@ -193,7 +189,7 @@ class Host:
         if self.engine is None:
             first = group.rank - group.rank % parts
             self._pages = next((pages[rank] for rank in range(first, first + parts) if fixed[rank]), min(pages))
-            self._attention = make_attention(blueprint, self._decoder, self._pages)
+            self._attention = make_attention(blueprint, self.device, self._pages)
             grammars = Grammars(blueprint.folder, blueprint.spec.vocab)
             self.engine = Engine(make_scheduler(blueprint, self._pages), grammars, self.inbox)
         self.engine.step = max(steps)
@@ -215,10 +211,6 @@ class Host:
 
 
 def _shard(blueprint: Blueprint, seat: Seat, device: torch.device) -> Shard:
-    config, layers, experts = seat.config, blueprint.spec.layers, blueprint.spec.routing.experts
-    table = seat.placement
-    if table is None:
-        table = initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
-    check_model(table, layers, experts)
+    config, table = seat.config, blueprint.placement(seat.placement)
     make = blueprint.backends.experts.load()
     return Shard(table, seat.rank, device, blueprint.experts, make, config.tensor_parallel_size, config.deterministic)

@@ -20,7 +20,6 @@ MARGIN = 1.25  # for the allocator's fragmentation
 
 def compile_ahead(blueprint: Blueprint) -> None:
     """On Hopper: has nvcc work on all that the rank will want at once, and while its weights load."""
-    from moray.attention.hopper import HopperAttention
     from moray.kernels import attention_hopper, nvcc, tiles
 
     config, experts, attention = blueprint.config, blueprint.experts, blueprint.attention
@@ -28,9 +27,9 @@ def compile_ahead(blueprint: Blueprint) -> None:
     if not config.deterministic:
         builds["dense.cu"] = ()
     variant = tiles.choose_variant(experts.weights, experts.activations)
-    if variant and blueprint.backends.experts.name == "moray":
+    if variant and blueprint.backends.expert_kernels(1) == "hopper":
         builds["experts.cu"] = variant.defines
-    if HopperAttention.takes(attention):
+    if blueprint.attention_backend == "hopper":
         builds["attention.cu"] = attention_hopper.defines(attention.head_dim, config.kv_cache_dtype == "fp8")
     nvcc.build_ahead(builds.items())
 

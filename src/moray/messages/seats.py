@@ -1,5 +1,6 @@
 """What the controller and a rank say to each other when a group is formed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moray.config.engine import EngineConfig
+
+
+class BackendNames(NamedTuple):
+    """The back ends of an expert group. They are chosen once, for all its ranks."""
+
+    transport: str
+    experts: str
+    attention: str
+    hopper: bool
+    """Every GPU of the group is a Hopper."""
+    reformable: bool
+    """A process can leave the transport after a peer's loss, and open it again."""
+    checks: tuple[str, ...] = ()
+    """The libraries and kernels that each rank tries alone, before it loads any weight."""
+    passed_over: Mapping[str, str] = {}
+    """What `auto` would rather have taken, and why it could not."""
 
 
 @dataclass(frozen=True)
@@ -17,26 +34,15 @@ class Seat:
     """Settled, and for a group of the size that the rank is to be in."""
     rank: int
     """Within the group."""
+    backends: BackendNames
     placement: NDArray[np.int64] | None = None
     """None stands for the even split."""
     node_ranks: int = 1
     """How many ranks, of any group, share this machine's cores and memory."""
-    neighbours: int = 1
-    """How many of them are of this group."""
-    spans_nodes: bool = False
-    """The group has a rank on another node. One that is lost and not yet replaced is on none."""
     checks: bool = False
     """Nobody has looked at all of the checkpoint's tensors yet."""
     committed: bool = False
     """Requests as long as the config's `max_model_len` have been admitted already."""
-
-
-class Link(NamedTuple):
-    """A group's transport."""
-
-    name: str
-    reformable: bool
-    """A process can leave it after a peer's loss, and build it again."""
 
 
 class Holding(NamedTuple):
@@ -44,7 +50,6 @@ class Holding(NamedTuple):
 
     placement: NDArray[np.int64]
     rank: int
-    link: Link
     slot_bytes: int
     """Of one slot in every layer."""
     free_bytes: int
@@ -66,5 +71,6 @@ class Shape:
 
     size: int
     placement: NDArray[np.int64] | None = None
-    link: Link | None = None
-    """Both are known once a rank has loaded."""
+    """Known once a rank has loaded."""
+    backends: BackendNames | None = None
+    """Known once its ranks have checked them."""

@@ -1,6 +1,7 @@
 """What the ranks and the controller say about themselves."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -65,6 +66,22 @@ class RankInfo(NamedTuple):
     placement: NDArray[np.int64]
     summary: dict[str, Any]
     """The back ends and sizes that it chose, for /moray/status."""
+
+
+def describe_backends(summary: Mapping[str, Any]) -> str:
+    """For the log, from a `RankInfo.summary` or a group's status."""
+    return (
+        "transport {transport}, carrying {dispatch_format}; {experts} experts on {expert_kernels} kernels, "
+        "{weight_format} x {activation_format}; {attention} attention"
+    ).format(**summary)
+
+
+def describe_passed_over(passed_over: Mapping[str, str]) -> list[str]:
+    """A line for each reason."""
+    names = defaultdict(list)
+    for name, reason in passed_over.items():
+        names[reason].append(name)
+    return [f"passes over {' and '.join(same)}: {reason}" for reason, same in names.items()]
 
 
 class Pulse(NamedTuple):

@@ -1,13 +1,11 @@
-"""The choice of a transport, a wire format and a kind of experts at start-up."""
+"""The choice of a transport, a wire format and a kind of experts for an expert group."""
 
-import logging
 from dataclasses import dataclass, replace
-
-import torch
 
 from moray.comm.group import Group
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
+from moray.messages.hardware import GroupHardware
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.table import (
     DEEPEP_BY_STEP,
@@ -15,6 +13,7 @@ from moray.moe.table import (
     EXPERTS,
     LOCAL,
     TRANSPORTS,
+    Backend,
     ExpertsBackend,
     TransportBackend,
 )
@@ -26,15 +25,13 @@ from moray.moe.transports.weighted import WeightedAtHome
 from moray.moe.transports.wire import Wire
 from moray.quant.tensor import FP8, Format, check_width
 
-__all__ = ["EXPERTS", "TRANSPORTS", "Choice", "choose"]
-
-logger = logging.getLogger(__name__)
+NEVER_RUN = "it has never run on real hardware, so it is used only when it is named"
 BATCH_BYTES = 1 << 30
 """An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
 DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the watchdog strikes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choice:
     transport: TransportBackend
     experts: ExpertsBackend
@@ -43,8 +40,6 @@ class Choice:
     format: Format
     layout: Layout
     ranks: int
-    spare: TransportBackend | None = None
-    """Under `auto`, what replaces `transport` if that fails its check. It takes any wire."""
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         capacity, small_steps = config.round_tokens, 0
@@ -59,30 +54,26 @@ class Choice:
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
         alone = self.transport is LOCAL
+        if reason := self.transport.lacks(wire.format):
+            raise MorayError(reason)
         transport: Transport = Local(Wire(wire, group.device)) if alone else self.transport.load()(wire, group)
-        try:
-            if self.transport.package:
-                probe(self.transport.name, transport, wire, group)
-        except MorayError as error:  # which all ranks raise together
-            if self.spare is None:
-                raise MorayError(f"{error}. Choose another --all2all-backend or --dispatch-format") from None
-            logger.warning("%s. Using %s instead", error, self.spare.name)
-            self.transport, self.spare = self.spare, None
-            return self.connect(wire, group)
+        if self.transport.library:
+            probe(transport, wire, group)
         at_home = self.spec.weight_on_input and wire.top_k == 1 and (self.spec.deterministic or not alone)
         return WeightedAtHome(transport) if at_home else transport
 
     def buffer_bytes(self, wire: TransportSpec, ranks: int) -> int:
         """An estimate of a rank's memory for the transport and for the largest batch, in and out."""
-        row, name = wire.hidden * wire.dtype.itemsize, self.transport.name
-        grouped = ranks * wire.slots * (wire.capacity if wire.layout is Layout.EXPERT_MAJOR else wire.small_steps)
-        held = 0
-        if "deepep_low_latency" in name:
-            held += 4 * grouped
-        if "deepep_high_throughput" in name:
-            held += 4096 * (min(ranks, 8) + ranks // 8)  # its queues: about that many rows for each peer and node
-        held += {"pplx": 3 * grouped, "nvshmem": wire.capacity * (ranks + wire.top_k)}.get(name, 0)
-        return 0 if self.transport is LOCAL else row * (held + 2 * max(grouped, ranks * wire.capacity))
+        if self.transport is LOCAL:
+            return 0
+        batch = max(wire.expert_major_rows(ranks), ranks * wire.capacity)
+        return (self.transport.buffer_rows(wire, ranks) + 2 * batch) * wire.hidden * wire.dtype.itemsize
+
+    def expert_kernels(self, slots: int) -> str:
+        """The kernels that really run: `moray` is two sets of them."""
+        if self.experts.name != "moray":
+            return self.experts.name
+        return "hopper" if self.spec.takes_hopper_kernels(slots) else "triton"
 
     def rehearsal(self, wire: TransportSpec, ranks: int) -> Transport:
         """A stand-in for the warm-up, which needs no other rank."""
@@ -96,75 +87,89 @@ class Choice:
 
 
 def choose(
-    config: EngineConfig, spec: ExpertSpec, top_k: int, capability: int | None = None, declared: Format = Format.PLAIN
-) -> Choice:
-    """The back ends for a settled config.
-
-    `capability` is None where the ranks' GPU is not in sight. `declared` is the checkpoint's format of activations.
-    """
+    config: EngineConfig, spec: ExpertSpec, top_k: int, hardware: GroupHardware
+) -> tuple[Choice, dict[str, str]]:
+    """The back ends for a settled config on these ranks, and those that `auto` passed over, with its reasons."""
     replace(spec, deterministic=config.deterministic).check()
-    case = _Case(config, spec, top_k, capability)
-    experts = EXPERTS.get(config.moe_backend) or case.best_experts(declared)
-    if obstacles := case.against_experts(experts):
-        others = [name for name, other in EXPERTS.items() if not case.against_experts(other)]
-        raise MorayError(
-            f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}. These can: {', '.join(others)}"
-        )
-    transport = case.best_transport(experts)
-    if obstacles := case.against_pair(transport, experts):
+    # The two sets of `moray` kernels pack an expert differently, so ranks that swap experts must run the same set.
+    rules = _Rules(config, replace(spec, hopper=hardware.capabilities == {90}), top_k)
+    passed_over: dict[str, str] = {}
+
+    def against_experts(experts: ExpertsBackend) -> list[str]:
+        return experts.obstacles(hardware) + rules.against_experts(experts)
+
+    def against_pair(transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
+        return transport.obstacles(hardware) + rules.against_pair(transport, experts)
+
+    def auto_takes(backend: Backend, obstacles: list[str]) -> bool:
+        if obstacles or not backend.has_run:
+            passed_over[backend.name] = "; ".join(obstacles) or NEVER_RUN
+        return backend.name not in passed_over
+
+    if config.moe_backend != "auto":
+        experts = EXPERTS[config.moe_backend]
+    else:
+        # FlashInfer's Blackwell kernels are worth a mention only where they could run.
+        blackwell = [EXPERTS["flashinfer_trtllm"], EXPERTS["flashinfer_cutedsl"]]
+        ours = [EXPERTS["moray"], EXPERTS["torch"]] if config.device == "cuda" else [EXPERTS["torch"]]
+        kinds = [kind for kind in blackwell if not against_experts(kind)] + ours
+        experts = next((kind for kind in kinds if auto_takes(kind, against_experts(kind))), ours[0])
+    if obstacles := against_experts(experts):
+        others = [name for name, other in EXPERTS.items() if not against_experts(other)]
+        remedy = f". These can: {', '.join(others)}" if others else ""
+        raise MorayError(f"--moe-backend {experts.name} cannot run: {'; '.join(obstacles)}{remedy}")
+
+    if config.all2all_backend != "auto":
+        transport = TRANSPORTS[config.all2all_backend]
+    else:
+        ways = rules.transports_for_auto(experts)
+        transport = next((way for way in ways if auto_takes(way, against_pair(way, experts))), ways[-1])
+    if obstacles := against_pair(transport, experts):
         pairs = [
             f"{one.name} with {other.name}"
             for other in EXPERTS.values()
             for one in TRANSPORTS.values()
-            if not case.against_experts(other) and not case.against_pair(one, other)
+            if not against_experts(other) and not against_pair(one, other)
         ]
         raise MorayError(
             f"--all2all-backend {transport.name} cannot run: {'; '.join(obstacles)}. "
             + (f"These can: {', '.join(pairs)}" if pairs else "Choose another --dispatch-format")
         )
-    if config.group_size == 1:
-        transport = LOCAL
-    format, layout = case.wire_formats(transport, experts)[0], case.layouts(transport, experts)[0]
-    spare = TRANSPORTS["alltoall"] if config.all2all_backend == "auto" and transport.package else None
-    return Choice(transport, experts, case.as_run_by(experts), format, layout, config.group_size, spare)
+    return rules.choice(transport, experts), passed_over
+
+
+def resolve(config: EngineConfig, spec: ExpertSpec, top_k: int, transport: str, experts: str) -> Choice:
+    """What `choose` gave, from its names. Between then and now, the group may have lost ranks."""
+    by_name = TRANSPORTS | {one.name: one for one in (LOCAL, DEEPEP_BY_STEP)}
+    return _Rules(config, spec, top_k).choice(by_name[transport], EXPERTS[experts])
 
 
 @dataclass(frozen=True)
-class _Case:
-    """A model on a machine. The `against` methods give the reasons why something cannot serve it."""
+class _Rules:
+    """What a model and the flags ask of the back ends. The `against` methods give the reasons why one will not do."""
 
     config: EngineConfig
     spec: ExpertSpec
     top_k: int
-    capability: int | None
 
-    def best_experts(self, declared: Format) -> ExpertsBackend:
-        """On Blackwell, where ours are only the portable Triton kernels, FlashInfer's once they have proved right."""
-        if self.config.device != "cuda":
-            return EXPERTS["torch"]
-        for experts in (EXPERTS["flashinfer_trtllm"], EXPERTS["flashinfer_cutedsl"]):
-            if self.capability is None or self.against_experts(experts):
-                continue
-            spec = self.as_run_by(experts)
-            rounds_unasked = spec.activations is Format.NVFP4 is not declared
-            if rounds_unasked or self.against_pair(self.best_transport(experts), experts):
-                continue
-            if not (failure := experts.fails(spec, torch.device("cuda"))):
-                return experts
-            logger.warning("%s did not pass its start-up check, so moray is used instead: %s", experts.name, failure)
-        return EXPERTS["moray"]
+    def choice(self, transport: TransportBackend, experts: ExpertsBackend) -> Choice:
+        ranks = self.config.group_size
+        if ranks == 1:
+            transport = LOCAL
+        format, layout = self.wire_formats(transport, experts)[0], self.layouts(transport, experts)[0]
+        return Choice(transport, experts, self.as_run_by(experts), format, layout, ranks)
 
-    def best_transport(self, experts: ExpertsBackend) -> TransportBackend:
-        """The one named, or the first that fits; if none does, the last."""
+    def transports_for_auto(self, experts: ExpertsBackend) -> list[TransportBackend]:
+        """Best first."""
         config = self.config
-        if config.all2all_backend != "auto":
-            return TRANSPORTS[config.all2all_backend]
+        if config.group_size == 1:
+            return [LOCAL]
         token_major = Layout.TOKEN_MAJOR in experts.layouts and not config.deterministic
         names = ["deepep_high_throughput" if token_major else "deepep_low_latency", "pplx"]
         # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
-        names += ["naive", "alltoall"] if config.group_size <= self.top_k else ["alltoall"]
-        candidates = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
-        return next((one for one in candidates if not self.against_pair(one, experts)), candidates[-1])
+        names += ["naive", "alltoall"] if token_major and config.group_size <= self.top_k else ["alltoall"]
+        ways = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
+        return [way for way in ways if config.device in way.devices]
 
     def as_run_by(self, experts: ExpertsBackend) -> ExpertSpec:
         """Blackwell's kernels have their own meaning of FP8 activations, and of what an NVFP4 checkpoint declares."""
@@ -194,8 +199,7 @@ class _Case:
         return [format for format in wanted if format in carried]
 
     def against_experts(self, experts: ExpertsBackend) -> list[str]:
-        found = experts.obstacles(self.config.device, self.config.group_size, self.capability)
-        spec = self.as_run_by(experts)
+        spec, found = self.as_run_by(experts), []
         if experts.formats and (spec.weights, spec.activations) not in experts.formats:
             known = ", ".join(f"{weights} with {activations}" for weights, activations in experts.formats)
             found.append(f"it takes weights with activations as {known}, not {spec.weights} with {spec.activations}")
@@ -209,8 +213,7 @@ class _Case:
 
     def against_pair(self, transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
         config, layouts = self.config, self.layouts(transport, experts)
-        found = transport.obstacles(config.device, config.group_size, self.capability)
-        found += transport.limits(self.spec.hidden, self.top_k)
+        found = transport.limits(self.spec.hidden, self.top_k)
         if config.enable_dbo and not transport.overlaps:
             found.append("it carries one batch at a time, and --enable-dbo needs two")
         if config.deterministic and not transport.deterministic:
@@ -231,7 +234,4 @@ class _Case:
             check_width(formats[0], self.spec.hidden)
         except MorayError as error:
             found.append(str(error))
-        on_a_rank = self.capability is not None and config.group_size > 1
-        if not found and on_a_rank and formats[0] is Format.NVFP4 and (reason := transport.lacks(formats[0])):
-            found.append(reason)
         return found

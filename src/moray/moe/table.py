@@ -2,22 +2,47 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
+from moray.comm.rdma import Fabric, fabric_obstacle, memlock_obstacle
 from moray.errors import MorayError
-from moray.kernels.nvcc import find_nvcc
-from moray.moe.experts.base import ExpertSpec
-from moray.moe.transports.base import Layout
+from moray.messages.hardware import GroupHardware
+from moray.moe.transports.base import Layout, TransportSpec
 from moray.moe.transports.wire import WIRE_FORMATS
 from moray.quant.tensor import Format
 
 TOKEN_MAJOR, EXPERT_MAJOR, BOTH = (Layout.TOKEN_MAJOR,), (Layout.EXPERT_MAJOR,), tuple(Layout)
 DISPATCH_FORMATS = {"bf16": Format.PLAIN, "fp8": Format.FP8_GROUP} | {one.value: one for one in WIRE_FORMATS[1:]}
 """By `--dispatch-format`. `fp8` is the experts' own FP8 where the transport carries that."""
+WHOLE_GROUP = 1024
+"""As `node_ranks`: more than any group has."""
+
+
+class Library(NamedTuple):
+    module: str
+    distribution: str
+    extra: str
+    """The one that installs it; empty if it has no wheel."""
+
+    def obstacles(self, hardware: GroupHardware) -> list[str]:
+        if lacking := [node for node in hardware.nodes if self.module not in node.facts.modules]:
+            origin = f"it comes with the `{self.extra}` extra" if self.extra else "no wheel of it exists"
+            return [f"{self.module} is not installed{hardware.where(lacking)} ({origin})"]
+        versions = {node.facts.versions.get(self.distribution, "another build") for node in hardware.nodes}
+        if len(versions) > 1:
+            return [f"the nodes have different versions of {self.module}: {', '.join(sorted(versions))}"]
+        if self.module in hardware.failed:
+            return [hardware.failed[self.module]]
+        return []
+
+
+TRITON = Library("triton", "triton", "cuda")
+FLASHINFER = Library("flashinfer", "flashinfer-python", "cuda")
+NVSHMEM = Library("nvshmem", "nvshmem4py-cu13", "cuda")
+DEEPEP = Library("deep_ep", "sgl-deep-ep", "deepep")
+PPLX = Library("pplx_kernels", "pplx-kernels", "")
+LIBRARIES = (TRITON, FLASHINFER, NVSHMEM, DEEPEP, PPLX)
 
 
 @dataclass(frozen=True)
@@ -28,8 +53,9 @@ class Backend:
     layouts: tuple[Layout, ...]
     """The preferred one first."""
     devices: tuple[str, ...] = ("cuda",)
-    package: tuple[str, str] | None = None
-    """A module that it needs, and the extra that installs it, if any does."""
+    library: Library | None = None
+    has_run: bool = True
+    """On a real GPU. `auto` takes none that has not."""
     capabilities: range = range(90, 1000)
     """CUDA compute capabilities, as 10 * major + minor. Elsewhere a library may return garbage without an error."""
     nvcc: bool = False
@@ -55,25 +81,18 @@ class Backend:
         """Of a back end that cannot use this device, on the one that it needs."""
         return (device if device in self.devices else self.devices[0]) in self.deterministic
 
-    def obstacles(self, device: str, ranks: int, capability: int | None) -> list[str]:
-        """`capability` is None where the ranks' GPU is not in sight."""
-        if device not in self.devices:
+    def obstacles(self, hardware: GroupHardware) -> list[str]:
+        """Why it cannot run on these ranks, whatever the model."""
+        if hardware.device not in self.devices:
             return ["it needs GPUs, and the ranks run on CPUs"]
-        found = []
-        if self.package and not find_spec(self.package[0]):
-            module, extra = self.package
-            origin = f"it comes with the `{extra}` extra" if extra else "no wheel of it exists"
-            found.append(f"{module} is not installed ({origin})")
-        if device == "cuda" and capability is not None:
-            if capability not in self.capabilities:
-                found.append(f"it needs compute capability {self.generations}, and this GPU has {capability / 10}")
-            if self.nvcc and not find_nvcc():
-                found.append("it needs nvcc (install the CUDA toolkit, or set CUDA_HOME)")
+        found = self.library.obstacles(hardware) if self.library else []
+        if unfit := sorted(hardware.capabilities - set(self.capabilities)):
+            found.append(f"it needs compute capability {self.generations}, and a GPU has {unfit[0] / 10}")
+        if self.nvcc and (lacking := [node for node in hardware.nodes if not node.facts.tools["nvcc"]]):
+            found.append(f"it needs nvcc{hardware.where(lacking)} (install the CUDA toolkit, or set CUDA_HOME)")
+        if self.name in hardware.failed:
+            found.append(hardware.failed[self.name])
         return found
-
-    @property
-    def capability(self) -> int:
-        return self.capabilities[0]
 
     @property
     def generations(self) -> str:
@@ -93,6 +112,13 @@ class TransportBackend(Backend):
     """Two batches may be on their way at once. Of a pair of transports, this is about the one for large steps."""
     own_quantiser: bool = False
     """Its library quantises tokens, not always to the bits that a group of one would."""
+    maps_peers: bool = False
+    """Its ranks map each other's memory. So they need peer access, and a process can open it only once."""
+    node_ranks: int | None = None
+    """Each run of this many ranks must share a node. From one run to the next it goes over `fabric`."""
+    fabric: Fabric = Fabric.TCP
+    buffer_rows: Callable[[TransportSpec, int], int] = lambda wire, ranks: 0
+    """For a wire and a number of ranks: about how many token rows its buffers hold on each rank."""
 
     def limits(self, hidden: int, top_k: int) -> list[str]:
         """What it cannot take of a model."""
@@ -104,11 +130,38 @@ class TransportBackend(Backend):
         reason: str | None = getattr(self.load(), "lacks", lambda format: None)(format)
         return reason
 
-    def obstacles(self, device: str, ranks: int, capability: int | None) -> list[str]:
-        found = super().obstacles(device, ranks, capability)
+    def obstacles(self, hardware: GroupHardware) -> list[str]:
+        found, ranks = super().obstacles(hardware), len(hardware.ranks)
         if self.rank_counts and ranks not in self.rank_counts:
             found.insert(0, f"it takes expert groups of {', '.join(map(str, self.rank_counts))} ranks, not {ranks}")
+        if self.maps_peers and hardware.device == "cuda":
+            found += self._layout_obstacles(hardware) or self._fabric_obstacles(hardware)
         return found
+
+    def _layout_obstacles(self, hardware: GroupHardware) -> list[str]:
+        ranks = hardware.ranks
+        if self.node_ranks and any(
+            rank.node_id != ranks[index - index % self.node_ranks].node_id for index, rank in enumerate(ranks)
+        ):
+            needed = "all ranks on one node" if len(ranks) <= self.node_ranks else f"{self.node_ranks} ranks a node"
+            return [f"it needs {needed}, and they are spread as {' + '.join(map(str, hardware.ranks_per_node))}"]
+        for rank in ranks:
+            if rank.gpu and (unreached := hardware.cards(rank.node_id) - rank.gpu.peers - {rank.card}):
+                where = hardware.where([rank])
+                return [f"it needs peer access, and GPU {rank.card} cannot address GPU {min(unreached)}{where}"]
+        return []
+
+    def _fabric_obstacles(self, hardware: GroupHardware) -> list[str]:
+        if len(hardware.nodes) == 1 and len(hardware.ranks) <= (self.node_ranks or WHOLE_GROUP):
+            return []
+        found = [
+            (node, fabric_obstacle(node.facts, self.fabric) or memlock_obstacle(node.facts)) for node in hardware.nodes
+        ]
+        for _, obstacle in found:
+            if obstacle:
+                where = hardware.where([node for node, other in found if other == obstacle])
+                return [f"it needs RDMA between nodes, and {obstacle.detail}{where}"]
+        return []
 
 
 @dataclass(frozen=True)
@@ -120,31 +173,36 @@ class ExpertsBackend(Backend):
     plain_swiglu: bool = False
     """It has no biases and no clamp."""
 
-    def fails(self, spec: ExpertSpec, device: torch.device) -> str | None:
-        """Why a library's experts did not pass the check against the reference that building them makes."""
-        try:
-            self.load()(spec, 2, device)
-        except Exception as error:  # it compiles and downloads kernels, and either can fail in any way
-            return str(error)
-        return None
+
+def _low_latency_rows(wire: TransportSpec, ranks: int) -> int:
+    """Two buffers each way, with room for every token at every expert."""
+    return 4 * wire.expert_major_rows(ranks)
+
+
+def _high_throughput_rows(wire: TransportSpec, ranks: int) -> int:
+    """A queue for each peer on the node, and one for each node."""
+    return 4096 * (min(ranks, 8) + ranks // 8)
 
 
 _CPU, _GPU = ("cpu",), ("cuda",)
 _ANY_DEVICE: dict[str, Any] = {"devices": _CPU + _GPU, "capabilities": range(1000)}
-_DEEPEP = ("deep_ep", "deepep")
-_FLASHINFER = ("flashinfer", "cuda")
+_DEEPEP: dict[str, Any] = {"library": DEEPEP, "maps_peers": True, "node_ranks": 8, "fabric": Fabric.IBGDA}
 _DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _HOPPER, _BLACKWELL = range(90, 91), range(100, 104)
 _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
-_LOW_LATENCY: dict[str, Any] = {"package": _DEEPEP, "max_top_k": 11, "max_hidden": 8192, "own_quantiser": True}
+_LOW_LATENCY: dict[str, Any] = {"max_top_k": 11, "max_hidden": 8192, "own_quantiser": True}
 _HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True, "overlaps": True}
 
-LOCAL = TransportBackend("local", f"{_TRANSPORTS}.local:Local", BOTH, overlaps=True, **_ANY_DEVICE)
+LOCAL = TransportBackend(
+    "local", f"{_TRANSPORTS}.local:Local", BOTH, overlaps=True, deterministic=_CPU + _GPU, **_ANY_DEVICE
+)
 DEEPEP_BY_STEP = TransportBackend(
     "deepep_low_latency+deepep_high_throughput",
     f"{_TRANSPORTS}.deepep:DeepEPByStep",
     BOTH,
     formats=(Format.PLAIN, Format.FP8_GROUP, Format.NVFP4),
+    buffer_rows=lambda wire, ranks: _low_latency_rows(wire, ranks) + _high_throughput_rows(wire, ranks),
+    **_DEEPEP,
     **_LOW_LATENCY,
     **_HIGH_THROUGHPUT,
 )
@@ -167,8 +225,9 @@ TRANSPORTS = {
             "deepep_high_throughput",
             f"{_TRANSPORTS}.deepep:DeepEPHighThroughput",
             TOKEN_MAJOR,
-            package=_DEEPEP,
             max_top_k=32,
+            buffer_rows=_high_throughput_rows,
+            **_DEEPEP,
             **_HIGH_THROUGHPUT,
         ),
         TransportBackend(
@@ -179,13 +238,18 @@ TRANSPORTS = {
             rank_counts=(*range(1, 8), *range(8, 161, 8)),
             round_tokens=256,
             deterministic=_GPU,
+            buffer_rows=_low_latency_rows,
+            **_DEEPEP,
             **_LOW_LATENCY,
         ),
         TransportBackend(
             "nvshmem",
             f"{_TRANSPORTS}.nvshmem:Nvshmem",
             EXPERT_MAJOR,
-            package=("nvshmem", "cuda"),
+            library=NVSHMEM,
+            maps_peers=True,
+            node_ranks=WHOLE_GROUP,
+            buffer_rows=lambda wire, ranks: wire.capacity * (ranks + wire.top_k),
             capabilities=_HOPPER,
             nvcc=True,
             deterministic=_GPU,
@@ -195,7 +259,11 @@ TRANSPORTS = {
             "pplx",
             f"{_TRANSPORTS}.pplx:Pplx",
             EXPERT_MAJOR,
-            package=("pplx_kernels", ""),
+            library=PPLX,
+            has_run=False,
+            maps_peers=True,
+            fabric=Fabric.GPUDIRECT,
+            buffer_rows=lambda wire, ranks: 3 * wire.expert_major_rows(ranks),
             formats=(Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP),
             round_tokens=256,
         ),
@@ -213,12 +281,12 @@ EXPERTS = {
             deterministic=_CPU,
             **_ANY_DEVICE,
         ),
-        ExpertsBackend("moray", f"{_EXPERTS}.fused:FusedExperts", BOTH, package=("triton", "cuda"), deterministic=_GPU),
+        ExpertsBackend("moray", f"{_EXPERTS}.fused:FusedExperts", BOTH, library=TRITON, deterministic=_GPU),
         ExpertsBackend(
             "flashinfer_cutlass",
             f"{_EXPERTS}.flashinfer:CutlassExperts.checked",
             TOKEN_MAJOR,
-            package=_FLASHINFER,
+            library=FLASHINFER,
             capabilities=_HOPPER,
             nvcc=True,
             formats=((Format.PLAIN, Format.PLAIN), (Format.FP8_BLOCK, Format.FP8_GROUP), (Format.MXFP4, Format.PLAIN)),
@@ -227,7 +295,8 @@ EXPERTS = {
             "flashinfer_trtllm",
             f"{_EXPERTS}.flashinfer:TrtllmExperts.checked",
             TOKEN_MAJOR,
-            package=_FLASHINFER,
+            library=FLASHINFER,
+            has_run=False,
             capabilities=_BLACKWELL,
             nvcc=True,
             formats=((Format.MXFP4, Format.PLAIN), (Format.MXFP4, Format.MXFP8)),
@@ -236,7 +305,8 @@ EXPERTS = {
             "flashinfer_cutedsl",
             f"{_EXPERTS}.flashinfer:CutedslExperts.checked",
             EXPERT_MAJOR,
-            package=_FLASHINFER,
+            library=FLASHINFER,
+            has_run=False,
             capabilities=_BLACKWELL,
             nvcc=True,
             formats=((Format.NVFP4, Format.NVFP4),),

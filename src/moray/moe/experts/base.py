@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moray.errors import MorayError
+from moray.kernels import tiles
 from moray.moe.batch import Batch
 from moray.quant.tensor import Format, QuantTensor, check_width
 
@@ -29,6 +30,13 @@ class ExpertSpec:
     """Per-tensor FP8 activations take their scales from each expert's record, not from the batch."""
     deterministic: bool = False
     """A row's bits depend on nothing else in the batch, and a token-major sum has the bits of an expert-major one."""
+    hopper: bool = True
+    """Every GPU of the group is a Hopper."""
+
+    def takes_hopper_kernels(self, slots: int) -> bool:
+        """Whether `--moe-backend moray` runs these experts in CUDA C++, or else in Triton."""
+        known = tiles.choose_variant(self.weights, self.activations) is not None
+        return self.hopper and known and 0 < slots <= tiles.MAX_SLOTS and self.hidden % 16 == self.inner % 16 == 0
 
     def check(self) -> None:
         if self.activations in (Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4):

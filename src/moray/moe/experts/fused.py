@@ -21,8 +21,8 @@ class FusedExperts:
             raise MorayError(f"--moe-backend moray runs in bfloat16 on a GPU, not in {spec.dtype} on {device.type}")
         if spec.activations in FP8 and torch.cuda.get_device_capability(device) < (8, 9):
             raise MorayError("this GPU has no FP8 tensor cores. Use --moe-activations bf16.")
-        kind = HopperExperts if is_hopper(device) and HopperExperts.takes(spec, slots) else TritonExperts
-        if spec.deterministic and kind is TritonExperts and is_hopper(device) and HopperExperts.takes(spec, 1):
+        kind = HopperExperts if is_hopper(device) and spec.takes_hopper_kernels(slots) else TritonExperts
+        if spec.deterministic and kind is TritonExperts and is_hopper(device) and spec.takes_hopper_kernels(1):
             raise MorayError(  # a larger group would run the other kernels
                 f"--deterministic takes at most {MAX_SLOTS} slots a rank, not {slots}: raise --expert-parallel-size"
             )

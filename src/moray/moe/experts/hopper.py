@@ -14,11 +14,6 @@ from moray.quant.tensor import FOUR_BIT, Format, QuantTensor
 
 
 class HopperExperts:
-    @staticmethod
-    def takes(spec: ExpertSpec, slots: int) -> bool:
-        known = tiles.choose_variant(spec.weights, spec.activations) is not None
-        return known and 0 < slots <= tiles.MAX_SLOTS and spec.hidden % 16 == spec.inner % 16 == 0
-
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         spec.check()
         variant = tiles.choose_variant(spec.weights, spec.activations)

@@ -35,6 +35,10 @@ class TransportSpec:
     timeout: float = 60
     """Seconds that a kernel waits for a peer, where that can be set."""
 
+    def expert_major_rows(self, ranks: int) -> int:
+        """In a batch that has room for every rank's tokens in every slot; 0 if no step takes that layout."""
+        return ranks * self.slots * (self.capacity if self.layout is Layout.EXPERT_MAJOR else self.small_steps)
+
 
 class Transport(Protocol):
     """Built as `cls(spec, group)`, once for all layers. Every rank makes every call, with or without rows.

@@ -14,12 +14,12 @@ from moray.quant.tensor import Format, QuantTensor
 TOKENS = 5
 
 
-def probe(name: str, transport: Transport, spec: TransportSpec, group: Group) -> None:
+def probe(transport: Transport, spec: TransportSpec, group: Group) -> None:
     """Collective; raises on every rank if any gets a wrong answer."""
     sizes = {min(TOKENS, spec.capacity), min(spec.small_steps + 1, spec.capacity)}  # one for each of two transports
     right = [_round_trip(transport, spec, group, tokens) for tokens in sorted(sizes, reverse=True)]
     if wrong := [rank for rank, (passed,) in enumerate(group.share([all(right)])) if not passed]:
-        raise MorayError(f"{name} failed its start-up check: {spec.format} tokens came back wrong on ranks {wrong}")
+        raise MorayError(f"{spec.format} tokens came back wrong on ranks {wrong}")
 
 
 def sample(spec: TransportSpec, rank: int, ranks: int, tokens: int, device: torch.device) -> tuple[Tensor, Routes]:

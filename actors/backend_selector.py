@@ -1,0 +1,102 @@
+"""Choosing an expert group's back ends from its real hardware, and having every rank check them before weights load.
+
+A library that fails may leave its process without a CUDA context, or hung. So nothing is tried twice in one process:
+the group's ranks are ended, and new ones choose again without it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from moray.actors.member import Member
+from moray.config.engine import EngineConfig
+from moray.messages.hardware import GroupHardware
+from moray.messages.seats import BackendNames, Seat
+
+CONNECT_SECONDS = 120.0
+"""What opening a transport may take beyond a step's deadline, since it compiles kernels too."""
+
+
+class BackendSelector:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._failed: dict[str, str] = {}
+        self._checking: str | None = None
+        self._passed_before: set[str] = set()
+        self._settled = True
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """The checks that failed on the way to the present choice."""
+        return dict(self._failed)
+
+    async def select(self, members: list[Member], seat: Callable[[Member, BackendNames], Seat]) -> BackendNames | None:
+        """For a whole group of new ranks. None if one is lost meanwhile, as it is when a check fails."""
+        if self._settled:  # these may be other nodes than last time
+            self._failed.clear()
+        self._settled = True
+        if not await _all(member.survey() for member in members):
+            return None
+        first, config = members[0], self._config.for_group(len(members))
+        call = first.handle.choose_backends.remote(config, _hardware(members, self.failed))
+        backends: BackendNames | None = await first.ask(call, config.startup_timeout)
+        if backends is None:
+            return None
+        seats = {member: seat(member, backends) for member in members}
+        for name in backends.checks:
+            self._checking = name
+            if not await _all(self._check_library(member, seats[member], name) for member in members):
+                return None
+        if not backends.reformable:
+            self._checking = backends.transport
+            if not await self._open_transport(seats):
+                return None
+        self._checking, self._passed_before = None, {*backends.checks, backends.transport}
+        return backends
+
+    async def admit(self, member: Member, peers: list[Member], seat: Seat) -> bool:
+        """Whether a new rank can run the back ends that its group already has. If it cannot, it is lost."""
+        if not await member.survey():
+            return False
+        hardware = _hardware(peers, {})
+        if not await member.ask(member.handle.accept_backends.remote(seat, hardware), self._config.startup_timeout):
+            return False
+        for name in seat.backends.checks:
+            if not await self._check_library(member, seat, name):
+                return False
+        return True
+
+    def blame(self, rank: int, what: str) -> str | None:
+        """If a rank's fault came during a check, that check has failed: `select` again, with new ranks. Says why."""
+        name, self._checking = self._checking, None
+        if name is None:
+            return None
+        self._settled, reason = False, f"{name} failed its start-up check on rank {rank}: {what}"
+        if name in self._passed_before:  # the rank may have been lost for some other reason, so it gets a second try
+            self._passed_before.remove(name)
+        else:
+            self._failed[name] = reason
+        return reason
+
+    def cancel(self) -> None:
+        """The ranks have been ended, so no later fault is due to the check that they were in."""
+        self._checking = None
+
+    def _check_library(self, member: Member, seat: Seat, name: str) -> Awaitable[Any]:
+        return member.ask(member.handle.check_library.remote(seat, name), self._config.startup_timeout)
+
+    async def _open_transport(self, seats: dict[Member, Seat]) -> bool:
+        first, seconds = next(iter(seats)), self._config.step_timeout + CONNECT_SECONDS
+        store = await first.ask(first.handle.host_store.remote(), seconds)
+        return store is not None and await _all(
+            member.ask(member.handle.open_transport.remote(seat, store, seconds), seconds)
+            for member, seat in seats.items()
+        )
+
+
+async def _all(answers: Iterable[Awaitable[object]]) -> bool:
+    return all(await asyncio.gather(*answers))
+
+
+def _hardware(members: list[Member], failed: dict[str, str]) -> GroupHardware:
+    return GroupHardware(tuple(member.hardware for member in members if member.hardware), failed)

@@ -1,0 +1,34 @@
+"""Made-up hardware for the choice of back ends, and skipping what this machine's GPU cannot run."""
+
+from dataclasses import replace
+
+import pytest
+
+from moray.doctor.facts import local_hardware, typical_node
+from moray.messages.hardware import GroupHardware, RankHardware
+from moray.moe.table import LIBRARIES
+
+
+def need(*backends, ranks=2):
+    if obstacles := [why for backend in backends for why in backend.obstacles(local_hardware("cuda", ranks))]:
+        pytest.skip("; ".join(obstacles))
+
+
+def node(gpus=8, capability=90, *, rdma=True, peer_access=True, without=(), **changes):
+    """It has every library and tool but those in `without`."""
+    facts = typical_node(gpus, capability, rdma=rdma)
+    changes.setdefault("modules", frozenset(library.module for library in LIBRARIES) - set(without))
+    changes.setdefault("tools", {tool: None if tool in without else path for tool, path in facts.tools.items()})
+    if not peer_access:
+        changes["gpus"] = tuple(gpu._replace(peers=frozenset()) for gpu in facts.gpus)
+    return replace(facts, **changes)
+
+
+def group_on(*nodes, failed=None):
+    """A rank on every GPU of these nodes."""
+    ranks = [
+        RankHardware(str(number), f"10.0.0.{number}", card, facts)
+        for number, facts in enumerate(nodes, 1)
+        for card in range(len(facts.gpus))
+    ]
+    return GroupHardware(tuple(ranks), failed or {})
