@@ -8,7 +8,7 @@ from moray.quant.tensor import Format
 from tests.moe.standins import blackwell_layout, everyone, garbage, provide, require, slot_rows, weighted_sum
 from tests.moe.standins.signatures import bound
 
-WITH_NVFP4, WITHOUT_NVFP4 = "sgl-deep-ep 0.1.2.post1", "tokenspeed-deepep 1.2.1.post20251110"
+WITH_NVFP4, WITHOUT_NVFP4 = "sgl-deep-ep 0.1.2", "tokenspeed-deepep 1.2.1.post20251110"
 E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
 
@@ -107,7 +107,7 @@ def install(*builds):
             require(x, BF16, len(topk_idx), hidden), require(topk_idx, torch.int64, *topk_idx.shape)
             self.calls = [*self.calls, "low latency"]
             if use_nvfp4:
-                require(x_global_scale, torch.float32, 1)
+                require(x_global_scale, torch.float32)
                 parts = quantise(x, Format.NVFP4, 1 / x_global_scale).parts[:2]
             else:
                 parts = quantise(x, Format.FP8_GROUP if use_fp8 else Format.PLAIN).parts

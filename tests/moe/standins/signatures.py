@@ -16,6 +16,7 @@ BUFFER += "get_low_latency_rdma_size_hint clean_low_latency_buffer low_latency_d
 FUNCTIONS = {
     "deep_ep": {"buffer.py": BUFFER, "buffers/legacy.py": BUFFER},
     "nvshmem": {"core/init_fini.py": "get_unique_id init", "core/interop/torch.py": "tensor get_peer_tensor"},
+    "pplx_kernels": {"all_to_all.py": "intranode internode dispatch combine"},
     "flashinfer": {
         "fused_moe/core.py": "cutlass_fused_moe trtllm_fp4_block_scale_routed_moe get_w2_permute_indices_with_cache",
         "fused_moe/prepare.py": "interleave_moe_weights_for_sm90_mixed_gemm interleave_moe_scales_for_sm90_mixed_gemm",

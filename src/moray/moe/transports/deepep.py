@@ -156,8 +156,13 @@ class DeepEPLowLatency(Transport):
     @staticmethod
     def lacks(format: Format) -> str | None:
         offered = inspect.signature(deep_ep.Buffer.low_latency_dispatch).parameters
-        if format is Format.NVFP4 and not {"use_nvfp4", "x_global_scale"} <= offered.keys():
+        if format is not Format.NVFP4:
+            return None
+        if not {"use_nvfp4", "x_global_scale"} <= offered.keys():
             return "this build of DeepEP has no NVFP4 dispatch (the one in the `deepep` extra does)"
+        if torch.cuda.is_available() and torch.cuda.get_device_capability() < (10, 0):
+            # Without Blackwell's instruction it cuts the logarithm short: 0.49 becomes 0, and 3.9 becomes 3.
+            return "before Blackwell, DeepEP's NVFP4 dispatch rounds most values towards zero, not to the nearest code"
         return None
 
     @staticmethod
@@ -179,7 +184,7 @@ class DeepEPLowLatency(Transport):
     ) -> Callable[[], tuple[ExpertMajor, Sent]]:
         (tokens, width, slots), (ids, weights) = self.shape, _routes(routes)
         shared, wide = self.wire.shared_scale(scale), padded(x, width, 1)
-        nvfp4 = {} if shared is None else {"use_nvfp4": True, "x_global_scale": shared.reciprocal().view(1)}
+        nvfp4 = {} if shared is None else {"use_nvfp4": True, "x_global_scale": shared.reciprocal().view(())}
         arrived, counts, layout, _, hook = self.buffer.low_latency_dispatch(
             wide, ids, tokens, slots, use_fp8=self.spec.format is Format.FP8_GROUP, return_recv_hook=True, **nvfp4
         )
