@@ -1,17 +1,20 @@
-"""pplx-kernels has no wheel, so these signatures follow its documentation."""
-
 import torch
 
 from tests.moe.standins import everyone, provide, require, slot_rows, weighted_sum
+from tests.moe.standins.signatures import bound
+
+real = bound("pplx_kernels")
 
 
 class AllToAll:
     @classmethod
+    @real
     def intranode(cls, *, group_name, **shape):
         assert torch._C._distributed_c10d._resolve_process_group(group_name).size() == shape["world_size"]
         return cls("intranode", **shape)
 
     @classmethod
+    @real
     def internode(cls, **shape):
         import nvshmem.core
 
@@ -23,11 +26,13 @@ class AllToAll:
         hidden_dim_bytes, hidden_dim_scale_bytes,
     ):  # fmt: skip
         assert world_size // dp_size > 1 and dp_size == 1 and num_experts % world_size == 0
-        assert hidden_dim_bytes % 16 == hidden_dim_scale_bytes % 16 == 0
+        assert hidden_dim_bytes % 16 == hidden_dim_scale_bytes % 16 == 0 and hidden_dim_scale_bytes <= hidden_dim_bytes
+        assert hidden_dim % 8 == 0, "its combine sums eight values at a time"
         self.kind, self.rank, self.experts, self.top_k = kind, rank, num_experts, experts_per_token
         self.batch, self.most = (num_experts // world_size, max_num_tokens * world_size), max_num_tokens
         self.hidden, self.row_bytes, self.scales = hidden_dim, hidden_dim_bytes, hidden_dim_scale_bytes // 4
 
+    @real
     def dispatch(
         self, out_expert_num_tokens, out_expert_x, out_expert_x_scale, dp_x, dp_x_scale, indices, bound_m,
         do_send=True, do_recv=True,
@@ -54,6 +59,7 @@ class AllToAll:
                     for (_, target), source in zip(pairs, self.sent[sender][1:], strict=True):
                         target[slot, row] = source[token]
 
+    @real
     def combine(self, out_tokens, indices, weights, expert_y, bound_m, do_send=True, do_recv=True):
         require(expert_y, torch.bfloat16, *self.batch, self.hidden), require(weights, torch.float32, *indices.shape)
         require(out_tokens, torch.bfloat16, len(indices), self.hidden)

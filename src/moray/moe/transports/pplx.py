@@ -1,4 +1,4 @@
-"""The adapter for pplx-kernels: over CUDA IPC when the group is on one node, and over NVSHMEM otherwise."""
+"""The adapter for pplx-kernels: over CUDA IPC for small rounds on one node, and over NVSHMEM otherwise."""
 
 import socket
 import zlib
@@ -15,6 +15,17 @@ from moray.messages.plan import StepPlan
 from moray.moe.batch import ExpertMajor, Routes
 from moray.moe.transports.base import Transport, TransportSpec, padded, round_up
 from moray.moe.transports.wire import Wire, resize_rows
+
+
+def _fits_ipc(spec: TransportSpec, group: Group) -> bool:
+    """Collective. The IPC kernel is sound only while each of its blocks, one an SM, has at most one token to send.
+
+    A block stages a token in shared memory, and stages its next without waiting for the warps that send the first.
+    """
+    on_gpu = group.device.type == "cuda"
+    fits = not on_gpu or spec.capacity <= torch.cuda.get_device_properties(group.device).multi_processor_count
+    hosts, fitting = zip(*group.share([zlib.crc32(socket.gethostname().encode()), fits]), strict=True)
+    return len(set(hosts)) == 1 and all(fitting)
 
 
 class Pplx(Transport):
@@ -35,16 +46,19 @@ class Pplx(Transport):
             "hidden_dim_bytes": code_bytes,
             "hidden_dim_scale_bytes": 4 * sum(self.widths[1:]),
         }
-        if len({host for (host,) in group.share([zlib.crc32(socket.gethostname().encode())])}) == 1:
+        rows = group.size * spec.slots * spec.capacity
+        result_bytes = 4 * self.widths[0]  # it leaves room for float32
+        if _fits_ipc(spec, group):
             assert group.host is not None
             self.kernels = AllToAll.intranode(**shape, group_name=group.host.group_name)
+            self.reserved_bytes = rows * result_bytes  # one buffer serves both directions
         else:
             from moray.moe.transports.symmetric import join
 
             join(group)
             self.kernels = AllToAll.internode(**shape)
-        rows = group.size * spec.slots * spec.capacity  # it keeps about one buffer of these for each direction
-        self.reserved_bytes = rows * (code_bytes + 2 * self.widths[0] * spec.dtype.itemsize)
+            self.kernels.destroy = lambda: None  # the destructor waits for peers, which hangs once one has died
+            self.reserved_bytes = rows * (code_bytes + shape["hidden_dim_scale_bytes"] + 16 + 2 * result_bytes)
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
