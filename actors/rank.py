@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -65,8 +65,6 @@ class Rank:
         if config.device == "cuda":  # or its idle threads would spin on cores that the machine's other processes need
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self.config = config
-        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        self._where = Whereabouts(os.getpid(), address, node_id, self._card(), socket.gethostname())
         self._transport: Transport | None = None
         self._mailboxes = Mailboxes()
         self._host: Host
@@ -82,6 +80,11 @@ class Rank:
     def engine(self) -> "Engine":
         assert self._host.engine is not None, "the rank has not joined a group"
         return self._host.engine
+
+    @cached_property
+    def _where(self) -> Whereabouts:
+        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return Whereabouts(os.getpid(), address, node_id, self._card(), socket.gethostname())
 
     async def whereabouts(self) -> Whereabouts:
         return self._where

@@ -16,9 +16,12 @@ WORKER = "127.0.0.2"
 
 
 class Worker:
+    def __init__(self, address=WORKER, num_cpus=2, num_gpus=None):
+        self._params = {"node_ip_address": address, "num_cpus": num_cpus, "num_gpus": num_gpus}
+
     def start(self):
         address = ray.get_runtime_context().gcs_address
-        params = RayParams(gcs_address=address, node_ip_address=WORKER, num_cpus=2, object_store_memory=1 << 27)
+        params = RayParams(gcs_address=address, object_store_memory=1 << 27, **self._params)
         self._node = Node(params, head=False, shutdown_at_exit=False)
         wait_until(lambda: any(node["NodeID"] == self._node.node_id and node["Alive"] for node in ray.nodes()))
 

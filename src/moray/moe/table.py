@@ -265,7 +265,7 @@ TRANSPORTS = {
             fabric=Fabric.GPUDIRECT,
             buffer_rows=lambda wire, ranks: 3 * wire.expert_major_rows(ranks),
             formats=(Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP),
-            round_tokens=256,
+            round_tokens=128,  # on one node, its kernels take no more tokens than the card has SMs
         ),
     )
 }

@@ -1,0 +1,183 @@
+"""On pretended GPUs, each layout gets the right cards and a transport that works, or a refusal before any load."""
+
+import asyncio
+import os
+import signal
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+import ray
+
+from moray import LLM, MorayError
+from moray.actors import backend_selector
+from moray.actors.controller import Controller
+from moray.config.engine import EngineConfig
+from moray.moe.table import DEEPEP_BY_STEP
+from tests.actors.pretend import pretend_cluster
+from tests.actors.test_controller import group_of, reach
+from tests.checkpoints import assert_within_bf16_error, random_prompt, write_tiny
+from tests.hardware import node
+from tests.ranks import Result, request
+from tests.server import wait_until
+
+FLAGS = {"device": "cuda", "moe_backend": "torch", "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 16}
+EIGHT, FOUR, OTHER_FOUR, LATE_EIGHT = (f"127.0.0.{number}" for number in range(2, 6))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with pretend_cluster(tmp_path_factory.mktemp("pretence")) as pretended:
+        for gpus in (8, 4, 4):
+            pretended.add(gpus)
+        yield pretended
+
+
+@pytest.fixture(autouse=True)
+def every_gpu_is_given_back(cluster):
+    yield
+    wait_until(lambda: ray.available_resources().get("GPU") == ray.cluster_resources()["GPU"])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("sixteen"), "deepseek", n_routed_experts=16)
+
+
+@asynccontextmanager
+async def serving(model, ranks, meanwhile=None, **flags):
+    controller = Controller(EngineConfig(model=str(model), data_parallel_size=ranks, **FLAGS | flags))
+    await controller.start()
+    try:
+        if meanwhile:
+            await meanwhile()
+        await reach(controller, lambda topology: topology.state == "serving")
+        yield controller
+    finally:
+        await controller.stop()
+
+
+async def assert_answers(controller, model):
+    """On the first rank and on the last."""
+    handles, answers = list((await controller.topology()).ranks.values()), []
+    for seed, rank in enumerate([handles[0], handles[-1]]):
+        item, result = request(random_prompt(40, seed), 2, prompt_logprobs=0), Result()
+        rank.submit.remote("test", [item])
+        while not (result and result[-1].finish):
+            result += (await rank.poll.remote("test")).outputs
+        scored = [entry.chosen for entry in result[0].prompt_logprobs]
+        answers.append((item.tokens + result.tokens, scored + result.logprobs))
+    assert_within_bf16_error(model, answers, slack=2)
+
+
+def assert_on_own_cards(cluster, ranks):
+    """Each has a card of its own, which is the one that NCCL took every time, and no other process read weights."""
+    cards = {rank["pid"]: (rank["node"], int(rank["device"].removeprefix("cuda:"))) for rank in ranks}
+    assert len(set(cards.values())) == len(ranks)
+    bound = {(pid, node, int(card)) for pid, node, _, card in cluster.events("nccl") if pid in cards}
+    assert bound == {(pid, *card) for pid, card in cards.items()}
+    assert {interface for *_, interface in cluster.events("bootstrap")} == {"lo"}
+
+
+def serve_once(cluster, model, ranks, **flags):
+    """The group's status."""
+
+    async def main():
+        async with serving(model, ranks, **flags) as controller:
+            await assert_answers(controller, model)
+            return await group_of(controller)
+
+    group = asyncio.run(main())
+    assert_on_own_cards(cluster, group["ranks"])
+    assert {pid for pid, *_ in cluster.events("load")} == {rank["pid"] for rank in group["ranks"]}
+    assert (group["restarts"], group["faults"]) == (0, [])
+    return group
+
+
+def spread(group):
+    return sorted(Counter(rank["node"] for rank in group["ranks"]).values(), reverse=True)
+
+
+def assert_refused(cluster, model, ranks, message, **flags):
+    with pytest.raises(MorayError, match=message):
+        LLM(model, data_parallel_size=ranks, **FLAGS | flags)
+    assert not cluster.events("load")
+
+
+def test_two_groups_on_one_node_and_a_takeover_that_renumbers_ranks(cluster, model):
+    async def main():
+        async with serving(model, 6, expert_parallel_size=3, all2all_backend="alltoall") as controller:
+            before = [rank for group in (await controller.status())["groups"] for rank in group["ranks"]]
+            assert_on_own_cards(cluster, before)
+            os.kill(before[3]["pid"], signal.SIGKILL)
+            await reach(controller, lambda now: list(now.ranks) == [0, 1, 2, 4, 5] and not now.paused)
+            await assert_answers(controller, model)
+            await reach(controller, lambda now: len(now.ranks) == 6 and not now.paused)
+            after = [rank for group in (await controller.status())["groups"] for rank in group["ranks"]]
+            assert_on_own_cards(cluster, after)
+            assert sum(pid == before[4]["pid"] for pid, *_ in cluster.events("nccl")) == 3
+
+    with cluster.only({EIGHT: node()}):
+        asyncio.run(main())
+
+
+def test_nodes_of_four_cards(cluster, model, caplog):
+    with cluster.only({FOUR: node(4), OTHER_FOUR: node(4)}):
+        assert_refused(cluster, model, 8, r"all ranks on one node.* 4 \+ 4", all2all_backend="deepep_low_latency")
+        group = serve_once(cluster, model, 8)
+    assert (group["transport"], spread(group), group["attention"]) == ("alltoall", [4, 4], "flashinfer_mla")
+    assert "spread as 4 + 4" in group["passed_over"][DEEPEP_BY_STEP.name]
+    assert "passes over deepep_low_latency+deepep_high_throughput and deepep_high_throughput: it needs" in caplog.text
+    assert "runs transport alltoall, carrying plain; torch experts" in caplog.text
+
+
+def test_eight_and_four_and_four(cluster, model):
+    with cluster.only({EIGHT: node(), FOUR: node(4), OTHER_FOUR: node(4)}):
+        group = serve_once(cluster, model, 16)
+    assert (group["transport"], spread(group)) == ("alltoall", [8, 4, 4])
+    assert "it needs 8 ranks a node" in group["passed_over"][DEEPEP_BY_STEP.name]
+
+
+def test_a_node_that_joins_late_takes_the_whole_group(cluster, model):
+    async def join_late():
+        while "PENDING" not in {group["state"] for group in ray.util.placement_group_table().values()}:
+            await asyncio.sleep(0.1)
+        cluster.add(8)
+
+    with cluster.only({FOUR: node(4), LATE_EIGHT: node()}):
+        group = serve_once(cluster, model, 8, meanwhile=join_late, placement_timeout=120)
+    assert (group["transport"], group["passed_over"]) == (DEEPEP_BY_STEP.name, {})
+    assert [(rank["node"], rank["device"]) for rank in group["ranks"]] == [(LATE_EIGHT, f"cuda:{n}") for n in range(8)]
+
+
+def test_a_cluster_without_rdma(cluster, model):
+    if LATE_EIGHT not in cluster.addresses:
+        cluster.add(8)
+    with cluster.only({EIGHT: node(rdma=False), LATE_EIGHT: node(rdma=False)}):
+        group = serve_once(cluster, model, 16)
+    assert (group["transport"], spread(group)) == ("alltoall", [8, 8])
+    assert "there is no RDMA device" in group["passed_over"][DEEPEP_BY_STEP.name]
+
+
+def test_libraries_that_fail_on_one_rank_are_given_up_by_all(cluster, model):
+    with cluster.only({FOUR: node(4)}, {"deep_ep does not import": 1, "flashinfer compiles nothing": 2}):
+        message = r"deepep_low_latency cannot run: deep_ep failed its start-up check on rank 1: .* does not load"
+        assert_refused(cluster, model, 4, message, all2all_backend="deepep_low_latency")
+        group = serve_once(cluster, model, 4)
+    assert (group["transport"], group["attention"]) == ("alltoall", "triton")
+    assert "deep_ep failed its start-up check on rank 1" in group["passed_over"]["deepep_high_throughput"]
+    assert "on rank 2: RuntimeError (compiling): ninja failed" in group["passed_over"]["flashinfer_mla"]
+
+
+def test_a_constructor_that_raises_costs_only_its_own_transport(cluster, model):
+    with cluster.only({FOUR: node(4)}, {"low latency raises": 3}):
+        group = serve_once(cluster, model, 4)
+    assert group["transport"] == "deepep_high_throughput"
+    assert "on rank 3: RuntimeError (connecting): NVSHMEM did not start" in group["passed_over"][DEEPEP_BY_STEP.name]
+
+
+def test_a_constructor_that_hangs_is_refused_at_the_deadline(cluster, model, monkeypatch):
+    monkeypatch.setattr(backend_selector, "CONNECT_SECONDS", 1)
+    with cluster.only({FOUR: node(4)}, {"every buffer hangs": 0}):
+        flags = {"all2all_backend": "deepep_high_throughput", "step_timeout": 4, "gpus_per_rank": 0.5}
+        assert_refused(cluster, model, 2, "deepep_high_throughput failed its start-up check .* These can", **flags)
