@@ -29,9 +29,12 @@ def read_spec(folder: Path) -> ModelSpec:
     values = read_config(folder)
     family = FAMILIES.get(str(values.get("model_type")))
     named = values.get("architectures")
-    if family is None or (named and named not in [[name] for name in family.architectures]):
-        known = ", ".join(sorted({name for family in FAMILIES.values() for name in family.architectures}))
-        raise MorayError(f"the architecture {named or values.get('model_type')} is not supported. These are: {known}")
+    if family is None:
+        kind = f"model_type {values.get('model_type')!r}"
+        refusal = f"the architecture {named} is not supported with {kind}" if named else f"{kind} is not supported"
+        raise MorayError(f"{refusal}. These model types are: {', '.join(FAMILIES)}")
+    if named and named not in [[name] for name in family.architectures]:
+        raise MorayError(f"the architecture {named} is not supported. These are: {', '.join(family.architectures)}")
     try:
         spec = family.spec(values)
     except ValidationError as error:
