@@ -6,13 +6,13 @@ import psutil
 import torch
 
 GIB = 1 << 30
-OVERHEAD = 2 * GIB  # one rank's CUDA context, graphs, and the buffers of attention and the transport
+OVERHEAD = 2 * GIB  # one rank's CUDA context, its kernels, and the buffers of attention and NCCL
 HOST_SHARE = 0.5  # of the free memory of a machine, which other programs use too
 CGROUP = Path("/sys/fs/cgroup")
 
 
 def gpu_room(share: float, scratch: int) -> int:
-    """For a rank that may use this share of its card, and needs `scratch` bytes during a step."""
+    """For a rank that may use this share of its card, and needs `scratch` bytes for its steps and its graphs."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = int(total * share) - torch.cuda.memory_reserved() - OVERHEAD

@@ -8,7 +8,7 @@ from moray.engine.graphs import graph_buckets
 from moray.engine.preflight import Blueprint
 from moray.engine.runner import Runner
 from moray.engine.sampler import SCORED_ROWS, Sampler, Scores
-from moray.messages.plan import StepPlan
+from moray.messages.plan import Buckets, StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.moe.backends import Choice
@@ -35,7 +35,7 @@ def compile_ahead(blueprint: Blueprint) -> None:
 
 
 def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: EngineConfig) -> int:
-    """The bytes that the largest step needs beyond the weights. `runner` is a rehearsal, with a one-page cache."""
+    """The bytes that the largest step and the CUDA graphs need. `runner` is a rehearsal, with a one-page cache."""
     if runner.device.type == "cpu":
         return 0
     from moray.kernels.dense import WARM_UP_SIZES
@@ -52,8 +52,6 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.replica.size)}
     for rows in sorted(sizes | {budget}):
         hidden = runner.forward([], 0, StepPlan((rows,), wire.capacity)).hidden
-    largest = max(graph_buckets(config, backends, wire, runner.attention).mixed, default=0)
-    in_graphs = (torch.cuda.max_memory_allocated() - resting) * largest // budget  # which keep their own memory
     for rows in WARM_UP_SIZES:
         decoder.logits(hidden[:1].expand(rows, -1))
 
@@ -65,6 +63,23 @@ def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: Engin
     for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
         sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
         sampler.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
+    eager = torch.cuda.max_memory_allocated() - resting
+    graphs = _graph_bytes(runner, graph_buckets(config, backends, wire, runner.attention), wire)
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
-    return int((torch.cuda.max_memory_allocated() - resting + in_graphs) * MARGIN)
+    return int((eager + graphs) * MARGIN)
+
+
+def _graph_bytes(runner: Runner, buckets: Buckets, wire: TransportSpec) -> int:
+    """Graphs are captured once the KV cache exists, into one pool that eager steps cannot use.
+
+    The pool holds the largest graph's step. That is no share of a longer step's: an expert-major batch has one size.
+    """
+    largest = max(buckets.decode + buckets.mixed, default=0)
+    if not largest:
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
+    hidden = runner.forward([], 0, StepPlan((largest,), wire.capacity)).hidden
+    logits = max(buckets.decode) * runner.replica.size * runner.decoder.spec.vocab * hidden.element_size()
+    return torch.cuda.max_memory_allocated() - resting + logits
