@@ -1,15 +1,26 @@
-"""`moray serve --dry-run` on the configs of real models, with no weights beside them."""
+"""`moray serve --dry-run`: its plans for real models' configs, and the files that it checks."""
 
 import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from moray.bench.synth import GPT_OSS_20B
 from moray.cli.main import main
-from tests.checkpoints import COMMON, DEEPSEEK, FP8
+from moray.eplb.files import write_placement, write_trace
+from moray.eplb.placement import initial_placement
+from moray.models.load import FAMILIES
+from tests.checkpoints import COMMON, DEEPSEEK, FP8, edit_tensors
+from tests.hardware import node
 from tests.models.cut import FP8_DYNAMIC
 from tests.ranks import Engines
 
+GIB = 1 << 30
+DEEPEP = "deepep_low_latency+deepep_high_throughput"
 R1 = COMMON | DEEPSEEK | {
     "hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128,
     "q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128, "first_k_dense_replace": 3,
@@ -24,16 +35,18 @@ OSS_120B = GPT_OSS_20B | {
 
 @pytest.fixture
 def dry_run(tmp_path, capsys):
-    """The report, and the complaint if there is one."""
+    """The report, and the complaint if there is one. `model` is a config, a folder or a Hub id."""
 
-    def run(config, *flags):
-        (tmp_path / "config.json").write_text(json.dumps(config))
+    def run(model, *flags):
+        if isinstance(model, dict):
+            (tmp_path / "config.json").write_text(json.dumps(model))
+            model = tmp_path
         try:
-            complaint = main(["serve", str(tmp_path), "--dry-run", *map(str, flags)])
+            complaint = main(["serve", str(model), "--dry-run", *map(str, flags)])
         except SystemExit as ended:
             complaint = ended.code
         printed = capsys.readouterr().out
-        return json.loads(printed) if "--json" in flags else printed, complaint
+        return json.loads(printed) if printed and "--json" in flags else printed, complaint
 
     return run
 
@@ -93,3 +106,182 @@ def test_the_weights_are_what_a_rank_really_holds(dry_run, tiny):
     hidden, layer = 256, 2 * 256 * 256 + 2 * 128 * 256 + 8 * 256 + 2 * 256 + 2 * 64
     assert report["bytes"]["dense"] == 4 * (2 * 272 * hidden + hidden + 2 * layer + 32)
     assert report["bytes"]["experts"] == 4 * report["bytes"]["redundant"]
+
+
+@pytest.mark.parametrize("flags", [["--device", "cuda"], ["--card-gib", "79.6"]])
+def test_a_laptop_without_any_gpu_library_plans_for_a_cluster(tmp_path, flags):
+    (tmp_path / "config.json").write_text(json.dumps(R1))
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys(['triton', 'flashinfer', 'deep_ep', 'nvshmem']));"
+        "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '';"
+        "from moray.cli.main import main; main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", program, "serve", tmp_path, "--dry-run", "--json", "-dp", "32", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert not done.returncode, done.stderr
+    report = json.loads(done.stdout)
+    expected = {"transport": DEEPEP, "expert_kernels": "hopper", "attention": "flashinfer_mla", "passed_over": {}}
+    assert report.items() >= (expected | {"ranks_per_node": [8] * 4, "graphs": 13, "largest_graph_tokens": 256}).items()
+    assert report["not_checked"].keys() == {"weights", "tokenizer"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "spread", "reason"),
+    [
+        (["--no-rdma"], "8 + 8 + 8 + 8", "it needs RDMA between nodes"),
+        (["--gpus-per-node", 4], " + ".join("4" * 8), "it needs 8 ranks a node"),
+        (["--gpus-per-node", 6], "6 + 6 + 6 + 6 + 6 + 2", "it needs 8 ranks a node"),
+    ],
+)
+def test_auto_passes_over_deepep_where_naming_it_is_refused(dry_run, flags, spread, reason):
+    text, complaint = dry_run(R1, "-dp", 32, *flags)
+    assert not complaint and "Transport    alltoall" in text and f"ranks on each: {spread}\n" in text
+    assert f"Passed over  {DEEPEP}: {reason}" in text
+    _, complaint = dry_run(R1, "-dp", 32, *flags, "--all2all-backend", "deepep_low_latency")
+    assert f"--all2all-backend deepep_low_latency cannot run: {reason}" in complaint
+
+
+def test_the_kernels_follow_the_compute_capability(dry_run):
+    hopper, blackwell = (dry_run(OSS_120B, "--compute-capability", number, "--json")[0] for number in (9.0, 10.0))
+    assert (hopper["expert_kernels"], hopper["attention"], hopper["largest_graph_tokens"]) == ("hopper", "hopper", 2048)
+    assert (blackwell["expert_kernels"], blackwell["attention"]) == ("triton", "triton")
+    assert "a GPU has 10.0" in blackwell["passed_over"]["hopper"] and blackwell["largest_graph_tokens"] == 256
+
+
+def test_a_machine_with_gpus_plans_for_itself_unless_told_otherwise(dry_run, monkeypatch):
+    monkeypatch.setattr("moray.doctor.facts.gather", lambda: node(4, without=["deep_ep"]))
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=140 * GIB))
+    report, _ = dry_run(OSS_120B, "--json")
+    assert (report["ranks_per_node"], report["memory_bytes"]) == ([4], 140 * GIB)
+    assert "deep_ep is not installed" in report["passed_over"][DEEPEP]
+    report, _ = dry_run(OSS_120B, "--gpus-per-node", 2, "--json")
+    assert (report["ranks_per_node"], report["transport"]) == ([2], DEEPEP)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--card-gib", "nan"], "--card-gib must be above 0"),
+        (["--gpus-per-node", 0], "--gpus-per-node must be from 1"),
+        (["--compute-capability", 90], "such as 9.0"),
+        (["--no-rdma", "--device", "cpu"], "--no-rdma describes a GPU cluster"),
+    ],
+)
+def test_a_cluster_that_cannot_be_is_refused(dry_run, flags, message):
+    assert message in dry_run(R1, *flags)[1]
+
+
+def test_the_cluster_flags_need_a_dry_run():
+    with pytest.raises(SystemExit, match="--gpus-per-node goes with --dry-run"):
+        main(["serve", "model", "--gpus-per-node", "4"])
+
+
+def test_graphs_take_their_memory_from_the_kv_cache(dry_run):
+    flags = "--card-gib", 79.6, "-dp", 32, "--eplb-config.num-redundant-experts", 32, "--json"
+    graphs, eager = dry_run(R1, *flags)[0], dry_run(R1, *flags, "--enforce-eager")[0]
+    batch = 32 * 9 * 256 * (7168 + 2 * 2048 + 2 * 7168)  # FP8 in, and BF16 through and out
+    assert batch < graphs["bytes"]["graphs"] < 1.2 * batch
+    assert eager["graphs"] == eager["bytes"]["graphs"] == 0
+    assert eager["bytes"]["kv_cache"] - graphs["bytes"]["kv_cache"] == graphs["bytes"]["graphs"]
+
+
+def test_a_placement_file_sets_the_slots(dry_run, tmp_path):
+    write_placement(path := tmp_path / "placement.json", initial_placement(58, 256, 16, 128))
+    flags = "--card-gib", 79.6, "-dp", 16, "--json"
+    report, complaint = dry_run(R1, *flags, "--eplb-config.placement-file", path)
+    assert report["slots"] == 24 and report["bytes"]["experts"] == 2 * report["bytes"]["redundant"]
+    assert f"an expert group of {report['ranks_that_fit']} ranks would" in complaint
+
+
+@pytest.fixture
+def model(tiny, tmp_path, monkeypatch):
+    """A whole checkpoint of two layers of eight experts, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(tiny("qwen3"), tmp_path / "model"))
+    return tmp_path / "model"
+
+
+def writes(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def loses_a_tensor(folder):
+    edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
+
+
+def has_only_pickles(folder):
+    for path in folder.glob("*.safetensors"):
+        path.rename(path.with_suffix(".bin"))
+
+
+PLACEMENT, TRACE = ["--eplb-config.placement-file", "saved"], ["--eplb-config.trace-file", "saved"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "flags", "message"),
+    [
+        (None, PLACEMENT, "cannot read saved"),
+        (lambda _: write_placement("saved", initial_placement(2, 8, 4, 0)), PLACEMENT, "places experts on 4 ranks"),
+        (lambda _: write_placement("saved", initial_placement(3, 8, 2, 0)), PLACEMENT, "is for 3 layers"),
+        (None, ["--eplb-config.trace-file", "absent/trace.npz"], "cannot write absent/trace.npz"),
+        (writes("saved", "notes"), TRACE, "saved is not a trace"),
+        (lambda _: write_trace("saved", np.ones((1, 2, 9), np.int64)), TRACE, "the trace of another model"),
+        (None, ["--chat-template", "absent.jinja"], "the chat template absent.jinja cannot be read"),
+        (writes("chat_template.jinja", "{% for"), [], "the chat template has a fault on line 1"),
+        (writes("tokenizer.json", "{"), [], "tokenizer.json is damaged"),
+        (writes("tokenizer_config.json", "["), [], "tokenizer_config.json cannot be read as JSON"),
+        (None, ["--tool-call-parser", "mistral"], "its tokenizer has no [TOOL_CALLS] token"),
+        (writes("generation_config.json", '{"top_p": 7}'), [], "--generation-config vllm ignores this file"),
+        (writes("model.safetensors", "cut"), [], "model.safetensors is damaged or incomplete"),
+        (loses_a_tensor, [], "lacks the tensor model.norm.weight"),
+        (has_only_pickles, [], "Pickled checkpoints"),
+    ],
+)
+def test_a_file_that_would_stop_the_start_stops_the_dry_run(dry_run, model, spoil, flags, message):
+    if spoil:
+        spoil(model)
+    assert message in dry_run(model, "--device", "cpu", "-dp", 2, *flags)[1]
+
+
+def test_a_whole_checkpoint_leaves_nothing_unchecked_and_nothing_written(dry_run, model):
+    before = set(model.iterdir())
+    report, complaint = dry_run(model, "--device", "cpu", *TRACE, "--json")
+    assert (report["not_checked"], complaint, set(model.iterdir())) == ({}, None, before)
+
+
+def test_a_config_alone_says_what_is_unchecked_and_checks_the_rest(dry_run, tmp_path):
+    text, complaint = dry_run(OSS_120B, "--card-gib", 80, "--tool-call-parser", "openai")
+    assert not complaint and "Not checked  weights" in text and "has no tokenizer.json" in text
+    flags = "--card-gib", 80, "--load-format", "dummy", "--skip-tokenizer-init", "--json"
+    assert dry_run(OSS_120B, *flags)[0]["not_checked"] == {}
+    assert "cannot be read" in dry_run(OSS_120B, "--card-gib", 80, "--chat-template", tmp_path / "absent")[1]
+
+
+def test_a_hub_model_downloads_no_weights_and_cached_ones_are_checked(dry_run, model, tmp_path, monkeypatch):
+    asked = set()
+
+    def snapshot(*_, allow_patterns, **__):
+        asked.update(allow_patterns)
+        return model
+
+    monkeypatch.setattr("moray.hub.snapshot_download", snapshot)
+    flags = "some/model", "--device", "cpu", "--download-dir", tmp_path / "cache", "--json"
+    loses_a_tensor(model)
+    assert "lacks the tensor" in dry_run(*flags)[1]
+    half_fetched = {"weight_map": {"one": "model.safetensors", "other": "model-2.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(half_fetched))
+    assert dry_run(*flags)[0]["not_checked"].keys() == {"weights"}
+    assert asked and not any("safetensors" in pattern for pattern in asked)
+
+
+def test_every_published_config_gets_a_plan_or_a_refusal_by_name(dry_run, test_data):
+    planned = set()
+    for path in sorted(test_data.glob("real/*/config.json")):
+        kind = json.loads(path.read_text())["model_type"]
+        ranks = 8 if kind == "mixtral" else 16 if "Scout" in path.parent.name else 32  # no more than its experts
+        report, complaint = dry_run(path.parent, "--card-gib", 79.6, "-dp", ranks, "--json")
+        if kind in FAMILIES:
+            assert not complaint and report["fits"] and report["graphs"], path
+            planned.add(kind)
+        else:
+            assert f"is not supported with model_type {kind!r}" in complaint, path
+    assert planned >= {"deepseek_v3", "gpt_oss", "llama4", "mixtral", "qwen3_moe"}

@@ -32,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         dry_run.run(config, arguments)
         return
-    if arguments.json or arguments.card_gib is not None:
-        raise MorayError("--json and --card-gib go with --dry-run")
+    if misplaced := ["--json"] * arguments.json + dry_run.cluster_flags(arguments):
+        raise MorayError(f"{misplaced[0]} goes with --dry-run")
     from moray.actors.cluster import connect
     from moray.api.server import Server
     from moray.engine.preflight import preflight_here

@@ -18,6 +18,10 @@ MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
 def graph_buckets(config: EngineConfig, backends: Choice, wire: TransportSpec, attention: Backend) -> Buckets:
+    return bucket_sizes(config, backends, wire, attention_mixes=attention.mixes)
+
+
+def bucket_sizes(config: EngineConfig, backends: Choice, wire: TransportSpec, *, attention_mixes: bool) -> Buckets:
     """Padding reaches no expert, so the sizes can be coarse.
 
     Steps with prompts have graphs on a lone rank only: in a graph, a transport has to move or reserve its worst case.
@@ -27,7 +31,7 @@ def graph_buckets(config: EngineConfig, backends: Choice, wire: TransportSpec, a
         top = 0 if config.enforce_eager else min(backends.graph_rows(wire, rows), sizes[-1])
         return [size for size in sizes if size < top] + [top] * bool(top)
 
-    mixes = attention.mixes and config.group_size == 1
+    mixes = attention_mixes and config.group_size == 1
     decoding = -(-config.sequences // config.tensor_parallel_size)
     return Buckets(up_to(decoding, DECODE_ROWS), up_to(config.token_budget, MIXED_ROWS) if mixes else [])
 

@@ -1,0 +1,40 @@
+"""The files that a start reads beyond config.json and the placement, checked by the start's own code."""
+
+from pathlib import Path
+
+from moray.api.frontend import Frontend
+from moray.config.serve import ServeConfig
+from moray.engine.preflight import Blueprint
+from moray.eplb.recorder import Recorder
+from moray.hub import read_json
+from moray.models.checkpoint import INDEX
+from moray.models.load import open_weights
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # a start refuses the last two by name
+
+
+def check_files(config: ServeConfig, blueprint: Blueprint) -> dict[str, str]:
+    """Raises as the start would, and downloads no weights. Gives what is not here to check, with the reason."""
+    folder, spec, unchecked = blueprint.folder, blueprint.spec, {}
+    if config.load_format != "dummy":
+        if _has_weights(config, folder):
+            open_weights(folder, spec).check()
+        else:
+            unchecked["weights"] = f"they are not in {folder}"
+    if not config.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
+        unchecked["tokenizer"] = f"{folder} has no tokenizer.json, which a start needs without --skip-tokenizer-init"
+        without = {"skip_tokenizer_init": True, "tool_call_parser": "none", "reasoning_parser": "none"}
+        config = config.model_copy(update=without)
+    Frontend(config)
+    if config.eplb_config.trace_file:
+        Recorder(config.eplb_config.trace_file).check_model(spec.layers, spec.routing.experts)
+    return unchecked
+
+
+def _has_weights(config: ServeConfig, folder: Path) -> bool:
+    """In the user's folder, some of them must be all of them. In the Hub's cache, a start would fetch the rest."""
+    if Path(config.model).expanduser().is_dir():
+        return any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
+    files = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).exists() else None
+    names = set(map(str, files.values())) if isinstance(files, dict) else {"model.safetensors"}
+    return all((folder / name).exists() for name in names)
