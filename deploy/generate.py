@@ -18,6 +18,8 @@ def transports() -> dict[str, Any]:
             "rdma": backend.maps_peers,
             "rankCounts": backend.rank_counts,
             "nodeRanks": backend.node_ranks,
+            "overlaps": backend.overlaps,
+            "deterministic": bool(backend.deterministic),
         }
         for name, backend in TRANSPORTS.items()
     }

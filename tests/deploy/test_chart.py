@@ -1,16 +1,24 @@
 """What the chart renders and refuses."""
 
 import base64
+import json
+import shutil
 
 import pytest
+import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from deploy.generate import files
+from moray.cli.main import main
 from moray.config.serve import ServeConfig
-from tests.deploy.tools import CHART, DEMO, EXAMPLES, render, template
+from moray.messages.hardware import GroupHardware
+from moray.moe.table import TRANSPORTS
+from tests.deploy.tools import CHART, DEMO, EXAMPLES, IMAGE, need, render, run, template
+from tests.hardware import node
 
 GPU = CHART / "examples" / "gpt-oss-20b.yaml"
 NODES = CHART / "examples" / "deepseek-r1.yaml"
+PODS_OF_4 = {"worker": {"maxRanksPerPod": 4}}
 MONITORING = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule")]
 
 
@@ -75,16 +83,64 @@ def test_workers_follow_the_parallel_sizes(values, pods, ranks, gpus):
         (GPU, {"secrets": {"apiKey": {"value": "x", "existingSecret": "y"}}}, "not both"),
         (GPU, {"secrets": {"apiKey": {"value": "x"}, "adminKey": {"value": "x"}}}, "must differ"),
         (DEMO, {"serve": {"all2all_backend": "deepep_high_throughput"}}, "needs GPUs"),
-        (NODES, {"rdma": {"resource": ""}}, "needs RDMA between the 4 pods"),
-        (GPU, sizes(16), "auto takes DeepEP"),
+        (GPU, sizes(16, all2all_backend="deepep_low_latency"), "needs RDMA for a group of more than 8 ranks"),
+        (GPU, sizes(2, all2all_backend="deepep_low_latency", enable_dbo=True), "serve.enable_dbo needs two"),
+        (GPU, sizes(2, all2all_backend="naive", deterministic=True), "serve.deterministic rules out"),
         (NODES, {"serve": {"all2all_backend": "nvshmem"}}, "needs 32 ranks in each pod"),
-        (NODES, sizes(12), "takes expert groups of 2, 4, 8, 16"),
-        (NODES, {"worker": {"maxRanksPerPod": 4}}, "needs 8 ranks in each pod"),
+        (NODES, sizes(12, all2all_backend="deepep_high_throughput"), "takes expert groups of 2, 4, 8, 16"),
+        (NODES, sizes(32, all2all_backend="deepep_low_latency") | PODS_OF_4, "needs 8 ranks in each pod"),
     ],
 )
 def test_impossible_values_fail_with_the_reason(example, values, reason):
     refused = template(values, example, check=False)
     assert refused.returncode and reason in refused.stderr
+
+
+@pytest.mark.parametrize("example", [path for path in EXAMPLES if path != DEMO], ids=lambda path: path.stem)
+def test_each_gpu_example_fits_80_gb_cards_with_deepep_and_graphs(example, test_data, tmp_path, capsys):
+    release = render(example=example)
+    limits = release.containers["worker"]["resources"]["limits"]
+    model = test_data / "real" / release.settings["model"].replace("/", "--")
+    (path := tmp_path / "moray.yaml").write_text(yaml.safe_dump(release.settings | {"model": str(model)}))
+    cluster = ["--card-gib", "79.6", "--gpus-per-node", limits.pop("nvidia.com/gpu"), *["--no-rdma"] * (not limits)]
+    main(["serve", "--config", str(path), "--dry-run", "--json", *cluster])
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["fits"] and len(plan["ranks_per_node"]) == release.workers["replicas"]
+    assert plan["largest_graph_tokens"] == ServeConfig.parse(release.settings).max_num_seqs
+    assert plan["transport"].startswith("deepep") and not plan["passed_over"]
+
+
+@pytest.mark.parametrize("rdma", [False, True])
+@pytest.mark.parametrize(("ranks", "per_pod"), [(1, 1), (6, 6), (8, 4), (12, 6), (16, 8), (16, 16), (40, 8)])
+def test_the_chart_refuses_the_transports_that_the_server_would(ranks, per_pod, rdma):
+    config = ServeConfig(model="model", data_parallel_size=ranks).settle(ranks)
+    hardware = GroupHardware.on_nodes_like(node(per_pod, rdma=rdma), config)
+    pods = {"worker": {"maxRanksPerPod": per_pod}, "rdma": {"resource": "rdma/ib" * rdma}}
+    for name, transport in TRANSPORTS.items():
+        refusal = template(sizes(ranks, all2all_backend=name) | pods, GPU, check=False).stderr
+        assert (f"{name} cannot run" in refusal) == bool(refusal) == bool(transport.obstacles(hardware)), name
+
+
+@pytest.mark.parametrize(
+    ("example", "values", "reason"),
+    [
+        (NODES, {"rdma": {"resource": ""}}, "it needs RDMA"),
+        (NODES, PODS_OF_4, "it needs 8 ranks in each pod, and they would hold 4"),
+        (NODES, sizes(40), "it takes expert groups of 2, 4, 8"),
+        (NODES, sizes(40, deterministic=True), None),
+        (NODES, {"serve": {"all2all_backend": "alltoall"}} | PODS_OF_4, None),
+        (NODES, {}, None),
+        (GPU, sizes(1), None),
+        (DEMO, {}, None),
+    ],
+)
+def test_auto_is_never_refused_and_the_notes_say_when_it_loses_deepep(example, values, reason, tmp_path):
+    need("helm")
+    chart = shutil.copytree(CHART, tmp_path / "moray")  # helm prints a chart's notes only when it installs
+    (chart / "templates/shown.yaml").write_text('notes: {{ include "moray/templates/NOTES.txt" . | toJson }}')
+    command = "helm", "template", chart, *IMAGE, "-f", example, "-f", "-", "--show-only", "templates/shown.yaml"
+    notes = yaml.safe_load(run(*command, input=yaml.safe_dump(values)).stdout)["notes"]
+    assert f"DeepEP cannot be used: {reason}" in notes if reason else "DeepEP" not in notes
 
 
 def test_an_image_is_required():

@@ -1,8 +1,9 @@
 # DeepSeek-R1 on four nodes of eight Hopper GPUs, joined by InfiniBand.
+# No transport is named: `auto` takes DeepEP's low-latency kernels, in CUDA graphs, for decoding, and its
+# high-throughput kernels for prompts.
 serve:
   model: deepseek-ai/DeepSeek-R1
   data_parallel_size: 32
-  all2all_backend: deepep_high_throughput
   max_model_len: 32768
   enable_eplb: true
   eplb_config: {num_redundant_experts: 32}
@@ -10,7 +11,6 @@ serve:
   shutdown_timeout: 600
 env:
   NCCL_IB_HCA: mlx5
-  NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME: eth0
 worker:
   ingressPerPod: 2
   shm: 64Gi

@@ -22,14 +22,35 @@
 {{- toJson (dict "ranks" $ranks "group" $group "perPod" $perPod "pods" (div $ranks $perPod) "gpus" $gpus) -}}
 {{- end }}
 
+{{/* Takes the root and a transport's name. Why the server would not run it on these pods; empty if it would. */}}
+{{- define "moray.obstacle" -}}
+{{- $root := index . 0 -}}
+{{- $v := $root.Values -}}
+{{- $needs := get ($root.Files.Get "transports.json" | fromJson) (index . 1) | default dict -}}
+{{- $layout := include "moray.layout" $root | fromJson -}}
+{{- $group := int $layout.group -}}
+{{- $perPod := int $layout.perPod -}}
+{{- $together := min $group (int ($needs.nodeRanks | default $perPod)) -}}
+{{- if and $needs.gpus (eq $v.serve.device "cpu") -}}
+it needs GPUs, and serve.device is cpu
+{{- else if and $needs.rankCounts (not (has $layout.group $needs.rankCounts)) -}}
+it takes expert groups of {{ join ", " $needs.rankCounts }} ranks, not {{ $group }}
+{{- else if mod $perPod $together -}}
+it needs {{ $together }} ranks in each pod, and they would hold {{ $perPod }} (see worker.maxRanksPerPod)
+{{- else if and $needs.rdma (gt $group $together) (not $v.rdma.resource) -}}
+it needs RDMA for a group of more than {{ $together }} ranks, and rdma.resource is not set
+{{- else if and $v.serve.enable_dbo (not $needs.overlaps) -}}
+it carries one batch at a time, and serve.enable_dbo needs two
+{{- else if and $v.serve.deterministic (not $needs.deterministic) -}}
+its sums depend on the placement or on timing, which serve.deterministic rules out
+{{- end -}}
+{{- end }}
+
 {{/* What the schema cannot say. */}}
 {{- define "moray.check" -}}
 {{- $v := .Values -}}
 {{- $layout := include "moray.layout" . | fromJson -}}
-{{- $group := int $layout.group -}}
-{{- $perPod := int $layout.perPod -}}
 {{- $transport := $v.serve.all2all_backend | default "auto" -}}
-{{- $needs := get (.Files.Get "transports.json" | fromJson) $transport | default dict -}}
 {{- if not $v.image.repository -}}
 {{- fail "image.repository is required: Moray is on no public registry, so build deploy/Dockerfile and push it to yours" -}}
 {{- end -}}
@@ -37,9 +58,6 @@
 {{- fail "serve.model is required: a Hub id, or a folder on a volume" -}}
 {{- end -}}
 {{- if eq $v.serve.device "cpu" -}}
-  {{- if $needs.gpus -}}
-  {{- fail (printf "serve.all2all_backend %s needs GPUs, and serve.device is cpu" $transport) -}}
-  {{- end -}}
   {{- if not (has ($v.serve.moe_backend | default "auto") (list "auto" "torch")) -}}
   {{- fail (printf "serve.moe_backend %s needs GPUs, and serve.device is cpu" $v.serve.moe_backend) -}}
   {{- end -}}
@@ -49,17 +67,10 @@
 {{- else if eq (toString $v.serve.dtype) "float32" -}}
 {{- fail "serve.dtype float32 runs on CPUs only" -}}
 {{- end -}}
-{{- if and $needs.rankCounts (not (has $layout.group $needs.rankCounts)) -}}
-{{- fail (printf "%s takes expert groups of %s ranks, not %d" $transport (join ", " $needs.rankCounts) $group) -}}
-{{- end -}}
-{{- if and $needs.nodeRanks (mod $perPod (min $group (int $needs.nodeRanks | default 1))) -}}
-{{- fail (printf "%s needs %d ranks in each pod, and they would hold %d: see worker.maxRanksPerPod" $transport (min $group (int $needs.nodeRanks)) $perPod) -}}
-{{- end -}}
-{{- if and $needs.rdma (gt $group $perPod) (not $v.rdma.resource) -}}
-{{- fail (printf "%s needs RDMA between the %d pods of a group: set rdma.resource, or use alltoall" $transport (div $group $perPod)) -}}
-{{- end -}}
-{{- if and (eq $transport "auto") $layout.gpus (gt $group $perPod) (not $v.rdma.resource) -}}
-{{- fail "serve.all2all_backend auto takes DeepEP, which needs RDMA between the pods of a group: set rdma.resource, or use alltoall" -}}
+{{- if ne $transport "auto" -}}
+  {{- with include "moray.obstacle" (list . $transport) -}}
+  {{- fail (printf "serve.all2all_backend %s cannot run: %s" $transport .) -}}
+  {{- end -}}
 {{- end -}}
 {{- range $kind, $amounts := $v.worker.resources -}}
   {{- if hasKey $amounts $v.worker.gpuResource -}}
