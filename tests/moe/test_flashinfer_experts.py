@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moray.doctor.conformance import ACTIVATION_ERRORS, poisoned_memory
 from moray.errors import MorayError
 from moray.moe.batch import ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
@@ -13,7 +14,7 @@ from moray.moe.table import EXPERTS
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format, QuantTensor
 from tests.hardware import need
-from tests.moe.conformance import ACTIVATION_ERRORS, expert_specs, poison_new_tensors
+from tests.moe.expert_specs import expert_specs
 from tests.moe.standins import flashinfer
 from tests.ranks import on_ranks
 
@@ -66,7 +67,7 @@ def test_equal_the_reference(name, pair, device):
         compare(backend, replace(spec, clamp=3.0 if spec.bias else None), device)
 
     if device == "cpu":
-        on_ranks(1, lambda group: flashinfer.install() and (poison_new_tensors() or main(group.device)))
+        on_ranks(1, lambda group: flashinfer.install() and poisoned_memory()(main)(group.device))
         return
     need(backend, ranks=1)
     main(torch.device("cuda"))

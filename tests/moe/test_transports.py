@@ -11,13 +11,16 @@ import pytest
 import torch
 
 from moray.comm.replica import TensorParallel
+from moray.doctor.conformance import CASES, CheckedLayer, layouts_to_check, poisoned_memory, wire_for
+from moray.doctor.transport_job import checked_placement
+from moray.engine.graphs import GraphPool
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.nvcc import SOURCES
 from moray.messages.plan import StepPlan
 from moray.moe.backends import Choice
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, TRANSPORTS
+from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, LOCAL, TRANSPORTS
 from moray.moe.transports.base import Layout, TransportSpec
 from moray.moe.transports.local import Local
 from moray.moe.transports.probe import multiply, probe, sample
@@ -25,12 +28,13 @@ from moray.moe.transports.wire import WIRE_FORMATS, Wire, as_bytes
 from moray.quant.quantise import quantise
 from moray.quant.tensor import FP8, Format
 from tests.hardware import need
-from tests.moe.conformance import CASES, COUNT, Model, expert_specs, poison_new_tensors, wire_for
+from tests.moe.expert_specs import expert_specs
 from tests.moe.standins import deepep, flashinfer, nvshmem, pplx
 from tests.ranks import on_ranks
 
 ALL = TRANSPORTS | {"deepep_by_step": DEEPEP_BY_STEP}
-WAYS = [(name, layout) for name, one in ALL.items() for layout in one.layouts[: 1 if one is DEEPEP_BY_STEP else 2]]
+WAYS = [(name, layout) for name, one in ALL.items() for layout in layouts_to_check(one)]
+COUNT = 8
 FEW_CASES = ["uneven", "idle ranks", "a graph, padded with NaN"]
 HOLES = np.array([[7, -1, 0, 3, 2], [0, 5, -1, -1, 2], [-1, 6, 4, 1, 0]])
 
@@ -52,15 +56,15 @@ def stand_ins(tmp_path_factory):
     return install
 
 
+@poisoned_memory()
 def conform(group, way, kinds, placement, widths, replica=None):
     """Every case at the first width with the first experts, and a few of them otherwise."""
     backend, layout, faults, runs = ALL[way[0]], way[1], [], 0
     dtype = torch.float32 if group.device.type == "cpu" and "cpu" in backend.devices else torch.bfloat16
     layouts = set(Layout) if backend is DEEPEP_BY_STEP else {layout}
-    poison_new_tensors()
     for hidden in widths:
         models = [
-            Model(group, kind, spec, placement, replica)
+            CheckedLayer(group, kind, spec, placement, GraphPool, replica)
             for kind in map(EXPERTS.get, kinds)
             if layouts <= set(kind.layouts) and (kind.name in ("torch", "moray") or hidden == widths[0])
             for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.library else dtype))
@@ -71,13 +75,14 @@ def conform(group, way, kinds, placement, widths, replica=None):
                 continue
             transports = {}
             for model in models:
-                small = 4 * (backend is DEEPEP_BY_STEP)
-                wire = wire_for(model.spec, placement, format=format, layout=layout, small_steps=small)
+                wire = wire_for(backend, model.spec, placement.shape[1], format, layout, timeout=20)
                 if wire not in transports:
                     transports[wire] = backend.load()(wire, group)
                     probe(transports[wire], wire, group)
                 every = model is models[0] and hidden == widths[0]
-                faults += model.run(transports[wire], wire, CASES if every else FEW_CASES)
+                cases, capturable = CASES if every else FEW_CASES, backend.capturable(group.size)
+                found = model.check(transports[wire], wire, cases, capturable=capturable)
+                faults += [f"{model.spec.weights} experts at {hidden}, {fault}" for fault in found]
                 runs += 1
     assert runs
     return faults
@@ -125,14 +130,15 @@ def test_two_processes_on_a_gpu(name, layout, kind):
 def test_a_group_of_one(layout):
     def main(group):
         placement, faults = initial_placement(1, COUNT, 1)[0], []
-        model = Model(group, EXPERTS["torch"], ExpertSpec(96, 64, torch.float32, bias=True), placement)
-        poison_new_tensors()
+        model = CheckedLayer(
+            group, EXPERTS["torch"], ExpertSpec(96, 64, torch.float32, bias=True), placement, GraphPool
+        )
         for format in WIRE_FORMATS:
-            wire = wire_for(model.spec, placement, format=format, layout=layout)
-            faults += model.run(Local(Wire(wire, group.device)), wire, ["uneven", "one over", "a larger graph"])
+            wire = wire_for(LOCAL, model.spec, COUNT, format, layout, timeout=20)
+            faults += model.check(Local(Wire(wire, group.device)), wire, ["uneven", "one over", "a larger graph"])
         return faults
 
-    assert on_ranks(1, main) == [[]]
+    assert on_ranks(1, lambda group: poisoned_memory()(main)(group)) == [[]]
 
 
 def test_deepep_builds_without_nvfp4_take_the_same_calls(stand_ins):
@@ -168,6 +174,20 @@ def test_deepep_between_nodes_cleans_the_shared_buffer(stand_ins):
         return transport.buffer.calls, transport.buffer.queues
 
     assert on_ranks(16, main) == [(["high throughput", "low latency"], 20)] * 16
+
+
+def test_the_check_takes_a_group_of_two_nodes(stand_ins):
+    """There a graph cannot hold DeepEP's high-throughput mode."""
+
+    def main(group):
+        stand_ins()
+        spec, placement = ExpertSpec(96, 64, torch.bfloat16, bias=True), checked_placement(16)
+        wire = wire_for(DEEPEP_BY_STEP, spec, placement.shape[1], Format.FP8_GROUP, Layout.TOKEN_MAJOR, timeout=20)
+        layer = CheckedLayer(group, EXPERTS["torch"], spec, placement, GraphPool)
+        with poisoned_memory():
+            return layer.check(DEEPEP_BY_STEP.load()(wire, group), wire, capturable=DEEPEP_BY_STEP.capturable(16))
+
+    assert on_ranks(16, main) == [[]] * 16
 
 
 def test_pplx_goes_over_nvshmem_between_nodes(stand_ins):
@@ -239,8 +259,8 @@ def with_peers(request):
                 heaps = torch.zeros(ranks, size, dtype=torch.uint8, device=group.device).unbind()
                 return [PeerMemory(spec, rank, heaps) for rank in range(ranks)]
 
-            poison_new_tensors()
-            function(make, group.device)
+            with poisoned_memory():
+                function(make, group.device)
 
         on_ranks(1, main, request.param)
 

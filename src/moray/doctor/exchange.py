@@ -1,39 +1,53 @@
 """A real all2all, through the process groups that ranks use."""
 
 import time
+from collections.abc import Sequence
 
 import torch
 
-from moray.comm.group import Group, find_store
+from moray.comm.group import Group
+from moray.doctor.blame import blame
+from moray.doctor.checks import Finding
+from moray.doctor.processes import Progress, RankState
 from moray.errors import MorayError
+from moray.messages.hardware import GroupHardware
 
 ROW = 1024  # 32-bit words
 ROWS = 256
 ROUNDS = 5
+NETWORK_FIX = (
+    "Open all ports between the nodes. If they have several networks, name one in GLOO_SOCKET_IFNAME and "
+    "NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO says more."
+)
 
 
-def exchange(location: str, rank: int, size: int, device: str, timeout: float) -> float:
-    """Collective. Sends each peer a little over 1 MiB, checks every word received, and gives the best time."""
-    if device != "cpu":
-        torch.cuda.set_device(device)
+def exchange(group: Group, progress: Progress) -> None:
+    """Sends each peer a little over 1 MiB, and checks every word received. Its results are the rounds' seconds."""
+    rank, size, device = group.rank, group.size, group.device
 
     def block(source: int, target: int) -> torch.Tensor:
         rows = ROWS + source + 2 * target  # uneven, as routed tokens are
         return (torch.arange(rows * ROW, dtype=torch.int32, device=device) * size + source).view(rows, ROW) - target
 
     sent, expected = [block(rank, peer) for peer in range(size)], [block(peer, rank) for peer in range(size)]
-    rows, times = torch.cat(sent), []
-    group = Group(find_store(location, timeout), rank, size, torch.device(device), timeout)
+    rows = torch.cat(sent)
     for _ in range(ROUNDS):
+        progress.step("exchanging rows")
         began = time.perf_counter()
         received, work = group.all_to_all(rows, list(map(len, sent)), list(map(len, expected)))
         work.wait()
-        if device != "cpu":
+        if device.type == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        progress.add(time.perf_counter() - began)
         for peer, part in enumerate(received.split(list(map(len, expected)))):
             if not torch.equal(part, expected[peer]):
                 raise MorayError(f"the bytes from rank {peer} arrived changed")
-    group.share([0])  # nobody leaves while a peer still reads
-    group.close()
-    return min(times)
+
+
+def judge_exchange(states: Sequence[RankState], hardware: GroupHardware, timeout: float) -> Finding:
+    if failure := blame(states, hardware, timeout):
+        return Finding("all2all", "failed", failure, NETWORK_FIX)
+    seconds, nodes = max(min(state.results) for state in states), len(hardware.nodes)
+    library = "NCCL" if hardware.device == "cuda" else "Gloo"
+    between = f"{len(states)} ranks on {nodes} node{'s' * (nodes > 1)} over {library}"
+    return Finding("all2all", "ok", f"{between}: 1 MiB to each peer in {seconds * 1e3:.1f} ms, every byte right")
