@@ -6,7 +6,6 @@ import pytest
 
 from moray.doctor.facts import local_hardware, typical_node
 from moray.messages.hardware import GroupHardware, RankHardware
-from moray.moe.table import LIBRARIES
 
 
 def need(*backends, ranks=2):
@@ -14,10 +13,10 @@ def need(*backends, ranks=2):
         pytest.skip("; ".join(obstacles))
 
 
-def node(gpus=8, capability=90, *, rdma=True, peer_access=True, without=(), **changes):
-    """It has every library and tool but those in `without`."""
+def node(gpus=8, capability=90, *, rdma=True, peer_access=True, without=(), built=(), **changes):
+    """It has the tools and the extras' libraries but for those in `without`, and those that were `built` by hand."""
     facts = typical_node(gpus, capability, rdma=rdma)
-    changes.setdefault("modules", frozenset(library.module for library in LIBRARIES) - set(without))
+    changes.setdefault("modules", (facts.modules | set(built)) - set(without))
     changes.setdefault("tools", {tool: None if tool in without else path for tool, path in facts.tools.items()})
     if not peer_access:
         changes["gpus"] = tuple(gpu._replace(peers=frozenset()) for gpu in facts.gpus)

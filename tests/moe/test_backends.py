@@ -34,6 +34,7 @@ BLOCK_FP8 = replace(BF16, weights=Format.FP8_BLOCK, activations=Format.FP8_GROUP
 ROW_FP8 = replace(BF16, weights=Format.FP8_ROW, activations=Format.FP8_ROW)
 MXFP4, NVFP4 = replace(BF16, weights=Format.MXFP4, bias=True, clamp=7), replace(BF16, weights=Format.NVFP4)
 STATIC_FP8 = replace(BF16, weights=Format.FP8_TENSOR, activations=Format.FP8_TENSOR, static_scales=True)
+PPLX = ["pplx_kernels"]
 BY_STEP = "deepep_low_latency+deepep_high_throughput"
 
 
@@ -47,7 +48,7 @@ def choose_on(hardware, spec=BF16, top_k=8, **flags):
 
 def pick(spec=BF16, ranks=8, capability=90, without=(), failed=None, **flags):
     """Chooses on nodes of eight GPUs that have every library but those in `without`."""
-    nodes = [node(min(ranks - first, 8), capability, without=without) for first in range(0, ranks, 8)]
+    nodes = [node(min(ranks - first, 8), capability, without=without, built=PPLX) for first in range(0, ranks, 8)]
     hardware = local_hardware("cpu", ranks) if flags.get("device") == "cpu" else group_on(*nodes, failed=failed)
     return choose_on(hardware, spec, **flags)[:2]
 
@@ -64,15 +65,16 @@ def pick(spec=BF16, ranks=8, capability=90, without=(), failed=None, **flags):
         ({"spec": ROW_FP8, "all2all_backend": "nvshmem"}, "nvshmem", "fp8_row"),
         ({"spec": ROW_FP8, "dispatch_format": "fp8"}, BY_STEP, "fp8_group"),
         ({"dispatch_format": "mxfp8"}, "deepep_high_throughput", "mxfp8"),
-        ({"dispatch_format": "nvfp4"}, BY_STEP, "nvfp4"),
-        ({"dispatch_format": "nvfp4", "failed": {BY_STEP: "no NVFP4"}}, "deepep_high_throughput", "nvfp4"),
+        ({"dispatch_format": "nvfp4"}, "deepep_high_throughput", "nvfp4"),
+        ({"dispatch_format": "nvfp4", "capability": 100}, BY_STEP, "nvfp4"),
+        ({"dispatch_format": "fp8", "failed": {BY_STEP: "it hung"}}, "deepep_high_throughput", "fp8_group"),
         ({"top_k": 12}, "deepep_high_throughput", "plain"),
         ({"moe_backend": "flashinfer_cutlass"}, "deepep_high_throughput", "plain"),
         ({"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}, "deepep_low_latency", "plain"),
         ({"spec": STATIC_FP8, "all2all_backend": "pplx"}, "pplx", "plain"),
         ({"spec": STATIC_FP8, "all2all_backend": "pplx", "dispatch_format": "fp8"}, "pplx", "fp8_tensor"),
         ({"dispatch_format": "fp8_tensor"}, "deepep_high_throughput", "fp8_tensor"),
-        ({"without": ["deep_ep"], "spec": ROW_FP8}, "naive", "fp8_row"),
+        ({"without": ["deep_ep"], "spec": ROW_FP8}, "pplx", "fp8_row"),
         ({"without": ["pplx_kernels"], "ranks": 3}, "naive", "plain"),
         ({"without": ["deep_ep", "pplx_kernels"], "ranks": 16}, "alltoall", "plain"),
         ({"deterministic": True, "spec": BLOCK_FP8}, "deepep_low_latency", "plain"),
@@ -129,7 +131,12 @@ def test_nvshmem_stays_on_one_node_and_pplx_takes_any_spread():
     with pytest.raises(MorayError, match=r"nvshmem cannot run: it needs all ranks on one node.* 8 \+ 8"):
         choose_on(group_on(node(), node()), all2all_backend="nvshmem")
     assert choose_on(group_on(node(16, rdma=False)), all2all_backend="nvshmem")[0].transport.name == "nvshmem"
-    assert choose_on(group_on(node(4), node(4, nics=EFA)), all2all_backend="pplx")[0].transport.name == "pplx"
+    assert (
+        choose_on(group_on(node(4, built=PPLX), node(4, nics=EFA, built=PPLX)), all2all_backend="pplx")[
+            0
+        ].transport.name
+        == "pplx"
+    )
 
 
 @pytest.mark.parametrize(("spec", "unproven"), [(MXFP4, "flashinfer_trtllm"), (NVFP4, "flashinfer_cutedsl")])
@@ -178,6 +185,7 @@ EXACT = {"deterministic": True}
         ({"all2all_backend": "nvshmem", "without": ["nvcc"]}, "it needs nvcc"),
         ({"all2all_backend": "deepep_low_latency", "ranks": 12}, "ranks, not 12"),
         ({"all2all_backend": "deepep_low_latency", "spec": replace(BF16, hidden=9216)}, "at most 8192 values"),
+        ({"all2all_backend": "deepep_low_latency", "dispatch_format": "nvfp4"}, "NVFP4 dispatch rounds towards zero"),
         ({"all2all_backend": "deepep_low_latency", "failed": {"deep_ep": "it did not load"}}, "it did not load"),
         ({"all2all_backend": "nvshmem", "spec": replace(BF16, weight_on_input=True)}, "only when a token has one"),
         ({"dispatch_format": "mxfp8", "spec": replace(BF16, hidden=80)}, "multiple of 32.* another --dispatch-format"),
@@ -213,7 +221,7 @@ def test_rounds_graphs_and_buffers_suit_the_transport():
 def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(backend, format):
     spec = ExpertSpec(64, 32, torch.bfloat16)
     flags = {"all2all_backend": backend, "dispatch_format": format, "all2all_max_tokens": 300}
-    choice, wire, _ = choose_on(group_on(node(16)), spec, **flags)
+    choice, wire, _ = choose_on(group_on(node(16, 90 if backend == "nvshmem" else 100)), spec, **flags)
     experts, seen = TorchExperts(spec, wire.slots, torch.device("cpu")), []
     forward = experts.forward
     experts.forward = lambda batch: seen.append((batch.x.format, batch.x.shape)) or forward(batch)

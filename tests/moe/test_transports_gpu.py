@@ -10,8 +10,9 @@ import torch
 from moray.engine.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
-from moray.moe.transports.base import TransportSpec
+from moray.moe.transports.base import Layout, TransportSpec
 from moray.moe.transports.probe import is_right, multiply, sample
+from moray.quant.tensor import Format
 from tests.checkpoints import assert_within_bf16_error, random_prompt
 from tests.hardware import need
 from tests.ranks import on_ranks
@@ -70,6 +71,23 @@ def test_an_eager_deepep_dispatch_behind_a_queued_graph_gets_its_own_count():
         return is_right(queued, *many, spec), is_right(eager, *few, spec)
 
     assert on_ranks(2, main, "cuda") == [(True, True)] * 2
+
+
+def test_deepeps_nvfp4_dispatch_delivers_the_tokens_but_shrinks_them_before_blackwell():
+    """Which is why it is refused there. A build that rounds to the nearest code would fail this test."""
+    need(backend := TRANSPORTS["deepep_low_latency"])
+
+    def main(group):
+        spec = TransportSpec(7168, 3, 2, 128, torch.bfloat16, Format.NVFP4, Layout.EXPERT_MAJOR)
+        transport, (x, routes) = backend.load()(spec, group), sample(spec, group.rank, 2, 100, group.device)
+        batch, handle = transport.dispatch(x, routes, StepPlan((100, 100), 128))()
+        out = transport.combine(batch.x.dequantise().bfloat16(), handle)().float()
+        exact = x * routes.weights.sum(1, keepdim=True)
+        return float((out - exact).norm() / exact.norm()), float((out * exact).sum() / exact.square().sum())
+
+    for error, gain in on_ranks(2, main, "cuda"):
+        print(f"error {error:.3f}, gain {gain:.3f}")
+        assert error < 0.2 and (gain < 0.95) == bool(backend.lacks(Format.NVFP4))
 
 
 def test_nvshmem_takes_at_most_four_fifths_of_deepeps_time():

@@ -99,7 +99,12 @@ def choose(
         return experts.obstacles(hardware) + rules.against_experts(experts)
 
     def against_pair(transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
-        return transport.obstacles(hardware) + rules.against_pair(transport, experts)
+        found = transport.obstacles(hardware) + rules.against_pair(transport, experts)
+        if not found and config.group_size > 1:
+            format = rules.wire_formats(transport, experts)[0]
+            if reason := transport.format_obstacle(format, hardware.capabilities):
+                found.append(reason)
+        return found
 
     def auto_takes(backend: Backend, obstacles: list[str]) -> bool:
         if obstacles or not backend.has_run:

@@ -1,9 +1,11 @@
 """What each transport and each kind of experts takes, and what it needs of the machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
+
+import torch
 
 from moray.comm.rdma import Fabric, fabric_obstacle, memlock_obstacle
 from moray.errors import MorayError
@@ -112,6 +114,8 @@ class TransportBackend(Backend):
     """Two batches may be on their way at once. Of a pair of transports, this is about the one for large steps."""
     own_quantiser: bool = False
     """Its library quantises tokens, not always to the bits that a group of one would."""
+    nvfp4_capability: int = 0
+    """Below this compute capability, that quantiser's NVFP4 is biased: it makes 0 of 0.49, and 3 of 3.9."""
     maps_peers: bool = False
     """Its ranks map each other's memory. So they need peer access, and a process can open it only once."""
     node_ranks: int | None = None
@@ -125,10 +129,17 @@ class TransportBackend(Backend):
         sizes = (("experts", top_k, self.max_top_k), ("values", hidden, self.max_hidden))
         return [f"it takes at most {most} {what} a token, not {n}" for what, n, most in sizes if most and n > most]
 
+    def format_obstacle(self, format: Format, capabilities: Iterable[int]) -> str | None:
+        """Why it cannot carry one of `formats` between GPUs of these compute capabilities."""
+        if format is Format.NVFP4 and any(capability < self.nvfp4_capability for capability in capabilities):
+            return f"below compute capability {self.nvfp4_capability / 10}, its NVFP4 dispatch rounds towards zero"
+        return None
+
     def lacks(self, format: Format) -> str | None:
-        """Why the installed build of its library cannot carry one of `formats`. This imports the library."""
-        reason: str | None = getattr(self.load(), "lacks", lambda format: None)(format)
-        return reason
+        """Why it cannot carry one of `formats` on this machine's GPU and build of its library, which this imports."""
+        here = [torch.cuda.get_device_capability()] if self.library and torch.cuda.is_available() else []
+        in_build = getattr(self.load(), "lacks", lambda format: None)
+        return self.format_obstacle(format, [10 * major + minor for major, minor in here]) or in_build(format)
 
     def obstacles(self, hardware: GroupHardware) -> list[str]:
         found, ranks = super().obstacles(hardware), len(hardware.ranks)
@@ -190,7 +201,7 @@ _DEEPEP: dict[str, Any] = {"library": DEEPEP, "maps_peers": True, "node_ranks": 
 _DEEPEP_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 _HOPPER, _BLACKWELL = range(90, 91), range(100, 104)
 _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
-_LOW_LATENCY: dict[str, Any] = {"max_top_k": 11, "max_hidden": 8192, "own_quantiser": True}
+_LOW_LATENCY: dict[str, Any] = {"max_top_k": 11, "max_hidden": 8192, "own_quantiser": True, "nvfp4_capability": 100}
 _HIGH_THROUGHPUT: dict[str, Any] = {"rank_counts": _DEEPEP_RANKS, "graph_ranks": 8, "waits": True, "overlaps": True}
 
 LOCAL = TransportBackend(
@@ -260,7 +271,6 @@ TRANSPORTS = {
             f"{_TRANSPORTS}.pplx:Pplx",
             EXPERT_MAJOR,
             library=PPLX,
-            has_run=False,
             maps_peers=True,
             fabric=Fabric.GPUDIRECT,
             buffer_rows=lambda wire, ranks: 3 * wire.expert_major_rows(ranks),

@@ -160,9 +160,6 @@ class DeepEPLowLatency(Transport):
             return None
         if not {"use_nvfp4", "x_global_scale"} <= offered.keys():
             return "this build of DeepEP has no NVFP4 dispatch (the one in the `deepep` extra does)"
-        if torch.cuda.is_available() and torch.cuda.get_device_capability() < (10, 0):
-            # Without Blackwell's instruction it cuts the logarithm short: 0.49 becomes 0, and 3.9 becomes 3.
-            return "before Blackwell, DeepEP's NVFP4 dispatch rounds most values towards zero, not to the nearest code"
         return None
 
     @staticmethod
