@@ -103,6 +103,7 @@ def install(*builds):
             assert self.low_latency and not self.dirty and return_recv_hook and not (use_fp8 and use_nvfp4)
             assert hidden in (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192) and topk_idx.shape[1] <= 11
             assert tokens <= most and self.ranks * most % 4 == 0 and self.depth >= 2 * (most + 1)
+            assert not use_fp8 or self.ranks * most % 128 == 0, "the kernel would write scales out of bounds"
             assert self.num_rdma_bytes >= 8 * most * hidden * num_experts and self.queues >= slots
             require(x, BF16, len(topk_idx), hidden), require(topk_idx, torch.int64, *topk_idx.shape)
             self.calls = [*self.calls, "low latency"]

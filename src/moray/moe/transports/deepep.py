@@ -164,9 +164,13 @@ class DeepEPLowLatency(Transport):
 
     @staticmethod
     def _shape(spec: TransportSpec, ranks: int) -> tuple[int, int, int]:
-        """Tokens from each rank, their width, and the slots of the group. NVFP4's scales lie in tiles of 128 rows."""
+        """Tokens from each rank, their width, and the slots of the group.
+
+        The kernel gives each slot's scales whole tiles of 128 rows. DeepEP sizes FP8's without that padding, so with
+        any other number of rows the scales land in the wrong slot, or beyond the tensor.
+        """
         width = min(width for width in LOW_LATENCY_WIDTHS if width >= spec.hidden)
-        return round_up(spec.capacity, 128 if spec.format is Format.NVFP4 else 4), width, ranks * spec.slots
+        return round_up(spec.capacity, 4 if spec.format is Format.PLAIN else 128), width, ranks * spec.slots
 
     @classmethod
     def needs(cls, spec: TransportSpec, ranks: int) -> Needs:
