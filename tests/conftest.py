@@ -8,6 +8,7 @@ from tests.isolated import GRANITE
 
 
 def pytest_configure():
+    os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download kernels in place of its reference code
     torch.set_num_threads(1)  # the oracles are tiny, and OpenMP's threads spin when ranks hold the other cores
 
 
