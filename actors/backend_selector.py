@@ -12,6 +12,7 @@ from moray.actors.member import Member
 from moray.config.engine import EngineConfig
 from moray.messages.hardware import GroupHardware
 from moray.messages.seats import BackendNames, Seat
+from moray.messages.status import Fault
 
 CONNECT_SECONDS = 120.0
 """What opening a transport may take beyond a step's deadline, since it compiles kernels too."""
@@ -23,26 +24,33 @@ class BackendSelector:
         self._failed: dict[str, str] = {}
         self._checking: str | None = None
         self._passed_before: set[str] = set()
+        self._excused: set[str] = set()
         self._settled = True
 
-    @property
-    def failed(self) -> dict[str, str]:
-        """The checks that failed on the way to the present choice."""
-        return dict(self._failed)
+    def hardware(self, members: list[Member]) -> GroupHardware:
+        """Of those that have been surveyed, with the checks that failed on the way to the present choice."""
+        return GroupHardware(tuple(member.hardware for member in members if member.hardware), dict(self._failed))
 
     async def select(self, members: list[Member], seat: Callable[[Member, BackendNames], Seat]) -> BackendNames | None:
         """For a whole group of new ranks. None if one is lost meanwhile, as it is when a check fails."""
         if self._settled:  # these may be other nodes than last time
             self._failed.clear()
+            self._excused.clear()
         self._settled = True
         if not await _all(member.survey() for member in members):
             return None
         first, config = members[0], self._config.for_group(len(members))
-        call = first.handle.choose_backends.remote(config, _hardware(members, self.failed))
+        call = first.handle.choose_backends.remote(config, self.hardware(members))
         backends: BackendNames | None = await first.ask(call, config.startup_timeout)
         if backends is None:
             return None
         seats = {member: seat(member, backends) for member in members}
+        # So that a fault of the model's files is not taken for one of a library.
+        reads = (
+            member.ask(member.handle.read_model.remote(seats[member]), config.startup_timeout) for member in members
+        )
+        if not await _all(reads):
+            return None
         for name in backends.checks:
             self._checking = name
             if not await _all(self._check_library(member, seats[member], name) for member in members):
@@ -58,7 +66,7 @@ class BackendSelector:
         """Whether a new rank can run the back ends that its group already has. If it cannot, it is lost."""
         if not await member.survey():
             return False
-        hardware = _hardware(peers, {})
+        hardware = self.hardware(peers)
         if not await member.ask(member.handle.accept_backends.remote(seat, hardware), self._config.startup_timeout):
             return False
         for name in seat.backends.checks:
@@ -66,14 +74,17 @@ class BackendSelector:
                 return False
         return True
 
-    def blame(self, rank: int, what: str) -> str | None:
+    def blame(self, fault: Fault, what: str) -> str | None:
         """If a rank's fault came during a check, that check has failed: `select` again, with new ranks. Says why."""
         name, self._checking = self._checking, None
         if name is None:
             return None
-        self._settled, reason = False, f"{name} failed its start-up check on rank {rank}: {what}"
-        if name in self._passed_before:  # the rank may have been lost for some other reason, so it gets a second try
-            self._passed_before.remove(name)
+        self._settled = False
+        how = what if fault.cause == "failed" else f"it {what}"
+        reason = f"{name} failed its start-up check on rank {fault.rank}: {how}"
+        may_be_chance = fault.cause == "died" or name in self._passed_before  # a preempted node, say
+        if may_be_chance and name not in self._excused:
+            self._excused.add(name)
         else:
             self._failed[name] = reason
         return reason
@@ -96,7 +107,3 @@ class BackendSelector:
 
 async def _all(answers: Iterable[Awaitable[object]]) -> bool:
     return all(await asyncio.gather(*answers))
-
-
-def _hardware(members: list[Member], failed: dict[str, str]) -> GroupHardware:
-    return GroupHardware(tuple(member.hardware for member in members if member.hardware), failed)

@@ -102,27 +102,34 @@ class Examiners:
                 self.facts[node], report.settings[node.name] = answer
         report.facts = {node.name: facts for node, facts in self.facts.items()}
 
-    def examine(self, needs: Needs, ranks_per_gpu: int) -> dict[str, list[Finding]]:
-        """By node, and under `cluster`. One expert group is taken to span every node that can hold ranks."""
+    def examine(self, needs: Needs, hardware: GroupHardware) -> dict[str, list[Finding]]:
+        """By node, and under `cluster`, for expert groups like this one."""
         hosts, findings = self._hosts(needs.cuda), {}
         for node, facts in self.facts.items():
-            here = replace(needs, cards=node.gpus, spans_nodes=len(hosts) > 1)
+            here = replace(needs, cards=node.gpus, spans_nodes=len(hardware.nodes) > 1)
             # A head without GPUs is fine as long as another node has some.
             findings[node.name] = examine(facts, here if node in hosts or not hosts else Needs(cuda=False))
         findings["cluster"] = compare({node.name: facts for node, facts in self.facts.items()})
-        if (hardware := self.group(needs.cuda, ranks_per_gpu)).ranks:
+        if hardware.ranks:
             findings["cluster"] += examine_layout(hardware, needs.transport)
         return findings
 
-    def group(self, cuda: bool, ranks_per_gpu: int = 1) -> GroupHardware:
-        """Over all GPUs, or with a rank on each node's CPUs and two on a lone node's. In the server's order."""
-        hosts = sorted((node for node in self._hosts(cuda) if node in self.facts), key=lambda node: node.id)
+    def group(self, cuda: bool, ranks_per_gpu: int = 1, size: int | None = None) -> GroupHardware:
+        """Over all GPUs, or with a rank on each node's CPUs and two on a lone node's. In the server's order.
+
+        With `size`, only so many of those ranks, on the largest nodes.
+        """
+        hosts = sorted(
+            (node for node in self._hosts(cuda) if node in self.facts), key=lambda node: (-node.gpus, node.id)
+        )
         ranks = []
         for node in hosts:
             on_gpus = [card for card in range(node.gpus) for _ in range(ranks_per_gpu)]
             cards = on_gpus if cuda else [None] * (2 if len(hosts) == 1 else 1)
             ranks += [RankHardware(node.id, node.name, card, self.facts[node]) for card in cards]
-        return GroupHardware(tuple(ranks))
+        if size and size > len(ranks):
+            raise MorayError(f"--expert-parallel-size is {size}, and there is room for {len(ranks)} ranks")
+        return GroupHardware(tuple(sorted(ranks[:size], key=lambda rank: rank.node_id)))
 
     def try_all2all(self, hardware: GroupHardware) -> Finding:
         """With fewer than two ranks on GPUs, between the nodes' CPUs."""

@@ -21,7 +21,6 @@ from moray.config.engine import EngineConfig
 from moray.eplb.placement import Placement, spread
 from moray.eplb.planner import plan_placement
 from moray.errors import MorayError
-from moray.messages.hardware import GroupHardware
 from moray.messages.seats import BackendNames, Holding, Seat, Shape
 from moray.messages.status import Fault, RankInfo, State, describe_backends, describe_passed_over
 
@@ -101,13 +100,10 @@ class ExpertGroup:
         term, old = self._term, self.shape
         if not (term and term.serves and term.whole and self.state == "serving"):
             raise MorayError("the group is recovering; try again when it has all its ranks")
-        assert old.placement is not None and old.backends and term.members[0].hardware
+        assert old.placement is not None and old.backends
         self._outcome = asyncio.get_running_loop().create_future()
-        # The new ranks have no nodes yet, so nodes like the first rank's stand in for theirs.
-        config = self.config.for_group(size)
-        likely = replace(
-            GroupHardware.on_nodes_like(term.members[0].hardware.facts, config), failed=self._selector.failed
-        )
+        config, hardware = self.config.for_group(size), self._selector.hardware(term.members)
+        likely = hardware.resized(config)
         asked = (member.handle.consider.remote(config, likely) for member in term.members[:size])
         answers: list[Any] = await asyncio.gather(*asked, return_exceptions=True)
         for answer in answers:
@@ -285,7 +281,7 @@ class ExpertGroup:
     # Faults.
 
     def _lose(self, member: Member, fault: Fault, what: str) -> None:
-        if reason := self._selector.blame(fault.rank, what if fault.cause == "failed" else f"it {what}"):
+        if reason := self._selector.blame(fault, what):
             logger.warning("%s. Choosing again, with new ranks", reason)
             self._release()
             self._tell()
@@ -354,8 +350,11 @@ class ExpertGroup:
         try:
             some = self.state != "loading" and not self._resizing and self._reformable
             members = await self.crew.hire(shape.size, some=some)
-            # Ranks that can join a running group take its back ends. The others come all at once, and choose anew.
-            starts = [self._admit(one, shape) for one in members] if self._reformable else [self._start(members, shape)]
+            if len(members) == shape.size:  # with no earlier rank to match, they choose for the nodes that they have
+                self._shape = replace(self._shape, backends=None)
+                starts = [self._start(members, shape)]
+            else:
+                starts = [self._admit(member, shape) for member in members]
             for task in map(asyncio.create_task, starts):
                 self._loading.add(task)
                 task.add_done_callback(self._loading.discard)

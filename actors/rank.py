@@ -131,6 +131,17 @@ class Rank:
 
         return await self._later(accept)
 
+    async def read_model(self, seat: Seat) -> bool | MorayError:
+        """Its small files, and whether the placement suits it."""
+
+        def read() -> bool:
+            from moray.engine.library_checks import without_weights
+
+            without_weights(seat).placement(seat.placement)
+            return True
+
+        return await self._later(read)
+
     async def check_library(self, seat: Seat, name: str) -> bool | MorayError:
         def check() -> bool:
             from moray.engine.library_checks import check_library

@@ -96,6 +96,9 @@ class PretendRank(Rank):
         def open_buffer(*arguments, **options):
             if options["low_latency_mode"] and self._has("low latency raises"):
                 raise RuntimeError("NVSHMEM did not start")
+            if self._has("the first buffer crashes") and not (crashed := Path(os.environ[FOLDER], "crashed")).exists():
+                crashed.touch()
+                os._exit(1)
             if self._has("every buffer hangs"):
                 time.sleep(3600)
             init(*arguments, **options)
@@ -116,10 +119,14 @@ class PretendCluster:
         self._cleanup.callback(worker.kill)
         return address
 
+    def pretend(self, facts, faults=None):
+        """For the ranks that start from now on."""
+        (self._folder / "pretence").write_bytes(pickle.dumps(Pretence(facts, faults or {})))
+
     @contextmanager
     def only(self, facts, faults=None):
         """Meanwhile the other nodes' GPUs are taken. `facts` may name a node that has yet to join."""
-        (self._folder / "pretence").write_bytes(pickle.dumps(Pretence(facts, faults or {})))
+        self.pretend(facts, faults)
         (self._folder / "events").write_text("")
         others = [node for node in ray.nodes() if node["NodeManagerAddress"] in set(self.addresses) - set(facts)]
         taken = [

@@ -13,6 +13,8 @@ from moray import LLM, MorayError
 from moray.actors import backend_selector
 from moray.actors.controller import Controller
 from moray.config.engine import EngineConfig
+from moray.eplb.files import write_placement
+from moray.eplb.placement import initial_placement
 from moray.moe.table import DEEPEP_BY_STEP
 from tests.actors.pretend import pretend_cluster
 from tests.actors.test_controller import group_of, reach
@@ -181,3 +183,45 @@ def test_a_constructor_that_hangs_is_refused_at_the_deadline(cluster, model, mon
     with cluster.only({FOUR: node(4)}, {"every buffer hangs": 0}):
         flags = {"all2all_backend": "deepep_high_throughput", "step_timeout": 4, "gpus_per_rank": 0.5}
         assert_refused(cluster, model, 2, "deepep_high_throughput failed its start-up check .* These can", **flags)
+
+
+def test_a_group_chooses_again_whenever_all_its_ranks_are_new_and_a_newcomer_must_match(cluster, model, caplog):
+    async def lose(controller, *ranks):
+        group = await group_of(controller)
+        for rank in ranks:
+            os.kill(group["ranks"][rank]["pid"], signal.SIGKILL)
+        await reach(controller, lambda now: len(now.ranks) <= 2 - len(ranks))
+
+    async def transport_when_whole(controller):
+        await reach(controller, lambda now: len(now.ranks) == 2 and not now.paused)
+        return (await group_of(controller))["transport"]
+
+    async def main():
+        async with serving(model, 2) as controller:
+            assert await transport_when_whole(controller) == DEEPEP_BY_STEP.name  # one crash may be chance
+            cluster.pretend({FOUR: node(4, peer_access=False)})
+            await lose(controller, 0)
+            assert await transport_when_whole(controller) == "naive"
+            cluster.pretend({FOUR: node(4, capability=100)})
+            await lose(controller, 1)
+            async with asyncio.timeout(120):
+                while "a GPU has compute capability 10.0" not in caplog.text:
+                    await asyncio.sleep(0.1)
+            await assert_answers(controller, model)
+            await lose(controller, 0)
+            assert await transport_when_whole(controller) == DEEPEP_BY_STEP.name
+            await assert_answers(controller, model)
+
+    with cluster.only({FOUR: node(4)}, {"the first buffer crashes": 1}):
+        asyncio.run(main())
+    assert "failed its start-up check on rank 1: it died" in caplog.text
+
+
+def test_a_placement_that_does_not_suit_the_model_is_not_blamed_on_a_library(cluster, model, tmp_path):
+    write_placement(tmp_path / "placement.json", initial_placement(5, 16, 2))
+    with cluster.only({FOUR: node(4)}):
+        flags = {
+            "all2all_backend": "deepep_low_latency",
+            "eplb_config": {"placement_file": f"{tmp_path}/placement.json"},
+        }
+        assert_refused(cluster, model, 2, "^the placement", **flags)

@@ -227,6 +227,7 @@ PLACEMENT, TRACE = ["--eplb-config.placement-file", "saved"], ["--eplb-config.tr
         (lambda _: write_trace("saved", np.ones((1, 2, 9), np.int64)), TRACE, "the trace of another model"),
         (None, ["--chat-template", "absent.jinja"], "the chat template absent.jinja cannot be read"),
         (writes("chat_template.jinja", "{% for"), [], "the chat template has a fault on line 1"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), [], "tokenizer.json"),
         (writes("tokenizer.json", "{"), [], "tokenizer.json is damaged"),
         (writes("tokenizer_config.json", "["), [], "tokenizer_config.json cannot be read as JSON"),
         (None, ["--tool-call-parser", "mistral"], "its tokenizer has no [TOOL_CALLS] token"),

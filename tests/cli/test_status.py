@@ -67,6 +67,18 @@ def test_ranks_and_heat_map(server, capsys):
     assert ["1", "1.000", "▒▒▒▒", "▒▒▒▒▒▒▒▒"] in rows
 
 
+def test_it_names_the_kernels_and_what_was_passed_over(server, capsys):
+    chosen = {"transport": "alltoall", "dispatch_format": "plain", "experts": "moray", "expert_kernels": "triton"}
+    chosen |= {"weight_format": "mxfp4", "activation_format": "plain", "attention": "hopper"}
+    server.answer["groups"][0] |= chosen | {"passed_over": {"pplx": "it hung"}}
+    run(server.url)
+    text = " ".join(capsys.readouterr().out.split())
+    assert (
+        "transport alltoall, carrying plain; moray experts on triton kernels, mxfp4 x plain; hopper attention" in text
+    )
+    assert "It passes over pplx: it hung." in text
+
+
 def test_a_large_model_fits_the_terminal_and_keeps_its_hot_spots(server, capsys):
     server.answer = groups(expert_load=[[1] * 255 + [9]], rank_load=[[9] + [1] * 319], ranks=[*range(320)])
     run(server.url)

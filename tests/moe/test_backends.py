@@ -127,6 +127,18 @@ def test_deepep_asks_nothing_of_the_network_on_one_node_and_crosses_full_nodes(n
     assert (choice.transport.name, passed_over) == (BY_STEP, {})
 
 
+@pytest.mark.parametrize(
+    ("nodes", "taken", "size", "spread"),
+    [((8,), 2, 8, [8]), ((8,), 8, 20, [8, 8, 4]), ((8, 4), 12, 16, [8, 4, 4]), ((4, 4), 8, 6, [4, 2])],
+)
+def test_a_resized_group_keeps_its_nodes_and_adds_more_like_the_last(nodes, taken, size, spread):
+    hardware = group_on(*map(node, nodes))
+    config = EngineConfig(model="m", device="cuda", data_parallel_size=size).settle(size)
+    resized = replace(hardware, ranks=hardware.ranks[:taken]).resized(config)
+    assert resized.ranks_per_node == spread
+    assert len({(rank.node_id, rank.card) for rank in resized.ranks}) == size
+
+
 def test_nvshmem_stays_on_one_node_and_pplx_takes_any_spread():
     with pytest.raises(MorayError, match=r"nvshmem cannot run: it needs all ranks on one node.* 8 \+ 8"):
         choose_on(group_on(node(), node()), all2all_backend="nvshmem")

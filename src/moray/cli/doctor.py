@@ -31,6 +31,7 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda (default: cuda if there are GPUs)")
     parser.add_argument("--all2all-backend", metavar="NAME", help="check what it needs; with --full, run only this one")
     parser.add_argument("--gpus-per-rank", metavar="SHARE", help="0.5 puts two ranks on each GPU (default: 1)")
+    parser.add_argument("--expert-parallel-size", metavar="RANKS", help="of the group to check (default: all GPUs)")
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument("--skip-all2all", action="store_true", help="send nothing between ranks")
     depth.add_argument("--full", action="store_true", help="also check and time each transport, and write a report")
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
         raise MorayError("--timeout must be a positive number of seconds")
     if args.report and not args.full:
         raise MorayError("--report needs --full")
-    given = {name: getattr(args, name) for name in ("ray_address", "device", "all2all_backend", "gpus_per_rank")}
+    shared_with_serve = ("ray_address", "device", "all2all_backend", "gpus_per_rank", "expert_parallel_size")
+    given = {name: getattr(args, name) for name in shared_with_serve}
     config = EngineConfig.parse({"model": "none"} | {name: value for name, value in given.items() if value})
     path = _writable(args.report or Path(time.strftime("moray-doctor-%Y%m%d-%H%M%S.json"))) if args.full else None
 
@@ -86,7 +88,7 @@ def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -
     cuda = config.settle(len(facts.gpus) or facts.gpu_devices).device == "cuda"
     findings = report.findings["this machine"] = examine(facts, Needs(cuda, config.all2all_backend, len(facts.gpus)))
     if cuda and facts.gpus:
-        ranks = len(facts.gpus) * config.ranks_per_gpu
+        ranks = config.expert_parallel_size or len(facts.gpus) * config.ranks_per_gpu
         findings += examine_layout(local_hardware("cuda", ranks), config.all2all_backend)
     if not args.skip_all2all and (facts.gpus or not cuda):
         from moray.actors.cluster import connect
@@ -94,7 +96,8 @@ def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -
 
         with connect(config), closing(Examiners(args.timeout)) as examiners:
             examiners.survey(report)
-            _run_ranks(examiners, examiners.group(cuda, config.ranks_per_gpu), config, args, report, findings)
+            hardware = examiners.group(cuda, config.ranks_per_gpu, config.expert_parallel_size)
+            _run_ranks(examiners, hardware, config, args, report, findings)
 
 
 def _cluster(config: EngineConfig, args: argparse.Namespace, report: "Report") -> None:
@@ -105,9 +108,9 @@ def _cluster(config: EngineConfig, args: argparse.Namespace, report: "Report") -
     with connect(config), closing(Examiners(args.timeout)) as examiners:
         cuda = config.settle(sum(node.gpus for node in examiners.nodes)).device == "cuda"
         examiners.survey(report)
-        report.findings |= examiners.examine(Needs(cuda, config.all2all_backend), config.ranks_per_gpu)
+        hardware = examiners.group(cuda, config.ranks_per_gpu, config.expert_parallel_size)
+        report.findings |= examiners.examine(Needs(cuda, config.all2all_backend), hardware)
         if not args.skip_all2all:
-            hardware = examiners.group(cuda, config.ranks_per_gpu)
             _run_ranks(examiners, hardware, config, args, report, report.findings["cluster"])
 
 

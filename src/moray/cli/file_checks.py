@@ -21,7 +21,8 @@ def check_files(config: ServeConfig, blueprint: Blueprint) -> dict[str, str]:
             open_weights(folder, spec).check()
         else:
             unchecked["weights"] = f"they are not in {folder}"
-    if not config.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
+    only_small_files = "weights" in unchecked or config.load_format == "dummy"
+    if only_small_files and not config.skip_tokenizer_init and not (folder / "tokenizer.json").exists():
         unchecked["tokenizer"] = f"{folder} has no tokenizer.json, which a start needs without --skip-tokenizer-init"
         without = {"skip_tokenizer_init": True, "tool_call_parser": "none", "reasoning_parser": "none"}
         config = config.model_copy(update=without)

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moray.errors import MorayError
+from moray.messages.status import describe_backends, describe_passed_over
 
 SHADES = {False: "·░▒▓█", True: ".-=+#"}  # by whether the terminal is limited to ASCII
 COLOURS = ("blue", "cyan", "green", "yellow", "red")
@@ -91,6 +92,10 @@ def _save_placement(groups: list[dict[str, Any]], index: int, path: Path) -> Non
 
 def _show_group(console: Console, index: int, group: dict[str, Any]) -> None:
     console.print(f"Group {index}: {group['state']}, placement version {group['placement_version']}", style="bold")
+    if "expert_kernels" in group:  # known once the group has served
+        console.print(f"It runs {describe_backends(group)}.")
+        for line in describe_passed_over(group["passed_over"]):
+            console.print(f"It {line}.")
     eplb = group.get("eplb")
     totals = [sum(column) for column in zip(*eplb["rank_load"], strict=True)] if eplb else []
     columns = ("rank", "state", "node", "device", "pid")

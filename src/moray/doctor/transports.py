@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal
 
 import torch
@@ -40,7 +41,7 @@ class Outcome:
     passed: list[str] = field(default_factory=list)
     """Layouts and wire formats."""
     left_out: dict[str, str] = field(default_factory=dict)
-    """Those that the installed library lacks, with the reason."""
+    """Those that these GPUs or the installed library lack, with the reason."""
     wrong_answers: dict[int, list[str]] = field(default_factory=dict)
     timed_wire: TransportSpec | None = None
     times: list[Timing] = field(default_factory=list)
@@ -79,6 +80,9 @@ def examine_transport(
     in_graphs = whole.experts == "moray" and (whole.capturable or backend is DEEPEP_BY_STEP)
     outcome = Outcome(backend.name, experts=whole.experts, graphs=in_graphs, timed_wire=whole.timed)
     outcome.times_note = SHARED_CARD if shares_cards(hardware) else None
+    for layout, format in product(layouts_to_check(backend), backend.formats):
+        if reason := backend.format_obstacle(format, hardware.capabilities):
+            outcome.left_out[f"{layout} {format}"] = reason
     failure = None
     for job in _split(whole, backend, hardware):
         if job.wires or not outcome.wrong_answers:
@@ -115,6 +119,7 @@ def _whole_job(
         wire_for(backend, spec, slots, format, layout, timeout)
         for layout in layouts_to_check(backend)
         for format in backend.formats
+        if not backend.format_obstacle(format, hardware.capabilities)
     )
     timed = timed_wire(backend, ranks, hardware.device, timeout)
     return TransportJob(backend.path, backend.capturable(ranks), experts, spec, graphs, wires, timed)

@@ -16,7 +16,7 @@ from moray.moe.transports.base import Transport
 @torch.inference_mode()
 def check_library(seat: Seat, name: str, device: torch.device) -> None:
     """One of the back ends' `checks`. Libraries compile and download kernels on first use, which can fail anywhere."""
-    blueprint = _without_weights(seat)
+    blueprint = without_weights(seat)
     if name == seat.backends.attention:
         _attend_to_one_row(blueprint, device)
     elif name == seat.backends.experts:
@@ -28,7 +28,7 @@ def check_library(seat: Seat, name: str, device: torch.device) -> None:
 @torch.inference_mode()
 def open_transport(seat: Seat, location: str, device: torch.device, timeout: float) -> Transport:
     """Collective. The transport that the rank keeps for life, once it has carried a round trip."""
-    blueprint = _without_weights(seat)
+    blueprint = without_weights(seat)
     wire = blueprint.wire(blueprint.placement(seat.placement).shape[2])
     group = Group(find_store(location, timeout), seat.rank, seat.config.group_size, device, timeout)
     transport = blueprint.backends.connect(wire, group)
@@ -37,7 +37,7 @@ def open_transport(seat: Seat, location: str, device: torch.device, timeout: flo
     return transport
 
 
-def _without_weights(seat: Seat) -> Blueprint:
+def without_weights(seat: Seat) -> Blueprint:
     return preflight(seat.config.model_copy(update={"load_format": "dummy"}), seat.backends)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from moray.config.engine import EngineConfig
@@ -81,8 +81,19 @@ class GroupHardware:
         ranks = []
         for rank in range(config.group_size):
             node, card = divmod(rank // config.ranks_per_gpu, max(len(facts.gpus), 1))
-            ranks.append(RankHardware(str(node), f"node {node}", card, facts))
+            ranks.append(RankHardware(f"node {node}", f"node {node}", card, facts))
         return GroupHardware(tuple(ranks))
+
+    def resized(self, config: EngineConfig) -> "GroupHardware":
+        """A guess at a group of another size: new ranks fill the last rank's node, and then further nodes like it."""
+        last, size = self.ranks[-1], config.group_size
+        if last.card is None:
+            return replace(self, ranks=(*self.ranks, *[last] * size)[:size])
+        cards = [card for card in range(len(last.facts.gpus)) for _ in range(config.ranks_per_gpu)]
+        taken = [rank.card or 0 for rank in self.ranks if rank.node_id == last.node_id]
+        added = [last._replace(card=card) for card in (Counter(cards) - Counter(taken)).elements()]
+        added += GroupHardware.on_nodes_like(last.facts, config).ranks
+        return replace(self, ranks=(*self.ranks, *added)[:size])
 
     @property
     def device(self) -> str:
