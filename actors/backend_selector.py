@@ -8,10 +8,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from moray.actors.member import Member
+from moray.actors.rank_handle import Member
 from moray.config.engine import EngineConfig
+from moray.messages.groups import BackendNames, Seat
 from moray.messages.hardware import GroupHardware
-from moray.messages.seats import BackendNames, Seat
 from moray.messages.status import Fault
 
 CONNECT_SECONDS = 120.0

@@ -25,8 +25,8 @@ from moray.eplb.window import LoadWindow
 from moray.errors import MorayError
 
 if TYPE_CHECKING:
-    from moray.engine.loop import Engine
-    from moray.engine.mover import Mover
+    from moray.engine.engine import Engine
+    from moray.engine.experts.mover import Mover
 
 logger = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0  # for up to 32 ranks, and longer in proportion for more

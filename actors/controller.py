@@ -9,16 +9,16 @@ from typing import Any
 from prometheus_client import CollectorRegistry, generate_latest
 
 from moray.actors.balancer import Balancer
-from moray.actors.crew import Site
-from moray.actors.group import ExpertGroup
-from moray.actors.memo import Memo, Memory
-from moray.actors.reservation import cluster_gpus
+from moray.actors.expert_group import ExpertGroup
+from moray.actors.placement_groups import cluster_gpus
+from moray.actors.rank_pool import Site
+from moray.actors.state_store import Memo, Memory
 from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.eplb.files import saved_placement
 from moray.eplb.recorder import Recorder
 from moray.errors import MorayError
-from moray.messages.seats import Shape
+from moray.messages.groups import Shape
 from moray.messages.status import State, Topology
 from moray.metrics.eplb import EplbMetrics
 

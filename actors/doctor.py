@@ -13,9 +13,9 @@ from typing import Any
 
 import ray
 
-from moray.actors.cluster import network_settings
-from moray.actors.interface import use_ray_interface
-from moray.actors.reaper import PRIVATE_FOLDER
+from moray.actors.cluster.connection import network_settings
+from moray.actors.cluster.network import use_ray_interface
+from moray.actors.cluster.reaper import PRIVATE_FOLDER
 from moray.comm.group import host_store
 from moray.doctor.checks import Finding, Needs, compare, examine, examine_layout
 from moray.doctor.exchange import exchange, judge_exchange
@@ -23,7 +23,7 @@ from moray.doctor.facts import gather
 from moray.doctor.processes import CONTEXT, Job, Launch, RankProcess, RankState
 from moray.doctor.report import Report
 from moray.doctor.transports import Outcome, examine_transport, shares_cards
-from moray.engine.graphs import GraphPool
+from moray.engine.runner.graphs import GraphPool
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
 from moray.moe.table import TransportBackend

@@ -1,52 +1,19 @@
-"""Calls into csrc/: what they all need, and the router and experts. The structures here have twins there."""
+"""What every call into csrc/ needs."""
 
 import ctypes
-import math
-from ctypes import Structure, byref, c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_void_p
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moray.kernels import nvcc, tiles
-from moray.kernels.operands import RouterState, aligned
-from moray.kernels.packing import Packed
-from moray.quant.tensor import QuantTensor
-
-_RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped")
+from moray.kernels import nvcc
 
 
 def fields(pointers: str = "", integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
     kinds = ((pointers, c_void_p), (integers, c_int), (floats, c_float))
     return [(name, kind) for names, kind in kinds for name in names.split()]
-
-
-class _Router(Structure):
-    _fields_ = fields(
-        "weight bias replicas replica_counts load",
-        "experts hidden ranks top_k rule renormalise groups top_groups",
-        "scale",
-    )
-
-
-class _Matrix(Structure):
-    _fields_ = fields("units scales affine", "rows cols bands steps")
-
-
-class _Layer(Structure):
-    _fields_ = (
-        ("gate_up", _Matrix),
-        ("down", _Matrix),
-        *fields(floats="clamp slope offset"),
-        *fields(integers="slot_count grouped_scales weight_on_input processors"),
-    )
-
-
-class _Call(Structure):
-    _fields_ = fields(
-        "x x_scales slots weights counts out scratch stream", "rows top_k first_stages second_stages prefetch_steps"
-    )
 
 
 def is_hopper(device: torch.device) -> bool:
@@ -78,74 +45,3 @@ def open_library(source: str, defines: tuple[str, ...], device: torch.device) ->
     with torch.cuda.device(device):
         check(library.moray_ready())
     return library
-
-
-class HopperRouter:
-    @staticmethod
-    def takes(state: RouterState) -> bool:
-        experts, hidden = state.weight.shape
-        return state.weight.dtype == torch.bfloat16 and experts <= 512 and state.top_k <= 32 and hidden % 32 == 0
-
-    def __init__(self, state: RouterState) -> None:
-        self.state = state = state._replace(weight=aligned(state.weight))
-        self.route = open_library("router.cu", (), state.weight.device).moray_route
-        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 6, c_int, c_void_p]
-        self.router = _Router(
-            *map(address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
-            _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
-        )  # fmt: skip
-
-    def __call__(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        x, rows, tokens = aligned(x.bfloat16()), rows.int(), x.shape[0]
-        slots = torch.empty(tokens, self.state.top_k, dtype=torch.int32, device=x.device)
-        weights = torch.empty(tokens, self.state.top_k, dtype=torch.float32, device=x.device)
-        logits = weights.new_empty(tokens, self.router.experts) if tokens > tiles.ROUTER_CLUSTER_TOKENS else None
-        if tokens:
-            addresses = map(address, (x, rows, slots, weights, logits))
-            check(self.route(byref(self.router), *addresses, tokens, stream(x.device)))
-        return slots, weights
-
-
-class Options(NamedTuple):
-    hidden: int
-    inner: int
-    clamp: float | None
-    grouped_scales: bool
-    weight_on_input: bool
-
-
-class HopperLayer:
-    """Runs the experts whose weights lie in `gate_up` and `down`."""
-
-    def __init__(self, variant: tiles.Variant, gate_up: Packed, down: Packed, options: Options) -> None:
-        self.variant, self.device = variant, down.units.device
-        self.library = open_library("experts.cu", variant.defines, self.device)
-        self.library.moray_experts.restype, self.library.moray_scratch_bytes.restype = c_char_p, c_int64
-        shapes = ((gate_up, 2 * options.inner, options.hidden), (down, options.hidden, options.inner))
-        matrices = [
-            _Matrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
-        ]
-        activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
-        self.layer = _Layer(*matrices, *activation, len(down.units), *options[3:], processors(self.device))
-
-    def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
-        """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
-        call = _Call(slots=slots.data_ptr(), weights=weights.data_ptr(), rows=slots.shape[0], top_k=slots.shape[1])
-        if tiles.runs_singly(pairs := slots.numel(), self.layer.slot_count):
-            first, second = self.layer.gate_up, self.layer.down
-            call.first_stages = self.variant.single_stages(0, 2 * pairs * first.bands, first.steps)
-            call.second_stages = self.variant.single_stages(1, 2 * pairs * second.bands, second.steps)
-        return self._run(x, call)
-
-    def expert_major(self, x: QuantTensor, counts: Tensor) -> Tensor:
-        return self._run(x, _Call(counts=counts.data_ptr(), rows=x.shape[0] * x.shape[1], top_k=1))
-
-    def _run(self, x: QuantTensor, call: _Call) -> Tensor:
-        out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
-        call.x, call.x_scales, call.out = x.codes.data_ptr(), address(x.scales), out.data_ptr()
-        size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
-        scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
-        call.scratch, call.stream = scratch.data_ptr(), stream(self.device)
-        call.prefetch_steps = self.variant.prefetch_steps()
-        check(self.library.moray_experts(byref(self.layer), byref(call)))
-        return out

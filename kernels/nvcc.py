@@ -33,7 +33,7 @@ def cache_folder() -> Path:
 def _texts(source: str) -> list[str]:
     """Its own, and those of the headers that it includes."""
     text = (SOURCES / source).read_text()
-    return [text, *(part for header in re.findall(r"#include .(\w+\.cuh)", text) for part in _texts(header))]
+    return [text, *(part for header in re.findall(r"#include .([\w/]+\.cuh)", text) for part in _texts(header))]
 
 
 def build(source: str, defines: tuple[str, ...] = ()) -> Path:

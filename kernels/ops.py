@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moray.kernels.matmul import Matmul, invariant_matmul, matmul
+from moray.kernels.dense.matmul import Matmul, invariant_matmul, matmul
 from moray.quant.matrix import Matrix
 
 Project = Callable[[Tensor, Matrix, Tensor | None, Tensor | None], Tensor]
@@ -83,7 +83,8 @@ class Ops:
     def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
         if device.type != "cuda":
             return Ops.twins(deterministic=deterministic)
-        from moray.kernels import norm, sample
-        from moray.kernels.dense import Projector
+        from moray.kernels.dense import norm
+        from moray.kernels.dense.projector import Projector
+        from moray.kernels.sampling import gumbel as sample
 
         return Ops(norm.add_rms_norm, sample.draw, Projector(device, deterministic), deterministic)

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,23 @@ def server(tiny):
 
     with serve(tiny("granite"), "-dp", 2, "--kv-cache-memory-bytes", 1 << 27) as running:
         yield running
+
+
+@pytest.fixture
+def stage_of(tmp_path):
+    """`stage_of(family, ranks=..., **flags)` is an ingress in front of scripted ranks."""
+    from tests.api.scripted import write_model
+    from tests.api.stage import staged
+
+    with ExitStack() as stages:
+        yield lambda family="granite", **flags: stages.enter_context(
+            staged(write_model(tmp_path / family, family), **flags)
+        )
+
+
+@pytest.fixture
+def stage(stage_of):
+    return stage_of()
 
 
 @pytest.fixture(scope="session")

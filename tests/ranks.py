@@ -19,13 +19,13 @@ from ray import cloudpickle
 from moray.comm.group import Group, PeerLost, find_store, host_store
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import local_hardware
-from moray.engine.library_checks import check_library, open_transport
-from moray.engine.loop import Hooks
-from moray.engine.preflight import choose_backends
-from moray.engine.startup import Host
+from moray.engine.engine import Hooks
+from moray.engine.setup.library_checks import check_library, open_transport
+from moray.engine.setup.preflight import choose_backends
+from moray.engine.worker import Host
+from moray.messages.groups import Seat
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.messages.seats import Seat
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.ranks"])

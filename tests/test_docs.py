@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moray.api.schema import ChatBody, CompletionBody
+from moray.api.openai.schema import ChatBody, CompletionBody
 from moray.cli.flags import parse, read_config
 from moray.cli.main import build_parser
 from moray.config.base import flag

@@ -64,7 +64,7 @@ def installed_and_serving(source, repository, model, tmp_path):
             assert (site / "moray" / path.relative_to(repository)).is_file()
     ask = "from moray.doctor.versions import outside_the_set; print(*outside_the_set({'ray': '1.0'}, cuda=False))"
     assert run(python, "-c", ask, cwd=tmp_path) == "ray\n"
-    found = run(python, "-c", "import moray.actors.rank as m; print(m.__file__)", cwd=tmp_path)
+    found = run(python, "-c", "import moray.actors.rank_actor as m; print(m.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(site)
     with serve(model, "--step-timeout", 600, command=[tmp_path / "venv/bin/moray"], cwd=tmp_path) as server:
         choice = server.complete([1, 2, 3], logprobs=0)

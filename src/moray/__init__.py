@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from moray.errors import MorayError
 
 if TYPE_CHECKING:
-    from moray.api.llm import LLM
+    from moray.llm import LLM
     from moray.messages.sampling import SamplingParams
 
 __all__ = ["LLM", "MorayError", "SamplingParams"]
-_HOMES = {"LLM": "moray.api.llm", "SamplingParams": "moray.messages.sampling"}
+_HOMES = {"LLM": "moray.llm", "SamplingParams": "moray.messages.sampling"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,8 +11,9 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from moray.actors import cluster, member
-from moray.actors.rank import Rank
+from moray.actors import rank_handle as member
+from moray.actors.cluster import connection as cluster
+from moray.actors.rank_actor import Rank
 from moray.config.engine import EngineConfig
 from moray.messages.hardware import RankHardware
 
@@ -79,7 +80,7 @@ class PretendRank(Rank):
 
     def _pretend_libraries(self):
         from moray.attention.reference import TorchAttention
-        from moray.engine import kv
+        from moray.engine.setup import kv_cache as kv
         from tests.moe.standins import deepep
 
         def build_attention(name, spec, cache, *_, deterministic):

@@ -14,7 +14,7 @@ from moray.actors.balancer import Balancer
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.metrics.eplb import EplbMetrics
-from tests.engine.test_mover import corrupt
+from tests.engine.experts.test_mover import corrupt
 from tests.eplb.shuffler import state_of
 from tests.ranks import Engines, request
 

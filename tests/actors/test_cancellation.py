@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from moray.actors.controller import Controller
-from moray.api.bulletin import Bulletin
-from moray.api.dispatch import Dispatcher
+from moray.api.serve.prefix_sync import Bulletin
+from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 
 TURNS = range(5)  # of the event loop, between the news and the cancellation

@@ -14,7 +14,7 @@ import ray
 from moray import LLM, MorayError, SamplingParams
 from moray.actors.controller import Controller
 from moray.config.engine import EngineConfig
-from moray.messages.seats import BackendNames
+from moray.messages.groups import BackendNames
 from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, write_tiny
 from tests.faults.nodes import assert_nothing_is_reserved, living_actors, two_nodes
 from tests.ranks import Result, request

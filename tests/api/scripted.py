@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from moray.api.tokenizer import BYTES
 from moray.errors import MorayError
+from moray.frontend.tokenizer import BYTES
 from moray.messages.requests import PAGE_SIZE, Logprobs, Output
 from moray.messages.status import Load, ModelInfo, Report, Topology
 

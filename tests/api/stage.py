@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from moray.api.app import Api
-from moray.api.dispatch import Dispatcher
-from moray.api.frontend import Frontend
-from moray.api.listener import Listener, bind
+from moray.api.serve.listener import Listener, bind
+from moray.client.dispatcher import Dispatcher
 from moray.config.serve import ServeConfig
+from moray.frontend.frontend import Frontend
 from tests.api.scripted import EOS, Handle, ScriptedController, ScriptedRank, model_info
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

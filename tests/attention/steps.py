@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from moray.attention.cache import FP8, AttentionSpec, Heads, allocate_cache
-from moray.comm.replica import Alone
-from moray.engine.inputs import Inputs
+from moray.comm.tensor_parallel import Alone
+from moray.engine.runner.inputs import Inputs
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.scheduler.scheduler import Scheduler

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from moray.attention.cache import AttentionSpec, allocate_cache
-from moray.comm.replica import Alone
-from moray.engine.inputs import CACHE_ROWS, POSITIONS, Inputs
-from moray.engine.overlap import split
+from moray.comm.tensor_parallel import Alone
+from moray.engine.runner.inputs import CACHE_ROWS, POSITIONS, Inputs
+from moray.engine.runner.microbatch import split
 from moray.messages.requests import PAGE_SIZE, Request
 from moray.messages.sampling import SamplingParams
 from moray.scheduler.pages import pages_for

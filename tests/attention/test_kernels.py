@@ -10,9 +10,9 @@ from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
 
 pytest.importorskip("triton")
 from moray.attention import hopper
-from moray.attention.portable import TritonAttention
-from moray.engine.graphs import GraphPool
-from moray.kernels import attention
+from moray.attention.triton import TritonAttention
+from moray.engine.runner.graphs import GraphPool
+from moray.kernels.attention import triton as attention
 
 PAGES = 4096 if ON_GPU else 128
 gpu = pytest.mark.gpu

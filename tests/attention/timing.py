@@ -10,7 +10,7 @@ import torch
 
 from moray.attention.cache import FP8, AttentionSpec, Heads, Layout, starts
 from moray.attention.hopper import HopperAttention
-from moray.engine.graphs import GraphPool
+from moray.engine.runner.graphs import GraphPool
 
 LAYERS = {
     "gpt-oss": AttentionSpec(64, 8, 64, 0.125, (None,)),

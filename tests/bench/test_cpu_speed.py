@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import moray
-from moray.actors.cluster import cores
+from moray.actors.cluster.connection import cores
 from tests.checkpoints import random_prompt
 
 PROMPT, OUTPUT = 32, 32

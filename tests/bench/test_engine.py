@@ -10,7 +10,7 @@ from moray.bench.engine import check_logprobs
 from moray.bench.reference import reference_logprobs as streamed_logprobs
 from moray.cli.main import main
 from moray.config.engine import EngineConfig
-from moray.engine.preflight import preflight_here
+from moray.engine.setup.preflight import preflight_here
 from moray.errors import MorayError
 from tests.checkpoints import oracle, random_prompt, reference_logprobs
 

@@ -4,11 +4,11 @@ from statistics import mean
 
 import pytest
 
-from moray.api.frontend import Frontend
-from moray.api.schema import Conversation
+from moray.api.openai.schema import Conversation
 from moray.bench.vocabulary import main, write_tokenizer
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
+from moray.frontend.frontend import Frontend
 
 
 def configure(folder, **config):

@@ -13,7 +13,7 @@ from moray.bench.synth import GPT_OSS_20B
 from moray.cli.main import main
 from moray.eplb.files import write_placement, write_trace
 from moray.eplb.placement import initial_placement
-from moray.models.load import FAMILIES
+from moray.models.registry import FAMILIES
 from tests.checkpoints import COMMON, DEEPSEEK, FP8, edit_tensors
 from tests.hardware import node
 from tests.models.cut import FP8_DYNAMIC

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from moray.api.roster import Presence, Roster, digest
+from moray.api.serve.heartbeat import Presence, Roster, digest
 from moray.config.serve import ServeConfig
 from tests.api.scripted import write_model
 from tests.api.stage import staged

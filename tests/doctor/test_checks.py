@@ -10,8 +10,8 @@ import pytest
 from moray.doctor.checks import Needs, check_nodes, compare, examine, examine_layout
 from moray.doctor.facts import gather, local_hardware
 from moray.errors import MorayError
+from moray.messages.groups import BackendNames
 from moray.messages.hardware import Gpu
-from moray.messages.seats import BackendNames
 from tests import hardware
 
 H100 = Gpu("NVIDIA H100", 90, peers=frozenset(range(7)))

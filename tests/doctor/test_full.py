@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from moray.actors.cluster import connect
+from moray.actors.cluster.connection import connect
 from moray.cli.main import main
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import local_hardware

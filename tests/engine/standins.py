@@ -1,6 +1,6 @@
 """Stand-ins that let the CPU take the paths which a GPU takes."""
 
-from moray.engine.sampler import Samples
+from moray.engine.sampling.sampler import Samples
 from moray.messages.plan import StepPlan
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 import pytest
 
 from moray.comm.group import Group
-from moray.engine import startup
-from moray.engine.runner import Runner
+from moray.engine import worker as startup
+from moray.engine.runner.runner import Runner
 from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
 from tests.engine.standins import as_on_a_gpu
 from tests.ranks import Engines, request

@@ -8,7 +8,7 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from moray.actors import cluster
+from moray.actors.cluster import connection as cluster
 from moray.config.engine import EngineConfig
 from tests.server import wait_until
 

@@ -16,7 +16,7 @@ from importlib.machinery import PathFinder
 
 class Trap:
     def find_spec(self, name, path, target=None):
-        if name != "moray.engine.runner":
+        if name != "moray.engine.runner.runner":
             return None
         spec = PathFinder.find_spec(name, path)
         load = spec.loader.exec_module

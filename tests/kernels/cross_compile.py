@@ -16,21 +16,23 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from moray.attention.cache import FP8, allocate_cache
-from moray.attention.portable import TritonAttention
+from moray.attention.triton import TritonAttention
 from moray.bench import synth
-from moray.comm.replica import Alone
-from moray.engine.draws import draw
-from moray.engine.inputs import Inputs
+from moray.comm.tensor_parallel import Alone
+from moray.engine.runner.inputs import Inputs
+from moray.engine.sampling.draws import draw
 from moray.eplb.placement import initial_placement
-from moray.kernels import bandwidth, chain, clock, dense_gemm, hopper, norm, quantise
+from moray.kernels import bandwidth, chain, clock, hopper, quantise
+from moray.kernels.dense import gemm as dense_gemm
+from moray.kernels.dense import norm
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.models.build import Builder, Shard
 from moray.models.decoder import Links
-from moray.models.load import open_weights, read_spec
-from moray.moe.experts.portable import TritonExperts
+from moray.models.loader.build import Builder, Shard
+from moray.models.registry import open_weights, read_spec
+from moray.moe.experts.triton import TritonExperts
 from moray.moe.layer import take_turns
 from moray.moe.transports import wire
 from moray.moe.transports.base import Layout, TransportSpec

@@ -6,11 +6,16 @@ import shutil
 import pytest
 
 from moray.errors import MorayError
-from moray.kernels import nvcc, tiles
+from moray.kernels import nvcc
+from moray.kernels.moe import tiles
 from moray.quant.tensor import Format
 
 VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
-BUILDS = [("router.cu", ()), ("dense.cu", ()), *sorted(("experts.cu", variant.defines) for variant in VARIANTS)]
+BUILDS = [
+    ("moe/router.cu", ()),
+    ("dense/dense.cu", ()),
+    *sorted(("moe/experts.cu", variant.defines) for variant in VARIANTS),
+]
 needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 
@@ -55,4 +60,4 @@ def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     with pytest.raises(MorayError, match="CUDA_HOME"):
-        nvcc.build("router.cu")
+        nvcc.build("moe/router.cu")

@@ -6,7 +6,8 @@ import torch
 from moray.kernels import ops
 
 pytest.importorskip("triton")
-from moray.kernels import norm, sample
+from moray.kernels.dense import norm
+from moray.kernels.sampling import gumbel as sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # the interpreter rounds bfloat16 differently

@@ -9,7 +9,7 @@ import torch
 
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import local_hardware
-from moray.engine.graphs import GraphPool
+from moray.engine.runner.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.backends import choose
 from moray.moe.experts.base import ExpertSpec

@@ -33,7 +33,7 @@ def build(request, monkeypatch):
     if request.param != "torch":
         pytest.importorskip("triton")
         from moray.moe.experts.hopper import HopperExperts
-        from moray.moe.experts.portable import TritonExperts
+        from moray.moe.experts.triton import TritonExperts
 
         cls, device, dtype = TritonExperts, DEVICE, DTYPE
         if request.param == "hopper":

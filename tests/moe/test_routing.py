@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from moray.errors import MorayError
-from moray.kernels import tiles
-from moray.kernels.hopper import HopperRouter
+from moray.kernels.moe import tiles
+from moray.kernels.moe.hopper import HopperRouter
 from moray.moe.batch import Routes
 from moray.moe.routing import Router, RoutingSpec
 from tests.kernels.devices import DEVICE, DTYPE
@@ -40,7 +40,7 @@ def build(request, monkeypatch):
             call = router
         else:
             pytest.importorskip("triton")
-            from moray.kernels.route import route
+            from moray.kernels.moe.route import route
 
             kernel = partial(route, state=router.state())
             if request.param == "hopper":

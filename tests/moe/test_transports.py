@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from moray.comm.replica import TensorParallel
+from moray.comm.tensor_parallel import TensorParallel
 from moray.doctor.conformance import CASES, CheckedLayer, layouts_to_check, poisoned_memory, wire_for
 from moray.doctor.transport_job import checked_placement
-from moray.engine.graphs import GraphPool
+from moray.engine.runner.graphs import GraphPool
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.nvcc import SOURCES
@@ -47,7 +47,9 @@ def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standins")
     flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-fcf-protection=none", "-shared", "-fPIC", "-xc++"]
     include = f"-I{Path(__file__).parents[1]}/kernels/emulation"
-    subprocess.run(["g++", *flags, include, SOURCES / "exchange.cu", "-o", folder / "exchange.so"], check=True)
+    subprocess.run(
+        ["g++", *flags, include, f"-I{SOURCES}", SOURCES / "moe/exchange.cu", "-o", folder / "exchange.so"], check=True
+    )
 
     def install(deepep_build=deepep.WITH_NVFP4, unreachable=()):
         deepep.install(deepep_build), pplx.install(), flashinfer.install(), nvshmem.install(folder, unreachable)

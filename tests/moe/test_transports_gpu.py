@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from moray.engine.graphs import GraphPool
+from moray.engine.runner.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
 from moray.moe.transports.base import Layout, TransportSpec

@@ -30,7 +30,7 @@ def score(formats):
     weights, activations, cache, *_ = *formats.split(), "auto"
 
     def impose(rank):  # the flags reach only some of the formats
-        from moray.engine import preflight
+        from moray.engine.setup import preflight
 
         preflight.resolve_formats = lambda *_: (Format(weights), Format(activations))
 

@@ -10,8 +10,8 @@ import torch
 
 from moray.attention import hopper
 from moray.attention.cache import AttentionSpec
-from moray.comm.replica import Alone
-from moray.engine.inputs import Inputs
+from moray.comm.tensor_parallel import Alone
+from moray.engine.runner.inputs import Inputs
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.scheduler.scheduler import Scheduler

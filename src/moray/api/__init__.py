@@ -8,7 +8,7 @@ def build_app(args: dict[str, Any]) -> Any:
 
     Requests arrive through Serve's proxy. If `args` has a `port`, each ingress replica also listens there itself.
     """
-    from moray.api.deployments import application  # here, so that `moray.LLM` does not import Serve
+    from moray.api.serve.deployments import application  # here, so that `moray.LLM` does not import Serve
     from moray.config.serve import ServeConfig
 
     config = ServeConfig.parse(args)

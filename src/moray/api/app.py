@@ -14,17 +14,25 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from moray.api.admission import check_ids
-from moray.api.dispatch import Dispatcher
 from moray.api.errors import ApiError
-from moray.api.frontend import Frontend, is_light
-from moray.api.http import Door, Generated, Guard, error_response, json_response, read_body
-from moray.api.jobs import Job
-from moray.api.jsontext import read_object
+from moray.api.middleware import Door, Generated, Guard, error_response, json_response, read_body
+from moray.api.openai.replies import ChatReply, CompletionReply, Reply
+from moray.api.openai.schema import (
+    Addressed,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    ScaleBody,
+    TokenizeChat,
+    TokenizeText,
+)
 from moray.api.openapi import Operation, document
-from moray.api.replies import ChatReply, CompletionReply, Reply
-from moray.api.schema import Addressed, ChatBody, CompletionBody, DetokenizeBody, ScaleBody, TokenizeChat, TokenizeText
+from moray.client.dispatcher import Dispatcher
+from moray.client.request_state import Job
 from moray.errors import MorayError
+from moray.frontend.frontend import Frontend, is_light
+from moray.frontend.jsontext import read_object
+from moray.frontend.validation import check_ids
 from moray.messages.status import ModelInfo
 
 T = TypeVar("T")

@@ -51,7 +51,7 @@ def build_attention(
         from moray.attention.flashinfer import FlashInferAttention
 
         return FlashInferAttention(spec, cache, step_pages)
-    from moray.attention.portable import TritonAttention
+    from moray.attention.triton import TritonAttention
 
     portable = TritonAttention(spec, cache, step_pages, deterministic=deterministic)
     portable.warm_up(dtype, cache.device)

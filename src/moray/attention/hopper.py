@@ -1,4 +1,4 @@
-"""Grouped attention on Hopper, by the kernels in csrc/attention.cu. The cache is in an order of their own."""
+"""Grouped attention on Hopper, by the kernels in csrc/attention/attention.cu. The cache is in an order of their own."""
 
 import math
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moray.attention import work
 from moray.attention.cache import FP8, Attention, AttentionSpec, Heads, Ints, Layout
-from moray.kernels.attention_hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
+from moray.kernels.attention.hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
 from moray.scheduler.pages import Reach, pages_for
 
 LEAST_TURNS = 8  # pages for each warp, below which merging pieces costs more than it saves

@@ -1,4 +1,4 @@
-"""A step as lists of work for the GPU's kernels, eight words an entry. csrc/attention_cache.cuh has the twins."""
+"""A step as lists of work for the GPU's kernels, eight words an entry. csrc/attention/cache.cuh has the twins."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from moray.api.llm import LLM
 from moray.bench.reference import reference_logprobs
 from moray.bench.workloads import Workload
 from moray.config.engine import EngineConfig
-from moray.engine.preflight import preflight
+from moray.engine.setup.preflight import preflight
 from moray.errors import MorayError
 from moray.hub import fetch
+from moray.llm import LLM
+from moray.messages.groups import BackendNames
 from moray.messages.sampling import SamplingParams
-from moray.messages.seats import BackendNames
-from moray.models.load import read_spec
+from moray.models.registry import read_spec
 from moray.quant.tensor import Format
 
 REPEATS = 3

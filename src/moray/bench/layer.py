@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moray.bench.ceilings import Ceilings, measure_ceilings, seconds
 from moray.errors import MorayError
-from moray.models.load import open_weights, read_spec
+from moray.models.registry import open_weights, read_spec
 from moray.moe.batch import Routes, TokenMajor
 from moray.moe.experts.base import Experts, ExpertSpec
 from moray.moe.experts.formats import resolve_formats

@@ -18,23 +18,23 @@ from torch import Tensor
 
 from moray.bench.ceilings import seconds
 from moray.bench.synth import QUANTIZATION_CONFIGS
-from moray.comm.replica import Alone
+from moray.comm.tensor_parallel import Alone
 from moray.config.engine import EngineConfig
-from moray.engine.graphs import GraphPool
-from moray.engine.inputs import Inputs
-from moray.engine.kv import demand, make_attention, make_scheduler
-from moray.engine.preflight import Blueprint, preflight_here
+from moray.engine.runner.graphs import GraphPool
+from moray.engine.runner.inputs import Inputs
+from moray.engine.setup.kv_cache import demand, make_attention, make_scheduler
+from moray.engine.setup.preflight import Blueprint, preflight_here
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.models.build import Builder, Shard
-from moray.models.checkpoint import DummyCheckpoint
 from moray.models.decoder import Layer, Links
+from moray.models.loader.build import Builder, Shard
+from moray.models.loader.checkpoint import DummyCheckpoint
 from moray.moe.layer import take_turns
 from moray.moe.transports.base import TransportSpec
-from moray.moe.transports.rehearsal import Rehearsal
+from moray.moe.transports.dummy import Rehearsal
 from moray.scheduler.sequence import Sequence
 
 TOKENS, CONTEXT = 128, 1024

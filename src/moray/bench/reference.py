@@ -8,16 +8,16 @@ from torch import Tensor
 
 from moray.attention.cache import allocate_cache
 from moray.attention.reference import TorchAttention
-from moray.comm.replica import Alone
-from moray.engine.inputs import Inputs
-from moray.engine.preflight import Blueprint
+from moray.comm.tensor_parallel import Alone
+from moray.engine.runner.inputs import Inputs
+from moray.engine.setup.preflight import Blueprint
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
 from moray.messages.requests import PAGE_SIZE, Request
 from moray.messages.sampling import SamplingParams
-from moray.models.build import Builder, Shard
 from moray.models.decoder import Layer, Links
+from moray.models.loader.build import Builder, Shard
 from moray.moe.experts.reference import TorchExperts
 from moray.moe.layer import take_turns
 from moray.moe.transports.local import Local

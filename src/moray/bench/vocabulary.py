@@ -13,8 +13,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from moray.api.tokenizer import BYTES
 from moray.errors import MorayError
+from moray.frontend.tokenizer import BYTES
 from moray.hub import read_json
 
 SCRIPTS = (  # the characters, the share of the words, and the most characters in a word

@@ -91,7 +91,7 @@ def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -
         ranks = config.expert_parallel_size or len(facts.gpus) * config.ranks_per_gpu
         findings += examine_layout(local_hardware("cuda", ranks), config.all2all_backend)
     if not args.skip_all2all and (facts.gpus or not cuda):
-        from moray.actors.cluster import connect
+        from moray.actors.cluster.connection import connect
         from moray.actors.doctor import Examiners
 
         with connect(config), closing(Examiners(args.timeout)) as examiners:
@@ -101,7 +101,7 @@ def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -
 
 
 def _cluster(config: EngineConfig, args: argparse.Namespace, report: "Report") -> None:
-    from moray.actors.cluster import connect
+    from moray.actors.cluster.connection import connect
     from moray.actors.doctor import Examiners
     from moray.doctor.checks import Needs
 

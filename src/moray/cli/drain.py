@@ -18,8 +18,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from moray.actors.cluster import connect
-    from moray.api.drain import drain
+    from moray.actors.cluster.connection import connect
+    from moray.api.serve.drain import drain
 
     with connect(EngineConfig(model="none", ray_address=args.ray_address or "auto")):
         left = drain(this_node=args.this_node)

@@ -10,7 +10,7 @@ from moray.errors import MorayError
 from moray.messages.hardware import NodeFacts
 
 if TYPE_CHECKING:
-    from moray.engine.estimate import Estimate
+    from moray.engine.setup.estimate import Estimate
 
 GIB = 1 << 30
 USUAL_CARD_GIB = 79.6  # what an 80 GB card reports
@@ -60,7 +60,7 @@ def cluster_flags(arguments: argparse.Namespace) -> list[str]:
 
 def run(config: ServeConfig, arguments: argparse.Namespace) -> None:
     from moray.cli.file_checks import check_files
-    from moray.engine.estimate import estimate, smallest_group
+    from moray.engine.setup.estimate import estimate, smallest_group
 
     target = _described(config, arguments) if cluster_flags(arguments) else _this_machine(config, arguments)
     config = target.config

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from moray.api.frontend import Frontend
 from moray.config.serve import ServeConfig
-from moray.engine.preflight import Blueprint
+from moray.engine.setup.preflight import Blueprint
 from moray.eplb.recorder import Recorder
+from moray.frontend.frontend import Frontend
 from moray.hub import read_json
-from moray.models.checkpoint import INDEX
-from moray.models.load import open_weights
+from moray.models.loader.checkpoint import INDEX
+from moray.models.registry import open_weights
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # a start refuses the last two by name
 

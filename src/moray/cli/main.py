@@ -4,18 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from moray.cli import (
-    backends,
-    bench_all2all,
-    bench_engine,
-    bench_layer,
-    bench_serve,
-    doctor,
-    drain,
-    eplb,
-    serve,
-    status,
-)
+from moray.cli import backends, doctor, drain, eplb, serve, status
+from moray.cli.bench import all2all as bench_all2all
+from moray.cli.bench import engine as bench_engine
+from moray.cli.bench import layer as bench_layer
+from moray.cli.bench import serve as bench_serve
 from moray.cli.flags import parse
 from moray.errors import MorayError
 

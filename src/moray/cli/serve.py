@@ -34,9 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if misplaced := ["--json"] * arguments.json + dry_run.cluster_flags(arguments):
         raise MorayError(f"{misplaced[0]} goes with --dry-run")
-    from moray.actors.cluster import connect
-    from moray.api.server import Server
-    from moray.engine.preflight import preflight_here
+    from moray.actors.cluster.connection import connect
+    from moray.api.serve.launch import Server
+    from moray.engine.setup.preflight import preflight_here
 
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     if config.ray_address is None:

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from moray.comm.rdma import Fabric, fabric_obstacle, memlock_obstacle
 from moray.doctor.versions import outside_the_set
 from moray.errors import MorayError
+from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
-from moray.messages.seats import BackendNames
 from moray.moe.table import DEEPEP, DEEPEP_BY_STEP, EXPERTS, TRANSPORTS, WHOLE_GROUP, TransportBackend
 
 logger = logging.getLogger(__name__)

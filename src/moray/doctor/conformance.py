@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.comm.group import Group
-from moray.comm.replica import Alone, Replica
+from moray.comm.tensor_parallel import Alone, Replica
 from moray.messages.plan import StepPlan
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.layer import MoeLayer

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from moray.engine.requests import Requests
-from moray.engine.runner import Runner
-from moray.engine.sampler import Sampler, Samples
+from moray.engine.runner.runner import Runner
+from moray.engine.sampling.sampler import Sampler, Samples
 from moray.messages.plan import StepPlan
 from moray.scheduler.sequence import Chunk
 

@@ -5,9 +5,9 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
-from moray.engine.grammar import Grammars, Matcher
 from moray.engine.inbox import Inbox
-from moray.engine.sampler import Samples
+from moray.engine.sampling.grammar import Grammars, Matcher
+from moray.engine.sampling.sampler import Samples
 from moray.errors import MorayError
 from moray.kernels.ops import NO_TOKEN
 from moray.messages.requests import Finish, Logprobs, Output, Request

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import Attention
-from moray.comm.replica import Replica
+from moray.comm.tensor_parallel import Replica
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
-from moray.models.blocks import GroupedAttention, LatentAttention, Places
-from moray.models.linear import Linear, Mlp
+from moray.models.layers.attention import GroupedAttention, LatentAttention, Places
+from moray.models.layers.linear import Linear, Mlp
 from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport

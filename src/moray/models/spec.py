@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, Posit
 from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.hub import read_json
-from moray.models.formats import declared_formats, ignore_list
-from moray.models.rope import Rope
+from moray.models.layers.rope import Rope
+from moray.models.loader.formats import declared_formats, ignore_list
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.routing import RoutingSpec
 

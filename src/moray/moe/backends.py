@@ -18,9 +18,9 @@ from moray.moe.table import (
     TransportBackend,
 )
 from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.dummy import Rehearsal
 from moray.moe.transports.local import Local
 from moray.moe.transports.probe import probe
-from moray.moe.transports.rehearsal import Rehearsal
 from moray.moe.transports.weighted import WeightedAtHome
 from moray.moe.transports.wire import Wire
 from moray.quant.tensor import FP8, Format, check_width

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.errors import MorayError
-from moray.kernels.matmul import invariant_matmul, matmul
+from moray.kernels.dense.matmul import invariant_matmul, matmul
 from moray.kernels.operands import RouterState
 from moray.kernels.pointwise import sigmoid
 from moray.moe.batch import Routes
@@ -92,7 +92,7 @@ class Router:
         self._multiply = invariant_matmul if deterministic else matmul
         self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
         if weight.is_cuda and fused:
-            from moray.kernels.route import make_router
+            from moray.kernels.moe.route import make_router
 
             self._kernel = make_router(self.state(), deterministic=deterministic)
 

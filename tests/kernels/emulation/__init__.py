@@ -19,7 +19,7 @@ def _library(source, defines, device):
 
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-fcf-protection=none", "-shared", "-fPIC"]
-        includes = [f"-I{Path(__file__).parent}", *(f"-D{define}" for define in defines)]
+        includes = [f"-I{Path(__file__).parent}", f"-I{SOURCES}", *(f"-D{define}" for define in defines)]
         subprocess.run(["g++", *flags, *includes, "-xc++", SOURCES / source, "-o", f"{folder}/a.so"], check=True)
         return ctypes.CDLL(f"{folder}/a.so")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moray.errors import MorayError
-from moray.kernels import tiles
+from moray.kernels.moe import tiles
 from moray.moe.batch import Batch
 from moray.quant.tensor import Format, QuantTensor, check_width
 

@@ -7,7 +7,7 @@ import torch
 from flashinfer import fused_moe, gemm
 from torch import Tensor
 
-from moray.kernels.swizzle import swizzle
+from moray.kernels.moe.swizzle import swizzle
 from moray.moe.batch import Batch, ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertWeights
 from moray.moe.experts.flashinfer_slots import Matrix, PackedExperts

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
-from moray.kernels.tiles import MAX_SLOTS, ROUTER_NARROW_TOKENS
+from moray.kernels.moe.tiles import MAX_SLOTS, ROUTER_NARROW_TOKENS
 from moray.moe.batch import Batch
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.experts.hopper import HopperExperts
-from moray.moe.experts.portable import TritonExperts
+from moray.moe.experts.triton import TritonExperts
 from moray.quant.tensor import FP8
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from moray.kernels import packing, tiles
-from moray.kernels.hopper import HopperLayer, Options
+from moray.kernels.moe import packing, tiles
+from moray.kernels.moe.hopper import HopperLayer, Options
 from moray.kernels.operands import aligned
 from moray.kernels.quantise import dequantise, quantise
 from moray.moe.batch import Batch, ExpertMajor

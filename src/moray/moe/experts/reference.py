@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moray.kernels.matmul import invariant_matmul, matmul
+from moray.kernels.dense.matmul import invariant_matmul, matmul
 from moray.kernels.pointwise import sigmoid, silu
 from moray.moe.batch import Batch, ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moray.comm.group import Group
-from moray.kernels.swizzle import unswizzle
+from moray.kernels.moe.swizzle import unswizzle
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
 from moray.moe.transports.base import Transport, TransportSpec, padded, round_up

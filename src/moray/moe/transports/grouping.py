@@ -25,7 +25,7 @@ def sum_in_routing_order(results: Tensor, lines: Tensor, routes: Routes) -> Tens
     """`lines` says which row of `results` answers each `[token, choice]` that has a slot."""
     results = padded(results, results.shape[1], 1)
     if results.is_cuda and len(lines):
-        from moray.kernels.pairs import sum_pairs
+        from moray.kernels.moe.pairs import sum_pairs
 
         return sum_pairs(*map(aligned, (results, routes.slots, routes.weights, lines)))
     out = torch.zeros(len(lines), results.shape[1], device=results.device)

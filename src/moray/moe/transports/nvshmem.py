@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.errors import MorayError
-from moray.kernels.exchange import WIDTH_GRAIN, Exchange, Shape
+from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, Shape
 from moray.messages.plan import StepPlan
 from moray.moe.batch import ExpertMajor, Routes
 from moray.moe.transports.base import Transport, TransportSpec, padded, round_up

@@ -80,7 +80,7 @@ def resize_rows(x: Tensor, counts: Tensor, width: int) -> Tensor:
         return x
     out = x.new_empty(*x.shape[:2], width)
     if x.is_cuda:
-        from moray.kernels.counted import copy_counted
+        from moray.kernels.moe.counted import copy_counted
 
         copy_counted(x, out, counts)
     else:

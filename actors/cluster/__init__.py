@@ -1,0 +1,1 @@
+"""The private Ray and its reaper, the network, and every use of Ray's private API."""

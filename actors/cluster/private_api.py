@@ -1,0 +1,53 @@
+"""Every use of Ray's private API. Check these when the supported version of Ray changes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._private import ray_constants
+from ray._private.state import available_resources_per_node
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup, placement_group
+
+NAMESPACE = "moray"
+
+
+def reload_settings() -> None:
+    """Ray reads its environment variables once, when it is imported."""
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Meanwhile a Ray that this process starts stays on 127.0.0.1."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    free: dict[str, dict[str, float]] = available_resources_per_node()
+    return free
+
+
+def placement_group_near(bundles: list[dict[str, float]], node_id: str | None) -> PlacementGroup:
+    """On one node, and on this one if it has room. Without a node, on as few as will do."""
+    group: PlacementGroup = placement_group(bundles, "STRICT_PACK" if node_id else "PACK", _soft_target_node_id=node_id)
+    return group
+
+
+def store_put(name: str, text: str) -> None:
+    """In the key-value store on Ray's head node."""
+    internal_kv._internal_kv_put(name, text, namespace=NAMESPACE)
+
+
+def store_get(name: str) -> bytes | None:
+    text: bytes | None = internal_kv._internal_kv_get(name, namespace=NAMESPACE)
+    return text
+
+
+def store_delete(name: str) -> None:
+    internal_kv._internal_kv_del(name, namespace=NAMESPACE)

@@ -1,0 +1,145 @@
+"""The controller's side of one rank: its actor, the calls to it, and the watch over its progress."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from moray.actors.cluster.connection import network_settings
+from moray.actors.placement_groups import bundle
+from moray.actors.rank_actor import Rank, Whereabouts
+from moray.config.engine import EngineConfig
+from moray.errors import MorayError
+from moray.messages.groups import Holding
+from moray.messages.hardware import RankHardware
+from moray.messages.status import Cause, Fault, Pulse
+
+PULSE_SECONDS = 1.0
+OPEN_CALLS = 10_000  # each client keeps a poll open on the rank
+IMPORT_SECONDS = 60.0  # loading a library holds the GIL, so a rank that starts may be silent for this long
+LOCAL_WORK = ("starting", "fetching", "loading", "compiling")
+
+
+class Actor(NamedTuple):
+    handle: Any
+    where: Whereabouts
+
+    @property
+    def order(self) -> tuple[str, int]:
+        return self.where.node_id, self.where.card or 0
+
+
+async def spawn(config: EngineConfig, reservation: PlacementGroup) -> list[Actor]:
+    """One in each bundle, in order."""
+    each = bundle(config)
+    options = {
+        "num_cpus": each["CPU"],
+        "num_gpus": each.get("GPU", 0),
+        "max_concurrency": OPEN_CALLS,
+        "runtime_env": {"env_vars": network_settings() | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+        "enable_task_events": False,
+    }
+    strategies = [PlacementGroupSchedulingStrategy(reservation, index) for index in range(config.tensor_parallel_size)]
+    handles: list[Any] = [
+        ray.remote(Rank).options(**options, scheduling_strategy=one).remote(config) for one in strategies
+    ]
+    try:
+        async with asyncio.timeout(config.startup_timeout):
+            places = await asyncio.gather(*(handle.whereabouts.remote() for handle in handles))
+    except (ray.exceptions.RayError, TimeoutError) as error:
+        raise MorayError(f"a rank's process did not start: {error}") from None
+    return sorted(map(Actor, handles, places), key=lambda actor: actor.order)
+
+
+class Member:
+    def __init__(
+        self, rank: int, actor: Actor, config: EngineConfig, lose: Callable[["Member", Fault, str], None]
+    ) -> None:
+        """`rank` counts among all ranks of the deployment. `lose` hears of the first fault, and must `dismiss` it."""
+        self.rank, (self.handle, self.where) = rank, actor
+        self.pulse = Pulse("starting", 0)
+        self.hardware: RankHardware | None = None
+        """None until `survey` has run."""
+        self.holding: Holding | None = None
+        """None until it has loaded."""
+        self.node_ranks = 1
+        self.has_served = False
+        self._config, self._lose = config, lose
+        self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def gone(self) -> bool:
+        return self._gone.done()
+
+    def dismiss(self) -> None:
+        """Every call to it ends now."""
+        if not self.gone:
+            self._gone.set_result(None)
+            self._watching.cancel()
+
+    async def ask(self, call: Awaitable[Any], timeout: float | None, late: Cause = "stuck") -> Any:
+        """The answer; or None, when the rank is lost by this call or has been dismissed.
+
+        The timeout does not cut short the loading of weights or kernels.
+        """
+        answer = asyncio.ensure_future(call)
+        try:
+            while not (await asyncio.wait([answer, self._gone], timeout=timeout, return_when="FIRST_COMPLETED"))[0]:
+                working = self.pulse.phase in LOCAL_WORK and self.pulse.seconds < self._config.startup_timeout
+                if late == "frozen" or not working:
+                    break
+            if self.gone:
+                return None
+            if not answer.done():
+                self._fault(late, "has stopped answering" if late == "frozen" else f"has hung for {timeout:.0f} s")
+            elif isinstance(result := answer.result(), MorayError):
+                self._fault("failed", str(result))
+            else:
+                return result
+        except ray.exceptions.RayTaskError as error:
+            self._fault("failed", repr(error.cause))
+        except ray.exceptions.OutOfMemoryError:
+            self._fault("out_of_memory", "ran out of memory")
+        except ray.exceptions.RayError:
+            self._fault("died", "died")
+        finally:
+            answer.cancel()
+        return None
+
+    async def survey(self) -> bool:
+        """Whether the rank has said what it runs on."""
+        self.hardware = await self.ask(self.handle.survey.remote(), self._config.startup_timeout)
+        return self.hardware is not None
+
+    async def refresh(self, seconds: float) -> bool:
+        """Whether it has answered in that time. Silence alone is no fault here."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                pulse = await self.ask(self.handle.pulse.remote(), None)
+            self.pulse = pulse or self.pulse
+            return True
+        return False
+
+    def give_up(self) -> None:
+        self._fault("frozen", "has stopped answering")
+
+    async def _watch(self) -> None:
+        deadline = self._config.step_timeout
+        wait = min(PULSE_SECONDS, deadline / 4)
+        while True:
+            patience = wait + (deadline if self.holding else max(deadline, IMPORT_SECONDS))
+            if not (pulse := await self.ask(self.handle.pulse.remote(wait), patience, "frozen")):
+                return
+            self.pulse = pulse
+            # The peers of a frozen rank overrun too, and the margin lets its silence be noticed first.
+            if pulse.stepping and pulse.phase != "idle" and pulse.seconds > deadline + 3 * wait:
+                self._fault("stuck", f"has hung for {pulse.seconds:.0f} s")
+
+    def _fault(self, cause: Cause, what: str) -> None:
+        if not self.gone:
+            self._lose(self, Fault(self.rank, cause, self.pulse.step, self.pulse.phase), what)

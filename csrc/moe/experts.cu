@@ -1,0 +1,116 @@
+// One layer's experts as a chain of launches. Built once for each pairing of weight and activation formats.
+#include "moe/grouped.cuh"
+#include "moe/single.cuh"
+
+// The two structures have twins in kernels/hopper.py.
+struct Layer {
+  Matrix gate_up, down;
+  Activation activation;
+  int slot_count, grouped_scales, weight_on_input, processors;
+};
+
+struct Call {
+  const uint8_t* x;
+  const float* x_scales;  // null for bfloat16
+  const int* slots;       // token-major
+  const float* weights;
+  const int* counts;      // expert-major
+  uint16_t* out;
+  uint8_t* scratch;
+  void* stream;
+  int rows, top_k;        // expert-major has slot_count * capacity rows, and a top_k of 1
+  int single_stages[2];   // for each GEMM; zero selects the grouped kernel
+  int prefetch_steps;
+};
+
+struct Scratch {
+  int *tickets, *counts, *order;
+  float *x_scales, *inner_scales;
+  uint8_t *x, *inner_codes;
+  uint16_t *inner, *y;
+  uintptr_t end;
+
+  Scratch(const Layer& layer, const Call& call) : end(uintptr_t(call.scratch)) {
+    const int64_t pairs = int64_t(call.rows) * call.top_k, hidden = layer.gate_up.cols, width = layer.down.cols;
+    const bool rounds = FP8_INPUT && !call.single_stages[0], rounds_x = rounds && !call.x_scales;
+    take(tickets, 2);
+    take(counts, layer.slot_count);
+    take(order, call.counts ? 0 : pairs);
+    take(x, rounds_x * call.rows * hidden);
+    take(x_scales, int64_t(rounds_x) * call.rows * layer.gate_up.steps);
+    take(inner, rounds && layer.grouped_scales ? 0 : pairs * width);
+    take(inner_codes, rounds * pairs * width);
+    take(inner_scales, rounds * pairs * layer.down.steps);
+    take(y, call.counts ? 0 : pairs * hidden);
+  }
+
+  template <class T> void take(T*& part, int64_t count) {
+    part = reinterpret_cast<T*>(end);
+    end += (count * sizeof(T) + 255) / 256 * 256;
+  }
+};
+
+static const char* run_single(const Gemm& gemm, const Call& call, int stages) {
+  const int pairs = call.rows * call.top_k;
+  const Grid grid{pairs * gemm.w.bands * 2, SingleTile::THREADS, single_shared_bytes(stages, gemm.w.steps)};
+  return launch(single_gemm, grid, call.stream, Single{gemm, call.slots, pairs, stages});
+}
+
+static const char* run_prepare(const Prepare& p, void* stream) {
+  const int blocks = p.sorters + ceil_div(p.quantise.rows, p.quantise.warp_a_row ? PREPARE_THREADS / 32 : 1);
+  return launch(prepare, {blocks ? blocks : 1, PREPARE_THREADS, 64}, stream, p);
+}
+
+static const char* run_grouped(const Layer& layer, const Call& call, const Scratch& s, Gemm first, Gemm second) {
+  const int pairs = call.rows * call.top_k;
+  const Routing routing{call.slots, call.counts ? call.counts : s.counts, pairs, layer.slot_count,
+                        call.counts ? call.rows / layer.slot_count : 0};
+  const Grid grid{layer.processors, GROUPED_THREADS, sizeof(GroupedShared)};
+  Quantise x{};
+  if (FP8_INPUT && !call.x_scales) {
+    x = {reinterpret_cast<const uint16_t*>(call.x), s.x, s.x_scales, call.rows, first.w.cols, call.top_k,
+         first.grouped_scales, call.rows > 4 * layer.processors};
+    first.x = s.x, first.x_scales = s.x_scales;
+  }
+  TRY(run_prepare({routing, x, s.order, s.counts, s.tickets, call.counts ? 0 : layer.slot_count}, call.stream));
+  if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
+  TRY(launch(grouped_gemm, grid, call.stream, Grouped{first, routing, s.order, s.tickets, 0}));
+  if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
+    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, false, true}},
+        call.stream));
+  }
+  if (FP8_INPUT) second.x = s.inner_codes, second.x_scales = s.inner_scales;
+  return launch(grouped_gemm, grid, call.stream, Grouped{second, routing, s.order, s.tickets + 1, call.prefetch_steps});
+}
+
+extern "C" const char* moray_ready() {
+  TRY(ready(prepare, 64));
+  TRY(ready(combine, 0));
+  TRY(ready(single_gemm, SHARED_LIMIT));
+  return ready(grouped_gemm, sizeof(GroupedShared));
+}
+
+extern "C" int64_t moray_scratch_bytes(const Layer* layer, const Call* call) {
+  return Scratch(*layer, *call).end - uintptr_t(call->scratch);
+}
+
+// Returns null, or CUDA's account of why a launch failed.
+extern "C" const char* moray_experts(const Layer* layer, const Call* call) {
+  const Scratch s(*layer, *call);
+  const bool grouped_scales = layer->grouped_scales;
+  const Gemm first{layer->gate_up, call->x, call->x_scales, layer->weight_on_input ? call->weights : nullptr,
+                   s.inner, call->top_k, grouped_scales, true, layer->activation};
+  const Gemm second{layer->down, reinterpret_cast<uint8_t*>(s.inner), nullptr, nullptr,
+                    call->counts ? call->out : s.y, 1, grouped_scales, false};
+  if (call->single_stages[0]) {
+    TRY(run_single(first, *call, call->single_stages[0]));
+    TRY(run_single(second, *call, call->single_stages[1]));
+  } else {
+    TRY(run_grouped(*layer, *call, s, first, second));
+  }
+  if (call->counts) return nullptr;
+  const Combine sum{s.y, call->slots, layer->weight_on_input ? nullptr : call->weights, call->out,
+                    call->rows, call->top_k, layer->down.rows};
+  const int blocks = (int64_t(sum.tokens) * (sum.cols / 8) + COMBINE_THREADS - 1) / COMBINE_THREADS;
+  return launch(combine, {blocks, COMBINE_THREADS}, call->stream, sum);
+}

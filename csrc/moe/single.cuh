@@ -1,0 +1,112 @@
+// The GEMM for a handful of pairs: a block streams one tile of weights past one pair's row. It needs no grouping,
+// and rounds the row to FP8 itself, so a layer is three launches.
+#pragma once
+#include "moe/multiply.cuh"
+#include "moe/rows.cuh"
+
+struct Single {
+  Gemm gemm;
+  const int* slots;
+  int pairs, stages;
+};
+
+struct SingleTile {
+  static constexpr int TILES = 1, STEP_BYTES = 128;
+  static constexpr int STEPS = UNPACKED && !FP8_INPUT ? 4 : 2;
+  static constexpr int THREADS = 160, STAGE_BYTES = STEPS * UNIT_BYTES, MAX_STAGES = 16;
+};
+
+// Follows the ring of stages. After it come the row, room for wgmma to read past the row's end, and the scales.
+struct alignas(16) SingleShared {
+  Barrier full[SingleTile::MAX_STAGES], empty[SingleTile::MAX_STAGES];
+  float peaks[4];
+  uint2 magnitudes[WEIGHTS == NVFP4 && FP8_INPUT ? 128 : 2];
+};
+
+inline int single_shared_bytes(int stages, int steps) {
+  return stages * SingleTile::STAGE_BYTES + sizeof(SingleShared) + (steps + 2) * 128 + steps * 12;
+}
+
+DEVICE void stream_tile(const Matrix& w, int slot, int tile, Ring ring) {
+  const uint64_t policy = cache_policy(true);
+  for (int step = 0; step < w.steps; ring.advance()) {
+    const int count = step + SingleTile::STEPS <= w.steps ? SingleTile::STEPS : 1;
+    ring.await_room();
+    ring.full[ring.stage].arrive_and_expect(count * UNIT_BYTES);
+    uint8_t* stage = shared_memory() + ring.stage * SingleTile::STAGE_BYTES;
+    copy_bulk(stage, w.unit(slot, tile, step), count * UNIT_BYTES, ring.full + ring.stage, policy);
+    step += count;
+  }
+}
+
+// Leaves the pair's row in shared memory, padded with zeros, and its scales with one for each step.
+DEVICE void fetch_row(const Gemm& g, int64_t source, uint8_t* row, float* scales, float* peaks) {
+  const int bytes = g.w.cols * (FP8_INPUT ? 1 : 2), steps = g.w.steps;
+  if (bytes + int(threadIdx.x) * 16 < steps * 128) at<uint4>(row + bytes + threadIdx.x * 16) = {};
+  if (FP8_INPUT && !g.x_scales) {
+    quantise_row<128>(reinterpret_cast<const uint16_t*>(g.x) + source * g.w.cols, g.w.cols, g.grouped_scales, row,
+        scales, peaks);
+  } else {
+    _Pragma("unroll 4") for (int i = threadIdx.x * 16; i < bytes; i += 128 * 16) {
+      at<uint4>(row + i) = at<uint4>(g.x + source * bytes + i);
+    }
+    const int count = !FP8_INPUT ? 0 : g.grouped_scales ? steps : 1;
+    for (int i = threadIdx.x; i < count; i += 128) scales[i] = g.x_scales[source * count + i];
+  }
+  if (BLOCK_SCALED && !g.grouped_scales) {
+    sync_threads(1, 128);
+    for (int i = 1 + threadIdx.x; i < steps; i += 128) scales[i] = scales[0];
+  }
+  fence_for_async();
+  sync_threads(1, 128);
+}
+
+KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
+  const Gemm& g = p.gemm;
+  auto& shared = at<SingleShared>(shared_memory() + p.stages * SingleTile::STAGE_BYTES);
+  uint8_t* row = reinterpret_cast<uint8_t*>(&shared + 1);
+  float* row_scales = reinterpret_cast<float*>(row + (g.w.steps + 2) * 128);
+  float* token_scales = row_scales + 2 * g.w.steps;
+  // Neighbours take the same tile, so that two pairs with one slot share its trip from memory.
+  const int pair = blockIdx.x % p.pairs, tile = blockIdx.x / p.pairs, thread = threadIdx.x;
+  if (thread < p.stages) shared.full[thread].init(1), shared.empty[thread].init(4);
+  if (thread < 128) fill_magnitudes(shared.magnitudes, thread);
+  fence_for_async();
+  __syncthreads();
+
+  // The second GEMM starts after the first has seen the routes, so its weights need not wait for the first's results.
+  if (g.gated) await_previous_kernel();
+  allow_next_kernel();
+  const int slot = p.slots[pair];
+  Ring ring{shared.full, shared.empty, p.stages};
+  if (thread >= 128) {
+    if (slot >= 0 && first_lane()) stream_tile(g.w, slot, tile, ring);
+    return;
+  }
+  if (slot < 0) return await_previous_kernel();
+
+  const int64_t band = int64_t(slot) * g.w.bands + tile / 2;
+  const int place = thread / 4 * 4 + tile % 2 * 2;  // of this thread's two rows in the band
+  const float2 scale = g.w.affine ? at<float2>(g.w.affine + band * 256 + place) : float2{1, 1};
+  const float2 bias = g.w.affine ? at<float2>(g.w.affine + band * 256 + 128 + place) : float2{};
+  const int scale_count = BLOCK_SCALED ? 2 * g.w.steps : 0;
+  const float* all_scales = g.w.scales + band * scale_count;
+  for (int i = thread; i < scale_count; i += 128) row_scales[i] = all_scales[i];
+  await_previous_kernel();
+  float factor = g.factors ? g.factors[pair] : 1;
+  fetch_row(g, pair / g.fan_out, row, token_scales, shared.peaks);
+
+  float sums[1][4] = {};
+  Multiplier<8, SingleTile>{sums, ring, g.shifts, shared.magnitudes}.run(g.w.steps, [&](int step) {
+    const uint8_t* stage = shared_memory() + ring.stage * SingleTile::STAGE_BYTES;
+    return Operands{stage, row + step * 128, token_scales + step, row_scales + 2 * step};
+  });
+
+  if (FP8_INPUT && !BLOCK_SCALED) factor *= token_scales[0];
+  const float even = fmaf(sums[0][0] * factor, scale.x, bias.x), odd = fmaf(sums[0][2] * factor, scale.y, bias.y);
+  const int first = tile / 2 * 128 + place;
+  const int64_t index = int64_t(pair) * g.w.rows + first;
+  if (thread % 4 || first >= g.w.rows) return;
+  if (g.gated) g.out[index / 2] = pack_bf16(g.activation(even, odd), 0);
+  else at<uint32_t>(g.out + index) = pack_bf16(even, odd);
+}

@@ -1,0 +1,1 @@
+"""Kernels of dense projections and norms."""

@@ -1,0 +1,1 @@
+"""Kernels of the router, the experts and Moray's own transport."""

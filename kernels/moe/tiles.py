@@ -1,0 +1,68 @@
+"""Which Hopper kernel runs, with which tiles: rules for any shape, from measurements on an H100 and an H200."""
+
+from dataclasses import dataclass
+
+from moray.quant.tensor import FOUR_BIT, FP8, Format
+
+MAX_SLOTS = 512
+ROUTER_TOKENS = 256
+"""The most that the CUDA router takes, unless it must be deterministic. The Triton one is quicker with more."""
+ROUTER_CLUSTER_TOKENS = 1536
+"""The most that the CUDA router takes in one launch."""
+ROUTER_NARROW_TOKENS = 2048
+"""The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
+_IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13)}
+"""MiB of weights that all the blocks of each single-pair GEMM hold between them."""
+_PREFETCH = 64 << 10
+"""Bytes that each block of the second grouped GEMM asks L2 for, beyond its stages, while it waits for the first."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One build of csrc/moe/experts.cu."""
+
+    weights: str
+    fp8_input: bool
+    tokens: int
+    """The most pairs in a job of the grouped kernel: as many as the registers hold."""
+    steps: int
+    """In a stage of that kernel, for jobs of 32 pairs or fewer."""
+
+    @property
+    def defines(self) -> tuple[str, ...]:
+        values = {"WEIGHTS": self.weights, "FP8_INPUT": int(self.fp8_input), "TOKENS": self.tokens, "STEPS": self.steps}
+        return tuple(f"MORAY_{name}={value}" for name, value in values.items())
+
+    @property
+    def step_cols(self) -> int:
+        return 128 if self.fp8_input else 64
+
+    @property
+    def unit_bytes(self) -> int:
+        grain = {"MXFP4": 32, "NVFP4": 16}.get(self.weights)
+        return 64 * 128 if grain is None else 32 * self.step_cols + 64 * self.step_cols // grain
+
+    def single_stages(self, gemm: int, blocks: int, steps: int) -> int:
+        """Deep enough to keep memory busy, and shallow enough for both GEMMs to be resident at once."""
+        each = 4 if self.weights in ("MXFP4", "NVFP4") and not self.fp8_input else 2
+        wanted = round((_IN_FLIGHT[self.weights][gemm] << 20) / (blocks * each * self.unit_bytes))
+        return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
+
+    def prefetch_steps(self) -> int:
+        return _PREFETCH // (4 * self.unit_bytes)
+
+
+def choose_variant(weights: Format, activations: Format) -> Variant | None:
+    """None for the pairings that only the Triton kernels take."""
+    if weights is Format.PLAIN and activations is Format.PLAIN:
+        return Variant("BF16", False, 160, 1)
+    if weights in FP8 and weights is not Format.FP8_GROUP and activations in (Format.FP8_ROW, Format.FP8_GROUP):
+        return Variant("FP8", True, 128, 1)
+    if weights in FOUR_BIT and activations in (Format.PLAIN, Format.FP8_ROW):
+        return Variant(weights.name, activations is Format.FP8_ROW, 160, 4 if activations is Format.PLAIN else 1)
+    return None
+
+
+def runs_singly(pairs: int, slots: int) -> bool:
+    """While pairs seldom share a slot, grouping them costs more than it saves."""
+    return pairs <= min(max(8, slots // 2), 64)

@@ -1,0 +1,1 @@
+"""OpenAI's protocol: the bodies of its requests, and the rendering of its replies."""

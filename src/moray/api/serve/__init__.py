@@ -1,0 +1,1 @@
+"""The ingress and the controller as a Ray Serve application."""

@@ -1,0 +1,149 @@
+"""The Ray Serve application: one controller, and the ingress replicas in front of it."""
+
+import asyncio
+import gc
+import secrets
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from ray import serve
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from moray.actors.controller import Controller
+from moray.api.app import METRICS_TYPE, Api
+from moray.api.serve.heartbeat import Presence, Roster, digest, keep_reporting
+from moray.api.serve.listener import Listener, bind
+from moray.api.serve.prefix_sync import Bulletin, subscribe
+from moray.client.dispatcher import Dispatcher
+from moray.config.serve import ServeConfig
+from moray.errors import MorayError
+from moray.frontend.chat_template import read_template
+from moray.frontend.frontend import Frontend
+from moray.metrics.exposition import Exposition
+from moray.metrics.requests import Tally
+
+QUIET = {"log_level": "ERROR", "enable_access_log": False}
+OPTIONS: dict[str, Any] = {
+    "max_ongoing_requests": 1_000_000,  # the ingress has a queue limit of its own, which answers 429
+    "logging_config": QUIET,
+    "graceful_shutdown_wait_loop_s": 0.1,
+}
+
+
+class Home(NamedTuple):
+    """Where `moray serve` runs: the controller and the ingress run on that node, and end with that process."""
+
+    node: str
+    pid: int
+
+
+class ControllerReplica(Bulletin):
+    async def __init__(self, config: ServeConfig, controller: Any, owned: bool) -> None:  # type: ignore[misc]
+        super().__init__()
+        self._config, self._owned, self._roster = config, owned, Roster(config)
+        self._controller: Controller = controller(config)
+        if config.metrics_port:
+            routes = Starlette(routes=[Route("/metrics", self._scrape)])
+            self._listener = Listener(routes, bind(config.host, config.metrics_port, shared=True))
+        await self._controller.start()
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Any of the controller's coroutines. A refusal is returned: Serve would log a traceback if it were raised."""
+        try:
+            return await getattr(self._controller, method)(*arguments)
+        except MorayError as refusal:
+            return refusal
+
+    async def report(self, replica: Presence, tallies: dict[int, Tally]) -> bool:
+        return self._roster.report(replica, tallies)
+
+    async def drain(self, node: str | None = None) -> int:
+        return await self._roster.drain(node)
+
+    async def metrics(self) -> str:
+        groups = (await self._controller.status())["groups"]
+        return Exposition(self._config, self._roster.requests, groups).text() + await self._controller.metrics()
+
+    async def check_health(self) -> None:
+        """After a failed start `moray serve` exits. Without it, Serve has to hear of the failure, and try again."""
+        topology = await self._controller.topology()
+        if topology.state == "failed" and not self._owned:
+            raise MorayError(topology.error)
+
+    async def _scrape(self, request: Request) -> Response:
+        return Response(await self.metrics(), media_type=METRICS_TYPE)
+
+    async def __del__(self) -> None:
+        await self._controller.stop()
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, controller: Any, listen: bool, owner: int | None
+    ) -> None:
+        sys.setswitchinterval(0.0005)  # so that a thread at work on a large request holds up no stream
+        context = serve.get_replica_context()
+        frontend = await asyncio.to_thread(Frontend, config, context.rank.rank if context.rank else 0)
+
+        async def call(method: str, *arguments: Any) -> Any:
+            if method == "metrics":
+                return await controller.metrics.remote()
+            if isinstance(result := await controller.call.remote(method, *arguments), MorayError):
+                raise result
+            return result
+
+        self._dispatcher = Dispatcher(partial(call, "topology"), config, config.recovery_timeout)
+        self._dispatcher.open()
+        if config.api_server_count > 1:
+            subscribe(self._dispatcher, controller)
+        if owner is not None and psutil.pid_exists(owner):
+            self._dispatcher.spawn(_delete_after(psutil.Process(owner), context.app_name))
+        api, node = Api(frontend, self._dispatcher, call), ray.get_runtime_context().get_node_id()
+        self._dispatcher.spawn(keep_reporting(controller, self._dispatcher, api.door, node, digest(config)))
+        self._routes = api.asgi()
+        self._listener = Listener(self._routes, bind(config.host, config.port, shared=True)) if listen else None
+        gc.freeze()  # or each full collection walks all that was imported, and every stream waits
+        # KubeRay retires the old cluster once the new application runs, so it must not run before the model does.
+        while owner is None and self._dispatcher.topology.state != "serving":
+            await asyncio.sleep(0.1)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._routes
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_listener"):
+            await self._dispatcher.close()
+            if self._listener:
+                await self._listener.close()
+
+
+async def _delete_after(owner: psutil.Process, application: str) -> None:
+    """Serve's applications outlive their driver, and one that `moray serve` started should not."""
+    with suppress(psutil.NoSuchProcess):
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            await asyncio.sleep(1)
+    await asyncio.to_thread(serve.delete, application, _blocking=False)
+
+
+def application(config: ServeConfig, *, listen: bool, home: Home | None = None, controller: Any = None) -> Any:
+    """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy."""
+    if config.chat_template is not None:  # the file is here, and the replicas may be elsewhere
+        config = config.model_copy(update={"chat_template": read_template(config.chat_template)})
+    checked = home is not None and config.ray_address is None  # `moray serve` has been through the checkpoint
+    controller = controller or partial(Controller, name=secrets.token_hex(8), checked=checked)
+    placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
+    # Long polls are always open on the controller, so there is no point in waiting for its calls to end.
+    controlling = serve.deployment(ControllerReplica, name="controller", **OPTIONS).options(
+        ray_actor_options={"num_cpus": 0, **placement}, graceful_shutdown_timeout_s=2, health_check_period_s=1
+    )
+    ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", **OPTIONS).options(
+        num_replicas=config.api_server_count, health_check_period_s=1, ray_actor_options={"num_cpus": 0, **placement}
+    )
+    return ingress.bind(config, controlling.bind(config, controller, home is not None), listen, home and home.pid)

@@ -1,0 +1,118 @@
+"""What the ingress holds of a call's sequences, and how their reader takes the tokens."""
+
+import asyncio
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from moray.api.errors import ApiError
+from moray.client.quarantine import Record
+from moray.messages.requests import Finish, Logprobs, Request
+from moray.metrics.requests import REASONS, Tally
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One choice of one prompt. The ingress holds all of it, so any rank can take it over."""
+
+    job: "Job"
+    index: int
+    request: Request
+    pages: list[int]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    error: ApiError | None = None
+    taken: int = 0
+    """How many of the tokens the reader has had."""
+    paused: bool = False
+    link: "Link | None" = None
+    id: str = ""
+    """Its name on that link: each submission has a new one, so late outputs of an old one match nothing."""
+    record: Record = field(default_factory=Record)
+    deadline: float = 0.0
+    engine: int = 0
+    """The rank that had it last."""
+    token_at: float = 0.0
+    counted: bool = False
+
+    @property
+    def suspect(self) -> bool:
+        return self.record.suspect(len(self.tokens))
+
+    def touch(self) -> None:
+        self.job.changed[self] = None
+        self.job.wake.set()
+
+
+@dataclass(eq=False)
+class Link:
+    """What this client has on one rank."""
+
+    rank: int
+    handle: Any
+    live: dict[str, Sequence] = field(default_factory=dict)
+    submits: dict[str, Request] = field(default_factory=dict)
+    aborts: list[str] = field(default_factory=list)
+    others: int = 0
+    """Sequences of other clients, as of the last report."""
+    polling: bool = False
+    rests_until: float = 0.0
+    paused_since: float | None = None
+    """While its group recovers."""
+
+
+class Carrier(Protocol):
+    """What a job needs of the dispatcher."""
+
+    tallies: defaultdict[int, Tally]
+
+    def resume(self, sequence: Sequence) -> None: ...
+
+    def end(self, sequence: Sequence) -> None: ...
+
+
+class Job:
+    """The sequences of one call. Leaving its `with` block, for any reason, frees whatever still runs."""
+
+    def __init__(self, dispatcher: Carrier, rank: int | None) -> None:
+        self.dispatcher = dispatcher
+        self.rank = rank
+        self.arrived = time.monotonic()
+        self.sequences: list[Sequence] = []
+        self.changed: dict[Sequence, None] = {}
+        self.wake = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for sequence in self.sequences:
+            self.finish(sequence, "error" if sequence.error else "abort", 0)
+        self.sequences, self.changed = [], {}  # they point back here, and a cycle would wait for the collector
+
+    def finish(self, sequence: Sequence, reason: str, length: int) -> None:
+        """The reader is done with it, after `length` tokens."""
+        self.dispatcher.end(sequence)
+        if not sequence.counted:
+            sequence.counted, reason = True, reason if reason in REASONS else "stop"
+            tally = self.dispatcher.tallies[sequence.engine]
+            tally.finish(reason, sequence.request.prompt_len, length, time.monotonic() - self.arrived)
+
+    async def changes(self) -> list[Sequence]:
+        """Those that have news. Empty if something else has set `wake`."""
+        await self.wake.wait()
+        self.wake.clear()
+        changed, self.changed = list(self.changed), {}
+        return changed
+
+    def take(self, sequence: Sequence) -> list[int]:
+        """The tokens that have come since the last call."""
+        tokens = sequence.tokens[sequence.taken :]
+        sequence.taken += len(tokens)
+        if sequence.paused:
+            self.dispatcher.resume(sequence)
+        return tokens

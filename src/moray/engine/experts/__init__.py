@@ -1,0 +1,1 @@
+"""Changing which experts a rank holds."""

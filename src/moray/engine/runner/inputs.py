@@ -1,0 +1,127 @@
+"""From a step's chunks to the arrays that the model and the attention back end read, in one upload."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout
+from moray.comm.tensor_parallel import Replica
+from moray.messages.requests import PAGE_SIZE
+from moray.models.decoder import Rows
+from moray.scheduler.pages import PADDING_PAGE, pages_for
+from moray.scheduler.sequence import Chunk
+
+TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
+_PADDING = array("i", [PADDING_PAGE])
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Without waiting for the device, which a copy from pageable memory would do."""
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, Layout]:
+    """The table of a `Staged`, and the layout.
+
+    Each row beyond the chunks' is a padding sequence. With `room`, which is the layout's, they all make one.
+    """
+    tokens: list[int] = []
+    numbers: list[int] = []  # for each sequence: its first row, its rows, its position, and its dropped pages
+    held: list[array[int]] = []
+
+    def pad(count: int) -> None:
+        size = max(count, 1) if room else 1
+        for row in range(len(tokens), len(tokens) + count, size):
+            numbers.extend([row, size, 0] + [0] * tables)
+        held.extend([_PADDING * pages_for(size)] * (count // size * tables))
+        tokens.extend([0] * count)
+
+    for sequence, start, end, _ in chunks:
+        if sequence.done:  # the last step's token ended it after this step was scheduled, and its pages are gone
+            pad(end - start)
+            continue
+        numbers += len(tokens), end - start, start
+        numbers += sequence.dropped
+        held += sequence.tables
+        # A token that is still on the device stands as -1 - (its row among the last step's samples).
+        tokens += sequence.tokens[start:end] or [-1 - sequence.sample_row]
+    real = len(tokens)
+    pad(rows - real)
+    columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
+    offsets = np.array([0, *accumulate(map(len, held))], np.int32)[:-1].reshape(-1, tables).T
+    pages = np.frombuffer(b"".join(held), np.int32)
+    layout = Layout(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
+
+    positions, bases = layout.positions, layout.bases
+    if len(positions) < rows:
+        positions = np.arange(rows) + (positions - layout.rows).repeat(layout.counts)
+        bases = bases.repeat(layout.counts, 1)
+    table = np.zeros((CACHE_ROWS + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
+    table[TOKENS, :rows] = tokens
+    np.maximum(~table[TOKENS], 0, out=table[SOURCES])
+    table[POSITIONS, :rows] = positions
+    indices, offsets = divmod(positions, PAGE_SIZE)
+    table[CACHE_ROWS:, :rows] = layout.pages[bases + indices] * PAGE_SIZE + offsets
+    table[REAL, 0] = real
+    return table, layout
+
+
+class Staged(NamedTuple):
+    """One step's inputs on the device."""
+
+    table: Tensor
+    size: int  # the replica's rows
+    attention: Attention
+    extra: Tensor
+
+    def rows(self, sampled: Tensor) -> Rows:
+        """Device work, which belongs inside a graph. `sampled` holds the last step's tokens."""
+        lines = self.table[:, : self.size]
+        tokens = torch.where(lines[TOKENS] < 0, sampled.index_select(0, lines[SOURCES]), lines[TOKENS])
+        return Rows(tokens, lines[POSITIONS], lines[CACHE_ROWS:], self.table[REAL, 0])
+
+
+class Inputs:
+    def __init__(self, backend: Backend, replica: Replica) -> None:
+        self._backend, self._replica = backend, replica
+        self._newest = backend.cache.new_empty(0, dtype=torch.int32)
+        self._fixed: dict[tuple[int, ...], Tensor] = {}
+
+    def stage(
+        self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None, room: int = 0
+    ) -> Staged:
+        """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
+
+        With `graph`, all steps of as many rows, extra words and `room` (see `Layout`) land at the same addresses.
+        """
+        backend, replica, extra = self._backend, self._replica, NO_WORDS if extra is None else extra
+        table, layout = pack(chunks, rows * replica.size, len(backend.spec.reaches), room)
+        if rows:
+            table, layout = replica.announce((table, layout))
+        table[REAL, 0] = min(max(table[REAL, 0] - replica.index * rows, 0), rows)  # among this rank's share
+        head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
+        words = np.concatenate([*head, backend.describe(layout, graph=graph) if rows else NO_WORDS])
+        sent = self._send_fixed(words, (rows, len(extra), room)) if graph else upload(words, backend.cache.device)
+        attention = backend.plan(layout, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
+        lines, more = sent[: table.size].view(table.shape), sent[table.size : table.size + len(extra)]
+        return Staged(lines, rows * replica.size, attention, more)
+
+    def _send_fixed(self, words: Ints, kind: tuple[int, ...]) -> Tensor:
+        if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
+            if len(self._newest) < (size := len(words) + self._backend.graph_words()):
+                self._newest = self._newest.new_empty(size)
+            self._fixed[kind] = self._newest
+        source = torch.from_numpy(words)
+        target = self._fixed[kind][: len(words)]
+        return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+def _no_rows(*_: object, **__: object) -> Tensor:
+    raise AssertionError("a step without rows does not attend")

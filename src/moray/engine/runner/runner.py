@@ -1,0 +1,107 @@
+"""Runs the model on one step's chunks, eagerly or by replaying a graph."""
+
+from bisect import insort
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moray.attention.cache import Backend
+from moray.comm.tensor_parallel import Replica
+from moray.engine.runner.all2all_timer import TimedTransport
+from moray.engine.runner.graphs import GraphPool
+from moray.engine.runner.inputs import Inputs, Staged
+from moray.engine.runner.microbatch import halve, split
+from moray.engine.sampling.draws import draw, draw_words
+from moray.messages.plan import Buckets, StepPlan
+from moray.models.decoder import Decoder, Links
+from moray.moe.layer import take_turns
+from moray.moe.transports.base import Transport
+from moray.moe.transports.local import Local
+from moray.scheduler.sequence import Chunk
+
+
+class Result(NamedTuple):
+    """For the chunks' rows in order, and then for the padding. A graph's lasts until the next replay."""
+
+    hidden: Tensor
+    logits: Tensor | None = None
+    """Only a decode graph goes this far."""
+    tokens: Tensor | None = None
+    """Drawn from the logits as they are, without any penalty or filter."""
+
+
+Step = Callable[[], Result]
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, attention: Backend, transport: Transport, replica: Replica, max_sequences: int
+    ) -> None:
+        self.decoder, self.attention, self.replica, self.transport = decoder, attention, replica, transport
+        self.device = decoder.embedding.device
+        self.sampled = torch.zeros(max_sequences + replica.size - 1, dtype=torch.int32, device=self.device)
+        """The last step's tokens, which the next step reads without a trip to the host."""
+        self.split_from: int | None = None
+        """An eager step in which some rank has this many rows runs as two micro-batches."""
+        self._logits = decoder.embedding.new_empty(0)  # shared by the graphs
+        transports, moe_layers = [transport] * decoder.spec.depth, decoder.spec.moe_layers
+        self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
+        transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
+        self._transports, self._inputs = transports, Inputs(attention, replica)
+        self._max_sequences = max_sequences
+        self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
+        self.buckets = Buckets([], [])
+
+    def all2all_seconds(self) -> float:
+        """Since the start: the middle layer's, times the number of layers."""
+        return self._timed.seconds() * self.decoder.spec.layers if self._timed else 0.0
+
+    def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
+        """Collective: CUDA graphs for these numbers of rows on each of the group's `ranks`."""
+        pool = GraphPool()
+        kinds = [(rows, False) for rows in buckets.decode] + [(rows, True) for rows in buckets.mixed]
+        for index, (rows, mixed) in enumerate(reversed(kinds)):  # the largest first, so that the rest reuse its memory
+            progress(index / len(kinds))
+            self.capture(StepPlan((rows,) * ranks, capacity, graph=True, mixed=mixed), pool.capture)
+
+    def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
+        """Collective: keep a replayable step for this plan's row count."""
+        staged = self._stage_graph([], plan)
+        if not plan.mixed and len(self._logits) < staged.size:
+            self._logits = self._logits.new_empty(staged.size, self.decoder.spec.vocab)
+        step = partial(self._hidden if plan.mixed else partial(self._decode, self._logits[: staged.size]), staged, plan)
+        self._graphs[plan.rows[0], plan.mixed] = record(step)
+        insort(self.buckets.mixed if plan.mixed else self.buckets.decode, plan.rows[0])
+
+    def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan) -> Result:
+        """Collective. Each rank of the replica takes the plan's rows for it; only its leader has chunks."""
+        if plan.graph:
+            self._stage_graph(chunks, plan)
+            return self._graphs[plan.rows[0], plan.mixed]()
+        if self.split_from is None or max(plan.rows) < self.split_from:
+            return self._hidden(self._inputs.stage(chunks, plan.rows[rank], graph=False), plan)
+        halves = halve(plan)
+        parts = zip(split(chunks, halves[0].rows[rank] * self.replica.size), halves, strict=True)
+        passes = [self._stages(self._inputs.stage(part, half.rows[rank], graph=False), half) for part, half in parts]
+        return Result(torch.cat(take_turns(passes)))
+
+    def _stage_graph(self, chunks: list[Chunk], plan: StepPlan) -> Staged:
+        rows = plan.rows[0] * self.replica.size
+        if plan.mixed:  # the padding is one more sequence
+            return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
+        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=draw_words(chunks, rows))
+
+    def _hidden(self, staged: Staged, plan: StepPlan) -> Result:
+        return Result(*take_turns([self._stages(staged, plan)]))
+
+    def _decode(self, logits: Tensor, staged: Staged, plan: StepPlan) -> Result:
+        hidden = self._hidden(staged, plan).hidden
+        self.decoder.logits(hidden, logits)
+        return Result(hidden, logits, draw(self.decoder, logits, staged.extra, self.sampled))
+
+    def _stages(self, staged: Staged, plan: StepPlan) -> Generator[None, None, Tensor]:
+        links = Links(staged.attention, self._transports, self.replica)
+        return self.decoder.stages(staged.rows(self.sampled), links, plan)

@@ -1,0 +1,128 @@
+"""Batched sampling and logprobs. A draw depends on the request's seed and the token's position alone."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moray.engine.runner.inputs import upload
+from moray.engine.runner.runner import Result
+from moray.engine.sampling import filters
+from moray.engine.sampling.draws import draw, draw_words
+from moray.messages.requests import LEAST_LOGPROB, Logprobs
+from moray.models.decoder import Decoder
+from moray.scheduler.sequence import Chunk, Sequence
+
+SCORED_ROWS = 256  # prompt rows whose logits exist at once
+
+
+def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk`, which leaves the order of ties to the batch's size. Here the lower token comes first."""
+    if not count:
+        return logprobs[:, :0], logprobs[:, :0].long()
+    ranks = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)  # sizes order as their bits do
+    tokens = ranks.add_(torch.arange(logprobs.shape[1], device=ranks.device)).topk(count, largest=False).indices
+    return logprobs.gather(1, tokens), tokens
+
+
+class Scores(NamedTuple):
+    chosen: Tensor  # [rows]
+    top_values: Tensor  # [rows, count]
+    top_tokens: Tensor
+
+    @staticmethod
+    def of(logits: Tensor, tokens: Tensor, count: int) -> "Scores":
+        """Copied to the host, which may not have them yet."""
+        vocab = logits.shape[1]
+        # torch sums a row in an order that depends on its alignment.
+        even = torch.nn.functional.pad(logits, (0, -vocab % 8), value=-torch.inf) if vocab % 8 else logits
+        logprobs = even.log_softmax(1, dtype=torch.float32)[:, :vocab].nan_to_num_(LEAST_LOGPROB, neginf=LEAST_LOGPROB)
+        parts = logprobs.gather(1, tokens.long()[:, None])[:, 0], *_top(logprobs, count)
+        return Scores(*(part.to("cpu", non_blocking=True) for part in parts))
+
+    def entries(self, counts: list[int]) -> list[Logprobs]:
+        rows = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_values.tolist(), counts, strict=True)
+        return [Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One step's tokens on their way to the host."""
+
+    sequences: list[Sequence]
+    tokens: Tensor
+    scored: dict[int, int]  # row -> how many top logprobs it asked for
+    scores: Scores | None
+    arrived: torch.cuda.Event | None
+
+    def ready(self) -> bool:
+        return self.arrived is None or self.arrived.query()
+
+    def wait(self) -> tuple[list[int], dict[int, Logprobs]]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        entries = self.scores.entries(list(self.scored.values())) if self.scores else []
+        return self.tokens.tolist(), dict(zip(self.scored, entries, strict=True))
+
+
+class Sampler:
+    def __init__(self, decoder: Decoder, sampled: Tensor) -> None:
+        self.decoder, self.sampled, self.device = decoder, sampled, sampled.device
+
+    def last_rows(self, result: Result, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
+        """The logits of each chunk that samples, and its token if a graph has drawn that."""
+        rows = [
+            end - 1 for end, c in zip(accumulate(c.end - c.start for c in chunks), chunks, strict=True) if c.samples
+        ]
+        leading = rows[-1] == len(rows) - 1
+        pick = slice(len(rows)) if leading else upload(np.array(rows), self.device)
+        if result.logits is None or result.tokens is None:
+            return self.decoder.logits(result.hidden[pick]), None
+        return result.logits[pick], result.tokens[pick] if leading else None
+
+    def sample(
+        self, logits: Tensor, tokens: Tensor | None, chunks: list[Chunk], masks: dict[int, NDArray[np.int32]]
+    ) -> Samples:
+        """All earlier tokens of these chunks' sequences must be known. `masks` holds the grammars' masks by row."""
+        sequences = [chunk.sequence for chunk in chunks]
+        params = [sequence.request.params for sequence in sequences]
+        filtered = logits
+        if masks or any(p.logit_bias or p.min_tokens or filters.penalises(p) or filters.truncates(p) for p in params):
+            filtered, tokens = logits.to(torch.float32, copy=True), None
+            filters.apply_penalties(filtered, sequences)
+            filters.add_biases(filtered, sequences)
+            filters.apply_masks(filtered, masks)
+            filters.truncate(filtered, sequences)
+        if tokens is None:
+            tokens = draw(self.decoder, filtered, upload(draw_words(chunks, len(chunks)), self.device), self.sampled)
+        for row, sequence in enumerate(sequences):
+            sequence.sample_row = row
+
+        scored = {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}
+        scores = None
+        if scored:
+            rows = upload(np.array(list(scored)), self.device)
+            scores = Scores.of(logits[rows], self.sampled[rows], max(scored.values()))
+        return Samples(sequences, tokens.to("cpu", non_blocking=True), scored, scores, self._mark())
+
+    def score_prompts(self, hidden: Tensor, chunks: list[Chunk]) -> None:
+        """Extend the prompt logprobs of the sequences that want them. This waits for the device."""
+        first = 0
+        for sequence, start, end, _ in chunks:
+            scores, count = sequence.prompt_logprobs, sequence.request.params.prompt_logprobs or 0
+            stop = min(end, sequence.request.prompt_len - 1)
+            while scores is not None and (at := len(scores)) < stop:
+                following = sequence.tokens[at + 1 : min(at + SCORED_ROWS, stop) + 1]
+                logits = self.decoder.logits(hidden[first + at - start :][: len(following)])
+                found = Scores.of(logits, upload(np.array(following), self.device), count)
+                if arrived := self._mark():
+                    arrived.synchronize()
+                scores += found.entries([count] * len(following))
+            first += end - start
+
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None

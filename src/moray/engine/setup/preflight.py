@@ -1,0 +1,146 @@
+"""Everything that can be decided, and refused, before any weight is loaded."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from moray.attention.backends import FLASHINFER_MLA, choose_attention
+from moray.attention.cache import AttentionSpec
+from moray.config.engine import EngineConfig
+from moray.doctor.facts import gather
+from moray.eplb.placement import Placement, check_model, initial_placement
+from moray.errors import MorayError
+from moray.hub import fetch
+from moray.messages.groups import BackendNames
+from moray.messages.hardware import GroupHardware
+from moray.models.loader.weights import Weights
+from moray.models.registry import open_weights, read_spec
+from moray.models.spec import ModelSpec
+from moray.moe.backends import Choice, choose, resolve
+from moray.moe.experts.base import ExpertSpec
+from moray.moe.experts.formats import resolve_formats
+from moray.moe.table import EXPERTS, FLASHINFER
+from moray.moe.transports.base import TransportSpec
+
+GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    config: EngineConfig
+    folder: Path
+    weights: Weights
+    experts: ExpertSpec
+    """As they will run, which the flags may make differ from how they are stored."""
+    backends: Choice
+    attention_backend: str
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.weights.spec
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """One rank's share."""
+        return self.spec.attention.shard(self.config.tensor_parallel_size)
+
+    @property
+    def max_length(self) -> int:
+        return self.config.max_model_len or self.spec.max_length
+
+    def placement(self, given: Placement | None) -> Placement:
+        """The given one, which must suit the model. None stands for the even split."""
+        layers, experts, config = self.spec.layers, self.spec.routing.experts, self.config
+        if given is None:
+            return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
+        check_model(given, layers, experts)
+        return given
+
+    def wire(self, slots: int) -> TransportSpec:
+        return self.backends.wire(self.config, self.experts, self.spec.routing.top_k, slots)
+
+
+def choose_backends(config: EngineConfig, hardware: GroupHardware) -> BackendNames:
+    """For one group of a settled config, from the model's small files. It needs none of the libraries itself."""
+    spec, experts = _read_model(config)
+    choice, passed_over = choose(config, experts, spec.routing.top_k, hardware)
+    obstacles = FLASHINFER.obstacles(hardware)
+    attention, passed_over_attention = choose_attention(config, spec.attention, hardware, obstacles)
+    transport, checks = choice.transport, []
+    if transport.library:
+        checks.append(transport.library.module)
+    if choice.experts.library is FLASHINFER:
+        checks.append(choice.experts.name)
+    if attention == FLASHINFER_MLA:
+        checks.append(attention)
+    return BackendNames(
+        transport.name,
+        choice.experts.name,
+        attention,
+        hopper=choice.spec.hopper,
+        reformable=not transport.maps_peers,
+        checks=tuple(checks),
+        passed_over=passed_over | passed_over_attention,
+    )
+
+
+def check_newcomers(backends: BackendNames, hardware: GroupHardware) -> None:
+    """Raise unless all these ranks can run the kernels that the group's earlier ranks chose."""
+    obstacles = EXPERTS[backends.experts].obstacles(hardware)
+    if backends.hopper and (others := hardware.capabilities - {90}):
+        obstacles.append(f"they are Hopper's, and a GPU has compute capability {min(others) / 10}")
+    if obstacles:
+        raise MorayError(f"a new rank cannot run its group's {backends.experts} experts: {'; '.join(obstacles)}")
+
+
+def preflight(config: EngineConfig, backends: BackendNames, *, check: bool = True) -> Blueprint:
+    """For a settled config. The weights are downloaded only once the small files have passed.
+
+    `check` walks every tensor's header, which one process can do for all.
+    """
+    spec, experts = _read_model(config)
+    experts = replace(experts, hopper=backends.hopper)
+    choice = resolve(config, experts, spec.routing.top_k, backends.transport, backends.experts)
+    dummy = config.load_format == "dummy"
+    folder = fetch(config, weights=not dummy)
+    weights = open_weights(folder, spec, dummy_seed=config.seed if dummy else None)
+    weights = replace(weights, wire_format=choice.format)
+    if check and not dummy:
+        weights.check()
+    return Blueprint(config, folder, weights, choice.spec, choice, backends.attention)
+
+
+def preflight_here(config: EngineConfig, *, check: bool = True) -> Blueprint:
+    """For ranks that will run on this machine: fail now rather than after Ray has started."""
+    facts = gather()
+    settled = config.settle(len(facts.gpus))
+    if settled.device == "cuda" and not facts.gpus:
+        raise MorayError("--device cuda needs a GPU, and torch sees none on this machine")
+    hardware = GroupHardware.on_nodes_like(facts, settled)
+    return preflight(settled, choose_backends(settled, hardware), check=check)
+
+
+def _read_model(config: EngineConfig) -> tuple[ModelSpec, ExpertSpec]:
+    """The model, and its experts in the formats that the flags ask for."""
+    spec = read_spec(fetch(config, weights=False))
+    if (config.max_model_len or 0) > spec.max_length:
+        raise MorayError(f"--max-model-len {config.max_model_len} is beyond the model's {spec.max_length} positions")
+    if config.group_size > spec.routing.experts + config.eplb_config.num_redundant_experts:
+        raise MorayError(
+            f"an expert group of {config.group_size} ranks has more ranks than the model's {spec.routing.experts} "
+            "experts: lower --expert-parallel-size"
+        )
+    heads, kv_heads, parts = spec.attention.heads, spec.attention.kv_heads, config.tensor_parallel_size
+    if heads % parts or (kv_heads % parts and parts % kv_heads):
+        raise MorayError(
+            f"--tensor-parallel-size {parts} does not divide {heads} heads with {kv_heads} KV heads evenly"
+        )
+    stored = spec.experts
+    formats = resolve_formats(stored.weights, stored.activations, config.quantization, config.moe_activations)
+    experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
+    experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
+    experts.check()
+    if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
+        raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
+    return spec, experts

@@ -1,0 +1,175 @@
+"""A conversation as the prompt text that the model was trained on."""
+
+import json
+import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from moray.api.errors import ApiError
+from moray.api.openai.schema import Conversation, Message
+from moray.errors import MorayError
+from moray.frontend.formats.dialect import SPELLING, Dialect
+from moray.frontend.jsontext import read_object
+from moray.frontend.tokenizer import Tokenizer
+
+RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask", "self"}
+"""Arguments of the renderer, which a request must not reach through the template's variables."""
+
+
+def read_template(source: str) -> str:
+    """`source` is a file's path, or the template itself."""
+    if "{{" in source or "{%" in source:
+        return source
+    try:
+        data = Path(source).expanduser().read_bytes()
+        return data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise MorayError(f"the chat template {source} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, dialect: Dialect, override: str | None) -> None:
+        found = tokenizer.settings.get("chat_template")
+        if override is not None:
+            found = read_template(override)
+        elif (folder / "chat_template.jinja").exists():
+            found = read_template(str(folder / "chat_template.jinja"))
+        self._texts: dict[str, str] = {}
+        for item in found if isinstance(found, list) else [{"name": "default", "template": found}] * bool(found):
+            if not (isinstance(item, dict) and isinstance(item.get("template"), str)):
+                raise MorayError("the chat_template in tokenizer_config.json is neither text nor a list of templates")
+            self._texts[str(item.get("name"))] = item["template"]
+        self._dialect = dialect
+        self._tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in tokenizer.settings.items()
+            if name in ("bos_token", "eos_token", "pad_token", "unk_token") and value
+        }
+        for text in self._texts.values():
+            try:
+                _render([], chat_template=text)
+            except TemplateSyntaxError as error:
+                raise MorayError(f"the chat template has a fault on line {error.lineno}: {error.message}") from None
+            if not _mentions(text, "messages"):
+                raise MorayError("the chat template never uses `messages`")
+
+    def render(self, chat: Conversation, tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        text = (self._texts.get("tool_use") if tools else None) or self._texts.get("default")
+        if text is None:
+            raise ApiError("the model has no chat template; start the server with --chat-template", "messages")
+        for param, given in {"tools": bool(tools), "documents": bool(chat.documents)}.items():
+            if given and not _mentions(text, param):
+                raise ApiError(f"the model's chat template has no place for {param}", param)
+        if reserved := variables.keys() & RESERVED:
+            raise ApiError(f"cannot set {min(reserved)}", "chat_template_kwargs")
+        messages = [self._plain(message, text) for message in chat.messages]
+        if self._dialect.harmony:
+            messages = list(_for_harmony(messages))
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        arguments: dict[str, Any] = {
+            "tools": tools or None,
+            "chat_template": text,
+            **self._tokens,
+            "documents": chat.documents,
+            **variables,
+            **_effort(chat.reasoning_effort, text),
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+            "continue_final_message": chat.continue_final_message,
+        }
+        try:
+            rendered = _render([messages], **arguments)
+        except Exception as error:  # a template is a program, and raises what it likes
+            reason = str(error).partition("\n")[0]
+            raise ApiError(f"the chat template refuses this conversation: {reason}", "messages") from None
+        return str(rendered[0])
+
+    def _plain(self, message: Message, template: str) -> dict[str, Any]:
+        """In the form that templates expect: text for content, and arguments as objects."""
+        plain = message.model_dump(include={"role", "name"}, exclude_none=True)
+        plain["content"] = message.text
+        if message.role == "developer" and not re.search("""['"]developer['"]""", template):
+            plain["role"] = "system"
+        if reasoning := message.reasoning or message.reasoning_content:
+            plain |= {"reasoning_content": reasoning, "thinking": reasoning}
+        calls = [{"name": c.function.name, "arguments": _arguments(c.function.arguments)} for c in message.tool_calls]
+        if message.tool_call_id:
+            plain["tool_call_id"] = self._call_id(message.tool_call_id)
+        if calls and _mentions(template, "tool_calls"):
+            plain["tool_calls"] = []
+            for call, body in zip(message.tool_calls, calls, strict=True):
+                if re.search(r"""\['arguments'\] *\+""", template):  # DeepSeek's joins them to text as they are
+                    body["arguments"] = json.dumps(body["arguments"], ensure_ascii=False)
+                plain["tool_calls"].append(
+                    {"id": call.id and self._call_id(call.id), "type": "function", "function": body}
+                )
+        elif calls:  # Granite's template would drop them, so they go in as the model wrote them
+            marker = SPELLING[self._dialect.opener] if self._dialect.tools in ("granite", "mistral") else ""
+            plain["content"] += marker + json.dumps(calls, ensure_ascii=False)
+        return plain
+
+    def _call_id(self, given: str) -> str:
+        """Mistral's templates insist on nine characters."""
+        return given[-9:].zfill(9) if self._dialect.tools == "mistral" else given
+
+
+def _render(conversations: list[Any], **arguments: Any) -> Any:
+    # The import takes a second, which the processes that hold no template need not spend.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template(conversations, **arguments)[0]
+
+
+def _mentions(template: str, variable: str) -> bool:
+    return re.search(rf"\b{variable}\b", template) is not None
+
+
+def _arguments(arguments: str | dict[str, Any]) -> Any:
+    """Text that is not an object stays text: the model may have written it, and the client only sends it back."""
+    if isinstance(arguments, str):
+        with suppress(ApiError):
+            return read_object(arguments.encode() or b"{}")
+    return arguments
+
+
+def _effort(effort: str | None, template: str) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    if _mentions(template, "reasoning_effort"):
+        if effort not in ("low", "medium", "high"):
+            raise ApiError("this model takes low, medium or high", "reasoning_effort")
+        return {"reasoning_effort": effort}
+    if _mentions(template, "enable_thinking"):
+        return {"enable_thinking": effort != "none"}
+    if effort == "none" and "<think>" not in template:
+        return {}
+    raise ApiError("this model's reasoning cannot be adjusted", "reasoning_effort")
+
+
+def _for_harmony(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """gpt-oss's template drops, without a word, all instructions but the first and all calls of a turn but the first.
+
+    So the instructions are joined, and each call becomes a turn of its own, followed by its result.
+    """
+    instructions = [message["content"] for message in messages if message["role"] in ("system", "developer")]
+    if instructions:
+        yield {"role": "system", "content": "\n\n".join(instructions)}
+    turns: list[list[dict[str, Any]]] = []
+    awaited: dict[str | None, list[dict[str, Any]]] = {}
+    for message in messages:
+        if message["role"] == "tool" and message.get("tool_call_id") in awaited:
+            awaited.pop(message.get("tool_call_id")).append(message)
+        elif "tool_calls" in message:
+            thinking = "\n".join(filter(None, [message.get("thinking"), message["content"]]))
+            for index, call in enumerate(message["tool_calls"]):
+                turn = {"role": "assistant", "content": "", "thinking": "" if index else thinking, "tool_calls": [call]}
+                turns.append([turn])
+                awaited[call["id"]] = turns[-1]
+        elif message["role"] not in ("system", "developer"):
+            turns.append([message])
+    for group in turns:
+        yield from group

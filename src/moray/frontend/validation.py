@@ -1,0 +1,112 @@
+"""The one gate between clients and ranks. Ranks trust a Request, so every id, length and number is checked here."""
+
+import random
+from collections.abc import Collection
+
+from moray.api import limits
+from moray.api.errors import ApiError
+from moray.frontend.tokenizer import HubTokenizer, Tokenizer
+from moray.messages.requests import Request
+from moray.messages.sampling import SamplingParams
+from moray.messages.status import ModelInfo
+
+SLICE = 2**16
+COLDEST = 1e-5
+"""Lower temperatures are greedy: dividing by them could overflow float32."""
+
+
+def check_ids(tokens: Collection[int], model: ModelInfo, param: str) -> None:
+    if set(map(type, tokens)) - {int}:
+        raise ApiError("token ids must be integers", param)
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < model.vocab_size:
+            shown = f"token id {token}" if abs(token) < 2**64 else "a token id"
+            raise ApiError(f"{shown} is outside the vocabulary, 0 to {model.vocab_size - 1}", param)
+
+
+def too_long(problem: str, model: ModelInfo, param: str) -> ApiError:
+    # Clients that shorten a conversation and try again look for these words, or for this code.
+    message = f"this model's maximum context length is {model.max_model_len} tokens, and {problem}"
+    return ApiError(message, param, code="context_length_exceeded")
+
+
+class Gate:
+    def __init__(self, tokenizer: Tokenizer, seed: str, max_logprobs: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._seeds = random.Random(seed)
+        self._max_logprobs = max_logprobs
+
+    def encode(self, text: str, model: ModelInfo, param: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenising takes a second and 140 MiB for each MiB of text, so text far past the context is only begun."""
+        count = 0
+        for start in range(0, len(text), SLICE) if len(text) > max(8 * model.max_model_len, SLICE) else ():
+            count += len(self._tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
+            if count > 2 * model.max_model_len:  # far more than the cuts between slices can have added
+                raise too_long(f"the prompt has over {count}", model, param)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def admit(
+        self, prompt: list[int], params: SamplingParams, model: ModelInfo, grammar: str | None, param: str = "prompt"
+    ) -> list[Request]:
+        """One Request for each of the `n` choices. The dispatcher gives them their ids."""
+        if not prompt:
+            raise ApiError("is empty", param)
+        room = model.max_model_len - len(prompt)
+        max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
+        if room < min(max_tokens, 1):
+            raise too_long(f"the prompt has {len(prompt)}, which leaves no room for a reply", model, param)
+        if max_tokens > room:
+            raise too_long(f"the prompt's {len(prompt)} leave room for only {room} more", model, "max_tokens")
+        if params.min_tokens > max_tokens:
+            raise ApiError(f"is more than the {max_tokens} tokens that the reply may have", "min_tokens")
+        check_ids(prompt, model, param)
+        self._check(params, model)
+        stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
+        if params.min_tokens and len(stop_ids) >= model.vocab_size:
+            raise ApiError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
+        if grammar is not None:
+            self._check_with_grammar(params)
+        safe = params.model_copy(
+            update={
+                "temperature": params.temperature if params.temperature >= COLDEST else 0.0,
+                "top_k": params.top_k if 0 < params.top_k < model.vocab_size else 0,
+                "top_p": max(params.top_p, 1e-9),
+                "n": 1,
+                "stop": [],
+                "structured_outputs": None,
+            }
+        )
+        first = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        seeds = ((first + choice) % 2**63 for choice in range(params.n))
+        return [Request("", prompt, len(prompt), max_tokens, seed, stop_ids, safe, grammar) for seed in seeds]
+
+    def check_logprobs(self, count: int | None, model: ModelInfo, param: str) -> None:
+        most = model.vocab_size if self._max_logprobs is None else min(self._max_logprobs, model.vocab_size)
+        if count is not None and count > most:
+            raise ApiError(f"is above the limit of {most}", param)
+
+    def _check(self, params: SamplingParams, model: ModelInfo) -> None:
+        for param, count, most in (
+            ("stop", len(params.stop), limits.STOP_STRINGS),
+            ("stop_token_ids", len(params.stop_token_ids), limits.STOP_IDS),
+            ("logit_bias", len(params.logit_bias), limits.BIASED_TOKENS),
+        ):
+            if count > most:
+                raise ApiError(f"has {count} entries, and the limit is {most}", param)
+        if any(len(stop) > limits.STOP_LENGTH for stop in params.stop):
+            raise ApiError(f"a stop string may have at most {limits.STOP_LENGTH} characters", "stop")
+        if params.stop and not params.detokenize:
+            raise ApiError("stop strings need detokenize=True", "stop")
+        check_ids(params.stop_token_ids, model, "stop_token_ids")
+        check_ids(params.logit_bias, model, "logit_bias")
+        if any(abs(bias) > 100 for bias in params.logit_bias.values()):
+            raise ApiError("each bias must lie between -100 and 100", "logit_bias")
+        self.check_logprobs(params.logprobs, model, "logprobs")
+        self.check_logprobs(params.prompt_logprobs, model, "prompt_logprobs")
+
+    def _check_with_grammar(self, params: SamplingParams) -> None:
+        if not isinstance(self._tokenizer, HubTokenizer):
+            raise ApiError("structured output needs a tokenizer, and --skip-tokenizer-init is set")
+        for param in ("min_tokens", "ignore_eos"):  # either could leave no token to choose from
+            if getattr(params, param):
+                raise ApiError("cannot be combined with structured output or a forced tool call", param)

@@ -1,0 +1,64 @@
+"""What a model family supplies, and the layouts of experts that families share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from moray.models.loader.checkpoint import Source
+from moray.models.loader.formats import has_input_scale, read_input_scale, read_matrix
+from moray.models.spec import ModelSpec
+from moray.moe.experts.base import ExpertWeights
+from moray.quant.tensor import QuantTensor
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: tuple[str, ...]
+    """As in config.json."""
+    spec: Callable[[dict[str, Any]], ModelSpec]
+    expert: Callable[[Source, ModelSpec, str, int], ExpertWeights]
+    """Reads one expert, given the name of its layer's block."""
+    block: str = "mlp"
+    """The MoE or dense block's name within a layer. The names below are within that block."""
+    router: str = "gate"
+    router_bias: str | None = None
+    shared_expert: str = "shared_experts"
+
+
+def read_expert(
+    source: Source, spec: ModelSpec, block: str, index: int, names: tuple[str, str, str] = PROJECTIONS
+) -> ExpertWeights:
+    """From experts that are stored one by one, or stacked as transformers 5 holds them."""
+    if source.has(f"{block}.experts.gate_up_proj"):
+        return read_stacked(source, spec, (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"), index)
+    experts, (gate, up, down) = spec.experts, (f"{block}.experts.{index}.{name}" for name in names)
+    shape = experts.inner, experts.hidden
+    weights = ExpertWeights(
+        read_matrix(source, gate, shape, experts.weights),
+        read_matrix(source, up, shape, experts.weights),
+        read_matrix(source, down, shape[::-1], experts.weights),
+    )
+    if not (experts.static_scales or has_input_scale(source, gate)):
+        return weights
+    shared = torch.maximum(read_input_scale(source, gate), read_input_scale(source, up))
+    return replace(weights, input_scale=shared, inner_scale=read_input_scale(source, down))
+
+
+def read_stacked(
+    source: Source, spec: ModelSpec, names: tuple[str, str], index: int, *, transposed: bool = False
+) -> ExpertWeights:
+    """From unquantised `[experts, gate then up, hidden]` and `[experts, hidden, inner]`, or their transposes."""
+
+    def matrix(name: str, rows: int, cols: int) -> torch.Tensor:
+        if transposed:
+            return source.read(name, (spec.routing.experts, cols, rows), row=index).T
+        return source.read(name, (spec.routing.experts, rows, cols), row=index)
+
+    hidden, inner = spec.hidden, spec.experts.inner
+    gate, up = matrix(names[0], 2 * inner, hidden).chunk(2)
+    down = matrix(names[1], hidden, inner)
+    return ExpertWeights(QuantTensor.plain(gate), QuantTensor.plain(up), QuantTensor.plain(down))

@@ -1,0 +1,40 @@
+"""Granite MoE: a plain decoder with four fixed multipliers."""
+
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from moray.models.families.base import Family, read_stacked
+from moray.models.loader.checkpoint import Source
+from moray.models.spec import HubConfig, ModelSpec
+from moray.moe.experts.base import ExpertWeights
+from moray.moe.routing import RoutingSpec
+
+
+class Config(HubConfig):
+    intermediate_size: PositiveInt
+    num_local_experts: PositiveInt
+    attention_multiplier: PositiveFloat = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+    quantization_config: None = None
+
+
+def spec(values: dict[str, Any]) -> ModelSpec:
+    config = Config.model_validate(values)
+    return config.spec(
+        config.attention(scale=config.attention_multiplier),
+        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),
+        config.experts(config.intermediate_size),
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_divisor=config.logits_scaling,
+    )
+
+
+def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWeights:
+    return read_stacked(source, spec, (f"{block}.input_linear.weight", f"{block}.output_linear.weight"), index)
+
+
+FAMILY = Family(("GraniteMoeForCausalLM",), spec, expert, "block_sparse_moe", "router.layer")

@@ -1,0 +1,28 @@
+"""Mixtral: the plainest of the families."""
+
+from functools import partial
+from typing import Any
+
+from pydantic import PositiveInt
+
+from moray.models.families.base import Family, read_expert
+from moray.models.spec import HubConfig, ModelSpec
+from moray.moe.routing import RoutingSpec
+
+
+class Config(HubConfig):
+    intermediate_size: PositiveInt
+    num_local_experts: PositiveInt
+    sliding_window: PositiveInt | None = None
+
+
+def spec(values: dict[str, Any]) -> ModelSpec:
+    config = Config.model_validate(values)
+    return config.spec(
+        config.attention([config.sliding_window] * config.num_hidden_layers),
+        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),
+        config.experts(config.intermediate_size),
+    )
+
+
+FAMILY = Family(("MixtralForCausalLM",), spec, partial(read_expert, names=("w1", "w3", "w2")), "block_sparse_moe")

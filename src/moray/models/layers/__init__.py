@@ -1,0 +1,1 @@
+"""The parts of a decoder layer, other than its experts."""

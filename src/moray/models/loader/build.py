@@ -1,0 +1,171 @@
+"""From a checkpoint's tensors to one rank's decoder, a layer at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moray.eplb.placement import Placement
+from moray.kernels.ops import Ops
+from moray.models.decoder import Decoder, Layer
+from moray.models.layers.attention import GroupedAttention, LatentAttention
+from moray.models.layers.linear import Linear, Mlp
+from moray.models.loader.weights import LayerWeights, Weights
+from moray.models.spec import Latent
+from moray.moe.experts.base import Experts, ExpertSpec
+from moray.moe.layer import MoeLayer
+from moray.moe.routing import Router
+from moray.quant.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of a model that one rank holds, and the form in which it holds it."""
+
+    placement: Placement
+    rank: int
+    device: torch.device
+    experts: ExpertSpec
+    make_experts: Callable[[ExpertSpec, int, torch.device], Experts]
+    replica_size: int = 1
+    deterministic: bool = False
+
+
+def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], None]) -> Decoder:
+    build, layers = Builder(weights, shard, Ops.on(shard.device, deterministic=shard.deterministic)), []
+    for index in range(weights.spec.depth):
+        layers.append(build.layer(index))
+        progress(len(layers) / (weights.spec.depth + 1))
+    decoder = build.decoder(layers)
+    progress(1.0)
+    return decoder
+
+
+def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
+    """Reorder each head's last rows from neighbouring pairs to two halves, which is what the kernel rotates."""
+    order = torch.arange(head_dim, device=rows.device)
+    order[head_dim - rotary_dim :] = order[head_dim - rotary_dim :].view(-1, 2).T.flatten()
+    return torch.unflatten(rows, 0, (-1, head_dim))[:, order].flatten(0, 1)
+
+
+class Builder:
+    def __init__(self, weights: Weights, shard: Shard, ops: Ops) -> None:
+        self.weights, self.spec, self.shard, self.ops = weights, weights.spec, shard, ops
+        self.parts, self.part = shard.replica_size, shard.rank % shard.replica_size
+
+    def decoder(self, layers: list[Layer]) -> Decoder:
+        spec, ends = self.spec, self.weights.ends(self.shard.device)
+        embedding, norm = self.own(ends.embedding), self.own(ends.norm)
+        tied = Linear(self.ops.project, Matrix.plain(embedding))
+        head = tied if ends.head is None else self.linear(Matrix.of(ends.head))
+        self.weights.source.release()
+        frequencies = spec.rope.frequencies(spec.latent.rotary_dim if spec.latent else spec.attention.head_dim)
+        return Decoder(spec, self.ops, embedding, frequencies.to(self.shard.device), layers, norm, head)
+
+    def own(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A compact copy, so that nothing keeps a file mapped or another rank's part alive."""
+        dtype = dtype or self.shard.experts.dtype
+        return tensor.to(self.shard.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def layer(self, index: int) -> Layer:
+        stored, latent = self.weights.layer(index), self.spec.latent
+        dense = index in self.spec.dense_layers
+        layer = Layer(
+            self.own(stored.vectors["input_layernorm"]),
+            self._latent(index, stored, latent) if latent else self._grouped(index, stored),
+            self.own(stored.vectors["post_attention_layernorm"]),
+            None if dense else self._moe(self.spec.moe_layers.index(index)),
+            self._mlp(stored, split=dense) if "down_proj" in stored.projections else None,
+        )
+        self.weights.source.release()
+        return layer
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        """Quantised weights keep their codes, except on a CPU, which has no kernel for them."""
+        if weight.quantised and self.shard.device.type != "cpu":
+            weight = weight.map(lambda part: self.own(part, part.dtype))
+        else:
+            weight = Matrix.plain(self.own(weight.widen(self.shard.experts.dtype)))
+        return Linear(self.ops.project, weight, None if bias is None else self.own(bias))
+
+    def _matrix(self, stored: LayerWeights, name: str) -> Matrix:
+        return Matrix.of(stored.projections[name].weight.to(self.shard.device))
+
+    def _join(self, *parts: Matrix) -> Matrix:
+        return Matrix.join(parts, self.shard.experts.dtype)
+
+    def _mine(self, tensor: Tensor, at_most: int | None = None) -> Tensor:
+        """This rank's heads. Of a tensor with fewer heads than there are ranks, neighbours take the same."""
+        parts = min(self.parts, at_most or self.parts)
+        return tensor.tensor_split(parts)[self.part * parts // self.parts]
+
+    def _span(self, size: int) -> slice:
+        """This rank's part of a block's inner size, cut between the pairs that 4-bit codes form."""
+        start, stop = (size * part // self.parts // 2 * 2 for part in (self.part, self.part + 1))
+        return slice(start, stop if self.part + 1 < self.parts else size)
+
+    def _output(self, stored: LayerWeights) -> Linear:
+        weight, bias = self._matrix(stored, "o_proj"), stored.projections["o_proj"].bias
+        return self.linear(weight.columns(self._span(weight.cols)), None if self.part else bias)
+
+    def _grouped(self, index: int, stored: LayerWeights) -> GroupedAttention:
+        spec, vectors = self.spec, stored.vectors
+        dim, rotates = spec.attention.head_dim, index not in spec.unrotated_layers
+
+        def arrange(name: str, rows: Tensor) -> Tensor:
+            rows = _unpair(rows, dim, dim) if spec.paired_rope and name != "v_proj" else rows
+            return self._mine(rows, None if name == "q_proj" else spec.attention.kv_heads)
+
+        names = "q_proj", "k_proj", "v_proj"
+        weight = self._join(*(self._matrix(stored, name).map(partial(arrange, name)) for name in names))
+        biases = [arrange(name, bias) for name in names if (bias := stored.projections[name].bias) is not None]
+        norms = None
+        if spec.head_norms == "learned":
+            norms = self.own(torch.stack([vectors["q_norm"], vectors["k_norm"]]))
+        elif spec.head_norms == "unit" and rotates:
+            norms = self.own(torch.ones(2, dim))
+        sinks = self.own(self._mine(vectors["sinks"]), torch.float32) if spec.sinks else None
+        qkv = self.linear(weight, torch.cat(biases) if biases else None)
+        return GroupedAttention(self.ops, index, qkv, self._output(stored), norms, spec.eps, sinks, rotates)
+
+    def _latent(self, index: int, stored: LayerWeights, sizes: Latent) -> LatentAttention:
+        queries, shared = self._matrix(stored, "q_b_proj"), self._matrix(stored, "kv_a_proj_with_mqa")
+        if self.spec.paired_rope:
+            queries = queries.map(lambda rows: _unpair(rows, sizes.plain_dim + sizes.rotary_dim, sizes.rotary_dim))
+            shared = shared.map(lambda rows: _unpair(rows, len(rows), sizes.rotary_dim))
+        expand = self._matrix(stored, "kv_b_proj").widen(self.shard.experts.dtype)  # it is used transposed, by head
+        expand = self._mine(torch.unflatten(expand, 0, (self.spec.attention.heads, -1)))
+        return LatentAttention(
+            self.ops,
+            index,
+            sizes,
+            compress=self.linear(self._join(self._matrix(stored, "q_a_proj"), shared)),
+            query_norm=self.own(stored.vectors["q_a_layernorm"]),
+            latent_norm=self.own(stored.vectors["kv_a_layernorm"]),
+            queries=self.linear(queries.map(self._mine)),
+            to_latent=self.own(expand[:, : sizes.plain_dim]),
+            from_latent=self.own(expand[:, sizes.plain_dim :].mT),
+            output=self._output(stored),
+        )
+
+    def _mlp(self, stored: LayerWeights, *, split: bool) -> Mlp:
+        gate, up, down = (self._matrix(stored, name) for name in ("gate_proj", "up_proj", "down_proj"))
+        span = self._span(down.cols) if split else slice(None)
+        gate_up = self._join(*(part.map(lambda rows: rows[span]) for part in (gate, up)))
+        return Mlp(self.linear(gate_up), self.linear(down.columns(span)))
+
+    def _moe(self, layer: int) -> MoeLayer:
+        shard, table = self.shard, self.shard.placement[layer]
+        experts = shard.make_experts(shard.experts, table.shape[1], shard.device)
+        for slot, expert in enumerate(table[shard.rank].tolist()):
+            if expert >= 0:
+                experts.load(slot, self.weights.expert(layer, expert))
+        weight, bias = self.weights.router(layer)
+        bias, scale = (
+            None if part is None else self.own(part, torch.float32) for part in (bias, self.weights.input_scale(layer))
+        )
+        options = {"deterministic": shard.deterministic, "fused": self.ops.fused}
+        router = Router(self.spec.routing, self.own(weight), bias, table, **options)
+        return MoeLayer(router, experts, scale)

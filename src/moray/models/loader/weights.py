@@ -1,0 +1,149 @@
+"""A checkpoint's tensors by their role. Unless asked, nothing is copied here, so walking them all is a cheap check."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moray.errors import MorayError
+from moray.models.families.base import PROJECTIONS, Family
+from moray.models.loader.checkpoint import Source
+from moray.models.loader.formats import read_dense
+from moray.models.spec import Latent, ModelSpec
+from moray.moe.experts.base import ExpertWeights
+from moray.quant.quantise import E2M1_MAX, E4M3_MAX
+from moray.quant.tensor import Format, QuantTensor
+
+BAND_BYTES = 1 << 24
+_RANGES = {Format.FP8_TENSOR: E4M3_MAX, Format.NVFP4: E2M1_MAX * E4M3_MAX}  # the largest value under a scale of one
+
+
+class Projection(NamedTuple):
+    weight: QuantTensor
+    bias: Tensor | None
+
+
+class LayerWeights(NamedTuple):
+    """By their names within the layer, less any `self_attn.` or block in front and `.weight` behind."""
+
+    projections: dict[str, Projection]
+    vectors: dict[str, Tensor]
+
+
+class EndWeights(NamedTuple):
+    embedding: Tensor
+    norm: Tensor
+    head: QuantTensor | None  # None when it is the embedding
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: Source
+    spec: ModelSpec
+    family: Family
+    wire_format: Format = Format.PLAIN
+
+    @cached_property
+    def _root(self) -> str:
+        """A multimodal checkpoint keeps its text model in a corner."""
+        return "language_model." if self.source.has("language_model.model.embed_tokens.weight") else ""
+
+    def ends(self, device: torch.device | None = None) -> EndWeights:
+        """With a GPU as `device`, the two tables are copied there: each can outweigh a rank's share of many layers."""
+        spec, root, shape = self.spec, self._root, (self.spec.vocab, self.spec.hidden)
+
+        def table(name: str) -> Tensor:
+            stored = self.source.read(name, shape)
+            if device is None or device.type == "cpu" or not self.source.has(name):
+                return stored
+            out, rows = torch.empty_like(stored, device=device), max(BAND_BYTES // stored[0].nbytes, 1)
+            for start in range(0, len(out), rows):
+                self.source.release()
+                out[start : start + rows] = self.source.read(name, shape)[start : start + rows]
+            return out
+
+        head = None if spec.tied_embeddings else self._projection(f"{root}lm_head", shape, False).weight
+        if head and head.format is Format.PLAIN:
+            head = QuantTensor.plain(table(f"{root}lm_head.weight"))
+        norm = self.source.read(f"{root}model.norm.weight", shape[1:])
+        return EndWeights(table(f"{root}model.embed_tokens.weight"), norm, head)
+
+    def layer(self, index: int) -> LayerWeights:
+        """All of a layer but its router and routed experts."""
+        spec, prefix, hidden = self.spec, f"{self._root}model.layers.{index}", self.spec.hidden
+        shapes, sizes = self._latent_shapes(spec.latent) if spec.latent else self._grouped_shapes()
+        projections = {
+            name: self._projection(f"{prefix}.self_attn.{name}", shape, spec.attention_bias)
+            for name, shape in shapes.items()
+        }
+        vectors = {name: self.source.read(f"{prefix}.self_attn.{name}.weight", (size,)) for name, size in sizes.items()}
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            vectors[name] = self.source.read(f"{prefix}.{name}.weight", (hidden,))
+        if spec.sinks:
+            vectors["sinks"] = self.source.read(f"{prefix}.self_attn.sinks", (spec.attention.heads,))
+
+        block, inner = f"{prefix}.{self.family.block}", spec.dense_inner
+        if index not in spec.dense_layers:
+            block, inner = f"{block}.{self.family.shared_expert}", spec.shared_inner
+        if inner:
+            for name, shape in zip(PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
+                projections[name] = self._projection(f"{block}.{name}", shape, False)
+        return LayerWeights(projections, vectors)
+
+    def router(self, layer: int) -> tuple[Tensor, Tensor | None]:
+        """Here and in `expert`, layers are counted as in a placement: only those with experts."""
+        block, experts, bias = self._block(layer), self.spec.routing.experts, self.family.router_bias
+        weight = self.source.read(f"{block}.{self.family.router}.weight", (experts, self.spec.hidden))
+        return weight, self.source.read(f"{block}.{bias}", (experts,)) if bias else None
+
+    def expert(self, layer: int, index: int) -> ExpertWeights:
+        weights, declared = self.family.expert(self.source, self.spec, self._block(layer), index), self.spec.experts
+        if weights.gate.format is not declared.weights:
+            raise MorayError(f"config.json declares {declared.weights} experts, but they are {weights.gate.format}")
+        return weights
+
+    def input_scale(self, layer: int) -> Tensor | None:
+        """For a wire format with a fixed scale. Tokens are quantised once for all experts, so it covers the widest."""
+        calibrated, wire = _RANGES.get(self.spec.experts.activations), _RANGES.get(self.wire_format)
+        if not calibrated or not wire or self.expert(layer, 0).input_scale is None:
+            return None
+        scales = [self.expert(layer, index).input_scale for index in range(self.spec.routing.experts)]
+        return torch.stack([scale for scale in scales if scale is not None]).max() * (calibrated / wire)
+
+    def check(self) -> None:
+        """Raise for the first tensor that is missing, or of the wrong shape or type."""
+        self.ends()
+        for index in range(self.spec.depth):
+            self.layer(index)
+        for layer in range(self.spec.layers):
+            self.router(layer)
+            for index in range(self.spec.routing.experts):
+                self.expert(layer, index)
+        self.source.release()
+
+    def _block(self, layer: int) -> str:
+        return f"{self._root}model.layers.{self.spec.moe_layers[layer]}.{self.family.block}"
+
+    def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
+        weight = read_dense(self.source, name, shape, self.spec.experts.weights, self.spec.unquantised)
+        return Projection(weight, self.source.read(f"{name}.bias", shape[:1]) if bias else None)
+
+    def _grouped_shapes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        attention, hidden = self.spec.attention, self.spec.hidden
+        queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+        shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
+        norms = ("q_norm", "k_norm") if self.spec.head_norms == "learned" else ()
+        return shapes | {"o_proj": (hidden, queries)}, dict.fromkeys(norms, attention.head_dim)
+
+    def _latent_shapes(self, latent: Latent) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+        heads, hidden = self.spec.attention.heads, self.spec.hidden
+        shapes = {
+            "q_a_proj": (latent.query_rank, hidden),
+            "q_b_proj": (heads * (latent.plain_dim + latent.rotary_dim), latent.query_rank),
+            "kv_a_proj_with_mqa": (latent.kv_rank + latent.rotary_dim, hidden),
+            "kv_b_proj": (heads * (latent.plain_dim + latent.value_dim), latent.kv_rank),
+            "o_proj": (hidden, heads * latent.value_dim),
+        }
+        return shapes, {"q_a_layernorm": latent.query_rank, "kv_a_layernorm": latent.kv_rank}

@@ -1,0 +1,50 @@
+"""Recognising the model in a folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from moray.errors import MorayError
+from moray.hub import read_json
+from moray.models.families import deepseek, gpt_oss, granite, llama4, mixtral, qwen3
+from moray.models.families.base import Family
+from moray.models.loader.checkpoint import Checkpoint, DummyCheckpoint
+from moray.models.loader.weights import Weights
+from moray.models.spec import ModelSpec, read_config, token_ids
+
+FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "granitemoe": granite.FAMILY,
+    "llama4": llama4.FAMILY,
+    "llama4_text": llama4.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3.FAMILY,
+}
+"""By config.json's `model_type`."""
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    values = read_config(folder)
+    family = FAMILIES.get(str(values.get("model_type")))
+    named = values.get("architectures")
+    if family is None:
+        kind = f"model_type {values.get('model_type')!r}"
+        refusal = f"the architecture {named} is not supported with {kind}" if named else f"{kind} is not supported"
+        raise MorayError(f"{refusal}. These model types are: {', '.join(FAMILIES)}")
+    if named and named not in [[name] for name in family.architectures]:
+        raise MorayError(f"the architecture {named} is not supported. These are: {', '.join(family.architectures)}")
+    try:
+        spec = family.spec(values)
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+        raise MorayError(f"{folder / 'config.json'} is invalid or not supported: {problems}") from None
+    generation = folder / "generation_config.json"
+    ends = spec.eos_ids | token_ids(read_json(generation).get("eos_token_id") if generation.exists() else None)
+    return replace(spec, eos_ids=frozenset(token for token in ends if 0 <= token < spec.vocab))
+
+
+def open_weights(folder: Path, spec: ModelSpec, *, dummy_seed: int | None = None) -> Weights:
+    source = Checkpoint(folder) if dummy_seed is None else DummyCheckpoint(dummy_seed)
+    return Weights(source, spec, FAMILIES[spec.model_type])

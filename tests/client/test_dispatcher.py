@@ -1,0 +1,287 @@
+"""A request's life: its rank, its client leaving, the queue, and ranks that are lost."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from moray.api import middleware as http
+from moray.client import dispatcher as dispatch
+from moray.client.rank_selector import Router, page_hashes
+from moray.errors import MorayError
+from tests.api.scripted import Handle, ScriptedRank, letters
+from tests.api.stage import COMPLETIONS, finish_reading, joined
+from tests.server import wait_until
+
+
+def until(condition, seconds=10):
+    return wait_until(condition, seconds, interval=0.005)
+
+
+def replace_rank(stage, script=letters):
+    stage.ranks[0] = ScriptedRank(script)
+    stage.controller.publish(state="serving", ranks={0: Handle(stage.ranks[0])})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("phase", ["queued", "decoding", "recovering"])
+def test_a_client_that_leaves_frees_its_sequences_within_a_second(stage, stream, phase):
+    stage.ranks[0].step_seconds, stage.ranks[0].held = 0.01, phase == "queued"
+    with stage.open(COMPLETIONS, prompt="x", n=2, max_tokens=8000, stream=stream):
+        until(lambda: stage.running == 2)
+        if phase == "recovering":
+            stage.on_loop(stage.controller.publish, state="recovering", ranks={})
+        assert stage.dispatcher.load == 2
+    until(lambda: stage.running == stage.dispatcher.load == 0, seconds=1)
+
+
+def test_a_slow_reader_holds_a_bounded_buffer_and_loses_nothing(stage_of, monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_UNREAD", 100)
+    stage = stage_of(max_model_len=10**5)
+    stage.say(letters, 20)
+    fields = {"prompt": "x", "seed": 1, "max_tokens": 30_000}
+    slow = stage.open(COMPLETIONS, receive_buffer=4096, stream=True, logprobs=20, **fields)
+    until(lambda: stage.ranks[0].calls["abort"], seconds=30)
+    assert stage.running == 0
+    assert stage.ranks[0].calls["step"] < 20_000  # what the kernel's socket buffers hold
+    reply = joined(finish_reading(slow).chunks)["choices"][0]
+    assert reply["text"] == stage.post(COMPLETIONS, **fields)["choices"][0]["text"]
+    assert len(reply["logprobs"]["tokens"]) == 30_000
+
+
+def test_a_full_queue_answers_429(stage_of):
+    stage = stage_of(max_num_seqs=2, max_queued_requests=1)
+    stage.ranks[0].held = True
+    first = stage.open(COMPLETIONS, prompt="x", n=2)
+    until(lambda: stage.running == 2)
+    refused = stage.send(COMPLETIONS, {"prompt": "x", "n": 2, "stream": True})
+    assert (refused.status, refused.headers["Retry-After"], refused.json["error"]["code"]) == (429, "1", "queue_full")
+    stage.ranks[0].held = False
+    assert finish_reading(first).status == 200
+    assert len(stage.post(COMPLETIONS, prompt="x", n=9)["choices"]) == 9
+
+
+def test_calls_are_batched_and_an_idle_ingress_makes_none(stage):
+    stage.post(COMPLETIONS, prompt=["x"] * 50, max_tokens=20)
+    calls = stage.ranks[0].calls.copy()
+    assert (calls["submit"], calls["abort"]) == (1, 0)
+    assert calls["poll"] <= 20
+    time.sleep(1.2)
+    assert stage.ranks[0].calls == calls
+
+
+def test_an_error_fails_only_its_own_request(stage):
+    def script(request, output):
+        if request.tokens[0] == ord("!") and len(output) == 3:
+            raise MorayError("the logits are not finite")
+        return 97
+
+    stage.say(script)
+    stage.ranks[0].step_seconds = 0.005
+    healthy = stage.open(COMPLETIONS, prompt="x", max_tokens=60)
+    assert stage.send(COMPLETIONS, {"prompt": ["!", "y"], "max_tokens": 8000}).status == 500
+    assert stage.post(COMPLETIONS, prompt="!", stream=True)[-1]["error"]["message"] == "the logits are not finite"
+    assert finish_reading(healthy).json["choices"][0]["text"] == "a" * 60
+    assert stage.running == 0
+
+
+@pytest.mark.parametrize("how", ["dies", "leaves the topology"])
+def test_a_stream_outlives_its_rank(stage_of, how):
+    stage = stage_of(ranks=2)
+    fields = {"prompt": "abc", "seed": 1, "max_tokens": 60, "echo": True, "logprobs": 1, "n": 4}
+    expected = stage.post(COMPLETIONS, **fields)
+    for rank in stage.ranks:
+        rank.step_seconds = 0.01
+    stream = stage.open(COMPLETIONS, stream=True, stream_options={"include_usage": True}, **fields)
+    until(lambda: stage.ranks[0].calls["step"] > 65)
+    if how == "dies":
+        stage.on_loop(stage.ranks[0].die)
+    else:
+        stage.on_loop(stage.controller.publish, ranks={1: stage.controller.now.ranks[1]})
+    assert joined(finish_reading(stream).chunks) == {"choices": expected["choices"], "usage": expected["usage"]}
+    resumed = stage.ranks[1].seen[-1]
+    assert (resumed.prompt_len, resumed.max_tokens, resumed.params.prompt_logprobs) == (3, 60, None)
+    assert len(resumed.tokens) > 3
+
+
+def test_requests_wait_out_a_recovery_with_keep_alives(stage, monkeypatch):
+    monkeypatch.setattr(http, "KEEP_ALIVE_SECONDS", 0.05)
+    stage.ranks[0].held = True
+    stream = stage.open(COMPLETIONS, prompt="x", stream=True)
+    until(lambda: stage.running)
+    stage.on_loop(stage.controller.publish, state="recovering", ranks={})
+    late = stage.open(COMPLETIONS, prompt="x")
+    assert stage.send("/health").status == 503
+    time.sleep(0.3)
+    stage.on_loop(replace_rank, stage)
+    answer = finish_reading(stream)
+    assert answer.data.startswith(b": keep-alive\n\n")
+    assert len(joined(answer.chunks)["choices"][0]["text"]) == 16
+    assert finish_reading(late).status == 200
+
+
+@pytest.mark.parametrize(("state", "message"), [("recovering", "within 0.2 s"), ("failed", "no room")])
+def test_without_a_recovery_requests_get_a_503(stage_of, state, message):
+    stage = stage_of(recovery_timeout=0.2)
+    stage.ranks[0].held = True
+    waiting = stage.open(COMPLETIONS, prompt="x")
+    until(lambda: stage.running)
+    stage.on_loop(stage.controller.publish, state=state, ranks={}, error="no room" if state == "failed" else None)
+    for answer in (finish_reading(waiting), stage.send(COMPLETIONS, {"prompt": "x", "stream": True})):
+        assert (answer.status, answer.headers["Retry-After"]) == (503, "5")
+        assert message in answer.json["error"]["message"]
+
+
+class FragileRank(ScriptedRank):
+    """Dies at the third token of the prompt "!". It can be cleared for a trial, as a real rank can."""
+
+    def __init__(self, on_crash):
+        super().__init__(self._write, 0.002)
+        self.on_crash, self.trial, self.kept, self.dropped = on_crash, None, [], []
+
+    def _write(self, request, output):
+        if request.tokens[0] == ord("!") and len(output) >= 2 and not self.dead:
+            self.on_crash(self)
+        return letters(request, output)
+
+    async def submit(self, client, requests):
+        self.kept += [(client, request) for request in requests if self.trial not in (None, request.id)]
+        await super().submit(client, [request for request in requests if self.trial in (None, request.id)])
+
+    async def poll(self, client):
+        report, dropped, self.dropped = await super().poll(client), self.dropped, []
+        return report._replace(dropped=dropped)
+
+    async def isolate(self, trial):
+        if self.trial is None:
+            self.trial, self.dropped, self.running = trial, [*self.dropped, *self.running], {}
+        return self.trial == trial
+
+    async def reopen(self, trial):
+        kept, self.trial, self.kept = self.kept, None, []
+        for client, request in kept:
+            await self.submit(client, [request])
+
+
+@pytest.mark.parametrize("victim", ["its own rank", "a peer"])
+def test_only_a_request_that_crashes_ranks_while_alone_is_given_up(stage_of, victim):
+    stage, company = stage_of(ranks=2), []
+    fields = {"prompt": ["x", "y", "z"], "seed": 1, "max_tokens": 300, "n": 2}
+    expected = stage.post(COMPLETIONS, **fields)["choices"]
+
+    def publish(paused):
+        ranks = {rank: handles[rank] for rank in range(2) if not stage.ranks[rank].dead}
+        state, paused = ("recovering", frozenset(ranks)) if paused else ("serving", frozenset())
+        stage.controller.publish(state=state, ranks=ranks, paused=paused, group_size=2)
+
+    def recover():
+        for rank in range(2):
+            if stage.ranks[rank].dead or not isinstance(stage.ranks[rank], FragileRank):
+                stage.ranks[rank] = FragileRank(crash)
+                handles[rank] = Handle(stage.ranks[rank])
+            stage.ranks[rank].held = False
+        publish(paused=False)
+
+    def crash(home):
+        company.append(stage.running - 1)
+        home._boxes.clear()
+        for rank in stage.ranks:
+            rank.held = True
+        stage.ranks[stage.ranks.index(home) - (victim == "a peer")].die()
+        publish(paused=True)
+        stage.loop.call_later(0.05, recover)
+
+    handles = {}
+    stage.on_loop(recover)
+    innocent = stage.open(COMPLETIONS, **fields)
+    until(lambda: stage.running == 6)
+    answer = stage.send(COMPLETIONS, {"prompt": "!", "max_tokens": 100})
+    assert answer.status == 500 and "3 times while this request ran alone" in answer.json["error"]["message"]
+    assert company[0] > 0 and company[-3:] == [0, 0, 0]
+    assert finish_reading(innocent).json["choices"] == expected
+
+
+def test_sequences_stay_on_a_paused_rank_unless_another_serves_or_the_deadline_passes(stage_of, monkeypatch):
+    monkeypatch.setattr(dispatch, "STAY_SECONDS", 0.0)
+    stage = stage_of(ranks=2, recovery_timeout=2)
+    for rank in stage.ranks:
+        rank.held = True
+    waiting = stage.open(COMPLETIONS, prompt="x")
+    until(lambda: stage.running)
+    home = 0 if stage.ranks[0].running else 1
+    stage.on_loop(stage.controller.publish, state="recovering", paused=frozenset([0, 1]))
+    time.sleep(0.6)
+    assert len(stage.ranks[home].running) == sum(len(rank.seen) for rank in stage.ranks) == 1
+    stage.on_loop(stage.controller.publish, state="serving", paused=frozenset([home]))
+    until(lambda: stage.ranks[1 - home].running and not stage.ranks[home].running)
+    stage.on_loop(stage.controller.publish, state="recovering", paused=frozenset([0, 1]))
+    assert finish_reading(waiting).status == 503
+
+
+@pytest.mark.parametrize("body", [{}, {"new_data_parallel_size": 0}, {"new_data_parallel_size": "2"}, {"size": 2}])
+def test_a_bad_size_is_refused(stage, body):
+    answer = stage.send("/scale_elastic_ep", body)
+    assert (answer.status, answer.json["error"]["param"]) == (400, "new_data_parallel_size")
+
+
+def test_the_header_pins_a_rank(stage_of):
+    stage = stage_of(ranks=3)
+    stage.post(COMPLETIONS, {"X-data-parallel-rank": "2"}, prompt="x", n=20)
+    assert [len(rank.seen) for rank in stage.ranks] == [0, 0, 20]
+    for value in ("3", "-1", "two", "9" * 5000):
+        answer = stage.send(COMPLETIONS, {"prompt": "x"}, {"X-data-parallel-rank": value})
+        assert (answer.status, answer.json["error"]["param"]) == (400, "X-data-parallel-rank")
+
+
+def test_a_shared_prefix_does_not_pile_a_burst_on_one_rank(stage_of):
+    stage = stage_of(ranks=4)
+    stage.post(COMPLETIONS, prompt=["shared " * 200 + str(index) for index in range(40)])
+    assert [len(rank.seen) for rank in stage.ranks] == [10] * 4
+
+
+def test_a_conversation_returns_to_its_cache_unless_that_rank_is_overloaded():
+    router, first = Router(), list(range(400))
+    assert router.choose({0: 1, 1: 0}, page_hashes(first)) == 1
+    assert router.choose({0: 8, 1: 12}, page_hashes(first + [1] * 50)) == 1
+    assert router.choose({0: 2, 1: 20}, page_hashes(first + [1] * 99)) == 0
+    router.forget(0)
+    assert router.choose({0: 0, 1: 1}, page_hashes(first + [1] * 99)) == 1
+
+
+def test_a_system_prompt_reaches_every_rank_even_under_light_load():
+    router, loads = Router(), dict.fromkeys(range(4), 0)
+    for user in range(100):
+        router.choose(loads, page_hashes([0] * 320 + [user] * 32))
+    for user in range(4):
+        loads[router.choose(loads, page_hashes([0] * 320 + [1000 + user] * 32))] += 1
+    assert list(loads.values()) == [1] * 4
+
+
+def converse(client, seed, headers=None):
+    """Five turns after a system prompt that every conversation of the run shares. Returns (cached, prompt) tokens."""
+    rng, cached, total = random.Random(seed), 0, 0
+    prompt = random.Random(seed // 1000).choices(range(256), k=64)
+    for _ in range(5):
+        prompt = prompt + rng.choices(range(256), k=rng.randint(40, 160))
+        fields = {"max_tokens": rng.randint(4, 40), "ignore_eos": True, "return_token_ids": True}
+        reply = client.post(COMPLETIONS, headers, prompt=prompt, **fields)
+        cached += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        total += len(prompt)
+        prompt = prompt + reply["choices"][0]["token_ids"]
+    return cached, total
+
+
+def hit_rate(client, run, headers=None):
+    """Of 48 conversations, 16 at a time."""
+    with ThreadPoolExecutor(16) as pool:
+        cached, total = zip(*pool.map(lambda n: converse(client, 1000 * run + n, headers), range(48)), strict=True)
+    return sum(cached) / sum(total)
+
+
+def test_four_ranks_hit_their_caches_nearly_as_often_as_one_and_share_the_work(stage_of):
+    one, four = stage_of(), stage_of(ranks=4)
+    for rank in four.ranks:
+        rank.step_seconds = 0.002
+    assert hit_rate(four, 1) >= 0.9 * hit_rate(one, 1) > 0.5
+    assert min(len(rank.seen) for rank in four.ranks) >= 240 / 4 / 2

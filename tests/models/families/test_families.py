@@ -1,0 +1,111 @@
+"""Each family against transformers, through the engine."""
+
+import pytest
+import torch
+
+from moray.models.loader.weights import Weights
+from tests.checkpoints import FAMILIES, assert_greedy_matches, oracle, random_prompt, reference_logprobs, write_tiny
+from tests.engine.standins import as_on_a_gpu
+from tests.ranks import Engines, request
+
+PROMPTS = [random_prompt(length) for length in (1, 5, 16, 17, 70)]  # past gpt-oss's window, and on page bounds
+
+
+def check(engines, folder):
+    results = engines.generate([request(prompt, 20) for prompt in PROMPTS])
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert_greedy_matches(oracle(folder), prompt, result.tokens, result.logprobs)
+    assert len({token for result in results for token in result.tokens}) > 20, "the model says too little to test"
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_transformers(tiny, family, ranks):
+    with Engines(tiny(family), ranks, moe_activations="bf16", max_num_batched_tokens=29) as engines:
+        check(engines, tiny(family))
+
+
+def test_fp8_activations_are_the_default_of_an_fp8_checkpoint_and_stay_close(tiny):
+    folder, prompt = tiny("qwen3_fp8"), random_prompt(200)
+    with Engines(folder, 2) as engines:
+        assert engines.info.summary["activation_format"] == "fp8_group"
+        ((output,),) = engines.generate([request(prompt, 0, prompt_logprobs=0)])
+    expected = reference_logprobs(oracle(folder), prompt)[range(199), prompt[1:]]
+    errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
+    assert 1e-3 < errors.median() < 0.05
+
+
+def test_transformers_reads_our_mxfp4_checkpoint_as_we_do(tiny):
+    from transformers import AutoModelForCausalLM, Mxfp4Config
+
+    theirs = AutoModelForCausalLM.from_pretrained(tiny("gpt_oss"), quantization_config=Mxfp4Config(dequantize=True))
+    ours = oracle(tiny("gpt_oss")).state_dict()
+    for name, tensor in theirs.state_dict().items():
+        assert torch.equal(tensor.float(), ours[name]), name
+
+
+@pytest.mark.parametrize("family", ["granite", "gpt_oss_bf16", "qwen3", "mixtral", "deepseek", "llama4"])
+def test_opens_what_transformers_saves(tiny, family, tmp_path):
+    """Its own spellings of the config, its own tensor names, float32, and several files."""
+    oracle(tiny(family)).save_pretrained(tmp_path, max_shard_size="1MB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    with Engines(tmp_path) as engines:
+        check(engines, tiny(family))
+
+
+def test_qwen3_with_stacked_experts_and_unnormalised_weights(tmp_path):
+    folder = write_tiny(tmp_path / "tiny", "qwen3", norm_topk_prob=False)
+    oracle(folder).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    with Engines(tmp_path / "stacked", 2) as engines:
+        check(engines, folder)
+
+
+def test_gpt_oss_with_the_128_experts_and_four_choices_of_120b(tmp_path):
+    folder = write_tiny(tmp_path, "gpt_oss", num_local_experts=128, num_experts_per_tok=4, intermediate_size=32)
+    with Engines(folder, 3) as engines:
+        check(engines, folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dummy_weights_need_only_the_config_and_agree_across_layouts(tiny, family, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny(family) / "config.json").read_bytes())
+    results = []
+    for ranks in (1, 2):
+        with Engines(tmp_path, ranks, load_format="dummy", moe_activations="bf16") as engines:
+            results += engines.generate([request(PROMPTS[2])])
+    assert results[0].tokens == results[1].tokens
+    assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "mxfp4", "nvfp4"])
+def test_quantisation_on_load_stays_near_the_original(tiny, quantization):
+    folder, prompt = tiny("qwen3"), random_prompt(100)
+    with Engines(folder, 2, quantization=quantization) as engines:
+        assert engines.info.summary["weight_format"].startswith(quantization)
+        ((output,),) = engines.generate([request(prompt, 0, prompt_logprobs=0)])
+    expected = reference_logprobs(oracle(folder), prompt)[range(99), prompt[1:]]
+    errors = (torch.tensor([entry.chosen for entry in output.prompt_logprobs]) - expected).abs()
+    assert 1e-3 < errors.median() < 0.25
+
+
+def test_a_rank_reads_only_its_own_experts(tiny):
+    def spy(_):
+        expert, Weights.asked = Weights.expert, []
+        Weights.check = lambda _: None  # which looks at headers alone
+        Weights.expert = lambda self, *where: Weights.asked.append(where) or expert(self, *where)
+
+    with Engines(tiny("gpt_oss"), 3, before=spy) as engines:
+        asked = [engines.call(lambda _: Weights.asked, rank) for rank in range(3)]
+    assert asked == [[(layer, e) for layer in (0, 1) for e in own] for own in ((0, 1, 2), (3, 4, 5), (6, 7))]
+
+
+@pytest.mark.parametrize(("replicas", "parts"), [(2, 2), (1, 4)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensor_parallel_replicas_match_transformers_and_dispatch_each_token_once(tiny, family, replicas, parts):
+    flags = {"tensor_parallel_size": parts, "moe_activations": "bf16", "max_num_batched_tokens": 29}
+    with Engines(tiny(family), replicas, after=as_on_a_gpu if parts == 2 else None, **flags) as engines:
+        check(engines, tiny(family))
+        routed = [engines.call(lambda e: int(e.runner.decoder.moe_layers[0].router.load.sum()), r) for r in range(4)]
+        top_k = engines.call(lambda engine: engine.runner.decoder.spec.routing.top_k)
+    assert sum(routed) == top_k * sum(len(prompt) + 19 for prompt in PROMPTS)
+    assert min(routed) > 0
