@@ -8,9 +8,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from moray.actors.rank_handle import Member
+from moray.actors.rank_handle import RankHandle
 from moray.config.engine import EngineConfig
-from moray.messages.groups import BackendNames, Seat
+from moray.messages.groups import BackendNames, RankAssignment
 from moray.messages.hardware import GroupHardware
 from moray.messages.status import Fault
 
@@ -27,11 +27,13 @@ class BackendSelector:
         self._excused: set[str] = set()
         self._settled = True
 
-    def hardware(self, members: list[Member]) -> GroupHardware:
+    def hardware(self, members: list[RankHandle]) -> GroupHardware:
         """Of those that have been surveyed, with the checks that failed on the way to the present choice."""
         return GroupHardware(tuple(member.hardware for member in members if member.hardware), dict(self._failed))
 
-    async def select(self, members: list[Member], seat: Callable[[Member, BackendNames], Seat]) -> BackendNames | None:
+    async def select(
+        self, members: list[RankHandle], assignment: Callable[[RankHandle, BackendNames], RankAssignment]
+    ) -> BackendNames | None:
         """For a whole group of new ranks. None if one is lost meanwhile, as it is when a check fails."""
         if self._settled:  # these may be other nodes than last time
             self._failed.clear()
@@ -44,33 +46,36 @@ class BackendSelector:
         backends: BackendNames | None = await first.ask(call, config.startup_timeout)
         if backends is None:
             return None
-        seats = {member: seat(member, backends) for member in members}
+        assignments = {member: assignment(member, backends) for member in members}
         # So that a fault of the model's files is not taken for one of a library.
         reads = (
-            member.ask(member.handle.read_model.remote(seats[member]), config.startup_timeout) for member in members
+            member.ask(member.handle.read_model.remote(assignments[member]), config.startup_timeout)
+            for member in members
         )
         if not await _all(reads):
             return None
         for name in backends.checks:
             self._checking = name
-            if not await _all(self._check_library(member, seats[member], name) for member in members):
+            if not await _all(self._check_library(member, assignments[member], name) for member in members):
                 return None
         if not backends.reformable:
             self._checking = backends.transport
-            if not await self._open_transport(seats):
+            if not await self._open_transport(assignments):
                 return None
         self._checking, self._passed_before = None, {*backends.checks, backends.transport}
         return backends
 
-    async def admit(self, member: Member, peers: list[Member], seat: Seat) -> bool:
+    async def admit(self, member: RankHandle, peers: list[RankHandle], assignment: RankAssignment) -> bool:
         """Whether a new rank can run the back ends that its group already has. If it cannot, it is lost."""
         if not await member.survey():
             return False
         hardware = self.hardware(peers)
-        if not await member.ask(member.handle.accept_backends.remote(seat, hardware), self._config.startup_timeout):
+        if not await member.ask(
+            member.handle.accept_backends.remote(assignment, hardware), self._config.startup_timeout
+        ):
             return False
-        for name in seat.backends.checks:
-            if not await self._check_library(member, seat, name):
+        for name in assignment.backends.checks:
+            if not await self._check_library(member, assignment, name):
                 return False
         return True
 
@@ -93,15 +98,15 @@ class BackendSelector:
         """The ranks have been ended, so no later fault is due to the check that they were in."""
         self._checking = None
 
-    def _check_library(self, member: Member, seat: Seat, name: str) -> Awaitable[Any]:
-        return member.ask(member.handle.check_library.remote(seat, name), self._config.startup_timeout)
+    def _check_library(self, member: RankHandle, assignment: RankAssignment, name: str) -> Awaitable[Any]:
+        return member.ask(member.handle.check_library.remote(assignment, name), self._config.startup_timeout)
 
-    async def _open_transport(self, seats: dict[Member, Seat]) -> bool:
-        first, seconds = next(iter(seats)), self._config.step_timeout + CONNECT_SECONDS
+    async def _open_transport(self, assignments: dict[RankHandle, RankAssignment]) -> bool:
+        first, seconds = next(iter(assignments)), self._config.step_timeout + CONNECT_SECONDS
         store = await first.ask(first.handle.host_store.remote(), seconds)
         return store is not None and await _all(
-            member.ask(member.handle.open_transport.remote(seat, store, seconds), seconds)
-            for member, seat in seats.items()
+            member.ask(member.handle.open_transport.remote(assignment, store, seconds), seconds)
+            for member, assignment in assignments.items()
         )
 
 

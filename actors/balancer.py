@@ -47,7 +47,7 @@ def _save(path: str, trace: Trace) -> None:
 
 
 def _mover(engine: "Engine") -> "Mover":
-    return cast("Mover", engine.chore)
+    return cast("Mover", engine.background_task)
 
 
 def _read_load(engine: "Engine") -> tuple[int, NDArray[np.int64] | None]:

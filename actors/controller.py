@@ -11,20 +11,20 @@ from prometheus_client import CollectorRegistry, generate_latest
 from moray.actors.balancer import Balancer
 from moray.actors.expert_group import ExpertGroup
 from moray.actors.placement_groups import cluster_gpus
-from moray.actors.rank_pool import Site
-from moray.actors.state_store import Memo, Memory
+from moray.actors.rank_pool import SharedState
+from moray.actors.state_store import SavedState, StateStore
 from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.eplb.files import saved_placement
 from moray.eplb.recorder import Recorder
 from moray.errors import MorayError
-from moray.messages.groups import Shape
+from moray.messages.groups import GroupLayout
 from moray.messages.status import State, Topology
 from moray.metrics.eplb import EplbMetrics
 
 logger = logging.getLogger(__name__)
 LONG_POLL_SECONDS = 30.0
-MEMO_SECONDS = 1.0
+SAVE_SECONDS = 1.0
 
 
 class Controller:
@@ -36,8 +36,8 @@ class Controller:
         self.config = EngineConfig.parse(config.model_dump(include=set(EngineConfig.model_fields)))
         self.groups: list[ExpertGroup] = []
         self._fixed_groups = config.expert_parallel_size is not None
-        self._memo, self._checked = Memo(name), checked
-        self._site = Site(self._census, self._announce)
+        self._store, self._checked = StateStore(name), checked
+        self._shared = SharedState(self._census, self._announce)
         self._recorder: Recorder | None = None
         self._topology = Topology(0, "loading", {}, None)
         self._changed = asyncio.Event()
@@ -54,7 +54,7 @@ class Controller:
             self._task.cancel()
             await asyncio.wait([self._task])
         self._end("stopped")
-        self._memo.forget()
+        self._store.forget()
 
     async def topology(self, known_version: int = -1) -> Topology:
         """A long poll: answers when the version differs from the known one, or after 30 s."""
@@ -97,7 +97,7 @@ class Controller:
         try:
             self._begin()
             while True:
-                await wait_at_most(MEMO_SECONDS, self._changed)
+                await wait_at_most(SAVE_SECONDS, self._changed)
                 if not (self._scaling and not self._scaling.done()):
                     for task in self._running.values():
                         if task.done():
@@ -115,23 +115,23 @@ class Controller:
     def _begin(self) -> None:
         config = self.config = self.config.settle(cluster_gpus())
         self._recorder = Recorder(path) if (path := config.eplb_config.trace_file) else None
-        if memory := self._memo.recall():
-            logger.warning("the controller was lost; starting its %d ranks again", sum(s.size for s in memory.shapes))
+        if memory := self._store.recall():
+            logger.warning("the controller was lost; starting its %d ranks again", sum(s.size for s in memory.layouts))
             self._topology = replace(self._topology, state="recovering", model=memory.model)
-            for shape in memory.shapes:
-                group = self._add(shape)
+            for layout in memory.layouts:
+                group = self._add(layout)
                 group.state, group.history.last_failure = "recovering", "the controller was lost"
                 group.history.pause()
             self._announce()
         else:
-            shape = Shape(config.group_size, saved_placement(config.eplb_config, config.group_size))
+            layout = GroupLayout(config.group_size, saved_placement(config.eplb_config, config.group_size))
             for _ in range(config.ranks // config.group_size):
-                self._add(shape)
+                self._add(layout)
             self.groups[0].checks = not self._checked
 
-    def _add(self, shape: Shape) -> ExpertGroup:
+    def _add(self, layout: GroupLayout) -> ExpertGroup:
         balancer = Balancer(self.config, self._recorder)
-        group = ExpertGroup(self.config, len(self.groups) * shape.size, shape, self._site, balancer)
+        group = ExpertGroup(self.config, len(self.groups) * layout.size, layout, self._shared, balancer)
         self.groups.append(group)
         self._running[group] = asyncio.create_task(group.run())
         self._running[group].add_done_callback(lambda _: self._wake())
@@ -148,12 +148,12 @@ class Controller:
         """With --expert-parallel-size, whole groups come and go. Without it, the one group changes its size."""
         first, before = self.groups[0], len(self.groups)
         if not self._fixed_groups:
-            if ranks != first.shape.size:
+            if ranks != first.layout.size:
                 await first.resize(ranks)
-        elif ranks % first.shape.size:
-            raise MorayError(f"--expert-parallel-size {first.shape.size} does not divide {ranks} ranks into groups")
+        elif ranks % first.layout.size:
+            raise MorayError(f"--expert-parallel-size {first.layout.size} does not divide {ranks} ranks into groups")
         else:
-            count = ranks // first.shape.size
+            count = ranks // first.layout.size
             try:
                 await self._grow(count)
             except MorayError:
@@ -166,15 +166,15 @@ class Controller:
         self._remember()
 
     async def _grow(self, count: int) -> None:
-        new = [self._add(replace(self.groups[0].shape, backends=None)) for _ in range(len(self.groups), count)]
+        new = [self._add(replace(self.groups[0].layout, backends=None)) for _ in range(len(self.groups), count)]
         while any(group.state == "loading" for group in new):
-            await wait_at_most(MEMO_SECONDS, self._changed)
+            await wait_at_most(SAVE_SECONDS, self._changed)
             for task in filter(asyncio.Task.done, map(self._running.__getitem__, new)):
                 task.result()
 
     def _remember(self) -> None:
         if self._topology.model:
-            self._memo.keep(Memory(self._topology.model, [group.shape for group in self.groups]))
+            self._store.keep(SavedState(self._topology.model, [group.layout for group in self.groups]))
 
     def _promise(self) -> None:
         """Requests have been admitted under this limit, so a rank that has no room for it must not serve."""
@@ -183,7 +183,7 @@ class Controller:
                 group.config = self.config.model_copy(update={"max_model_len": model.max_model_len})
 
     def _census(self) -> Counter[str]:
-        return Counter(member.where.machine for group in self.groups for member in group.crew.members.values())
+        return Counter(member.where.machine for group in self.groups for member in group.pool.members.values())
 
     def _announce(self) -> None:
         now, groups = self._topology, self.groups
@@ -197,8 +197,8 @@ class Controller:
             ranks={member.rank // parts: member.handle for member in leaders},
             paused=frozenset(member.rank // parts for member, group in leaders.items() if group.state != "serving"),
             model=model,
-            size=sum(group.shape.size for group in groups) // parts,
-            group_size=groups[0].shape.size // parts,
+            size=sum(group.layout.size for group in groups) // parts,
+            group_size=groups[0].layout.size // parts,
         )
         if not now.model:
             self._promise()

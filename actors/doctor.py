@@ -21,7 +21,7 @@ from moray.doctor.checks import Finding, Needs, compare, examine, examine_layout
 from moray.doctor.exchange import exchange, judge_exchange
 from moray.doctor.facts import gather
 from moray.doctor.processes import CONTEXT, Job, Launch, RankProcess, RankState
-from moray.doctor.report import Report
+from moray.doctor.report import DoctorReport
 from moray.doctor.transports import Outcome, examine_transport, shares_cards
 from moray.engine.runner.graphs import GraphPool
 from moray.errors import MorayError
@@ -92,7 +92,7 @@ class Examiners:
         """Of the nodes that have answered `survey`."""
         self._handles = {node.id: _examiner(node) for node in self.nodes}
 
-    def survey(self, report: Report) -> None:
+    def survey(self, report: DoctorReport) -> None:
         answers = self._gather({node: handle.survey.remote() for node, handle in self._handles.items()})
         for node in self.nodes:
             if isinstance(answer := answers[node.id], MorayError):

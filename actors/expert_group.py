@@ -15,13 +15,13 @@ import numpy as np
 from moray.actors.backend_selector import BackendSelector
 from moray.actors.balancer import Balancer
 from moray.actors.history import History
-from moray.actors.rank_handle import Member
-from moray.actors.rank_pool import Crew, Site
+from moray.actors.rank_handle import RankHandle
+from moray.actors.rank_pool import RankPool, SharedState
 from moray.config.engine import EngineConfig
 from moray.eplb.placement import Placement, spread
 from moray.eplb.planner import plan_placement
 from moray.errors import MorayError
-from moray.messages.groups import BackendNames, Holding, Seat, Shape
+from moray.messages.groups import BackendNames, GroupLayout, RankAssignment, RankInventory
 from moray.messages.status import Fault, RankInfo, State, describe_backends, describe_passed_over
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class _Term:
     """Ranks that are in one group, or on their way into it."""
 
     number: int
-    members: list[Member]
+    members: list[RankHandle]
     whole: bool
     broken: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[Any]] = field(default_factory=list)
@@ -42,14 +42,16 @@ class _Term:
 
 
 class ExpertGroup:
-    def __init__(self, config: EngineConfig, first_rank: int, shape: Shape, site: Site, balancer: Balancer) -> None:
-        self.config, self.crew, self.balancer = config, Crew(config, first_rank, site, self._lose), balancer
+    def __init__(
+        self, config: EngineConfig, first_rank: int, layout: GroupLayout, shared: SharedState, balancer: Balancer
+    ) -> None:
+        self.config, self.pool, self.balancer = config, RankPool(config, first_rank, shared, self._lose), balancer
         self.state: State = "loading"
         self.info: RankInfo | None = None
         self.checks = False
         """Whether the next rank to load is to look at every tensor of the checkpoint first."""
         self.history = History()
-        self._shape, self._site, self._terms = shape, site, count()
+        self._layout, self._shared, self._terms = layout, shared, count()
         self._selector = BackendSelector(config)
         self._term: _Term | None = None
         self._recruiting: asyncio.Task[None] | None = None
@@ -61,17 +63,17 @@ class ExpertGroup:
         self._news = asyncio.Event()
 
     @property
-    def shape(self) -> Shape:
+    def layout(self) -> GroupLayout:
         """With the balancer's work on the whole group."""
         term = self._term
-        if term and term.serves and term.whole and len(term.members) == self._shape.size:
-            return replace(self._shape, placement=self.balancer.placement)
-        return self._shape
+        if term and term.serves and term.whole and len(term.members) == self._layout.size:
+            return replace(self._layout, placement=self.balancer.placement)
+        return self._layout
 
     @property
-    def holders(self) -> list[Member]:
+    def holders(self) -> list[RankHandle]:
         """The ranks that have requests, or can be given some once the group serves."""
-        return [member for member in self.crew.ready(self._shape.size) if member.has_served]
+        return [member for member in self.pool.ready(self._layout.size) if member.has_served]
 
     async def run(self) -> NoReturn:
         """Until it is cancelled. While the state is `loading`, it raises the first fault instead of mending it."""
@@ -93,11 +95,11 @@ class ExpertGroup:
                     await self._news.wait()
         finally:
             self._release()
-            await self.crew.vacated()
+            await self.pool.vacated()
 
     async def resize(self, size: int) -> None:
         """Returns once the group serves at that size. If it raises, the group keeps or regains its old one."""
-        term, old = self._term, self.shape
+        term, old = self._term, self.layout
         if not (term and term.serves and term.whole and self.state == "serving"):
             raise MorayError("the group is recovering; try again when it has all its ranks")
         assert old.placement is not None and old.backends
@@ -109,19 +111,24 @@ class ExpertGroup:
         for answer in answers:
             if isinstance(answer, BaseException):
                 raise answer if isinstance(answer, MorayError) else MorayError("a rank was lost meanwhile")
-        holdings, best = [holding for holding, _ in answers], answers[0][1]
+        inventories, best = [inventory for inventory, _ in answers], answers[0][1]
         table = spread(old.placement, size, self.config.eplb_config.num_redundant_experts)
-        restart = not (old.backends.reformable and best.reformable and self._have_room(holdings, table.shape[2]))
+        restart = not (old.backends.reformable and best.reformable and self._have_room(inventories, table.shape[2]))
         backends = None if restart else old.backends._replace(transport=best.transport, passed_over=best.passed_over)
         if restart:
-            await self.crew.check_room(size)
+            await self.pool.check_room(size)
         if self._outcome.done() or self._term is not term:
             raise MorayError("a rank was lost meanwhile")
-        self._shape, self._restart, self._resizing, self._backoff = Shape(size, table, backends), restart, True, 0.0
+        self._layout, self._restart, self._resizing, self._backoff = (
+            GroupLayout(size, table, backends),
+            restart,
+            True,
+            0.0,
+        )
         try:
             self._tell()
             if error := await asyncio.shield(self._outcome):
-                self._shape, self._restart, self._backoff = old, restart, 0.0
+                self._layout, self._restart, self._backoff = old, restart, 0.0
                 self._stop_recruiting()
                 raise error
         finally:
@@ -129,62 +136,71 @@ class ExpertGroup:
             self._tell()
 
     async def status(self) -> dict[str, Any]:
-        members = [member for _, member in sorted(self.crew.members.items())]
+        members = [member for _, member in sorted(self.pool.members.items())]
         await asyncio.gather(*(member.refresh(1.0) for member in members))
         ranks = [
             {"rank": m.rank, "pid": m.where.pid, "node": m.where.node, "device": m.where.device}
             | {"state": self.state if m.has_served else "loading"}
-            | {"phase": m.pulse.phase, "progress": m.pulse.done, "step": m.pulse.step, **m.pulse.load._asdict()}
-            | m.pulse.totals._asdict()
+            | {
+                "phase": m.heartbeat.phase,
+                "progress": m.heartbeat.done,
+                "step": m.heartbeat.step,
+                **m.heartbeat.load._asdict(),
+            }
+            | m.heartbeat.totals._asdict()
             for m in members
             if not m.gone
         ]
         history = self.history.status()
         summary = self.info.summary if self.info else {}
         placement = {"placement_version": self.balancer.version, "eplb": self.balancer.status()}
-        return {"state": self.state, "size": self._shape.size, **summary, **history, "ranks": ranks, **placement}
+        return {"state": self.state, "size": self._layout.size, **summary, **history, "ranks": ranks, **placement}
 
     def _tell(self) -> None:
         self._news.set()
-        self._site.changed()
+        self._shared.changed()
 
     # What to do next.
 
-    def _plan(self) -> tuple[list[Member], Placement] | None:
+    def _plan(self) -> tuple[list[RankHandle], Placement] | None:
         """The group that should be formed now, if it is not the present one."""
-        term, shape, ready = self._term, self._shape, self.crew.ready(self._shape.size)
+        term, layout, ready = self._term, self._layout, self.pool.ready(self._layout.size)
         if not ready or (term and term.members == ready):
             return None
-        assert shape.placement is not None
-        if len(ready) == shape.size:
-            return ready, shape.placement
+        assert layout.placement is not None
+        if len(ready) == layout.size:
+            return ready, layout.placement
         if self.state == "loading" or self._resizing or not self._reformable:
             return None
-        if len(ready) < len(self.crew.members) and (term or not any(member.has_served for member in ready)):
+        if len(ready) < len(self.pool.members) and (term or not any(member.has_served for member in ready)):
             return None  # more are loading, and those that have loaded are needed by no stream
-        holdings = [member.holding for member in ready if member.holding]
-        layers, experts = len(shape.placement), int(shape.placement.max()) + 1
-        slots = max(shape.placement.shape[2], -(-experts // len(ready)))
-        if not self._have_room(holdings, slots):
+        inventories = [member.inventory for member in ready if member.inventory]
+        layers, experts = len(layout.placement), int(layout.placement.max()) + 1
+        slots = max(layout.placement.shape[2], -(-experts // len(ready)))
+        if not self._have_room(inventories, slots):
             return None
         table = np.full((layers, len(ready), slots), -1)
-        for row, (member, holding) in enumerate(zip(ready, holdings, strict=True)):
-            held = holding.experts if holding.experts.shape[1] <= slots else shape.placement[:, self.crew.place(member)]
+        for row, (member, inventory) in enumerate(zip(ready, inventories, strict=True)):
+            held = (
+                inventory.experts
+                if inventory.experts.shape[1] <= slots
+                else layout.placement[:, self.pool.place(member)]
+            )
             table[:, row, : held.shape[1]] = held
         return ready, plan_placement(np.zeros((layers, experts)), table)  # with no load, only what is missing moves
 
-    def _have_room(self, holdings: list[Holding], slots: int) -> bool:
-        assert self._shape.placement is not None
-        most, added = self.config.max_takeover_bytes, slots - self._shape.placement.shape[2]
-        return all(one.has_room(slots) and (most is None or added * one.slot_bytes <= most) for one in holdings)
+    def _have_room(self, inventories: list[RankInventory], slots: int) -> bool:
+        assert self._layout.placement is not None
+        most, added = self.config.max_takeover_bytes, slots - self._layout.placement.shape[2]
+        return all(one.has_room(slots) and (most is None or added * one.slot_bytes <= most) for one in inventories)
 
     # Forming and dissolving.
 
-    async def _form(self, members: list[Member], table: Placement) -> None:
-        backends = self._shape.backends
+    async def _form(self, members: list[RankHandle], table: Placement) -> None:
+        backends = self._layout.backends
         assert backends
-        term = self._term = _Term(next(self._terms), members, len(members) == self._shape.size)
-        self._dismiss_surplus()
+        term = self._term = _Term(next(self._terms), members, len(members) == self._layout.size)
+        self._kill_surplus()
         config = self.config.for_group(len(members))
         store = await members[0].ask(members[0].handle.host_store.remote(), config.startup_timeout)
         if term.broken.is_set():
@@ -192,9 +208,9 @@ class ExpertGroup:
         joins = []
         for rank, member in enumerate(members):
             peers = [peer.handle for peer in members if peer is not member]
-            node_ranks = self.crew.node_ranks(member, whole=term.whole)
-            seat = Seat(config, rank, backends, table, node_ranks, committed=self.state != "loading")
-            joins.append(self._join(term, member, member.handle.join.remote(seat, term.number, store, peers)))
+            node_ranks = self.pool.node_ranks(member, whole=term.whole)
+            assignment = RankAssignment(config, rank, backends, table, node_ranks, committed=self.state != "loading")
+            joins.append(self._join(term, member, member.handle.join.remote(assignment, term.number, store, peers)))
         joining, breaking = asyncio.gather(*joins), asyncio.create_task(term.broken.wait())
         term.tasks += [breaking]
         either: list[asyncio.Future[Any]] = [joining, breaking]
@@ -202,7 +218,7 @@ class ExpertGroup:
         if not term.broken.is_set():
             self._serve(term, joining.result())
 
-    async def _join(self, term: _Term, member: Member, call: Any) -> RankInfo | None:
+    async def _join(self, term: _Term, member: RankHandle, call: Any) -> RankInfo | None:
         async def watch() -> None:
             await member.ask(member.handle.until_stopped.remote(), None)
             self._break(term)
@@ -226,10 +242,10 @@ class ExpertGroup:
             member.has_served = True
         if self.state != "loading":
             paused = f" again after {self.history.resume(self._resizing):.1f} s" if self.state == "recovering" else ""
-            logger.warning("%s serves%s, on %d of %d ranks", self._name, paused, len(infos), self._shape.size)
+            logger.warning("%s serves%s, on %d of %d ranks", self._name, paused, len(infos), self._layout.size)
         if term.whole:
             self._backoff = 0.0
-            if len(infos) == self._shape.size and not self._outcome.done():
+            if len(infos) == self._layout.size and not self._outcome.done():
                 self._outcome.set_result(None)
         self.state = "serving"
         self._tell()
@@ -249,12 +265,12 @@ class ExpertGroup:
             self._restart, self._unexplained = self._unexplained, not self._unexplained
             self._fail(f"{self._name} broke, though no rank has failed", again=False)
 
-    async def _leave(self, term: _Term, member: Member) -> None:
+    async def _leave(self, term: _Term, member: RankHandle) -> None:
         """A rank that waits for a silent peer gives up at the step deadline, so it gets a little longer than that."""
         call = member.handle.leave.remote(term.number, term.broken.is_set())
-        member.holding = await member.ask(call, 1.5 * self.config.step_timeout + ROLL_CALL_SECONDS)
+        member.inventory = await member.ask(call, 1.5 * self.config.step_timeout + ROLL_CALL_SECONDS)
 
-    async def _roll_call(self, members: list[Member]) -> None:
+    async def _roll_call(self, members: list[RankHandle]) -> None:
         """Before all are ended, so that the log names the rank that was at fault and not only those that noticed."""
         if not any(member.gone for member in members):
             answers = await asyncio.gather(*(member.refresh(ROLL_CALL_SECONDS) for member in members))
@@ -262,7 +278,7 @@ class ExpertGroup:
                 member.give_up()
 
     def _end(self, term: _Term) -> None:
-        self._shape = self.shape
+        self._layout = self.layout
         for task in term.tasks:
             task.cancel()
         if term.serves:
@@ -276,11 +292,11 @@ class ExpertGroup:
         self._stop_recruiting()
         self._selector.cancel()
         self._term, self._restart = None, False
-        self.crew.dismiss(list(self.crew.members.values()))
+        self.pool.kill(list(self.pool.members.values()))
 
     # Faults.
 
-    def _lose(self, member: Member, fault: Fault, what: str) -> None:
+    def _lose(self, member: RankHandle, fault: Fault, what: str) -> None:
         if reason := self._selector.blame(fault, what):
             logger.warning("%s. Choosing again, with new ranks", reason)
             self._release()
@@ -294,7 +310,7 @@ class ExpertGroup:
             self._fail(what, again=True)
         else:
             self._fail(f"rank {fault.rank} failed, {seen}: {what}", again=not member.has_served)
-        self.crew.dismiss([member])
+        self.pool.kill([member])
         if self._term and any(one.gone for one in self._term.members):
             self._break(self._term)
         elif self._term is None and not self._reformable:
@@ -316,7 +332,7 @@ class ExpertGroup:
             term.broken.set()
             for member in term.members if self._reformable else ():
                 if not member.gone:  # it may be waiting for a peer that will never come
-                    member.handle.call_off.remote(term.number)
+                    member.handle.abort_group.remote(term.number)
             self._pause()
 
     def _pause(self) -> None:
@@ -328,33 +344,31 @@ class ExpertGroup:
     # Finding ranks. It begins only when the survivors serve, since a loading rank would slow them down.
 
     def _staff(self) -> None:
-        self._dismiss_surplus()
-        if self.crew.missing(self._shape.size) and not self._recruiting:
-            self._recruiting = asyncio.create_task(self._recruit(self._shape))
+        self._kill_surplus()
+        if self.pool.missing(self._layout.size) and not self._recruiting:
+            self._recruiting = asyncio.create_task(self._recruit(self._layout))
 
     def _stop_recruiting(self) -> None:
         if self._recruiting:
             self._recruiting.cancel()
         self._recruiting = None
 
-    def _dismiss_surplus(self) -> None:
+    def _kill_surplus(self) -> None:
         inside = self._term.members if self._term else []
-        self.crew.dismiss(
-            [m for place, m in self.crew.members.items() if place >= self._shape.size and m not in inside]
-        )
+        self.pool.kill([m for place, m in self.pool.members.items() if place >= self._layout.size and m not in inside])
 
-    async def _recruit(self, shape: Shape) -> None:
+    async def _recruit(self, layout: GroupLayout) -> None:
         if self._term is None and self.holders:
             logger.warning("%s has no room for the lost experts, and waits for a new rank", self._name)
         await asyncio.sleep(self._backoff)
         try:
             some = self.state != "loading" and not self._resizing and self._reformable
-            members = await self.crew.hire(shape.size, some=some)
-            if len(members) == shape.size:  # with no earlier rank to match, they choose for the nodes that they have
-                self._shape = replace(self._shape, backends=None)
-                starts = [self._start(members, shape)]
+            members = await self.pool.spawn(layout.size, some=some)
+            if len(members) == layout.size:  # with no earlier rank to match, they choose for the nodes that they have
+                self._layout = replace(self._layout, backends=None)
+                starts = [self._start(members, layout)]
             else:
-                starts = [self._admit(member, shape) for member in members]
+                starts = [self._admit(member, layout) for member in members]
             for task in map(asyncio.create_task, starts):
                 self._loading.add(task)
                 task.add_done_callback(self._loading.discard)
@@ -363,38 +377,42 @@ class ExpertGroup:
         self._recruiting = None
         self._tell()
 
-    async def _start(self, members: list[Member], shape: Shape) -> None:
-        backends = await self._selector.select(members, lambda member, names: self._first_seat(member, shape, names))
+    async def _start(self, members: list[RankHandle], layout: GroupLayout) -> None:
+        backends = await self._selector.select(
+            members, lambda member, names: self._first_assignment(member, layout, names)
+        )
         if backends is None or any(member.gone for member in members):
             return
-        self._shape = replace(self._shape, backends=backends)
+        self._layout = replace(self._layout, backends=backends)
         for line in describe_passed_over(backends.passed_over):
             logger.warning("%s %s", self._name, line)
-        await asyncio.gather(*(self._load(member, self._first_seat(member, shape, backends)) for member in members))
+        await asyncio.gather(
+            *(self._load(member, self._first_assignment(member, layout, backends)) for member in members)
+        )
 
-    async def _admit(self, member: Member, shape: Shape) -> None:
-        assert shape.backends
-        seat = self._first_seat(member, shape, shape.backends)
-        if await self._selector.admit(member, list(self.crew.members.values()), seat):
-            await self._load(member, seat)
+    async def _admit(self, member: RankHandle, layout: GroupLayout) -> None:
+        assert layout.backends
+        assignment = self._first_assignment(member, layout, layout.backends)
+        if await self._selector.admit(member, list(self.pool.members.values()), assignment):
+            await self._load(member, assignment)
 
-    async def _load(self, member: Member, seat: Seat) -> None:
-        seat, self.checks = replace(seat, checks=self.checks), False
+    async def _load(self, member: RankHandle, assignment: RankAssignment) -> None:
+        assignment, self.checks = replace(assignment, checks=self.checks), False
         seconds = None if self.state == "loading" else self.config.startup_timeout  # a first start may have to download
-        member.holding = holding = await member.ask(member.handle.load.remote(seat), seconds)
-        if holding and self._shape.placement is None:
-            self._shape = replace(self._shape, placement=holding.placement)
+        member.inventory = inventory = await member.ask(member.handle.load.remote(assignment), seconds)
+        if inventory and self._layout.placement is None:
+            self._layout = replace(self._layout, placement=inventory.placement)
         self._news.set()
 
-    def _first_seat(self, member: Member, shape: Shape, backends: BackendNames) -> Seat:
+    def _first_assignment(self, member: RankHandle, layout: GroupLayout, backends: BackendNames) -> RankAssignment:
         """Its place in the whole group."""
-        config, node_ranks = self.config.for_group(shape.size), self.crew.node_ranks(member, whole=True)
-        return Seat(config, self.crew.place(member), backends, shape.placement, node_ranks)
+        config, node_ranks = self.config.for_group(layout.size), self.pool.node_ranks(member, whole=True)
+        return RankAssignment(config, self.pool.place(member), backends, layout.placement, node_ranks)
 
     @property
     def _reformable(self) -> bool:
-        return self._shape.backends is not None and self._shape.backends.reformable
+        return self._layout.backends is not None and self._layout.backends.reformable
 
     @property
     def _name(self) -> str:
-        return f"the group of ranks {self.crew.first_rank} to {self.crew.first_rank + self._shape.size - 1}"
+        return f"the group of ranks {self.pool.first_rank} to {self.pool.first_rank + self._layout.size - 1}"

@@ -25,16 +25,16 @@ from moray.actors.mailboxes import Mailboxes
 from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
-from moray.messages.groups import BackendNames, Holding, Seat
+from moray.messages.groups import BackendNames, RankAssignment, RankInventory
 from moray.messages.hardware import GroupHardware, RankHardware
 from moray.messages.requests import Request
-from moray.messages.status import Load, Pulse, RankInfo, Report, Totals
+from moray.messages.status import Heartbeat, Load, RankInfo, Report, Totals
 
 if TYPE_CHECKING:
     import torch
 
     from moray.engine.engine import Engine
-    from moray.engine.worker import Host
+    from moray.engine.worker import Worker
     from moray.moe.transports.base import Transport
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ Result = TypeVar("Result")
 TRIAL_SECONDS = 5.0
 
 
-class Whereabouts(NamedTuple):
+class RankLocation(NamedTuple):
     pid: int
     node: str  # its address
     node_id: str
@@ -54,7 +54,7 @@ class Whereabouts(NamedTuple):
         return "cpu" if self.card is None else f"cuda:{self.card}"
 
 
-class Rank:
+class RankActor:
     """A method that the controller calls returns a MorayError rather than raise it, which Ray would log."""
 
     def __init__(self, config: EngineConfig) -> None:
@@ -67,7 +67,7 @@ class Rank:
         self.config = config
         self._transport: Transport | None = None
         self._mailboxes = Mailboxes()
-        self._host: Host
+        self._worker: Worker
         self._doing: tuple[str, float, float] | None = ("starting", 0.0, time.monotonic())  # None in the step loop
         self._failure: MorayError | None = None
         self._failed = asyncio.Event()
@@ -78,15 +78,15 @@ class Rank:
 
     @property
     def engine(self) -> "Engine":
-        assert self._host.engine is not None, "the rank has not joined a group"
-        return self._host.engine
+        assert self._worker.engine is not None, "the rank has not joined a group"
+        return self._worker.engine
 
     @cached_property
-    def _where(self) -> Whereabouts:
+    def _where(self) -> RankLocation:
         node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        return Whereabouts(os.getpid(), address, node_id, self._card(), socket.gethostname())
+        return RankLocation(os.getpid(), address, node_id, self._card(), socket.gethostname())
 
-    async def whereabouts(self) -> Whereabouts:
+    async def location(self) -> RankLocation:
         return self._where
 
     async def host_store(self) -> str:
@@ -118,67 +118,69 @@ class Rank:
 
         return await self._later(choose)
 
-    async def accept_backends(self, seat: Seat, hardware: GroupHardware) -> bool | MorayError:
+    async def accept_backends(self, assignment: RankAssignment, hardware: GroupHardware) -> bool | MorayError:
         """Those of a group that this rank is about to join."""
 
         def accept() -> bool:
             from moray.doctor.checks import check_nodes
             from moray.engine.setup.preflight import check_newcomers
 
-            check_newcomers(seat.backends, hardware)
-            check_nodes(hardware, seat.backends, only=self._where.node_id)
+            check_newcomers(assignment.backends, hardware)
+            check_nodes(hardware, assignment.backends, only=self._where.node_id)
             return True
 
         return await self._later(accept)
 
-    async def read_model(self, seat: Seat) -> bool | MorayError:
+    async def read_model(self, assignment: RankAssignment) -> bool | MorayError:
         """Its small files, and whether the placement suits it."""
 
         def read() -> bool:
             from moray.engine.setup.library_checks import without_weights
 
-            without_weights(seat).placement(seat.placement)
+            without_weights(assignment).placement(assignment.placement)
             return True
 
         return await self._later(read)
 
-    async def check_library(self, seat: Seat, name: str) -> bool | MorayError:
+    async def check_library(self, assignment: RankAssignment, name: str) -> bool | MorayError:
         def check() -> bool:
             from moray.engine.setup.library_checks import check_library
 
             self._progress("compiling", 0)
-            check_library(seat, name, self._use_device())
+            check_library(assignment, name, self._use_device())
             return True
 
         return await self._later(check)
 
-    async def open_transport(self, seat: Seat, store: str, timeout: float) -> bool | MorayError:
+    async def open_transport(self, assignment: RankAssignment, store: str, timeout: float) -> bool | MorayError:
         """Collective, for a transport that a process can open only once."""
 
         def connect() -> bool:
             from moray.engine.setup.library_checks import open_transport
 
             self._progress("connecting", 0)
-            self._transport = open_transport(seat, store, self._use_device(), timeout)
+            self._transport = open_transport(assignment, store, self._use_device(), timeout)
             return True
 
         return await self._later(connect)
 
-    async def load(self, seat: Seat) -> Holding | MorayError:
-        return await self._later(partial(self._load, seat))
+    async def load(self, assignment: RankAssignment) -> RankInventory | MorayError:
+        return await self._later(partial(self._load, assignment))
 
     async def consider(
         self, config: EngineConfig, hardware: GroupHardware
-    ) -> tuple[Holding, BackendNames] | MorayError:
+    ) -> tuple[RankInventory, BackendNames] | MorayError:
         """While it serves: the rank's room, and the back ends of such a group or why there can be none."""
         from moray.engine.setup.preflight import choose_backends
 
         try:
-            return await asyncio.to_thread(lambda: (self._host.holding(), choose_backends(config, hardware)))
+            return await asyncio.to_thread(lambda: (self._worker.inventory(), choose_backends(config, hardware)))
         except MorayError as refusal:
             return refusal
 
-    async def join(self, seat: Seat, term: int, store: str, peers: list[Any]) -> RankInfo | MorayError | None:
+    async def join(
+        self, assignment: RankAssignment, term: int, store: str, peers: list[Any]
+    ) -> RankInfo | MorayError | None:
         """Answers once the rank serves, or with None if the group broke first."""
         loop = asyncio.get_running_loop()
         joined: asyncio.Future[RankInfo] = loop.create_future()
@@ -198,17 +200,17 @@ class Rank:
             from moray.engine.engine import Hooks
 
             try:
-                _share_cores(seat)
-                info, self._doing = self._host.join(seat, term, store), None
+                _share_cores(assignment)
+                info, self._doing = self._worker.join(assignment, term, store), None
                 loop.call_soon_threadsafe(joined.set_result, info)
-                self._host.serve(Hooks(publish, wake_peers))
+                self._worker.serve(Hooks(publish, wake_peers))
             except Exception as error:
-                if not isinstance(error, PeerLost) and not self._host.aborted:
+                if not isinstance(error, PeerLost) and not self._worker.aborted:
                     raise
                 logger.info("the group broke: %s", error)
 
         self._served = self._later(serve)
-        self._later(self._host.leave)  # at once, so that peers that wait for this rank learn of it
+        self._later(self._worker.leave)  # at once, so that peers that wait for this rank learn of it
         either: list[asyncio.Future[Any]] = [joined, self._served]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         return joined.result() if joined.done() else self._served.result()
@@ -217,17 +219,17 @@ class Rank:
         """Answers when the rank has dropped out of the step loop of the group that it has joined."""
         return await asyncio.shield(self._served)
 
-    async def call_off(self, term: int) -> None:
+    async def abort_group(self, term: int) -> None:
         """A rank of that group is lost: stop waiting for it."""
-        self._host.call_off(term)
+        self._worker.abort_group(term)
 
-    async def leave(self, term: int, broken: bool) -> Holding | MorayError:
+    async def leave(self, term: int, broken: bool) -> RankInventory | MorayError:
         """Answers once the rank is out of the group. Unless that is broken, its ranks all stop before one step."""
         if broken:
-            self._host.call_off(term)
+            self._worker.abort_group(term)
         else:
             self.engine.stop()
-        return await self._later(self._host.holding)
+        return await self._later(self._worker.inventory)
 
     async def submit(self, client: str, requests: list[Request]) -> None:
         self._mailboxes.expect(client, [request.id for request in requests])
@@ -261,7 +263,7 @@ class Rank:
         return await self._mailboxes.poll(client)
 
     async def wake(self, step: int) -> None:
-        self._host.inbox.wake(step)
+        self._worker.inbox.wake(step)
 
     async def on_engine(self, function: Callable[["Engine"], Result]) -> Result:
         """Run `function` on the engine thread between two steps. It must issue no collective."""
@@ -277,7 +279,7 @@ class Rank:
         self.engine.inbox.post(run)
         return await asyncio.shield(answer)
 
-    async def pulse(self, wait: float = 0) -> Pulse | MorayError:
+    async def heartbeat(self, wait: float = 0) -> Heartbeat | MorayError:
         """What the rank is doing in `wait` seconds' time, or why it has failed as soon as it has."""
         await wait_at_most(wait, self._failed)
         if self._failure:
@@ -286,16 +288,16 @@ class Rank:
             self._free(abandoned)
         if self._trial and time.monotonic() > self._trial[1]:
             await self.reopen(self._trial[0])
-        return self._pulse()
+        return self._heartbeat()
 
-    def _pulse(self) -> Pulse:
-        doing, engine = self._doing, self._host.engine if hasattr(self, "_host") else None
+    def _heartbeat(self) -> Heartbeat:
+        doing, engine = self._doing, self._worker.engine if hasattr(self, "_host") else None
         load, totals = (self._mailboxes.load, engine.totals) if engine else (Load(0, 0, 0.0), Totals())
         if doing:
             phase, done, since = doing
-            return Pulse(phase, time.monotonic() - since, engine.step if engine else 0, done, load, totals)
+            return Heartbeat(phase, time.monotonic() - since, engine.step if engine else 0, done, load, totals)
         step, phase, since = self.engine.phase
-        return Pulse(phase, time.monotonic() - since, step, 0.0, load, totals, stepping=True)
+        return Heartbeat(phase, time.monotonic() - since, step, 0.0, load, totals, stepping=True)
 
     def _free(self, ids: list[str]) -> None:
         self.engine.abort([request_id for request_id in ids if self._held.pop(request_id, None) is None])
@@ -326,13 +328,13 @@ class Rank:
 
         return RankHardware(self._where.node_id, self._where.node, self._where.card, gather())
 
-    def _load(self, seat: Seat) -> Holding:
-        from moray.engine.worker import Host
+    def _load(self, assignment: RankAssignment) -> RankInventory:
+        from moray.engine.worker import Worker
 
-        _share_cores(seat)
-        self._host = Host(seat, self._use_device(), self._progress, self._transport)
+        _share_cores(assignment)
+        self._worker = Worker(assignment, self._use_device(), self._progress, self._transport)
         self._progress("waiting for peers", 0)
-        return self._host.holding()
+        return self._worker.inventory()
 
     def _progress(self, phase: str, done: float) -> None:
         self._doing = (phase, done, time.monotonic())
@@ -349,11 +351,11 @@ class Rank:
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, MorayError):
             return str(error)
-        pulse = self._pulse()
-        if type(error).__name__ == "OutOfMemoryError" and not pulse.stepping:
-            return f"the GPU ran out of memory while {pulse.phase}: use more GPUs, or --quantization"
+        heartbeat = self._heartbeat()
+        if type(error).__name__ == "OutOfMemoryError" and not heartbeat.stepping:
+            return f"the GPU ran out of memory while {heartbeat.phase}: use more GPUs, or --quantization"
         logger.error("the engine failed", exc_info=error)
-        where = f"step {pulse.step}, phase {pulse.phase}" if pulse.stepping else pulse.phase
+        where = f"step {heartbeat.step}, phase {heartbeat.phase}" if heartbeat.stepping else heartbeat.phase
         return f"{type(error).__name__} ({where}): {str(error).strip().partition(chr(10))[0]}"
 
     def _card(self) -> int | None:
@@ -369,7 +371,7 @@ class Rank:
             os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
 
 
-def _share_cores(seat: Seat) -> None:
+def _share_cores(assignment: RankAssignment) -> None:
     import torch
 
-    torch.set_num_threads(max(cores() // seat.node_ranks, 1))
+    torch.set_num_threads(max(cores() // assignment.node_ranks, 1))

@@ -11,29 +11,29 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moray.actors.cluster.connection import network_settings
 from moray.actors.placement_groups import bundle
-from moray.actors.rank_actor import Rank, Whereabouts
+from moray.actors.rank_actor import RankActor, RankLocation
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
-from moray.messages.groups import Holding
+from moray.messages.groups import RankInventory
 from moray.messages.hardware import RankHardware
-from moray.messages.status import Cause, Fault, Pulse
+from moray.messages.status import Cause, Fault, Heartbeat
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 OPEN_CALLS = 10_000  # each client keeps a poll open on the rank
 IMPORT_SECONDS = 60.0  # loading a library holds the GIL, so a rank that starts may be silent for this long
 LOCAL_WORK = ("starting", "fetching", "loading", "compiling")
 
 
-class Actor(NamedTuple):
+class SpawnedActor(NamedTuple):
     handle: Any
-    where: Whereabouts
+    where: RankLocation
 
     @property
     def order(self) -> tuple[str, int]:
         return self.where.node_id, self.where.card or 0
 
 
-async def spawn(config: EngineConfig, reservation: PlacementGroup) -> list[Actor]:
+async def spawn_actors(config: EngineConfig, reservation: PlacementGroup) -> list[SpawnedActor]:
     """One in each bundle, in order."""
     each = bundle(config)
     options = {
@@ -45,26 +45,26 @@ async def spawn(config: EngineConfig, reservation: PlacementGroup) -> list[Actor
     }
     strategies = [PlacementGroupSchedulingStrategy(reservation, index) for index in range(config.tensor_parallel_size)]
     handles: list[Any] = [
-        ray.remote(Rank).options(**options, scheduling_strategy=one).remote(config) for one in strategies
+        ray.remote(RankActor).options(**options, scheduling_strategy=one).remote(config) for one in strategies
     ]
     try:
         async with asyncio.timeout(config.startup_timeout):
-            places = await asyncio.gather(*(handle.whereabouts.remote() for handle in handles))
+            places = await asyncio.gather(*(handle.location.remote() for handle in handles))
     except (ray.exceptions.RayError, TimeoutError) as error:
         raise MorayError(f"a rank's process did not start: {error}") from None
-    return sorted(map(Actor, handles, places), key=lambda actor: actor.order)
+    return sorted(map(SpawnedActor, handles, places), key=lambda actor: actor.order)
 
 
-class Member:
+class RankHandle:
     def __init__(
-        self, rank: int, actor: Actor, config: EngineConfig, lose: Callable[["Member", Fault, str], None]
+        self, rank: int, actor: SpawnedActor, config: EngineConfig, lose: Callable[["RankHandle", Fault, str], None]
     ) -> None:
-        """`rank` counts among all ranks of the deployment. `lose` hears of the first fault, and must `dismiss` it."""
+        """`rank` counts among all ranks of the deployment. `lose` hears of the first fault, and must `kill` it."""
         self.rank, (self.handle, self.where) = rank, actor
-        self.pulse = Pulse("starting", 0)
+        self.heartbeat = Heartbeat("starting", 0)
         self.hardware: RankHardware | None = None
         """None until `survey` has run."""
-        self.holding: Holding | None = None
+        self.inventory: RankInventory | None = None
         """None until it has loaded."""
         self.node_ranks = 1
         self.has_served = False
@@ -76,7 +76,7 @@ class Member:
     def gone(self) -> bool:
         return self._gone.done()
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         """Every call to it ends now."""
         if not self.gone:
             self._gone.set_result(None)
@@ -90,7 +90,7 @@ class Member:
         answer = asyncio.ensure_future(call)
         try:
             while not (await asyncio.wait([answer, self._gone], timeout=timeout, return_when="FIRST_COMPLETED"))[0]:
-                working = self.pulse.phase in LOCAL_WORK and self.pulse.seconds < self._config.startup_timeout
+                working = self.heartbeat.phase in LOCAL_WORK and self.heartbeat.seconds < self._config.startup_timeout
                 if late == "frozen" or not working:
                     break
             if self.gone:
@@ -120,8 +120,8 @@ class Member:
         """Whether it has answered in that time. Silence alone is no fault here."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                pulse = await self.ask(self.handle.pulse.remote(), None)
-            self.pulse = pulse or self.pulse
+                heartbeat = await self.ask(self.handle.heartbeat.remote(), None)
+            self.heartbeat = heartbeat or self.heartbeat
             return True
         return False
 
@@ -130,16 +130,16 @@ class Member:
 
     async def _watch(self) -> None:
         deadline = self._config.step_timeout
-        wait = min(PULSE_SECONDS, deadline / 4)
+        wait = min(HEARTBEAT_SECONDS, deadline / 4)
         while True:
-            patience = wait + (deadline if self.holding else max(deadline, IMPORT_SECONDS))
-            if not (pulse := await self.ask(self.handle.pulse.remote(wait), patience, "frozen")):
+            patience = wait + (deadline if self.inventory else max(deadline, IMPORT_SECONDS))
+            if not (heartbeat := await self.ask(self.handle.heartbeat.remote(wait), patience, "frozen")):
                 return
-            self.pulse = pulse
+            self.heartbeat = heartbeat
             # The peers of a frozen rank overrun too, and the margin lets its silence be noticed first.
-            if pulse.stepping and pulse.phase != "idle" and pulse.seconds > deadline + 3 * wait:
-                self._fault("stuck", f"has hung for {pulse.seconds:.0f} s")
+            if heartbeat.stepping and heartbeat.phase != "idle" and heartbeat.seconds > deadline + 3 * wait:
+                self._fault("stuck", f"has hung for {heartbeat.seconds:.0f} s")
 
     def _fault(self, cause: Cause, what: str) -> None:
         if not self.gone:
-            self._lose(self, Fault(self.rank, cause, self.pulse.step, self.pulse.phase), what)
+            self._lose(self, Fault(self.rank, cause, self.heartbeat.step, self.heartbeat.phase), what)

@@ -7,44 +7,45 @@ from typing import NamedTuple
 import numpy as np
 
 from moray.actors.cluster.private_api import store_delete, store_get, store_put
-from moray.messages.groups import BackendNames, Shape
+from moray.messages.groups import BackendNames, GroupLayout
 from moray.messages.status import ModelInfo
 
 VERSION = 2
 
 
-class Memory(NamedTuple):
+class SavedState(NamedTuple):
     model: ModelInfo
-    shapes: list[Shape]
+    layouts: list[GroupLayout]
 
 
-class Memo:
+class StateStore:
     """Without a name it keeps nothing."""
 
     def __init__(self, name: str | None) -> None:
         self._name, self._kept = name, ""
 
-    def keep(self, memory: Memory) -> None:
+    def keep(self, memory: SavedState) -> None:
         if self._name is None:
             return
         groups = [
-            {"placement": np.asarray(shape.placement).tolist(), "backends": shape.backends} for shape in memory.shapes
+            {"placement": np.asarray(layout.placement).tolist(), "backends": layout.backends}
+            for layout in memory.layouts
         ]
         text = json.dumps({"version": VERSION, "model": asdict(memory.model), "groups": groups}, default=sorted)
         if text != self._kept:
             store_put(self._name, text)
             self._kept = text
 
-    def recall(self) -> Memory | None:
+    def recall(self) -> SavedState | None:
         text = self._name and store_get(self._name)
         if not text or (found := json.loads(text))["version"] != VERSION:
             return None
         model = ModelInfo(**found["model"] | {"eos_ids": frozenset(found["model"]["eos_ids"])})
-        shapes = []
+        layouts = []
         for group in found["groups"]:
             table, names = np.array(group["placement"]), group["backends"]
-            shapes.append(Shape(table.shape[1], table, BackendNames(*names) if names else None))
-        return Memory(model, shapes)
+            layouts.append(GroupLayout(table.shape[1], table, BackendNames(*names) if names else None))
+        return SavedState(model, layouts)
 
     def forget(self) -> None:
         if self._name:

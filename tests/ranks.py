@@ -22,8 +22,8 @@ from moray.doctor.facts import local_hardware
 from moray.engine.engine import Hooks
 from moray.engine.setup.library_checks import check_library, open_transport
 from moray.engine.setup.preflight import choose_backends
-from moray.engine.worker import Host
-from moray.messages.groups import Seat
+from moray.engine.worker import Worker
+from moray.messages.groups import RankAssignment
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 
@@ -148,13 +148,13 @@ class Engines:
                 before(rank)
             device = torch.device("cuda:0" if config.device == "cuda" else "cpu")
             backends = choose_backends(config, local_hardware(config.device, ranks))
-            seat = Seat(config, rank, backends, placement, ranks)
+            assignment = RankAssignment(config, rank, backends, placement, ranks)
             for name in backends.checks:
-                check_library(seat, name, device)
-            transport = None if backends.reformable else open_transport(seat, first_location, device, PATIENCE)
-            host = Host(seat, device, lambda phase, done: None, transport)
-            info, engine = host.join(seat, 0, location), host.engine
-            engine.host, engine.orders = host, queue.SimpleQueue()
+                check_library(assignment, name, device)
+            transport = None if backends.reformable else open_transport(assignment, first_location, device, PATIENCE)
+            worker = Worker(assignment, device, lambda phase, done: None, transport)
+            info, engine = worker.join(assignment, 0, location), worker.engine
+            engine.worker, engine.orders = worker, queue.SimpleQueue()
             if after:
                 with torch.inference_mode():
                     after(engine)
@@ -163,11 +163,11 @@ class Engines:
             hooks = Hooks(lambda report: report.outputs and send("outputs", report.outputs), wake_peers)
             while True:
                 with suppress(PeerLost):
-                    host.serve(hooks)
-                host.leave()
-                send("left", host.holding())
+                    worker.serve(hooks)
+                worker.leave()
+                send("left", worker.inventory())
                 settings, place, table, term, store = engine.orders.get()
-                info = host.join(Seat(settings, place, backends, table), term, store)
+                info = worker.join(RankAssignment(settings, place, backends, table), term, store)
                 if after:
                     with torch.inference_mode():
                         after(engine)
@@ -203,7 +203,7 @@ class Engines:
         for rank in kill:
             self._processes.kill(rank)
         for rank in self._living:
-            self._send(rank, lambda engine, _: engine.host.call_off(term) if kill else engine.stop())
+            self._send(rank, lambda engine, _: engine.worker.abort_group(term) if kill else engine.stop())
         for _ in self._living:
             self._expect("left")
         self._store, location = host_store("127.0.0.1")

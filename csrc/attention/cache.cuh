@@ -23,7 +23,7 @@ struct Call {
   const uint16_t* qkv;  // [rows, heads + 2 * kv_heads, DIM]
   uint16_t* out;        // [rows, heads, DIM]
   uint8_t* cache;
-  const int* cache_rows;
+  const int* slot_mapping;
   const float *rotations, *query_scales, *sinks;  // these and the norms may be null
   const uint16_t* norms;
   const int* pages;
@@ -145,7 +145,7 @@ KERNEL(STORE_THREADS, 4) store_kernel(ARGUMENT Call c) {
   Head key, value, norm;
   Rotation rotation;
   if (c.norms) norm.load(c.norms + DIM);
-  const int slot = c.cache_rows[row], next = row + 1 < c.rows ? c.cache_rows[row + 1] : -1;
+  const int slot = c.slot_mapping[row], next = row + 1 < c.rows ? c.slot_mapping[row + 1] : -1;
   await_previous_kernel();
   key.load(c.head(row, c.heads + kv_head)), value.load(c.head(row, c.heads + c.kv_heads + kv_head));
   rotation.load(c, row);

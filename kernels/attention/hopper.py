@@ -10,20 +10,20 @@ from moray.kernels import hopper
 DECODE_WARPS, DECODE_HEADS, LARGEST_CLUSTER = 8, 8, 8
 
 
-class Shape(NamedTuple):
+class PrefillShape(NamedTuple):
     """Of the prefill kernel's tiles."""
 
     groups: int  # of four warps, each with 64 pairs of a row and a head
     span: int  # keys at a time
 
 
-SHAPES = {64: Shape(3, 96), 128: Shape(2, 128)}
+SHAPES = {64: PrefillShape(3, 96), 128: PrefillShape(2, 128)}
 """By head size."""
 
 
-class Call(Structure):
+class AttentionCall(Structure):
     _fields_ = hopper.fields(
-        "qkv out cache cache_rows rotations query_scales sinks norms pages pieces tiles partials arrivals",
+        "qkv out cache slot_mapping rotations query_scales sinks norms pages pieces tiles partials arrivals",
         "rows heads kv_heads window blocks piece_count tile_count cluster processors settled aligned",
         "scale eps",
     )
@@ -39,5 +39,5 @@ class Kernels:
         self._attend = hopper.open_library("attention/attention.cu", defines(dim, fp8), device).moray_attend
         self._attend.restype, self._attend.argtypes = c_char_p, [c_void_p, c_void_p]
 
-    def launch(self, call: Call) -> None:
+    def launch(self, call: AttentionCall) -> None:
         hopper.check(self._attend(byref(call), hopper.stream(self._device)))

@@ -18,7 +18,7 @@ def _store(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 def _rotate_and_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
-    cache_rows: tl.tensor,
+    slot_mapping: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     norms: tl.tensor,
@@ -54,7 +54,7 @@ def _rotate_and_store(
 
     tl.store(source, new_low, is_query)
     tl.store(source + HALF, new_high, is_query)
-    key_at = (tl.load(cache_rows + row).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF + lane
+    key_at = (tl.load(slot_mapping + row).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF + lane
     is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
     _store(keys + key_at, new_low, is_key)
     _store(keys + key_at + HALF, new_high, is_key)
@@ -64,11 +64,11 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, rotations: Tensor | None, cache_rows: Tensor, cache: Tensor, norms: Tensor | None, eps: float
+    qkv: Tensor, rotations: Tensor | None, slot_mapping: Tensor, cache: Tensor, norms: Tensor | None, eps: float
 ) -> None:
     rows, all_heads, dim = qkv.shape
     kv_heads = cache.shape[-2]
     if rows:
         grid = rows, triton.cdiv(all_heads, HEADS_PER_PROGRAM)
         shape = all_heads - 2 * kv_heads, kv_heads, dim // 2, HEADS_PER_PROGRAM
-        _rotate_and_store[grid](qkv, rotations, cache_rows, cache[0], cache[1], norms, eps, *shape, num_warps=2)
+        _rotate_and_store[grid](qkv, rotations, slot_mapping, cache[0], cache[1], norms, eps, *shape, num_warps=2)

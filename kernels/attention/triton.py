@@ -2,8 +2,8 @@
 
 Keys come in spans at fixed positions. Each run of spans belongs to one of a few lanes, in turn; a lane sums its own
 spans, and the lanes are folded in order. One program may do all that, or each lane may have a program and a second
-kernel fold them. The arithmetic is the same, and a span that a row cannot see changes nothing. So under one `Shape` a
-row's bits depend on its sequence alone.
+kernel fold them. The arithmetic is the same, and a span that a row cannot see changes nothing. So under one
+`TileShape` a row's bits depend on its sequence alone.
 """
 
 import math
@@ -15,14 +15,14 @@ import triton.language as tl
 from torch import Tensor
 
 from moray.messages.requests import PAGE_SIZE
-from moray.scheduler.pages import Reach
+from moray.scheduler.pages import AttentionWindow
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _RUN_TOKENS = 256
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet subtracts to 0
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     pairs: int  # of a row and a query head, in a tile
     span: int
     lanes: int
@@ -32,10 +32,10 @@ class Shape(NamedTuple):
 class Work(NamedTuple):
     """For the layers of one page table."""
 
-    shape: Shape
+    shape: TileShape
     tiles: Tensor
     pages: Tensor
-    reach: Reach
+    attention_window: AttentionWindow
     split: bool
 
 
@@ -168,8 +168,9 @@ def attend(qkv: Tensor, slab: Tensor, out: Tensor, work: Work, sinks: Tensor | N
     logits = (partials, 0) if sinks is None else (sinks, 1)
     # Fusing a product into a sum is left to the compiler's taste, which may differ between the two kernels.
     _attend[len(work.tiles) * kv_heads, shape.lanes if work.split else 1](
-        qkv, slab[0], slab[-1], out, partials, work.tiles, work.pages, *logits, work.reach.tokens,
-        int(work.reach.blocks), int(work.split), scale * math.log2(math.e), heads, kv_heads, width, dim - width,
+        qkv, slab[0], slab[-1], out, partials, work.tiles, work.pages, *logits, work.attention_window.tokens,
+        int(work.attention_window.blocks), int(work.split), scale * math.log2(math.e), heads, kv_heads, width,
+        dim - width,
         *shape[:3], _RUN_TOKENS // shape.span, num_warps=shape.warps, num_stages=3, enable_fp_fusion=False,
     )  # fmt: skip
     if work.split:

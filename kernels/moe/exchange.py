@@ -16,7 +16,7 @@ WIDTH_GRAIN = 32
 _FORMATS = (Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8, Format.NVFP4)
 
 
-class Shape(NamedTuple):
+class ExchangeShape(NamedTuple):
     ranks: int
     slots: int
     top_k: int
@@ -25,13 +25,13 @@ class Shape(NamedTuple):
     format: Format
 
 
-class _Shape(Structure):
-    _fields_ = tuple((name, c_int) for name in Shape._fields)
+class _ShapeStruct(Structure):
+    _fields_ = tuple((name, c_int) for name in ExchangeShape._fields)
 
 
-class _Link(Structure):
+class _Peers(Structure):
     _fields_ = (
-        ("shape", _Shape),
+        ("shape", _ShapeStruct),
         ("rank", c_int),
         ("blocks", c_int),
         ("timeout", c_uint64),
@@ -39,7 +39,7 @@ class _Link(Structure):
     )
 
 
-class _Call(Structure):
+class _ExchangeCall(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("rows", "scales", "slots", "weights", "counts", "stream")),
         *((name, c_int) for name in ("tokens", "most_tokens", "batch_rows")),
@@ -50,20 +50,20 @@ def _library(device: torch.device) -> ctypes.CDLL:
     return hopper.open_library("moe/exchange.cu", (), device)
 
 
-def _shape(shape: Shape) -> _Shape:
-    return _Shape(*shape[:-1], _FORMATS.index(shape.format))
+def _shape(shape: ExchangeShape) -> _ShapeStruct:
+    return _ShapeStruct(*shape[:-1], _FORMATS.index(shape.format))
 
 
 class Exchange:
     """One rank's end. All ranks make the four calls in order, with the same `most_tokens`. None blocks the host."""
 
     @staticmethod
-    def heap_bytes(shape: Shape, device: torch.device) -> int:
+    def heap_bytes(shape: ExchangeShape, device: torch.device) -> int:
         function = _library(device).moray_heap_bytes
         function.restype = c_int64
         return int(function(byref(_shape(shape))))
 
-    def __init__(self, shape: Shape, rank: int, heaps: Sequence[Tensor], timeout: float, sharers: int) -> None:
+    def __init__(self, shape: ExchangeShape, rank: int, heaps: Sequence[Tensor], timeout: float, sharers: int) -> None:
         self.shape, self.heaps, self.device = shape, heaps, heaps[rank].device
         self.library = _library(self.device)
         self._missed = torch.zeros(1, dtype=torch.int64, pin_memory=self.device.type == "cuda")
@@ -77,7 +77,7 @@ class Exchange:
         # Two blocks fit a multiprocessor. A rank that shares the card may have two kernels there, one of them spinning.
         blocks = 2 * hopper.processors(self.device) // (1 if sharers == 1 else 2 * sharers)
         addresses = (tensor.data_ptr() for tensor in self._tensors)
-        self._link = _Link(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
+        self._link = _Peers(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
 
     def send_tokens(self, x: Tensor, slots: Tensor, scale: Tensor | None, counts: Tensor, most_tokens: int) -> None:
         self._run("send_tokens", (aligned(x), None, slots, scale, counts), len(x), most_tokens)
@@ -104,5 +104,5 @@ class Exchange:
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: int) -> None:
         function = getattr(self.library, f"moray_{name}")
         function.restype = c_char_p
-        call = _Call(*map(hopper.address, tensors), hopper.stream(self.device), *sizes)
+        call = _ExchangeCall(*map(hopper.address, tensors), hopper.stream(self.device), *sizes)
         hopper.check(function(byref(self._link), byref(call)))

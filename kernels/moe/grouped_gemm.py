@@ -16,7 +16,7 @@ _COLS = 128
 
 
 @dataclass(frozen=True)
-class Projection:
+class GroupedProjection:
     weights: QuantTensor  # [slots, halves, rows, cols]; two halves are gate and up, and the activation follows
     bias: Tensor | None  # float32 [slots, halves, rows]
     clamp: float | None
@@ -24,7 +24,9 @@ class Projection:
     one_tile: bool = False  # whatever the batch, since the two tiles get different instructions
 
 
-def grouped_gemm(x: QuantTensor, projection: Projection, groups: Groups, top_k: int, factors: Tensor | None) -> Tensor:
+def grouped_gemm(
+    x: QuantTensor, projection: GroupedProjection, groups: Groups, top_k: int, factors: Tensor | None
+) -> Tensor:
     """`[pairs, rows]`: row `pair // top_k` of `x`, times `factors[pair]`, through the projection of the pair's slot.
 
     Per-tensor FP8 comes with one scale a slot, and may come as plain values that are then rounded on the way in.

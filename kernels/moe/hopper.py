@@ -17,7 +17,7 @@ from moray.quant.tensor import QuantTensor
 _RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped")
 
 
-class _Router(Structure):
+class _RouterArguments(Structure):
     _fields_ = fields(
         "weight bias replicas replica_counts load",
         "experts hidden ranks top_k rule renormalise groups top_groups",
@@ -25,20 +25,20 @@ class _Router(Structure):
     )
 
 
-class _Matrix(Structure):
+class _PackedMatrix(Structure):
     _fields_ = fields("units scales affine", "rows cols bands steps")
 
 
-class _Layer(Structure):
+class _ExpertsLayer(Structure):
     _fields_ = (
-        ("gate_up", _Matrix),
-        ("down", _Matrix),
+        ("gate_up", _PackedMatrix),
+        ("down", _PackedMatrix),
         *fields(floats="clamp slope offset"),
         *fields(integers="slot_count grouped_scales weight_on_input processors"),
     )
 
 
-class _Call(Structure):
+class _ExpertsCall(Structure):
     _fields_ = fields(
         "x x_scales slots weights counts out scratch stream", "rows top_k first_stages second_stages prefetch_steps"
     )
@@ -54,7 +54,7 @@ class HopperRouter:
         self.state = state = state._replace(weight=aligned(state.weight))
         self.route = hopper.open_library("moe/router.cu", (), state.weight.device).moray_route
         self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 6, c_int, c_void_p]
-        self.router = _Router(
+        self.router = _RouterArguments(
             *map(address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
             _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
         )  # fmt: skip
@@ -87,14 +87,18 @@ class HopperLayer:
         self.library.moray_experts.restype, self.library.moray_scratch_bytes.restype = c_char_p, c_int64
         shapes = ((gate_up, 2 * options.inner, options.hidden), (down, options.hidden, options.inner))
         matrices = [
-            _Matrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
+            _PackedMatrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
         ]
         activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
-        self.layer = _Layer(*matrices, *activation, len(down.units), *options[3:], hopper.processors(self.device))
+        self.layer = _ExpertsLayer(
+            *matrices, *activation, len(down.units), *options[3:], hopper.processors(self.device)
+        )
 
     def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
         """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
-        call = _Call(slots=slots.data_ptr(), weights=weights.data_ptr(), rows=slots.shape[0], top_k=slots.shape[1])
+        call = _ExpertsCall(
+            slots=slots.data_ptr(), weights=weights.data_ptr(), rows=slots.shape[0], top_k=slots.shape[1]
+        )
         if tiles.runs_singly(pairs := slots.numel(), self.layer.slot_count):
             first, second = self.layer.gate_up, self.layer.down
             call.first_stages = self.variant.single_stages(0, 2 * pairs * first.bands, first.steps)
@@ -102,9 +106,9 @@ class HopperLayer:
         return self._run(x, call)
 
     def expert_major(self, x: QuantTensor, counts: Tensor) -> Tensor:
-        return self._run(x, _Call(counts=counts.data_ptr(), rows=x.shape[0] * x.shape[1], top_k=1))
+        return self._run(x, _ExpertsCall(counts=counts.data_ptr(), rows=x.shape[0] * x.shape[1], top_k=1))
 
-    def _run(self, x: QuantTensor, call: _Call) -> Tensor:
+    def _run(self, x: QuantTensor, call: _ExpertsCall) -> Tensor:
         out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
         call.x, call.x_scales, call.out = x.codes.data_ptr(), address(x.scales), out.data_ptr()
         size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))

@@ -21,7 +21,7 @@ from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
-from moray.frontend.detokenizer import Decoder, Delta, collect
+from moray.frontend.detokenizer import Delta, Detokenizer, collect
 from moray.frontend.formats.dialect import Dialect, Opening
 from moray.frontend.frontend import Frontend, opening_of
 from moray.frontend.grammar import answer_rule, grammar
@@ -186,13 +186,13 @@ class LLM:
         forms = {id(params): params.structured_outputs for params in each}
         rules = {key: answer_rule(form, "structured_outputs") for key, form in forms.items() if form}
         requests: list[Request] = []
-        decoders: list[Decoder] = []
+        decoders: list[Detokenizer] = []
         for item, params in zip(inputs, each, strict=True):
             dialect = Dialect() if item.opening == "answer" else self._frontend.dialect
             constraint = grammar(dialect, item.opening, rules[id(params)]) if id(params) in rules else None
             admitted = self._frontend.gate.admit(item.tokens, params, self._model, constraint)
             requests += admitted
-            decoders += [Decoder(self._frontend.tokenizer, params, request.stop_ids) for request in admitted]
+            decoders += [Detokenizer(self._frontend.tokenizer, params, request.stop_ids) for request in admitted]
 
         async def run() -> list[Delta]:
             await self._dispatcher.serving()

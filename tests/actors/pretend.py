@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from moray.actors import rank_handle as member
 from moray.actors.cluster import connection as cluster
-from moray.actors.rank_actor import Rank
+from moray.actors.rank_actor import RankActor
 from moray.config.engine import EngineConfig
 from moray.messages.hardware import RankHardware
 
@@ -28,7 +28,7 @@ class Pretence:
     """By what goes wrong, the card on which it does."""
 
 
-class PretendRank(Rank):
+class PretendRank(RankActor):
     """It writes what it does to a file, as lines of `pid node card event`."""
 
     def _note(self, event):
@@ -42,9 +42,9 @@ class PretendRank(Rank):
         where = self._where
         return RankHardware(where.node_id, where.node, where.card, self._pretence.facts[where.node])
 
-    def _load(self, seat):
+    def _load(self, assignment):
         self._note("load")
-        return super()._load(seat)
+        return super()._load(assignment)
 
     def _use_device(self):
         import torch
@@ -154,7 +154,7 @@ class PretendCluster:
 @contextmanager
 def pretend_cluster(folder):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
-        patch.setattr(member, "Rank", PretendRank)
+        patch.setattr(member, "RankActor", PretendRank)
         patch.setenv(FOLDER, str(folder))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that the head has none, even on a machine that has

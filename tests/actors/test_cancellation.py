@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from moray.actors.controller import Controller
-from moray.api.serve.prefix_sync import Bulletin
+from moray.api.serve.prefix_sync import PrefixSync
 from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 
@@ -36,10 +36,10 @@ def test_a_dispatcher_closes_while_the_topology_changes(turns):
 @pytest.mark.parametrize("turns", TURNS)
 def test_a_bulletins_reader_is_cancelled_while_a_note_is_posted(turns):
     async def main():
-        bulletin = Bulletin()
-        reader = asyncio.create_task(bulletin.read("reader", 0))
+        prefix_sync = PrefixSync()
+        reader = asyncio.create_task(prefix_sync.read("reader", 0))
         await let_pass(5)
-        await bulletin.post("writer", [(0, [1])])
+        await prefix_sync.post("writer", [(0, [1])])
         await let_pass(turns)
         was_waiting = reader.cancel()
         await asyncio.wait([reader])

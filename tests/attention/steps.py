@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from moray.attention.cache import FP8, AttentionSpec, Heads, allocate_cache
-from moray.comm.tensor_parallel import Alone
+from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -57,7 +57,7 @@ class Model:
         found, positions = [], rows.positions % len(self.rotations)  # padding may be longer than any sequence
         for layer in range(len(self.spec.windows)):
             qkv = self.qkv[positions + rows.tokens + layer]
-            found.append(staged.attention(layer, qkv, rows.cache_rows, self.heads(layer, positions)))
+            found.append(staged.attention(layer, qkv, rows.slot_mapping, self.heads(layer, positions)))
         return torch.stack(found, 1)
 
     def expected(self, token, length, cache_dtype=None):
@@ -94,9 +94,13 @@ def run(model, backend, requests, budget, *, record=None):
     `record` makes a step replayable: any that only decodes, and if the back end allows, any that is not full.
     """
     scheduler = Scheduler(
-        backend.cache.shape[2], budget, len(requests), prefix_caching=True, reaches=model.spec.reaches
+        backend.cache.shape[2],
+        budget,
+        len(requests),
+        prefix_caching=True,
+        attention_windows=model.spec.attention_windows,
     )
-    found, inputs, graphs = {}, Inputs(backend, Alone()), {}
+    found, inputs, graphs = {}, Inputs(backend, SingleRank()), {}
     for index, (token, prompt, length) in enumerate(requests):
         request = Request(str(index), [token] * prompt, prompt, length - prompt + 1, 0, frozenset(), SamplingParams())
         scheduler.add(sequence := Sequence(request))

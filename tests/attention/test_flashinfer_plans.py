@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from moray.attention.cache import AttentionSpec, allocate_cache
-from moray.comm.tensor_parallel import Alone
-from moray.engine.runner.inputs import CACHE_ROWS, POSITIONS, Inputs
+from moray.comm.tensor_parallel import SingleRank
+from moray.engine.runner.inputs import POSITIONS, SLOT_MAPPING, Inputs
 from moray.engine.runner.microbatch import split
 from moray.messages.requests import PAGE_SIZE, Request
 from moray.messages.sampling import SamplingParams
@@ -134,7 +134,7 @@ def assert_plans_cover(plans, staged):
         positions += at.tolist()
         slots += (plan.kv_indices[plan.kv_indptr[owners] + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE).tolist()
     assert positions == staged.table[POSITIONS, : staged.size].tolist()
-    assert slots == staged.table[CACHE_ROWS, : staged.size].tolist()
+    assert slots == staged.table[SLOT_MAPPING, : staged.size].tolist()
 
 
 LOADS = {  # prompt lengths, the budget, and the tensor-parallel size
@@ -154,7 +154,7 @@ def test_flashinfer_accepts_every_step_of_r1(rig, load, micro_batches):
     spec = AttentionSpec(128, 1, 576, 0.1, (None,), latent=512).shard(ranks)
     pages = sum(pages_for(length + 3) for length in lengths) + 64
     kv = allocate_cache(spec, pages, torch.bfloat16, torch.device("cpu"))
-    inputs = Inputs(rig.ours.FlashInferAttention(spec, kv, 2 * pages), Alone(ranks))
+    inputs = Inputs(rig.ours.FlashInferAttention(spec, kv, 2 * pages), SingleRank(ranks))
     scheduler = Scheduler(pages, budget, len(lengths), prefix_caching=True)
     for index, length in enumerate(lengths):  # every third has the same tokens, so some find a cached prefix
         scheduler.add(Sequence(Request(str(index), [index % 3] * length, length, 3, 0, frozenset(), SamplingParams())))

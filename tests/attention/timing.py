@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from moray.attention.cache import FP8, AttentionSpec, Heads, Layout, starts
+from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Heads, starts
 from moray.attention.hopper import HopperAttention
 from moray.engine.runner.graphs import GraphPool
 
@@ -32,43 +32,44 @@ def scatter(sequences):
     positions, counts = (np.array(column, np.int32) for column in zip(*sequences, strict=True))
     bases = starts((positions + counts + 15) // 16)
     pages = np.random.default_rng(0).permutation(bases[-1]).astype(np.int32)
-    return Layout(starts(counts)[:-1], counts, positions, bases[None, :-1], pages)
+    return AttentionMetadata(starts(counts)[:-1], counts, positions, bases[None, :-1], pages)
 
 
-def ours(spec, layout, cache, qkv, **options):
-    backend, graph = HopperAttention(spec, cache, 0, **options), len(layout.rows) == qkv.shape[1]
-    attention = backend.plan(layout, torch.tensor(backend.describe(layout, graph=graph)).cuda(), graph=graph)
-    at = np.arange(qkv.shape[1]) + (layout.positions - layout.rows).repeat(layout.counts)
-    slots = layout.pages[layout.bases.repeat(layout.counts, 1) + at // 16] * 16 + at % 16
+def ours(spec, metadata, cache, qkv, **options):
+    backend, graph = HopperAttention(spec, cache, 0, **options), len(metadata.rows) == qkv.shape[1]
+    attention = backend.plan(metadata, torch.tensor(backend.describe(metadata, graph=graph)).cuda(), graph=graph)
+    at = np.arange(qkv.shape[1]) + (metadata.positions - metadata.rows).repeat(metadata.counts)
+    slots = metadata.pages[metadata.bases.repeat(metadata.counts, 1) + at // 16] * 16 + at % 16
     angles = 3 * normal(len(at), spec.head_dim // 2).float()
     heads = Heads(rotations=torch.stack([angles.cos(), angles.sin()], 1))
     heads = heads._replace(norms=normal(2, 128)) if spec.head_dim == 128 else heads._replace(sinks=normal(64).float())
-    cache_rows = torch.tensor(slots, dtype=torch.int32).cuda()
-    return lambda layer: attention(layer, qkv[layer], cache_rows, heads)
+    slot_mapping = torch.tensor(slots, dtype=torch.int32).cuda()
+    return lambda layer: attention(layer, qkv[layer], slot_mapping, heads)
 
 
-def flashinfer_fa2(spec, layout, cache, qkv):
+def flashinfer_fa2(spec, metadata, cache, qkv):
     """Attention alone: no rotation, norms, cache write or sinks."""
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
     wrapper = BatchPrefillWithPagedKVCacheWrapper(torch.zeros(1 << 28, dtype=torch.uint8, device="cuda"), backend="fa2")
     ints, rows = partial(torch.tensor, dtype=torch.int32), qkv.shape[1]
     wrapper.plan(
-        ints(np.append(layout.rows, rows)), ints(np.append(layout.bases, len(layout.pages))), ints(layout.pages).cuda(),
-        ints((layout.positions + layout.counts - 1) % 16 + 1), spec.heads, spec.kv_heads, spec.head_dim, 16,
-        causal=rows > len(layout.rows), window_left=(spec.windows[0] or 0) - 1, q_data_type=torch.bfloat16,
+        ints(np.append(metadata.rows, rows)), ints(np.append(metadata.bases, len(metadata.pages))),
+        ints(metadata.pages).cuda(),
+        ints((metadata.positions + metadata.counts - 1) % 16 + 1), spec.heads, spec.kv_heads, spec.head_dim, 16,
+        causal=rows > len(metadata.rows), window_left=(spec.windows[0] or 0) - 1, q_data_type=torch.bfloat16,
     )  # fmt: skip
     return lambda layer: wrapper.run(qkv[layer, :, : spec.heads], cache[layer].unbind())
 
 
 def measure(spec, sequences, prepare, cache_dtype=torch.bfloat16):
     """A graph of calls, each on a cache of its own, so that large steps do not find theirs in L2."""
-    layout = scatter(sequences)
-    rows = layout.counts.sum()
+    metadata = scatter(sequences)
+    rows = metadata.counts.sum()
     layers = 48 if rows <= 32 else 8
     spec = replace(spec, windows=spec.windows * layers)
-    cache = normal(spec.cache_shape(len(layout.pages))).to(cache_dtype)
-    call = prepare(spec, layout, cache, normal(layers, rows, spec.heads + 2 * spec.kv_heads, spec.head_dim))
+    cache = normal(spec.cache_shape(len(metadata.pages))).to(cache_dtype)
+    call = prepare(spec, metadata, cache, normal(layers, rows, spec.heads + 2 * spec.kv_heads, spec.head_dim))
     replay, times = GraphPool().capture(lambda: [call(layer).shape for layer in range(layers)]), []
     for _ in range(7):
         replay()

@@ -18,10 +18,10 @@ from tests.checkpoints import oracle, random_prompt, reference_logprobs
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_fp8"])
 def test_the_reference_is_transformers(tiny, family):
     sequences, model = [random_prompt(50), random_prompt(9)], oracle(tiny(family))
-    blueprint = preflight_here(EngineConfig(model=str(tiny(family)), device="cpu"))
+    resolved = preflight_here(EngineConfig(model=str(tiny(family)), device="cpu"))
     expected = torch.stack([reference_logprobs(model, tokens)[-4:-1] for tokens in sequences])
     torch.testing.assert_close(
-        streamed_logprobs(blueprint, sequences, 3, torch.device("cpu")), expected, atol=1e-3, rtol=0
+        streamed_logprobs(resolved, sequences, 3, torch.device("cpu")), expected, atol=1e-3, rtol=0
     )
 
 

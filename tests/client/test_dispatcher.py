@@ -8,7 +8,7 @@ import pytest
 
 from moray.api import middleware as http
 from moray.client import dispatcher as dispatch
-from moray.client.rank_selector import Router, page_hashes
+from moray.client.rank_selector import RankSelector, page_hashes
 from moray.errors import MorayError
 from tests.api.scripted import Handle, ScriptedRank, letters
 from tests.api.stage import COMPLETIONS, finish_reading, joined
@@ -241,7 +241,7 @@ def test_a_shared_prefix_does_not_pile_a_burst_on_one_rank(stage_of):
 
 
 def test_a_conversation_returns_to_its_cache_unless_that_rank_is_overloaded():
-    router, first = Router(), list(range(400))
+    router, first = RankSelector(), list(range(400))
     assert router.choose({0: 1, 1: 0}, page_hashes(first)) == 1
     assert router.choose({0: 8, 1: 12}, page_hashes(first + [1] * 50)) == 1
     assert router.choose({0: 2, 1: 20}, page_hashes(first + [1] * 99)) == 0
@@ -250,7 +250,7 @@ def test_a_conversation_returns_to_its_cache_unless_that_rank_is_overloaded():
 
 
 def test_a_system_prompt_reaches_every_rank_even_under_light_load():
-    router, loads = Router(), dict.fromkeys(range(4), 0)
+    router, loads = RankSelector(), dict.fromkeys(range(4), 0)
     for user in range(100):
         router.choose(loads, page_hashes([0] * 320 + [user] * 32))
     for user in range(4):

@@ -114,7 +114,7 @@ def test_each_gpu_example_fits_80_gb_cards_with_deepep_and_graphs(example, test_
 @pytest.mark.parametrize(("ranks", "per_pod"), [(1, 1), (6, 6), (8, 4), (12, 6), (16, 8), (16, 16), (40, 8)])
 def test_the_chart_refuses_the_transports_that_the_server_would(ranks, per_pod, rdma):
     config = ServeConfig(model="model", data_parallel_size=ranks).settle(ranks)
-    hardware = GroupHardware.on_nodes_like(node(per_pod, rdma=rdma), config)
+    hardware = GroupHardware.on_nodes_like(node(per_pod, rdma=rdma, built=["pplx_kernels"]), config)
     pods = {"worker": {"maxRanksPerPod": per_pod}, "rdma": {"resource": "rdma/ib" * rdma}}
     for name, transport in TRANSPORTS.items():
         refusal = template(sizes(ranks, all2all_backend=name) | pods, GPU, check=False).stderr

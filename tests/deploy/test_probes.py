@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from moray.api.serve.heartbeat import Presence, Roster, digest
+from moray.api.serve.heartbeat import IngressHeartbeat, IngressRegistry, digest
 from moray.config.serve import ServeConfig
 from tests.api.scripted import write_model
 from tests.api.stage import staged
@@ -29,14 +29,14 @@ def test_a_recovery_that_outlasts_a_start_is_wedged(tmp_path):
 
 def test_a_node_waits_for_all_that_drain_and_for_no_other():
     config = ServeConfig(model="m")
-    roster = Roster(config)
+    registry = IngressRegistry(config)
 
     def report(node, closed, open_requests):
-        return roster.report(Presence(node, node, digest(config), closed, open_requests), {})
+        return registry.report(IngressHeartbeat(node, node, digest(config), closed, open_requests), {})
 
     async def scenario():
         assert not any([report("a", False, 0), report("b", False, 2), report("c", False, 9)])
-        drains = [asyncio.create_task(roster.drain(node)) for node in "ab"]
+        drains = [asyncio.create_task(registry.drain(node)) for node in "ab"]
         await asyncio.sleep(0)
         assert [report("a", True, 0), report("b", True, 2), report("c", False, 9)] == [True, True, False]
         assert not (await asyncio.wait(drains, timeout=0.5))[0]
@@ -50,10 +50,12 @@ def test_a_node_waits_for_all_that_drain_and_for_no_other():
 @pytest.mark.parametrize("timeout", [0, 0.2])
 def test_a_drain_ends_at_its_timeout(timeout):
     config = ServeConfig(model="m", shutdown_timeout=timeout)
-    roster = Roster(config)
-    roster.report(Presence("a", "a", digest(config), True, 3), {})
-    assert asyncio.run(roster.drain(None)) == 3
+    registry = IngressRegistry(config)
+    registry.report(IngressHeartbeat("a", "a", digest(config), True, 3), {})
+    assert asyncio.run(registry.drain(None)) == 3
 
 
 def test_a_replica_with_other_settings_than_the_controller_takes_no_requests():
-    assert Roster(ServeConfig(model="new")).report(Presence("a", "a", digest(ServeConfig(model="old")), False, 0), {})
+    assert IngressRegistry(ServeConfig(model="new")).report(
+        IngressHeartbeat("a", "a", digest(ServeConfig(model="old")), False, 0), {}
+    )

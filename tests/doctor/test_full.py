@@ -18,7 +18,7 @@ from moray.doctor.facts import local_hardware
 from moray.doctor.timing import timed_wire
 from moray.doctor.transports import transports_named
 from moray.moe.table import TRANSPORTS
-from moray.moe.transports.base import Layout
+from moray.moe.transports.base import BatchLayout
 from moray.quant.tensor import Format
 from tests.doctor.standins import PIDS
 from tests.server import MORAY
@@ -168,7 +168,7 @@ def test_a_timed_batch_stays_under_a_gibibyte_in_any_group(ranks):
     for backend in transports_named("auto"):
         wire = timed_wire(backend, ranks, "cuda", 60)
         token_major = wire.capacity * (ranks if backend.name == "naive" else min(ranks, wire.top_k))
-        rows = wire.expert_major_rows(ranks) if wire.layout is Layout.EXPERT_MAJOR else token_major
+        rows = wire.expert_major_rows(ranks) if wire.layout is BatchLayout.EXPERT_MAJOR else token_major
         assert rows * wire.hidden * 2 <= 1 << 30 and wire.capacity >= 128 and 4096 % wire.capacity == 0
 
 

@@ -8,7 +8,7 @@ import ray
 
 from moray.actors.doctor import Examiners
 from moray.cli.main import main
-from moray.doctor.report import Report
+from moray.doctor.report import DoctorReport
 from tests.faults.nodes import Worker, two_nodes
 
 
@@ -33,7 +33,7 @@ def test_every_node_gets_a_rank(tmp_path):
 
 def test_ranks_on_gpus_are_in_the_servers_order():
     with closing(Examiners(120)) as examiners:
-        examiners.survey(Report({}))
+        examiners.survey(DoctorReport({}))
         places = [(rank.node_id, rank.card) for rank in examiners.group(cuda=True, ranks_per_gpu=2).ranks]
     cards = [(node["NodeID"], card) for node in ray.nodes() for card in range(int(node["Resources"].get("GPU", 0)))]
     assert places == sorted(cards * 2) and len(places) >= 6
@@ -41,7 +41,7 @@ def test_ranks_on_gpus_are_in_the_servers_order():
 
 def test_a_smaller_group_takes_the_largest_nodes_and_a_larger_one_is_refused():
     with closing(Examiners(120)) as examiners:
-        examiners.survey(Report({}))
+        examiners.survey(DoctorReport({}))
         assert [rank.address for rank in examiners.group(cuda=True, size=2).ranks] == ["127.0.0.3"] * 2
     with pytest.raises(SystemExit, match="--expert-parallel-size is 5, and there is room for 4 ranks"):
         main(["doctor", "--ray-address", "auto", "--device", "cpu", "--expert-parallel-size", "5"])

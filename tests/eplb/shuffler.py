@@ -15,7 +15,7 @@ class Shuffler:
     """A chore that hands the engine's mover another seeded random placement whenever it has none."""
 
     def __init__(self, engine, placements):
-        self.engine, self.mover, self.left = engine, engine.chore, placements
+        self.engine, self.mover, self.left = engine, engine.background_task, placements
         self.rng = np.random.default_rng(0)
         self.decode_steps = []
         """For each migration, the steps in which this rank had a request running."""
@@ -42,7 +42,7 @@ class Shuffler:
 
 
 def state_of(group, rank=0):
-    return group.call(lambda engine: engine.chore.state, rank)
+    return group.call(lambda engine: engine.background_task.state, rank)
 
 
 def generate_while_shuffling(group, prompts, max_tokens, placements):
@@ -76,7 +76,7 @@ def _slot_sums(engine):
     def crc(record):
         return zlib.crc32(b"".join(part.reshape(-1).view(torch.uint8).cpu().numpy().tobytes() for part in record))
 
-    slots = range(engine.chore.state.table.shape[2])
+    slots = range(engine.background_task.state.table.shape[2])
     return [[crc(layer.moe.experts.record(slot)) for slot in slots] for layer in engine.runner.decoder.layers]
 
 

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moray import SamplingParams
-from moray.frontend.detokenizer import Decoder
+from moray.frontend.detokenizer import Detokenizer
 from moray.frontend.formats.dialect import SPELLING, Dialect
 from moray.frontend.formats.parser import Parser
 from moray.frontend.tokenizer import HubTokenizer
@@ -59,7 +59,12 @@ def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
         parallel = rng.random() < 0.7
         every = range(1, len(tokens))
         whole, *others = (
-            run(Decoder(tokenizer, params, frozenset([EOS]), Parser(dialect, *setup, parallel)), tokens, cuts, finish)
+            run(
+                Detokenizer(tokenizer, params, frozenset([EOS]), Parser(dialect, *setup, parallel)),
+                tokens,
+                cuts,
+                finish,
+            )
             for cuts in ([], every, sorted(rng.sample(every, len(every) // 5)))
         )
         assert others == [whole, whole]
@@ -87,7 +92,7 @@ def check_against_the_library(folder, vocabulary):
         text = theirs.decode(tokens, skip_special_tokens=skip)
         at = rng.randint(0, len(text))
         stop = text[at : at + 3] if rng.random() < 0.5 and "\ufffd" not in text[at : at + 3] else ""
-        decoder = Decoder(ours, SamplingParams(skip_special_tokens=skip, stop=stop or None), frozenset())
+        decoder = Detokenizer(ours, SamplingParams(skip_special_tokens=skip, stop=stop or None), frozenset())
         events = run(decoder, tokens, range(1, len(tokens)), "length")[0]
         assert "".join(part for _, part in events) == (text.partition(stop)[0] if stop else text)
 

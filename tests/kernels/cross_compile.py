@@ -18,7 +18,7 @@ from triton.runtime import JITFunction, driver
 from moray.attention.cache import FP8, allocate_cache
 from moray.attention.triton import TritonAttention
 from moray.bench import synth
-from moray.comm.tensor_parallel import Alone
+from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
 from moray.engine.sampling.draws import draw
 from moray.eplb.placement import initial_placement
@@ -29,13 +29,13 @@ from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.models.decoder import Links
+from moray.models.decoder import ForwardContext
 from moray.models.loader.build import Builder, Shard
 from moray.models.registry import open_weights, read_spec
 from moray.moe.experts.triton import TritonExperts
 from moray.moe.layer import take_turns
 from moray.moe.transports import wire
-from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.base import BatchLayout, TransportSpec
 from moray.moe.transports.local import Local
 from moray.quant.tensor import Format
 from moray.scheduler.scheduler import Scheduler
@@ -94,23 +94,25 @@ def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PL
         spec.experts, dtype=BF16, activations=activations or spec.experts.activations, deterministic=deterministic
     )
     slots = spec.routing.experts
-    shard = Shard(initial_placement(spec.layers, slots, 1, 0), 0, META, experts, TritonExperts, 1, deterministic)
+    shard = Shard(
+        initial_placement(spec.num_moe_layers, slots, 1, 0), 0, META, experts, TritonExperts, 1, deterministic
+    )
     build = Builder(weights, shard, Ops.on(CUDA, deterministic=deterministic))
     decoder = build.decoder([build.layer(spec.moe_layers[0])])
     kv = allocate_cache(spec.attention, 16, cache, META)
     attention = TritonAttention(spec.attention, kv, 16, deterministic=deterministic)
     for rows in sizes:
-        layout = Layout.EXPERT_MAJOR if deterministic else Layout.TOKEN_MAJOR
+        layout = BatchLayout.EXPERT_MAJOR if deterministic else BatchLayout.TOKEN_MAJOR
         travel = TransportSpec(spec.hidden, spec.routing.top_k, slots, rows, BF16, dispatch, layout)
-        staged = Inputs(attention, Alone()).stage(prompt(rows, spec.attention), rows, graph=False)
+        staged = Inputs(attention, SingleRank()).stage(prompt(rows, spec.attention), rows, graph=False)
         sampled = torch.empty(rows, dtype=torch.int32, device=META)
-        links = Links(staged.attention, [Local(wire.Wire(travel, META))], Alone())
-        (hidden,) = take_turns([decoder.stages(staged.rows(sampled), links, StepPlan((rows,), rows))])
+        context = ForwardContext(staged.attention, [Local(wire.Wire(travel, META))], SingleRank())
+        (hidden,) = take_turns([decoder.stages(staged.rows(sampled), context, StepPlan((rows,), rows))])
         draw(decoder, decoder.logits(hidden[:1]), torch.empty(6, dtype=torch.int32, device=META), sampled)
 
 
 def prompt(length, attention):
-    scheduler = Scheduler(4096, length, 1, prefix_caching=False, reaches=attention.reaches)
+    scheduler = Scheduler(4096, length, 1, prefix_caching=False, attention_windows=attention.attention_windows)
     scheduler.add(Sequence(Request("", [0] * length, length, 1, 0, frozenset(), SamplingParams())))
     return scheduler.schedule()
 

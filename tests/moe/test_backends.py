@@ -22,7 +22,7 @@ from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.reference import TorchExperts
 from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router, RoutingSpec
-from moray.moe.transports.base import Layout
+from moray.moe.transports.base import BatchLayout
 from moray.quant.tensor import Format
 from tests.checkpoints import oracle, random_prompt, reference_logprobs
 from tests.hardware import group_on, node
@@ -171,7 +171,7 @@ def test_blackwell_experts_say_which_activations_they_run():
     choice, wire = pick(replace(MXFP4, activations=Format.FP8_ROW), capability=100, moe_backend="flashinfer_trtllm")
     assert choice.spec.activations == wire.format == "mxfp8"
     choice, wire = pick(NVFP4, 1, 103, moe_backend="flashinfer_cutedsl")
-    assert (choice.spec.activations, choice.transport.name, wire.layout) == ("nvfp4", "local", Layout.EXPERT_MAJOR)
+    assert (choice.spec.activations, choice.transport.name, wire.layout) == ("nvfp4", "local", BatchLayout.EXPERT_MAJOR)
 
 
 CUTEDSL = {"spec": NVFP4, "moe_backend": "flashinfer_cutedsl", "capability": 100}
@@ -239,7 +239,7 @@ def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(b
     experts.forward = lambda batch: seen.append((batch.x.format, batch.x.shape)) or forward(batch)
     router = Router(RoutingSpec(128, 8, "sigmoid"), torch.randn(128, 64), None, np.arange(128).reshape(16, 8))
     x = torch.randn(301, 64).bfloat16()
-    y = MoeLayer(router, experts)(x, torch.tensor(301), choice.rehearsal(wire, 16), StepPlan((601,), 300))
+    y = MoeLayer(router, experts)(x, torch.tensor(301), choice.dummy_transport(wire, 16), StepPlan((601,), 300))
     expected = {"nvshmem": [(8, 4800, 64)] * 3, BY_STEP: [(4800, 64), (8, 4096, 64), (8, 4096, 64)]}
     shapes = expected.get(choice.transport.name, [(4800, 64), (16, 64), (0, 64)])
     assert (y.shape, seen) == (x.shape, [(table.DISPATCH_FORMATS[format], shape) for shape in shapes])

@@ -18,10 +18,10 @@ from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.nvcc import SOURCES
 from moray.messages.plan import StepPlan
-from moray.moe.backends import Choice
+from moray.moe.backends import MoeChoice
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, LOCAL, TRANSPORTS
-from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.base import BatchLayout, TransportSpec
 from moray.moe.transports.local import Local
 from moray.moe.transports.probe import multiply, probe, sample
 from moray.moe.transports.wire import WIRE_FORMATS, Wire, as_bytes
@@ -59,14 +59,14 @@ def stand_ins(tmp_path_factory):
 
 
 @poisoned_memory()
-def conform(group, way, kinds, placement, widths, replica=None):
+def conform(group, way, kinds, placement, widths, tp_group=None):
     """Every case at the first width with the first experts, and a few of them otherwise."""
     backend, layout, faults, runs = ALL[way[0]], way[1], [], 0
     dtype = torch.float32 if group.device.type == "cpu" and "cpu" in backend.devices else torch.bfloat16
-    layouts = set(Layout) if backend is DEEPEP_BY_STEP else {layout}
+    layouts = set(BatchLayout) if backend is DEEPEP_BY_STEP else {layout}
     for hidden in widths:
         models = [
-            CheckedLayer(group, kind, spec, placement, GraphPool, replica)
+            CheckedLayer(group, kind, spec, placement, GraphPool, tp_group)
             for kind in map(EXPERTS.get, kinds)
             if layouts <= set(kind.layouts) and (kind.name in ("torch", "moray") or hidden == widths[0])
             for spec in expert_specs(kind, ExpertSpec(hidden, 64, torch.bfloat16 if kind.library else dtype))
@@ -98,8 +98,8 @@ def test_the_collectives_on_the_cpu(replicas, parts):
     widths = (96, 2880, 100) if ranks == 2 else (96,)
 
     def main(group):
-        replica = TensorParallel(group, parts) if parts > 1 else None
-        return [fault for way in ways for fault in conform(group, way, ["torch"], placement, widths, replica)]
+        tp_group = TensorParallel(group, parts) if parts > 1 else None
+        return [fault for way in ways for fault in conform(group, way, ["torch"], placement, widths, tp_group)]
 
     assert on_ranks(ranks, main) == [[]] * ranks
 
@@ -122,13 +122,13 @@ def test_libraries_through_their_stand_ins(stand_ins, name, layout):
 def test_two_processes_on_a_gpu(name, layout, kind):
     for backend in (ALL[name], EXPERTS[kind]):
         need(backend)
-    if not set(Layout if ALL[name] is DEEPEP_BY_STEP else [layout]) <= set(EXPERTS[kind].layouts):
+    if not set(BatchLayout if ALL[name] is DEEPEP_BY_STEP else [layout]) <= set(EXPERTS[kind].layouts):
         pytest.skip("they share no layout")
     placement = np.array([[7, -1, 0, 3, 2, 5], [0, 6, 4, -1, 2, 1]])
     assert on_ranks(2, lambda group: conform(group, (name, layout), [kind], placement, (2880, 96)), "cuda") == [[], []]
 
 
-@pytest.mark.parametrize("layout", Layout)
+@pytest.mark.parametrize("layout", BatchLayout)
 def test_a_group_of_one(layout):
     def main(group):
         placement, faults = initial_placement(1, COUNT, 1)[0], []
@@ -148,7 +148,7 @@ def test_deepep_builds_without_nvfp4_take_the_same_calls(stand_ins):
         stand_ins(deepep.WITHOUT_NVFP4)
         assert "has no NVFP4 dispatch" in DEEPEP_BY_STEP.lacks(Format.NVFP4)
         return conform(
-            group, ("deepep_by_step", Layout.TOKEN_MAJOR), ["torch"], initial_placement(1, COUNT, 2)[0], (96,)
+            group, ("deepep_by_step", BatchLayout.TOKEN_MAJOR), ["torch"], initial_placement(1, COUNT, 2)[0], (96,)
         )
 
     assert on_ranks(2, main) == [[], []]
@@ -184,7 +184,7 @@ def test_the_check_takes_a_group_of_two_nodes(stand_ins):
     def main(group):
         stand_ins()
         spec, placement = ExpertSpec(96, 64, torch.bfloat16, bias=True), checked_placement(16)
-        wire = wire_for(DEEPEP_BY_STEP, spec, placement.shape[1], Format.FP8_GROUP, Layout.TOKEN_MAJOR, timeout=20)
+        wire = wire_for(DEEPEP_BY_STEP, spec, placement.shape[1], Format.FP8_GROUP, BatchLayout.TOKEN_MAJOR, timeout=20)
         layer = CheckedLayer(group, EXPERTS["torch"], spec, placement, GraphPool)
         with poisoned_memory():
             return layer.check(DEEPEP_BY_STEP.load()(wire, group), wire, capturable=DEEPEP_BY_STEP.capturable(16))
@@ -222,8 +222,8 @@ def test_a_transport_that_is_wrong_on_one_rank_fails_its_check_on_all():
 def test_a_library_is_connected_only_if_it_passes_its_check(stand_ins):
     def main(group):
         stand_ins(deepep.WITHOUT_NVFP4)
-        wire, kind = TransportSpec(64, 2, 4, 8, torch.bfloat16, layout=Layout.EXPERT_MAJOR), TRANSPORTS["pplx"]
-        choice = Choice(kind, EXPERTS["torch"], ExpertSpec(64, 64, torch.bfloat16), wire.format, wire.layout, 2)
+        wire, kind = TransportSpec(64, 2, 4, 8, torch.bfloat16, layout=BatchLayout.EXPERT_MAJOR), TRANSPORTS["pplx"]
+        choice = MoeChoice(kind, EXPERTS["torch"], ExpertSpec(64, 64, torch.bfloat16), wire.format, wire.layout, 2)
         probe(choice.connect(wire, group), wire, group)
         with pytest.raises(MorayError, match="has no NVFP4 dispatch"):
             replace(choice, transport=DEEPEP_BY_STEP).connect(replace(wire, format=Format.NVFP4), group)

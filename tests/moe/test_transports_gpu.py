@@ -10,7 +10,7 @@ import torch
 from moray.engine.runner.graphs import GraphPool
 from moray.messages.plan import StepPlan
 from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS
-from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.base import BatchLayout, TransportSpec
 from moray.moe.transports.probe import is_right, multiply, sample
 from moray.quant.tensor import Format
 from tests.checkpoints import assert_within_bf16_error, random_prompt
@@ -78,7 +78,7 @@ def test_deepeps_nvfp4_dispatch_delivers_the_tokens_but_shrinks_them_before_blac
     need(backend := TRANSPORTS["deepep_low_latency"])
 
     def main(group):
-        spec = TransportSpec(7168, 3, 2, 128, torch.bfloat16, Format.NVFP4, Layout.EXPERT_MAJOR)
+        spec = TransportSpec(7168, 3, 2, 128, torch.bfloat16, Format.NVFP4, BatchLayout.EXPERT_MAJOR)
         transport, (x, routes) = backend.load()(spec, group), sample(spec, group.rank, 2, 100, group.device)
         batch, handle = transport.dispatch(x, routes, StepPlan((100, 100), 128))()
         out = transport.combine(batch.x.dequantise().bfloat16(), handle)().float()

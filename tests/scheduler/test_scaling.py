@@ -10,7 +10,7 @@ import torch
 
 from moray.attention import hopper
 from moray.attention.cache import AttentionSpec
-from moray.comm.tensor_parallel import Alone
+from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -38,7 +38,7 @@ TEN_BASES = Load(schedulers=10)
 
 def filled(load):
     pages = load.running * (load.context // 8 + 20)
-    scheduler = Scheduler(pages, 1 << 20, load.running, prefix_caching=True, reaches=SPEC.reaches)
+    scheduler = Scheduler(pages, 1 << 20, load.running, prefix_caching=True, attention_windows=SPEC.attention_windows)
     params = SamplingParams()
     for index in range(load.running + load.waiting):
         tokens = [index] * (load.context + index % 16)
@@ -49,7 +49,7 @@ def filled(load):
 def serve(load):
     """A function that makes the next decode step. All schedulers finish one phase before any begins the next."""
     schedulers = [filled(load) for _ in range(load.schedulers)]
-    inputs = Inputs(hopper.HopperAttention(SPEC, torch.zeros(12, 1), 1 << 20), Alone())
+    inputs = Inputs(hopper.HopperAttention(SPEC, torch.zeros(12, 1), 1 << 20), SingleRank())
 
     def step(*, stage=True):
         batches = [scheduler.schedule() for scheduler in schedulers]

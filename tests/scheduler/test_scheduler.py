@@ -6,12 +6,17 @@ import pytest
 
 from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.demand import Demand
-from moray.scheduler.pages import Reach
+from moray.scheduler.pages import AttentionWindow
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Sequence
 from tests.ranks import request
 
-REACHES = [(Reach(),), (Reach(20), Reach()), (Reach(32, blocks=True), Reach(32, blocks=True), Reach()), (Reach(5),)]
+REACHES = [
+    (AttentionWindow(),),
+    (AttentionWindow(20), AttentionWindow()),
+    (AttentionWindow(32, blocks=True), AttentionWindow(32, blocks=True), AttentionWindow()),
+    (AttentionWindow(5),),
+]
 
 
 def next_token(history):
@@ -40,8 +45,8 @@ class Simulation:
         for sequence, start, end, _ in chunks:
             assert start < end
             assert end <= len(sequence.tokens) or end - start == 1, "only a lone token may be unknown"
-        for table, reach in enumerate(self.scheduler.reaches):
-            self.attend(chunks, table, reach)
+        for table, attention_window in enumerate(self.scheduler.attention_windows):
+            self.attend(chunks, table, attention_window)
         if self.lost is not None:
             self.lost += chunks
             return chunks
@@ -53,7 +58,7 @@ class Simulation:
             self.settle()
         return chunks
 
-    def attend(self, chunks, table, reach):
+    def attend(self, chunks, table, attention_window):
         def row(sequence, position):
             index = position // PAGE_SIZE - sequence.dropped[table]
             assert index >= 0
@@ -68,7 +73,7 @@ class Simulation:
             write(sequence, range(start, end) if end - start > 1 else ())
         for sequence, start, end, _ in reversed(chunks):  # a lone row is written only as it attends
             write(sequence, range(start, end))
-            for position in range(reach.first(start), end) if self.lost is None else ():
+            for position in range(attention_window.first(start), end) if self.lost is None else ():
                 assert self.cache[row(sequence, position)] == (table, self.truth[sequence][: position + 1])
 
     def lose(self, steps):
@@ -99,9 +104,11 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(80))
 def test_every_row_read_holds_the_right_tokens_and_every_page_returns(seed):
     rng = random.Random(seed)
-    reaches, budget = rng.choice(REACHES), rng.choice([1, 7, 64])
-    pages = Demand(reaches, budget).pages(112) + rng.choice([1, 2, 5, 25])
-    scheduler = Scheduler(pages, budget, rng.randint(1, 9), prefix_caching=seed % 4 > 0, reaches=reaches)
+    attention_windows, budget = rng.choice(REACHES), rng.choice([1, 7, 64])
+    pages = Demand(attention_windows, budget).pages(112) + rng.choice([1, 2, 5, 25])
+    scheduler = Scheduler(
+        pages, budget, rng.randint(1, 9), prefix_caching=seed % 4 > 0, attention_windows=attention_windows
+    )
     simulation, stem = Simulation(scheduler, ahead=seed % 2), rng.choices(range(3), k=50)
     sequences, aborted = [], set()
     for _ in range(20):
@@ -149,7 +156,7 @@ def test_requests_in_one_step_share_their_prefix_but_compute_their_last_token():
 
 
 def windowed(pages, budget):
-    return Simulation(Scheduler(pages, budget, 4, prefix_caching=True, reaches=REACHES[1]), ahead=False)
+    return Simulation(Scheduler(pages, budget, 4, prefix_caching=True, attention_windows=REACHES[1]), ahead=False)
 
 
 def test_a_window_frees_its_old_pages_so_a_longer_sequence_fits():

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from moray.api.errors import ApiError
-from moray.api.middleware import Door, Generated, Guard, error_response, json_response, read_body
+from moray.api.middleware import AuthMiddleware, DrainMiddleware, Generated, error_response, json_response, read_body
 from moray.api.openai.replies import ChatReply, CompletionReply, Reply
 from moray.api.openai.schema import (
     Addressed,
@@ -46,7 +46,7 @@ METRICS_TYPE = "text/plain; version=0.0.4"
 class Api:
     def __init__(self, frontend: Frontend, dispatcher: Dispatcher, controller: Callable[..., Awaitable[Any]]) -> None:
         """`controller` calls the controller's method of the given name."""
-        self.door = Door()
+        self.door = DrainMiddleware()
         self._frontend = frontend
         self._config = frontend.config
         self._dispatcher = dispatcher
@@ -71,7 +71,7 @@ class Api:
         ]
 
     def asgi(self) -> Starlette:
-        middleware = [Middleware(Guard, self._config), Middleware(self.door.around)]
+        middleware = [Middleware(AuthMiddleware, self._config), Middleware(self.door.around)]
         if origins := self._config.allowed_origins:
             middleware.insert(0, Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"]))
         return Starlette(

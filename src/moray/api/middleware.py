@@ -47,7 +47,7 @@ def error_response(request: object, error: Exception) -> Response:
     return JSONResponse(error.body(), error.status, headers)
 
 
-class Door:
+class DrainMiddleware:
     """Counts the requests for work, lets a burst of them in by waves, and turns new ones away once it is closed."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class Door:
             self._entering -= 1
 
 
-class Guard:
+class AuthMiddleware:
     """Asks for a key on every path but the open ones, so a new route is guarded from the start."""
 
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:

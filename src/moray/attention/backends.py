@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moray.attention.cache import AttentionSpec, Backend
+from moray.attention.cache import AttentionBackend, AttentionSpec
 from moray.attention.hopper import HopperAttention
 from moray.attention.reference import TorchAttention
 from moray.config.engine import EngineConfig
@@ -41,7 +41,7 @@ def choose_attention(
 
 def build_attention(
     name: str, spec: AttentionSpec, cache: Tensor, step_pages: int, dtype: torch.dtype, *, deterministic: bool
-) -> Backend:
+) -> AttentionBackend:
     """`dtype` is that of the queries. A library is imported only when its back end is chosen."""
     if name == "torch":
         return TorchAttention(spec, cache, deterministic=deterministic)

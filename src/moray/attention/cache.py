@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.messages.requests import PAGE_SIZE
-from moray.scheduler.pages import ENDLESS, Reach
+from moray.scheduler.pages import ENDLESS, AttentionWindow
 
 Ints = NDArray[np.int32]
 NO_WORDS: Ints = np.zeros(0, np.int32)
@@ -26,7 +26,7 @@ def starts(counts: Ints) -> Ints:
     return found
 
 
-class Layout(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """One step's sequences, on the host."""
 
     rows: Ints  # [sequences], the first of each
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return int(self.rows[-1] + self.counts[-1]), self.room
 
 
-class Seat(NamedTuple):
+class CacheLocation(NamedTuple):
     """Where a layer's keys and values are."""
 
     table: int
@@ -77,19 +77,19 @@ class AttentionSpec:
         return min(Counter(self.windows).values())
 
     @cached_property
-    def seats(self) -> list[Seat]:
+    def cache_locations(self) -> list[CacheLocation]:
         tables: dict[tuple[int | None, int], int] = {}
         found = []
         for layer, window in enumerate(self.windows):
             run, slab = divmod(self.windows[:layer].count(window), self.slabs)
-            found.append(Seat(tables.setdefault((window, run), len(tables)), slab))
+            found.append(CacheLocation(tables.setdefault((window, run), len(tables)), slab))
         return found
 
     @cached_property
-    def reaches(self) -> tuple[Reach, ...]:
+    def attention_windows(self) -> tuple[AttentionWindow, ...]:
         """By table."""
-        sizes = {seat.table: window for seat, window in zip(self.seats, self.windows, strict=True)}
-        return tuple(Reach(size or ENDLESS, self.blocks and size is not None) for size in sizes.values())
+        sizes = {location.table: window for location, window in zip(self.cache_locations, self.windows, strict=True)}
+        return tuple(AttentionWindow(size or ENDLESS, self.blocks and size is not None) for size in sizes.values())
 
     def cache_shape(self, pages: int) -> tuple[int, ...]:
         """`[slabs, keys and values, pages, PAGE_SIZE, kv_heads, head_dim]`."""
@@ -104,12 +104,12 @@ def allocate_cache(spec: AttentionSpec, pages: int, dtype: torch.dtype, device: 
     return torch.empty(spec.cache_shape(pages), dtype=dtype, device=device)
 
 
-def write_rows(slab: Tensor, cache_rows: Tensor, rows: Tensor) -> None:
+def write_rows(slab: Tensor, slot_mapping: Tensor, rows: Tensor) -> None:
     """Put `[rows, keys and values, kv_heads, head_dim]` in a slab. FP8 has no scale, and saturates."""
     if slab.dtype == FP8:
         limit = torch.finfo(FP8).max
         slab, rows = slab.view(torch.uint8), rows.clamp(-limit, limit).to(FP8).view(torch.uint8)
-    slab.flatten(1, 2)[:, cache_rows] = rows.transpose(0, 1)
+    slab.flatten(1, 2)[:, slot_mapping] = rows.transpose(0, 1)
 
 
 class Heads(NamedTuple):
@@ -125,15 +125,15 @@ class Heads(NamedTuple):
 class Attention(Protocol):
     """Of one step."""
 
-    def __call__(self, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
         """Add the rows to the cache, and give their causal attention over it as `[rows, heads, value size]`.
 
         `qkv` is a contiguous `[rows, query, key and value heads, head_dim]`, and may be overwritten; latent attention
-        has no value head. `cache_rows` is `[tables, rows]`.
+        has no value head. `slot_mapping` is `[tables, rows]`.
         """
 
 
-class Backend(Protocol):
+class AttentionBackend(Protocol):
     spec: AttentionSpec
     cache: Tensor
     mixes: bool
@@ -142,10 +142,10 @@ class Backend(Protocol):
     def graph_words(self) -> int:
         """The most words by which two descriptions of a graph's step can differ."""
 
-    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         """What the kernels need to know of a step."""
 
-    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
         """`words` is the description, on the device. Two plans outside graphs can be in use at once.
 
         With `graph`, what a plan launches suits every step of as many rows and as much room whose description arrives

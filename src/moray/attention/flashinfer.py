@@ -8,7 +8,7 @@ import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from torch import Tensor
 
-from moray.attention.cache import NO_WORDS, Attention, AttentionSpec, Heads, Ints, Layout, starts, write_rows
+from moray.attention.cache import NO_WORDS, Attention, AttentionMetadata, AttentionSpec, Heads, Ints, starts, write_rows
 from moray.messages.requests import PAGE_SIZE
 
 WORKSPACE_BYTES = 256 << 20
@@ -36,12 +36,12 @@ class FlashInferAttention:
     def graph_words(self) -> int:
         return 0
 
-    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         """Nothing: FlashInfer reads the page numbers on the host, and would wait for any that are on the device."""
         return NO_WORDS
 
-    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        rows, wrappers = int(layout.counts.sum()), []
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
+        rows, wrappers = int(metadata.counts.sum()), []
         for first in range(0, rows, PLAN_ROWS):
             end = min(first + PLAN_ROWS, rows)
             if graph:
@@ -49,7 +49,7 @@ class FlashInferAttention:
             else:
                 wrapper = BatchMLAPagedAttentionWrapper(self._workspace, backend="fa2")
             wrapper.plan(
-                metadata=MLAPlanMetadata.csr(*map(self._on_host, _page_table(layout, first, end))),
+                metadata=MLAPlanMetadata.csr(*map(self._on_host, _page_table(metadata, first, end))),
                 num_heads=self._heads,
                 head_dim_ckv=self._latent,
                 head_dim_kpe=self.spec.head_dim - self._latent,
@@ -65,9 +65,9 @@ class FlashInferAttention:
         return partial(self._attend, wrappers)
 
     def _attend(
-        self, wrappers: list[BatchMLAPagedAttentionWrapper], layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+        self, wrappers: list[BatchMLAPagedAttentionWrapper], layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads
     ) -> Tensor:
-        write_rows(self.cache[layer], cache_rows[0], qkv[:, -1:, None])
+        write_rows(self.cache[layer], slot_mapping[0], qkv[:, -1:, None])
         out = qkv.new_empty(len(qkv), self.spec.heads, self._latent)
         for index, wrapper in enumerate(wrappers):
             for head in range(0, self.spec.heads, self._heads):
@@ -100,17 +100,17 @@ class FlashInferAttention:
         return x[..., : self._latent], x[..., self._latent :]
 
 
-def _page_table(layout: Layout, first: int, end: int) -> tuple[Ints, Ints, Ints, Ints]:
+def _page_table(metadata: AttentionMetadata, first: int, end: int) -> tuple[Ints, Ints, Ints, Ints]:
     """FlashInfer's `qo_indptr`, `kv_indptr`, `kv_indices` and `kv_len_arr` for a range of the step's rows.
 
     A sequence holds pages for its whole prompt, but FlashInfer must get only those that its rows here can see.
     """
-    ends = np.minimum(layout.rows + layout.counts, end)
-    counts = ends - np.maximum(layout.rows, first)
+    ends = np.minimum(metadata.rows + metadata.counts, end)
+    counts = ends - np.maximum(metadata.rows, first)
     inside = counts > 0
-    lengths = (layout.positions + ends - layout.rows)[inside]
+    lengths = (metadata.positions + ends - metadata.rows)[inside]
     page_counts = (lengths + PAGE_SIZE - 1) // PAGE_SIZE
     page_starts = starts(page_counts)
-    shifts = (layout.bases[0, inside] - page_starts[:-1]).repeat(page_counts)
-    pages = layout.pages[np.arange(page_starts[-1], dtype=np.int32) + shifts]
+    shifts = (metadata.bases[0, inside] - page_starts[:-1]).repeat(page_counts)
+    pages = metadata.pages[np.arange(page_starts[-1], dtype=np.int32) + shifts]
     return starts(counts[inside]), page_starts, pages, lengths

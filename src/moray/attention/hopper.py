@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from moray.attention import work
-from moray.attention.cache import FP8, Attention, AttentionSpec, Heads, Ints, Layout
-from moray.kernels.attention.hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, Call, Kernels
-from moray.scheduler.pages import Reach, pages_for
+from moray.attention.cache import FP8, Attention, AttentionMetadata, AttentionSpec, Heads, Ints
+from moray.kernels.attention.hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, AttentionCall, Kernels
+from moray.scheduler.pages import AttentionWindow, pages_for
 
 LEAST_TURNS = 8  # pages for each warp, below which merging pieces costs more than it saves
 
@@ -23,9 +23,9 @@ class _Split(NamedTuple):
     least: int
 
 
-def _split(sequences: int, units: int, reach: Reach, processors: int) -> _Split:
+def _split(sequences: int, units: int, attention_window: AttentionWindow, processors: int) -> _Split:
     """`units` is the number of blocks, or clusters, that share a sequence's heads."""
-    pages = pages_for(reach.tokens) + 1
+    pages = pages_for(attention_window.tokens) + 1
     most = min(processors // max(4 * sequences * units, 1), pages // DECODE_WARPS, LARGEST_CLUSTER)
     cluster = 1 << max(most, 1).bit_length() - 1
     least = cluster * DECODE_WARPS * LEAST_TURNS
@@ -53,27 +53,29 @@ class HopperAttention:
     def graph_words(self) -> int:
         return self._step_pages
 
-    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         """Every table's tiles, and then each table's pieces."""
-        lone, count, rest, tiles = self._sort(layout, graph)
+        lone, count, rest, tiles = self._sort(metadata, graph)
         lists = [work.tiles(rest, self.spec.group, self._kernels.tile, tiles)] if tiles else []
-        for table, reach in enumerate(self.spec.reaches if count else ()):
-            _, spare, least = _split(count, self._units, reach, self._kernels.processors)
-            lists.append(work.pieces(lone, table, reach, spare, least, count))
-        return work.join(lists, layout)
+        for table, attention_window in enumerate(self.spec.attention_windows if count else ()):
+            _, spare, least = _split(count, self._units, attention_window, self._kernels.processors)
+            lists.append(work.pieces(lone, table, attention_window, spare, least, count))
+        return work.join(lists, metadata)
 
-    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
         spec, kernels, entry, start = self.spec, self._kernels, 4 * work.ENTRY_WORDS, words.data_ptr()
-        if graph and (known := self._graphs.get(layout.kind)) and known[0] == start:
+        if graph and (known := self._graphs.get(metadata.kind)) and known[0] == start:
             return known[1]
-        _, count, _, tiles = self._sort(layout, graph)
-        calls, pieces, settled = [], start + len(spec.reaches) * tiles * entry, graph and not layout.room
-        for table, reach in enumerate(spec.reaches):
-            split = _split(count, self._units, reach, kernels.processors)
-            call = Call(
-                pages=start + 4 * (len(words) - len(layout.pages)), pieces=pieces, tiles=start + table * tiles * entry,
+        _, count, _, tiles = self._sort(metadata, graph)
+        calls, pieces, settled = [], start + len(spec.attention_windows) * tiles * entry, graph and not metadata.room
+        for table, attention_window in enumerate(spec.attention_windows):
+            split = _split(count, self._units, attention_window, kernels.processors)
+            call = AttentionCall(
+                pages=start + 4 * (len(words) - len(metadata.pages)),
+                pieces=pieces, tiles=start + table * tiles * entry,
                 partials=self._partials.data_ptr(), arrivals=self._arrivals.data_ptr(), heads=spec.heads,
-                kv_heads=spec.kv_heads, window=reach.tokens, blocks=reach.blocks, tile_count=tiles,
+                kv_heads=spec.kv_heads, window=attention_window.tokens, blocks=attention_window.blocks,
+                tile_count=tiles,
                 piece_count=count and count + split.spare, cluster=split.cluster, settled=settled,
                 aligned=self.deterministic, processors=kernels.processors, scale=spec.scale * math.log2(math.e),
             )  # fmt: skip
@@ -81,28 +83,28 @@ class HopperAttention:
             pieces += call.piece_count * entry
         attention = partial(self._attend, calls, words)  # which keeps the words alive
         if graph:
-            self._graphs[layout.kind] = start, attention
+            self._graphs[metadata.kind] = start, attention
         return attention
 
-    def _sort(self, layout: Layout, graph: bool) -> tuple[Layout, int, Layout, int]:
+    def _sort(self, metadata: AttentionMetadata, graph: bool) -> tuple[AttentionMetadata, int, AttentionMetadata, int]:
         """The sequences for the decode kernel and how many it is launched for; then the rest, and their tiles."""
         group, tile = self.spec.group, self._kernels.tile
-        if graph and not (layout.room or self.deterministic):
-            return layout, len(layout.rows), layout, 0
-        alone = (layout.counts == 1) & (not self.deterministic)
-        lone, rest = work.select(layout, alone), work.select(layout, ~alone)
-        if not layout.room:
+        if graph and not (metadata.room or self.deterministic):
+            return metadata, len(metadata.rows), metadata, 0
+        alone = (metadata.counts == 1) & (not self.deterministic)
+        lone, rest = work.select(metadata, alone), work.select(metadata, ~alone)
+        if not metadata.room:
             return lone, len(lone.rows), rest, int(work.count_tiles(rest.counts, group, tile).sum())
-        rows, room = layout.kind
+        rows, room = metadata.kind
         return lone, 0 if self.deterministic else room, rest, rows * group // tile + room
 
     def _attend(
-        self, calls: list[Call], _words: Tensor, layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+        self, calls: list[AttentionCall], _words: Tensor, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads
     ) -> Tensor:
-        table, slab = self.spec.seats[layer]
+        table, slab = self.spec.cache_locations[layer]
         call, out = calls[table], qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)
         call.qkv, call.out, call.rows, call.cache = qkv.data_ptr(), out.data_ptr(), qkv.shape[0], self._slabs[slab]
-        call.cache_rows, call.eps = cache_rows.data_ptr() + 4 * table * cache_rows.stride(0), heads.eps
+        call.slot_mapping, call.eps = slot_mapping.data_ptr() + 4 * table * slot_mapping.stride(0), heads.eps
         call.norms, call.rotations, call.query_scales, call.sinks = (
             None if part is None else part.data_ptr()
             for part in (heads.norms, heads.rotations, heads.query_scales, heads.sinks)

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moray.attention.cache import FP8, NO_WORDS, Attention, AttentionSpec, Heads, Ints, Layout, write_rows
+from moray.attention.cache import FP8, NO_WORDS, Attention, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
 from moray.kernels.ops import rms_norm, rotate
 from moray.messages.requests import PAGE_SIZE
-from moray.scheduler.pages import Reach
+from moray.scheduler.pages import AttentionWindow
 
 MAX_SCORES = 1 << 22  # elements at once, which bounds memory on long contexts
 BATCH_ELEMENTS = 1 << 19  # of the keys gathered for several lone rows at once, so that they stay in the CPU's cache
 
 
-class _Batch(NamedTuple):
+class _DecodeBatch(NamedTuple):
     """Sequences with one row each, padded to the longest."""
 
     rows: Tensor
@@ -37,38 +37,39 @@ class TorchAttention:
 
     def __init__(self, spec: AttentionSpec, cache: Tensor, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self.deterministic = spec, cache, deterministic
-        self._graphs: dict[tuple[int, int], list[list[_Batch | _Run]]] = {}
+        self._graphs: dict[tuple[int, int], list[list[_DecodeBatch | _Run]]] = {}
 
     def graph_words(self) -> int:
         return 0
 
-    def describe(self, layout: Layout, *, graph: bool) -> Ints:
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         return NO_WORDS
 
-    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        work = self._graphs.setdefault(layout.kind, []) if graph else []
-        work[:] = (self._split(layout, table) for table in range(len(self.spec.reaches)))
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
+        work = self._graphs.setdefault(metadata.kind, []) if graph else []
+        work[:] = (self._split(metadata, table) for table in range(len(self.spec.attention_windows)))
         return partial(self._attend, work)
 
-    def _split(self, layout: Layout, table: int) -> list[_Batch | _Run]:
+    def _split(self, metadata: AttentionMetadata, table: int) -> list[_DecodeBatch | _Run]:
         spec, device = self.spec, self.cache.device
-        firsts = spec.reaches[table].first(layout.positions)
-        sizes = layout.positions + layout.counts - firsts
+        firsts = spec.attention_windows[table].first(metadata.positions)
+        sizes = metadata.positions + metadata.counts - firsts
 
         def lines(members: list[int]) -> Tensor:
             tokens = firsts[members, None] + np.minimum(np.arange(sizes[members[0]]), sizes[members, None] - 1)
             rows = (
-                layout.pages[layout.bases[table, members, None] + tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
+                metadata.pages[metadata.bases[table, members, None] + tokens // PAGE_SIZE] * PAGE_SIZE
+                + tokens % PAGE_SIZE
             )
             return torch.tensor(
                 (rows[:, None] * spec.kv_heads + np.arange(spec.kv_heads)[:, None]).ravel(), device=device
             )
 
-        alone = (layout.counts == 1) & (not self.deterministic)
-        work: list[_Batch | _Run] = []
+        alone = (metadata.counts == 1) & (not self.deterministic)
+        work: list[_DecodeBatch | _Run] = []
         for index in np.flatnonzero(~alone).tolist():
-            start = int(layout.positions[index])
-            work.append(_Run(int(layout.rows[index]), range(start, start + layout.counts[index]), lines([index])))
+            start = int(metadata.positions[index])
+            work.append(_Run(int(metadata.rows[index]), range(start, start + metadata.counts[index]), lines([index])))
         left = sorted(np.flatnonzero(alone).tolist(), key=lambda index: -sizes[index])
         while left:
             count = max(BATCH_ELEMENTS // (int(sizes[left[0]]) * spec.kv_heads * spec.head_dim), 1)
@@ -76,31 +77,34 @@ class TorchAttention:
             if sizes[members[0]] > sizes[members[-1]]:
                 padding = np.arange(sizes[members[0]]) >= sizes[members, None, None].repeat(spec.kv_heads, 0)
                 bias = torch.tensor(np.where(padding, -np.inf, 0), dtype=torch.float32, device=device)
-            work.append(_Batch(torch.tensor(layout.rows[members], device=device), lines(members), bias))
+            work.append(_DecodeBatch(torch.tensor(metadata.rows[members], device=device), lines(members), bias))
         return work
 
     def _attend(
-        self, work: list[list[_Batch | _Run]], layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads
+        self, work: list[list[_DecodeBatch | _Run]], layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads
     ) -> Tensor:
-        spec, (table, index) = self.spec, self.spec.seats[layer]
+        spec, (table, index) = self.spec, self.spec.cache_locations[layer]
         slab, width = self.cache[index], spec.latent or spec.head_dim
         _treat(qkv[:, : spec.heads + spec.kv_heads], spec.heads, heads)
-        write_rows(slab, cache_rows[table], qkv[:, spec.heads :].unflatten(1, (-1, spec.kv_heads)))
+        write_rows(slab, slot_mapping[table], qkv[:, spec.heads :].unflatten(1, (-1, spec.kv_heads)))
         queries = (qkv[:, : spec.heads].float() * spec.scale).unflatten(1, (spec.kv_heads, -1))
         sinks = None if heads.sinks is None else heads.sinks.view(spec.kv_heads, -1, 1)
         out = qkv.new_empty(len(qkv), spec.kv_heads, spec.group, width)
         for part in work[table]:
-            count = spec.kv_heads * (len(part.rows) if isinstance(part, _Batch) else 1)
+            count = spec.kv_heads * (len(part.rows) if isinstance(part, _DecodeBatch) else 1)
             found = [_gather(half, part.lines).view(count, -1, spec.head_dim) for half in slab]
             keys, values = found[0], found[-1][..., :width]
-            if isinstance(part, _Batch):
+            if isinstance(part, _DecodeBatch):
                 logits = None if sinks is None else sinks.repeat(len(part.rows), 1, 1)
                 mixed = _mix(queries[part.rows].flatten(0, 1), keys, values, part.bias, logits)
                 out[part.rows] = mixed.view(-1, *out.shape[1:]).to(out.dtype)
             else:
                 rows = slice(part.row, part.row + len(part.positions))
                 run = _row_by_row if self.deterministic else _in_tiles
-                run(_Sequence(queries[rows], keys, values, sinks, part.positions, spec.reaches[table]), out[rows])
+                run(
+                    _SequenceRows(queries[rows], keys, values, sinks, part.positions, spec.attention_windows[table]),
+                    out[rows],
+                )
         return out.flatten(1, 2)
 
 
@@ -133,29 +137,29 @@ def _mix(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sin
     return torch.bmm(weights, values)
 
 
-class _Sequence(NamedTuple):
+class _SequenceRows(NamedTuple):
     queries: Tensor  # [rows, kv_heads, group, dim]
     keys: Tensor  # [kv_heads, tokens, dim], from the first token that the first row sees
     values: Tensor
     sinks: Tensor | None  # [kv_heads, group, 1]
     positions: range
-    reach: Reach
+    attention_window: AttentionWindow
 
     def seen(self, first: int, last: int) -> tuple[Tensor, Tensor]:
         """The keys and values for the rows at these positions."""
-        origin = self.reach.first(self.positions[0])
-        tokens = slice(self.reach.first(first) - origin, last + 1 - origin)
+        origin = self.attention_window.first(self.positions[0])
+        tokens = slice(self.attention_window.first(first) - origin, last + 1 - origin)
         return self.keys[:, tokens], self.values[:, tokens]
 
 
-def _in_tiles(sequence: _Sequence, out: Tensor) -> None:
+def _in_tiles(sequence: _SequenceRows, out: Tensor) -> None:
     _, kv_heads, group, _ = sequence.queries.shape
     tile = min(max(MAX_SCORES // (sequence.keys.shape[1] * kv_heads * group), 1), 256)
     for row in range(0, len(out), tile):
         span = sequence.positions[row : row + tile]
         positions = np.array(span, np.int32).repeat(group)[:, None]
-        tokens = np.arange(sequence.reach.first(span[0]), span.stop)
-        hidden = (tokens > positions) | (tokens < sequence.reach.first(positions))
+        tokens = np.arange(sequence.attention_window.first(span[0]), span.stop)
+        hidden = (tokens > positions) | (tokens < sequence.attention_window.first(positions))
         bias = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(out.device)
         queries = sequence.queries[row : row + tile].transpose(0, 1).flatten(1, 2)
         sinks = None if sequence.sinks is None else sequence.sinks.repeat(1, len(span), 1)
@@ -163,7 +167,7 @@ def _in_tiles(sequence: _Sequence, out: Tensor) -> None:
         out[row : row + tile] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
 
 
-def _row_by_row(sequence: _Sequence, out: Tensor) -> None:
+def _row_by_row(sequence: _SequenceRows, out: Tensor) -> None:
     """BLAS picks its order of summation by shape, alignment and thread count: here all follow from the position."""
     threads, aligned = torch.get_num_threads(), sequence.keys.stride(1) % 16 == 0
     try:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from moray.attention import work
-from moray.attention.cache import Attention, AttentionSpec, Heads, Ints, Layout, write_rows
+from moray.attention.cache import Attention, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
 from moray.kernels.attention.rotary import rotate_and_store
-from moray.kernels.attention.triton import Shape, Work, attend
+from moray.kernels.attention.triton import TileShape, Work, attend
 
 SPLIT_UP_TO = 256  # programs, below which each lane gets one of its own to fill the card
 
@@ -19,9 +19,9 @@ class TritonAttention:
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self._step_pages = spec, cache, step_pages
         if spec.head_dim > 128:  # a tile's sums must fit in registers
-            self._narrow, self._wide = Shape(16, 32, 8, 4), Shape(32, 32, 1, 8)
+            self._narrow, self._wide = TileShape(16, 32, 8, 4), TileShape(32, 32, 1, 8)
         else:
-            self._narrow, self._wide = Shape(16, 64, 8, 4), Shape(64, 64, 1, 4)
+            self._narrow, self._wide = TileShape(16, 64, 8, 4), TileShape(64, 64, 1, 4)
         if deterministic:
             self._narrow = self._wide = self._wide._replace(lanes=8)
 
@@ -30,36 +30,39 @@ class TritonAttention:
         spec, tile = self.spec, torch.tensor([[0, 0, 0, 0, 1, 0, 0, 0]], dtype=torch.int32, device=device)
         qkv = torch.zeros(1, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=dtype, device=device)
         for shape in (self._narrow, self._wide):
-            rehearsal = Work(shape, tile, tile[0], spec.reaches[0], shape.lanes > 1)
+            rehearsal = Work(shape, tile, tile[0], spec.attention_windows[0], shape.lanes > 1)
             attend(qkv, self.cache[0], self._result(qkv), rehearsal, None, spec.scale)
 
     def graph_words(self) -> int:
         return self._step_pages
 
-    def describe(self, layout: Layout, *, graph: bool) -> Ints:
-        return work.join([work.tiles(layout, self.spec.group, self._shape(layout).pairs)], layout)
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
+        return work.join([work.tiles(metadata, self.spec.group, self._shape(metadata).pairs)], metadata)
 
-    def plan(self, layout: Layout, words: Tensor, *, graph: bool) -> Attention:
-        spec, shape = self.spec, self._shape(layout)
-        lists, pages = words.tensor_split([len(words) - len(layout.pages)])
-        tiles = lists.view(len(spec.reaches), -1, work.ENTRY_WORDS)
-        split = bool(layout.counts.max() == 1) and tiles.shape[1] * spec.kv_heads <= SPLIT_UP_TO
-        parts = [Work(shape, mine, pages, reach, split) for mine, reach in zip(tiles, spec.reaches, strict=True)]
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
+        spec, shape = self.spec, self._shape(metadata)
+        lists, pages = words.tensor_split([len(words) - len(metadata.pages)])
+        tiles = lists.view(len(spec.attention_windows), -1, work.ENTRY_WORDS)
+        split = bool(metadata.counts.max() == 1) and tiles.shape[1] * spec.kv_heads <= SPLIT_UP_TO
+        parts = [
+            Work(shape, mine, pages, attention_window, split)
+            for mine, attention_window in zip(tiles, spec.attention_windows, strict=True)
+        ]
         return partial(self._attend, parts)
 
-    def _shape(self, layout: Layout) -> Shape:
-        return self._narrow if layout.counts.max() == 1 else self._wide
+    def _shape(self, metadata: AttentionMetadata) -> TileShape:
+        return self._narrow if metadata.counts.max() == 1 else self._wide
 
     def _result(self, qkv: Tensor) -> Tensor:
         return qkv.new_empty(len(qkv), self.spec.heads, self.spec.latent or self.spec.head_dim)
 
-    def _attend(self, parts: list[Work], layer: int, qkv: Tensor, cache_rows: Tensor, heads: Heads) -> Tensor:
-        table, index = self.spec.seats[layer]
+    def _attend(self, parts: list[Work], layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
+        table, index = self.spec.cache_locations[layer]
         slab, out = self.cache[index], self._result(qkv)
         if self.spec.latent:
-            write_rows(slab, cache_rows[table], qkv[:, -1:, None])
+            write_rows(slab, slot_mapping[table], qkv[:, -1:, None])
         else:
-            rotate_and_store(qkv, heads.rotations, cache_rows[table], slab, heads.norms, heads.eps)
+            rotate_and_store(qkv, heads.rotations, slot_mapping[table], slab, heads.norms, heads.eps)
             if heads.query_scales is not None:
                 qkv[:, : self.spec.heads] *= heads.query_scales.view(-1, 1, 1)
         attend(qkv, slab, out, parts[table], heads.sinks, self.spec.scale)

@@ -3,59 +3,69 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from moray.attention.cache import Ints, Layout, starts
+from moray.attention.cache import AttentionMetadata, Ints, starts
 from moray.messages.requests import PAGE_SIZE
-from moray.scheduler.pages import Reach
+from moray.scheduler.pages import AttentionWindow
 
 ENTRY_WORDS = 8
 
 
-def select(layout: Layout, wanted: NDArray[np.bool_]) -> Layout:
-    return Layout(
-        layout.rows[wanted], layout.counts[wanted], layout.positions[wanted], layout.bases[:, wanted], layout.pages
+def select(metadata: AttentionMetadata, wanted: NDArray[np.bool_]) -> AttentionMetadata:
+    return AttentionMetadata(
+        metadata.rows[wanted],
+        metadata.counts[wanted],
+        metadata.positions[wanted],
+        metadata.bases[:, wanted],
+        metadata.pages,
     )
 
 
-def join(lists: list[Ints], layout: Layout) -> Ints:
+def join(lists: list[Ints], metadata: AttentionMetadata) -> Ints:
     """A description: the lists, then the pages."""
-    return np.concatenate([*(entries.ravel() for entries in lists), layout.pages])
+    return np.concatenate([*(entries.ravel() for entries in lists), metadata.pages])
 
 
 def count_tiles(counts: Ints, group: int, size: int) -> Ints:
     return (counts * group + size - 1) // size
 
 
-def tiles(layout: Layout, group: int, size: int, total: int = 0) -> Ints:
+def tiles(metadata: AttentionMetadata, group: int, size: int, total: int = 0) -> Ints:
     """`[tables, tiles, words]`: runs of up to `size` pairs of a row and a query head of a group, the longest first.
 
     The words are the sequence's first row, its position and its base, and the tile's first pair and its end. Empty
     tiles follow, up to `total`.
     """
-    counts = count_tiles(layout.counts, group, size)
+    counts = count_tiles(metadata.counts, group, size)
     owners, indices = _spread(counts)
-    order = np.argsort(-layout.positions[owners] * group - indices * size, kind="stable")
+    order = np.argsort(-metadata.positions[owners] * group - indices * size, kind="stable")
     owners, firsts = owners[order], indices[order] * size
-    padded = np.zeros((len(layout.bases), max(len(owners), total), ENTRY_WORDS), np.int32)
+    padded = np.zeros((len(metadata.bases), max(len(owners), total), ENTRY_WORDS), np.int32)
     found = padded[:, : len(owners)]
-    found[..., 0], found[..., 1], found[..., 2] = layout.rows[owners], layout.positions[owners], layout.bases[:, owners]
-    found[..., 3], found[..., 4] = firsts, np.minimum(firsts + size, layout.counts[owners] * group)
+    found[..., 0], found[..., 1], found[..., 2] = (
+        metadata.rows[owners],
+        metadata.positions[owners],
+        metadata.bases[:, owners],
+    )
+    found[..., 3], found[..., 4] = firsts, np.minimum(firsts + size, metadata.counts[owners] * group)
     return padded
 
 
-def pieces(layout: Layout, table: int, reach: Reach, spare: int, least: int, room: int = 0) -> Ints:
+def pieces(
+    metadata: AttentionMetadata, table: int, attention_window: AttentionWindow, spare: int, least: int, room: int = 0
+) -> Ints:
     """For sequences of one row: `spare` more entries than sequences, or than `room`; the unused have the row -1.
 
     The spare ones split the sequences that would keep the rest waiting, if they have more than `least` pages. The
     words are the row, its position and its base; the pages that the row sees before the piece and after it; and its
     index among the row's pieces, their number, and where their partial results begin.
     """
-    count = len(layout.rows)
+    count = len(metadata.rows)
     found = np.zeros((max(count, room) + spare, ENTRY_WORDS), np.int32)
-    found[:count, 0], found[:count, 1], found[:count, 2] = layout.rows, layout.positions, layout.bases[table]
+    found[:count, 0], found[:count, 1], found[:count, 2] = metadata.rows, metadata.positions, metadata.bases[table]
     found[count:, 0] = -1
-    if not (spare and count) or layout.positions.max() < least * PAGE_SIZE:
+    if not (spare and count) or metadata.positions.max() < least * PAGE_SIZE:
         return found
-    sizes = layout.positions // PAGE_SIZE + 1 - reach.first(layout.positions) // PAGE_SIZE
+    sizes = metadata.positions // PAGE_SIZE + 1 - attention_window.first(metadata.positions) // PAGE_SIZE
     limit = max(least, -(-int(sizes.sum()) // spare))
     if sizes.max() > limit:
         counts = (sizes + limit - 1) // limit

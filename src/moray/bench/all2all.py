@@ -23,7 +23,7 @@ from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Routes
 from moray.moe.table import DISPATCH_FORMATS, TRANSPORTS
-from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.nvshmem import PeerMemory
 from moray.moe.transports.probe import is_right, multiply, sample
 from moray.quant.tensor import Format, check_width
@@ -34,7 +34,7 @@ OURS, PEER = "nvshmem", "deepep_low_latency"
 Rows = dict[str, list[float]]
 
 
-class Workload(NamedTuple):
+class All2allWorkload(NamedTuple):
     hidden: int
     experts: int
     top_k: int
@@ -43,10 +43,10 @@ class Workload(NamedTuple):
 
     def spec(self, ranks: int) -> TransportSpec:
         shape = (self.hidden, self.top_k, self.experts // ranks, max(self.tokens), torch.bfloat16)
-        return TransportSpec(*shape, DISPATCH_FORMATS[self.dispatch_format], Layout.EXPERT_MAJOR, timeout=5)
+        return TransportSpec(*shape, DISPATCH_FORMATS[self.dispatch_format], BatchLayout.EXPERT_MAJOR, timeout=5)
 
 
-def bench_all2all(work: Workload, streams: int) -> dict[str, Any]:
+def bench_all2all(work: All2allWorkload, streams: int) -> dict[str, Any]:
     spec = work.spec(1)
     check_width(spec.format, work.hidden)
     if not torch.cuda.is_available():
@@ -85,7 +85,7 @@ class _Unfit(Exception):
 
 
 @torch.inference_mode()
-def _measure(name: str, work: Workload, streams: int) -> Rows:
+def _measure(name: str, work: All2allWorkload, streams: int) -> Rows:
     os.dup2(2, 1)  # the libraries print, and the standard output is for the result
     device, spec = torch.device("cuda", 0), work.spec(1)
     if reason := TRANSPORTS[name].lacks(spec.format):

@@ -13,7 +13,7 @@ from moray.errors import MorayError
 
 
 @dataclass
-class Exchange:
+class HttpExchange:
     """One request and its answer. Times are those of `time.perf_counter`."""
 
     sent: float
@@ -34,16 +34,16 @@ class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.reusable = True
         self._parser = httptools.HttpResponseParser(self)
-        self._exchange = Exchange(0.0)
+        self._exchange = HttpExchange(0.0)
         self._heard = 0.0
         self._ended = asyncio.Event()
         self._fault: str | None = None
 
-    async def exchange(self, request: bytes, patience: float) -> Exchange:
+    async def exchange(self, request: bytes, patience: float) -> HttpExchange:
         """Gives up after `patience` seconds of silence. An answer that breaks off comes back as far as it got."""
         self._ended.clear()
         self._heard = time.perf_counter()
-        self._exchange = Exchange(self._heard)
+        self._exchange = HttpExchange(self._heard)
         self._transport.write(request)
         while not self._ended.is_set():
             try:
@@ -112,7 +112,7 @@ class Client:
         content = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
         return f"POST {self._root}{route} HTTP/1.1\r\n{self._headers}{content}\r\n".encode() + body
 
-    async def send(self, requests: list[bytes], at_once: int) -> list[Exchange]:
+    async def send(self, requests: list[bytes], at_once: int) -> list[HttpExchange]:
         """The answers, all of status 200. The connections are opened before the first request leaves."""
         connections: list[Connection] = []
         exchanges, waiting = [], iter(requests)

@@ -41,15 +41,15 @@ def check_logprobs(llm: LLM, config: EngineConfig, ids: range) -> dict[str, floa
     backends = BackendNames(
         "local", config.moe_backend.replace("auto", "torch"), "torch", hopper=False, reformable=True
     )
-    blueprint = preflight(config.settle(torch.cuda.device_count()), backends, check=False)
+    resolved = preflight(config.settle(torch.cuda.device_count()), backends, check=False)
     sequences = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
-    on_gpu = blueprint.config.device == "cuda" and torch.cuda.is_available()  # the ranks may be on other machines
-    expected = reference_logprobs(blueprint, sequences, last, torch.device("cuda" if on_gpu else "cpu"))
+    on_gpu = resolved.config.device == "cuda" and torch.cuda.is_available()  # the ranks may be on other machines
+    expected = reference_logprobs(resolved, sequences, last, torch.device("cuda" if on_gpu else "cpu"))
     torch.cuda.empty_cache()
     chosen = expected.gather(2, torch.tensor(sequences)[:, -last:, None])[..., 0]
     errors = (torch.tensor(found) - chosen).abs() / expected.std(2)
     error = max(float(errors[:1].median()), float(errors[1:].median()))
-    tolerance = TOLERANCE if blueprint.experts.activations is Format.PLAIN else TOLERANCE_FP8
+    tolerance = TOLERANCE if resolved.experts.activations is Format.PLAIN else TOLERANCE_FP8
     if not error <= tolerance:
         raise MorayError(f"the engine's logprobs are off by {error:.3f} of their spread, more than {tolerance}")
     return {"logprob_error": round(error, 5), "tolerance": tolerance}

@@ -101,7 +101,7 @@ def bench_layer(
     weights, device, count = open_weights(folder, model), torch.device("cuda"), model.routing.experts
     exact = replace(spec, dtype=torch.float32, activations=Format.PLAIN, static_scales=False)
     reference = TorchExperts(exact, count, device)
-    layers = [FusedExperts(spec, count, device) for _ in range(min(model.layers, CALLS_PER_GRAPH))]
+    layers = [FusedExperts(spec, count, device) for _ in range(min(model.num_moe_layers, CALLS_PER_GRAPH))]
     blocks = []
     for layer, experts in enumerate(layers):
         for expert in range(count):

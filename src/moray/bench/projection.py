@@ -18,23 +18,23 @@ from torch import Tensor
 
 from moray.bench.ceilings import seconds
 from moray.bench.synth import QUANTIZATION_CONFIGS
-from moray.comm.tensor_parallel import Alone
+from moray.comm.tensor_parallel import SingleRank
 from moray.config.engine import EngineConfig
 from moray.engine.runner.graphs import GraphPool
 from moray.engine.runner.inputs import Inputs
 from moray.engine.setup.kv_cache import demand, make_attention, make_scheduler
-from moray.engine.setup.preflight import Blueprint, preflight_here
+from moray.engine.setup.preflight import ResolvedConfig, preflight_here
 from moray.eplb.placement import initial_placement
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.models.decoder import Layer, Links
+from moray.models.decoder import ForwardContext, Layer
 from moray.models.loader.build import Builder, Shard
 from moray.models.loader.checkpoint import DummyCheckpoint
 from moray.moe.layer import take_turns
 from moray.moe.transports.base import TransportSpec
-from moray.moe.transports.dummy import Rehearsal
+from moray.moe.transports.dummy import DummyTransport
 from moray.scheduler.sequence import Sequence
 
 TOKENS, CONTEXT = 128, 1024
@@ -83,7 +83,7 @@ class _Drawn(DummyCheckpoint):
         return (torch.randn(shape, device=self.device) * deviation).to(dtype or torch.bfloat16)
 
 
-def _blueprint(model: dict[str, Any], device: torch.device) -> Blueprint:
+def _resolved(model: dict[str, Any], device: torch.device) -> ResolvedConfig:
     flags = {"load_format": "dummy", "max_num_seqs": TOKENS, "max_num_batched_tokens": TOKENS * CONTEXT}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model))
@@ -94,28 +94,28 @@ def _blueprint(model: dict[str, Any], device: torch.device) -> Blueprint:
 @torch.inference_mode()
 def time_rank(model: dict[str, Any], sizes: Iterable[int], device: torch.device, timer: Timer) -> Times:
     """A rank's own tokens are folded onto its experts, which gives it as many as an even share of all ranks' would."""
-    blueprint = _blueprint(model, device)
-    spec, weights = blueprint.spec, replace(blueprint.weights, source=_Drawn(device))
+    resolved = _resolved(model, device)
+    spec, weights = resolved.spec, replace(resolved.weights, source=_Drawn(device))
 
     def builder(ranks: int) -> Builder:
-        placement = initial_placement(spec.layers, spec.routing.experts, ranks)
-        shard = Shard(placement, 0, device, blueprint.experts, blueprint.backends.experts.load())
+        placement = initial_placement(spec.num_moe_layers, spec.routing.experts, ranks)
+        shard = Shard(placement, 0, device, resolved.experts, resolved.backends.experts.load())
         return Builder(weights, shard, Ops.on(device))
 
-    decoder, pages = builder(1).decoder([]), 1 + TOKENS * demand(blueprint).pages(2 * CONTEXT)
-    attention, scheduler = make_attention(blueprint, device, pages), make_scheduler(blueprint, pages)
+    decoder, pages = builder(1).decoder([]), 1 + TOKENS * demand(resolved).pages(2 * CONTEXT)
+    attention, scheduler = make_attention(resolved, device, pages), make_scheduler(resolved, pages)
     attention.cache.normal_()
     for index, prompt in enumerate(torch.randint(spec.vocab, (TOKENS, CONTEXT)).tolist()):
         scheduler.add(Sequence(Request(str(index), prompt, CONTEXT, 1, 0, frozenset(), SamplingParams())))
     last_rows = [chunk._replace(start=chunk.end - 1) for chunk in scheduler.schedule()]
-    staged = Inputs(attention, Alone()).stage(last_rows, TOKENS, graph=True)
+    staged = Inputs(attention, SingleRank()).stage(last_rows, TOKENS, graph=True)
     rows, plan = staged.rows(torch.zeros(1, dtype=torch.int32, device=device)), StepPlan((TOKENS,), TOKENS, graph=True)
 
     def time(layers: list[Layer], slots: int = 1) -> float:
-        wire = TransportSpec(spec.hidden, spec.routing.top_k, slots, TOKENS, blueprint.experts.dtype)
-        links = Links(staged.attention, [Rehearsal(wire, 1, 1)] * len(layers), Alone())
+        wire = TransportSpec(spec.hidden, spec.routing.top_k, slots, TOKENS, resolved.experts.dtype)
+        context = ForwardContext(staged.attention, [DummyTransport(wire, 1, 1)] * len(layers), SingleRank())
         cut = replace(decoder, layers=layers)
-        return timer(lambda: cut.logits(*take_turns([cut.stages(rows, links, plan)])))
+        return timer(lambda: cut.logits(*take_turns([cut.stages(rows, context, plan)])))
 
     def each(layer: Layer, slots: int = 1) -> float:
         return (time([layer] * 2, slots) - ends) / 2

@@ -13,7 +13,7 @@ import numpy as np
 import uvloop
 from pydantic_core import from_json
 
-from moray.bench.client import Client, Exchange
+from moray.bench.client import Client, HttpExchange
 from moray.bench.workloads import Workload
 from moray.errors import MorayError
 
@@ -96,7 +96,7 @@ def _body(model: str, workload: Workload, method: Method, rng: random.Random) ->
     return json.dumps({name: value for name, value in (body | method.extra_body).items() if value is not None}).encode()
 
 
-def _events(exchange: Exchange) -> Iterator[tuple[float, bytes]]:
+def _events(exchange: HttpExchange) -> Iterator[tuple[float, bytes]]:
     """Each `data` line, with the time at which its end came."""
     rest = b""
     for at, piece in zip(exchange.times, exchange.pieces, strict=True):
@@ -104,7 +104,7 @@ def _events(exchange: Exchange) -> Iterator[tuple[float, bytes]]:
         yield from ((at, line[5:].strip()) for line in lines if line.startswith(b"data:"))
 
 
-def _read_stream(exchange: Exchange, wanted: int) -> Stream:
+def _read_stream(exchange: HttpExchange, wanted: int) -> Stream:
     chunks: list[tuple[float, bool, int | None]] = []  # the time, whether it shows anything, and the tokens so far
     usage, finished, seen = None, False, False
     for at, data in _events(exchange):

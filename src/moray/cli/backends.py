@@ -41,13 +41,13 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
     import torch
 
     from moray.doctor.facts import local_hardware
-    from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS, Backend
+    from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS, MoeBackend
 
     gpu = torch.cuda.is_available()
     device = device.replace("auto", "cuda" if gpu else "cpu")
     hardware = local_hardware(device, ranks)
 
-    def row(backend: Backend, formats: list[str]) -> dict[str, Any]:
+    def row(backend: MoeBackend, formats: list[str]) -> dict[str, Any]:
         obstacles = backend.obstacles(hardware)
         if device == "cuda" and not gpu:
             obstacles.append("torch sees no GPU on this machine")

@@ -18,7 +18,7 @@ from moray.errors import MorayError
 if TYPE_CHECKING:
     from moray.actors.doctor import Examiners
     from moray.doctor.checks import Finding
-    from moray.doctor.report import Report
+    from moray.doctor.report import DoctorReport
     from moray.messages.hardware import GroupHardware
 
 COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
@@ -52,9 +52,9 @@ def run(args: argparse.Namespace) -> None:
     path = _writable(args.report or Path(time.strftime("moray-doctor-%Y%m%d-%H%M%S.json"))) if args.full else None
 
     from moray.doctor.checks import Finding
-    from moray.doctor.report import Report
+    from moray.doctor.report import DoctorReport
 
-    report = Report(config.model_dump(include=set(given)) | {"timeout": args.timeout})
+    report = DoctorReport(config.model_dump(include=set(given)) | {"timeout": args.timeout})
     try:
         (_cluster if config.ray_address else _machine)(config, args, report)
     except BaseException as error:
@@ -80,7 +80,7 @@ def _writable(path: Path) -> Path:
     return path
 
 
-def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -> None:
+def _machine(config: EngineConfig, args: argparse.Namespace, report: "DoctorReport") -> None:
     from moray.doctor.checks import Needs, examine, examine_layout
     from moray.doctor.facts import gather, local_hardware
 
@@ -100,7 +100,7 @@ def _machine(config: EngineConfig, args: argparse.Namespace, report: "Report") -
             _run_ranks(examiners, hardware, config, args, report, findings)
 
 
-def _cluster(config: EngineConfig, args: argparse.Namespace, report: "Report") -> None:
+def _cluster(config: EngineConfig, args: argparse.Namespace, report: "DoctorReport") -> None:
     from moray.actors.cluster.connection import connect
     from moray.actors.doctor import Examiners
     from moray.doctor.checks import Needs
@@ -119,7 +119,7 @@ def _run_ranks(
     hardware: "GroupHardware",
     config: EngineConfig,
     args: argparse.Namespace,
-    report: "Report",
+    report: "DoctorReport",
     findings: list["Finding"],
 ) -> None:
     from moray.doctor.checks import Finding

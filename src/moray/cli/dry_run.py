@@ -65,7 +65,7 @@ def run(config: ServeConfig, arguments: argparse.Namespace) -> None:
     target = _described(config, arguments) if cluster_flags(arguments) else _this_machine(config, arguments)
     config = target.config
     found = estimate(config, target.memory, target.node)
-    unchecked = check_files(config, found.blueprint)
+    unchecked = check_files(config, found.resolved)
     # On one machine's CPUs, more ranks only share the same memory.
     enough = None if found.fits or config.device == "cpu" else smallest_group(found, target.memory)
     report = _report(target, found) | {"ranks_that_fit": enough, "not_checked": unchecked}
@@ -116,7 +116,7 @@ def _described(config: ServeConfig, arguments: argparse.Namespace) -> Target:
 
 
 def _report(target: Target, found: "Estimate") -> dict[str, Any]:
-    config, blueprint, backends = target.config, found.blueprint, found.blueprint.backends
+    config, resolved, backends = target.config, found.resolved, found.resolved.backends
     graphs = found.buckets.decode + found.buckets.mixed
     return {
         "device": config.device,
@@ -126,14 +126,14 @@ def _report(target: Target, found: "Estimate") -> dict[str, Any]:
         "tensor_parallel_size": config.tensor_parallel_size,
         "expert_parallel_size": config.group_size,
         "ranks_per_node": found.hardware.ranks_per_node,
-        "experts": blueprint.spec.routing.experts,
+        "experts": resolved.spec.routing.experts,
         "slots": found.slots,
         "transport": backends.transport.name,
         "dispatch_format": str(backends.format),
         "moe_backend": backends.experts.name,
         "expert_kernels": backends.expert_kernels(found.slots),
-        "weight_format": str(blueprint.experts.weights),
-        "activation_format": str(blueprint.experts.activations),
+        "weight_format": str(resolved.experts.weights),
+        "activation_format": str(resolved.experts.activations),
         "attention": found.backends.attention,
         "graphs": len(graphs),
         "largest_graph_tokens": max(graphs, default=0),

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from moray.config.serve import ServeConfig
-from moray.engine.setup.preflight import Blueprint
+from moray.engine.setup.preflight import ResolvedConfig
 from moray.eplb.recorder import Recorder
 from moray.frontend.frontend import Frontend
 from moray.hub import read_json
@@ -13,9 +13,9 @@ from moray.models.registry import open_weights
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")  # a start refuses the last two by name
 
 
-def check_files(config: ServeConfig, blueprint: Blueprint) -> dict[str, str]:
+def check_files(config: ServeConfig, resolved: ResolvedConfig) -> dict[str, str]:
     """Raises as the start would, and downloads no weights. Gives what is not here to check, with the reason."""
-    folder, spec, unchecked = blueprint.folder, blueprint.spec, {}
+    folder, spec, unchecked = resolved.folder, resolved.spec, {}
     if config.load_format != "dummy":
         if _has_weights(config, folder):
             open_weights(folder, spec).check()
@@ -28,7 +28,7 @@ def check_files(config: ServeConfig, blueprint: Blueprint) -> dict[str, str]:
         config = config.model_copy(update=without)
     Frontend(config)
     if config.eplb_config.trace_file:
-        Recorder(config.eplb_config.trace_file).check_model(spec.layers, spec.routing.experts)
+        Recorder(config.eplb_config.trace_file).check_model(spec.num_moe_layers, spec.routing.experts)
     return unchecked
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from moray.api.errors import ApiError
 from moray.client.quarantine import GUILTY_AFTER, hold_trial
-from moray.client.rank_selector import Router, page_hashes
-from moray.client.request_state import Job, Link, Sequence
+from moray.client.rank_selector import RankSelector, page_hashes
+from moray.client.request_state import Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
 from moray.messages.requests import Request
 from moray.messages.status import ModelInfo, Report, Topology
@@ -35,7 +35,7 @@ class Dispatcher:
     def __init__(self, topologies: Callable[[int], Awaitable[Topology]], config: EngineConfig, patience: float) -> None:
         """`topologies` is the controller's long poll. A sequence waits `patience` seconds for a rank to serve."""
         self.topology = Topology(-1, "loading", {}, None)
-        self.router = Router()
+        self.router = RankSelector()
         self.client = secrets.token_hex(6)
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         """By rank, since they were last taken away."""
@@ -44,9 +44,9 @@ class Dispatcher:
         self._patience = patience
         self._caching = config.enable_prefix_caching
         self._rank_count = config.data_parallel_size or 0
-        self._links: dict[int, Link] = {}
-        self._stranded: dict[Sequence, None] = {}
-        self._unsent: dict[Link, None] = {}
+        self._links: dict[int, RankConnection] = {}
+        self._stranded: dict[RequestState, None] = {}
+        self._unsent: dict[RankConnection, None] = {}
         self._epoch = 0  # counts changes of the ranks and their state; a new controller starts its versions afresh
         self._news = asyncio.Event()
         self._numbers = count()
@@ -102,16 +102,16 @@ class Dispatcher:
         for index, request in enumerate(requests):
             if request.tokens is not prompt and self._caching and self._rank_count > 1:
                 prompt, pages = request.tokens, page_hashes(request.tokens)
-            job.sequences.append(Sequence(job, index, request, pages))
+            job.sequences.append(RequestState(job, index, request, pages))
             self.resume(job.sequences[-1])
         return job
 
-    def resume(self, sequence: Sequence) -> None:
+    def resume(self, sequence: RequestState) -> None:
         sequence.paused = False
         sequence.deadline = time.monotonic() + self._patience
         self._place(sequence)
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: RequestState) -> None:
         """Take it off its rank, if it is on one."""
         self._stranded.pop(sequence, None)
         link, sequence.link, sequence.paused = sequence.link, None, False
@@ -121,11 +121,11 @@ class Dispatcher:
                 link.aborts.append(sequence.id)
                 self._send_soon(link)
 
-    def _open_links(self) -> list[Link]:
+    def _open_links(self) -> list[RankConnection]:
         now = time.monotonic()
         return [link for link in self._links.values() if link.rests_until <= now and link.paused_since is None]
 
-    def _place(self, sequence: Sequence) -> None:
+    def _place(self, sequence: RequestState) -> None:
         loads = {link.rank: len(link.live) + link.others for link in self._open_links()}
         if loads and not sequence.suspect:
             rank = self.router.choose(loads, sequence.pages, sequence.job.rank)
@@ -144,7 +144,7 @@ class Dispatcher:
     def _new_id(self) -> str:
         return f"{self.client}-{next(self._numbers)}"
 
-    def _submit(self, sequence: Sequence, link: Link, name: str) -> None:
+    def _submit(self, sequence: RequestState, link: RankConnection, name: str) -> None:
         sequence.link, sequence.id, sequence.engine = link, name, link.rank
         sequence.record.on_trial = sequence.suspect
         request = replace(sequence.request, id=sequence.id)
@@ -181,7 +181,7 @@ class Dispatcher:
                 await asyncio.sleep(RETRY_SECONDS)
         self._judging = False
 
-    async def _try(self, sequence: Sequence, link: Link) -> bool:
+    async def _try(self, sequence: RequestState, link: RankConnection) -> bool:
         name, epoch, size = self._new_id(), self._epoch, self.topology.group_size
 
         def begin() -> None:
@@ -192,11 +192,11 @@ class Dispatcher:
         group = [peer.handle for rank, peer in sorted(self._links.items()) if rank // size == link.rank // size]
         return await hold_trial(group, name, begin, lambda: name in link.live and sequence.suspect)
 
-    def _fail(self, sequence: Sequence, error: ApiError) -> None:
+    def _fail(self, sequence: RequestState, error: ApiError) -> None:
         sequence.finish, sequence.error = "error", error
         sequence.touch()
 
-    def _send_soon(self, link: Link) -> None:
+    def _send_soon(self, link: RankConnection) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
         self._unsent[link] = None
@@ -218,14 +218,14 @@ class Dispatcher:
                 link.polling = True
                 self.spawn(self._poll(link))
 
-    async def _confirm(self, call: Awaitable[object], link: Link, submitted: list[Request]) -> None:
+    async def _confirm(self, call: Awaitable[object], link: RankConnection, submitted: list[Request]) -> None:
         try:
             await call
         except Exception as error:
             if any(request.id in link.live for request in submitted):
                 self._lose(link, error)
 
-    async def _poll(self, link: Link) -> None:
+    async def _poll(self, link: RankConnection) -> None:
         try:
             while link.live:
                 self._deliver(link, await link.handle.poll.remote(self.client))
@@ -235,7 +235,7 @@ class Dispatcher:
         finally:
             link.polling, link.others = False, 0
 
-    def _deliver(self, link: Link, report: Report) -> None:
+    def _deliver(self, link: RankConnection, report: Report) -> None:
         live, now, tally, tokens = link.live, time.monotonic(), self.tallies[link.rank], 0
         observe_gap = tally.histograms["inter_token_latency_seconds"].observe
         for output in report.outputs:
@@ -271,7 +271,7 @@ class Dispatcher:
             self.resume(sequence)
         link.others = max(report.load.running + report.load.waiting - len(live), 0)
 
-    def _lose(self, link: Link, error: Exception | None = None) -> None:
+    def _lose(self, link: RankConnection, error: Exception | None = None) -> None:
         """Move the rank's sequences elsewhere, and leave the rank alone for a moment."""
         link.rests_until = time.monotonic() + RETRY_SECONDS
         lost = list(link.live.values())
@@ -283,12 +283,12 @@ class Dispatcher:
         for sequence in lost:
             self._move(sequence)
 
-    def _strike(self, sequence: Sequence) -> bool:
+    def _strike(self, sequence: RequestState) -> bool:
         if news := sequence.record.strike(self._epoch, len(sequence.tokens)):
             sequence.deadline = time.monotonic() + self._patience
         return news
 
-    def _move(self, sequence: Sequence) -> None:
+    def _move(self, sequence: RequestState) -> None:
         self.end(sequence)  # in case the rank is alive after all
         if sequence.record.guilty:
             message = f"a rank was lost {GUILTY_AFTER} times while this request ran alone"
@@ -299,7 +299,7 @@ class Dispatcher:
         else:
             self._place(sequence)
 
-    def _pause(self, link: Link) -> None:
+    def _pause(self, link: RankConnection) -> None:
         """The rank has lost a peer, perhaps through one of its own sequences. They stay, unless they are suspects."""
         for sequence in list(link.live.values()):
             self._strike(sequence)
@@ -323,7 +323,7 @@ class Dispatcher:
         self.down_since = None if topology.state == "serving" else self.down_since or time.monotonic()
         self.topology = replace(topology, model=topology.model or self.topology.model)
         self._links = {
-            rank: old[rank] if rank in old and old[rank].handle == handle else Link(rank, handle)
+            rank: old[rank] if rank in old and old[rank].handle == handle else RankConnection(rank, handle)
             for rank, handle in topology.ranks.items()
         }
         self._rank_count = topology.size or max(self._rank_count, max(self._links, default=-1) + 1)

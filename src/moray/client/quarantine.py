@@ -16,7 +16,7 @@ CHECK_SECONDS = 0.02
 
 
 @dataclass(slots=True)
-class Record:
+class CrashRecord:
     """The crashes that a sequence has been through since it last made progress."""
 
     crashes: int = 0

@@ -19,7 +19,7 @@ def page_hashes(tokens: list[int]) -> list[int]:
     return hashes
 
 
-class Router:
+class RankSelector:
     """Guesses each rank's cache from the prompts that were sent there. A wrong guess costs only a prefill."""
 
     def __init__(self) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from moray.api.errors import ApiError
-from moray.client.quarantine import Record
+from moray.client.quarantine import CrashRecord
 from moray.messages.requests import Finish, Logprobs, Request
 from moray.metrics.requests import REASONS, Tally
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
+class RequestState:
     """One choice of one prompt. The ingress holds all of it, so any rank can take it over."""
 
     job: "Job"
@@ -29,10 +29,10 @@ class Sequence:
     taken: int = 0
     """How many of the tokens the reader has had."""
     paused: bool = False
-    link: "Link | None" = None
+    link: "RankConnection | None" = None
     id: str = ""
     """Its name on that link: each submission has a new one, so late outputs of an old one match nothing."""
-    record: Record = field(default_factory=Record)
+    record: CrashRecord = field(default_factory=CrashRecord)
     deadline: float = 0.0
     engine: int = 0
     """The rank that had it last."""
@@ -49,12 +49,12 @@ class Sequence:
 
 
 @dataclass(eq=False)
-class Link:
+class RankConnection:
     """What this client has on one rank."""
 
     rank: int
     handle: Any
-    live: dict[str, Sequence] = field(default_factory=dict)
+    live: dict[str, RequestState] = field(default_factory=dict)
     submits: dict[str, Request] = field(default_factory=dict)
     aborts: list[str] = field(default_factory=list)
     others: int = 0
@@ -70,9 +70,9 @@ class Carrier(Protocol):
 
     tallies: defaultdict[int, Tally]
 
-    def resume(self, sequence: Sequence) -> None: ...
+    def resume(self, sequence: RequestState) -> None: ...
 
-    def end(self, sequence: Sequence) -> None: ...
+    def end(self, sequence: RequestState) -> None: ...
 
 
 class Job:
@@ -82,8 +82,8 @@ class Job:
         self.dispatcher = dispatcher
         self.rank = rank
         self.arrived = time.monotonic()
-        self.sequences: list[Sequence] = []
-        self.changed: dict[Sequence, None] = {}
+        self.sequences: list[RequestState] = []
+        self.changed: dict[RequestState, None] = {}
         self.wake = asyncio.Event()
 
     def __enter__(self) -> Self:
@@ -94,7 +94,7 @@ class Job:
             self.finish(sequence, "error" if sequence.error else "abort", 0)
         self.sequences, self.changed = [], {}  # they point back here, and a cycle would wait for the collector
 
-    def finish(self, sequence: Sequence, reason: str, length: int) -> None:
+    def finish(self, sequence: RequestState, reason: str, length: int) -> None:
         """The reader is done with it, after `length` tokens."""
         self.dispatcher.end(sequence)
         if not sequence.counted:
@@ -102,14 +102,14 @@ class Job:
             tally = self.dispatcher.tallies[sequence.engine]
             tally.finish(reason, sequence.request.prompt_len, length, time.monotonic() - self.arrived)
 
-    async def changes(self) -> list[Sequence]:
+    async def changes(self) -> list[RequestState]:
         """Those that have news. Empty if something else has set `wake`."""
         await self.wake.wait()
         self.wake.clear()
         changed, self.changed = list(self.changed), {}
         return changed
 
-    def take(self, sequence: Sequence) -> list[int]:
+    def take(self, sequence: RequestState) -> list[int]:
         """The tokens that have come since the last call."""
         tokens = sequence.tokens[sequence.taken :]
         sequence.taken += len(tokens)

@@ -81,7 +81,7 @@ class Group:
             os.environ["LOCAL_RANK"] = str(torch.cuda.current_device() if device.index is None else device.index)
         dist.distributed_c10d._world.group_count = 0  # it names the group, and a failed attempt leaves it raised
         self.call(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size, timeout=self.deadline)
-        self.host = self.data = self.replica_host = self.replica_data = dist.group.WORLD
+        self.host = self.data = self.tp_host = self.tp_data = dist.group.WORLD
         if device.type == "cuda" and size > 1:
             # NCCL connects at its first collective, so a transport that needs none pays nothing.
             self.data = dist.new_group(backend="nccl", timeout=self.deadline)
@@ -89,11 +89,11 @@ class Group:
 
     def split(self, size: int) -> None:
         """Collective: make each run of `size` ranks a replica."""
-        self.replica_host, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="gloo")
-        self.replica_data = self.replica_host
+        self.tp_host, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="gloo")
+        self.tp_data = self.tp_host
         if self.device.type == "cuda":
-            self.replica_data, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="nccl")
-            self._nccl.append(self.replica_data)
+            self.tp_data, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="nccl")
+            self._nccl.append(self.tp_data)
 
     def call(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self.check()
@@ -120,7 +120,7 @@ class Group:
             thread.join()
         dist.destroy_process_group()
         # Gloo keeps its connections open for as long as anything refers to them.
-        self.host = self.data = self.replica_host = self.replica_data = None
+        self.host = self.data = self.tp_host = self.tp_data = None
 
     def share(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's integers, equally many from each, through the host."""
@@ -148,12 +148,12 @@ class Group:
         return Pending(self, self.call(collective, *arguments, group=self.data, async_op=True))
 
 
-def meet(store: dist.Store, rank: int, size: int, called_off: Callable[[], bool]) -> None:
+def meet(store: dist.Store, rank: int, size: int, aborted: Callable[[], bool]) -> None:
     """A barrier that needs no group, for waits far longer than a step's. It ends early only when it is called off."""
     names, pause = [f"here/{peer}" for peer in range(size)], 0.001
     with _blaming_peers():
         store.set(names[rank], "")
-        while not called_off():
+        while not aborted():
             if store.check(names):
                 return
             time.sleep(pause := min(2 * pause, 0.05))

@@ -11,7 +11,7 @@ from moray.comm.group import Group, all_gather, reduce_scatter
 Value = TypeVar("Value")
 
 
-class Replica(Protocol):
+class TPGroup(Protocol):
     """Its first rank, the leader, holds the requests. Row counts are multiples of `size`."""
 
     @property
@@ -34,7 +34,7 @@ class Replica(Protocol):
 
 
 @dataclass(frozen=True)
-class Alone:
+class SingleRank:
     """A replica of one rank; or, in the warm-up, a leader that goes through the motions without the rest."""
 
     size: int = 1
@@ -61,20 +61,20 @@ class TensorParallel:
 
     def announce(self, value: Value) -> Value:
         box: list[Any] = [value]
-        self._group.call(dist.broadcast_object_list, box, self._leader, self._group.replica_host)
+        self._group.call(dist.broadcast_object_list, box, self._leader, self._group.tp_host)
         found: Value = box[0]
         return found
 
     def own_rows(self, rows: Tensor) -> Tensor:
-        self._group.call(dist.broadcast, rows, self._leader, self._group.replica_data)
+        self._group.call(dist.broadcast, rows, self._leader, self._group.tp_data)
         return rows.chunk(self.size)[self.index]
 
     def gather(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows) * self.size, rows.shape[1])
-        self._group.call(all_gather, out, rows, group=self._group.replica_data)
+        self._group.call(all_gather, out, rows, group=self._group.tp_data)
         return out
 
     def sum_own_rows(self, rows: Tensor) -> Tensor:
         out = rows.new_empty(len(rows) // self.size, rows.shape[1])
-        self._group.call(reduce_scatter, out, rows, group=self._group.replica_data)
+        self._group.call(reduce_scatter, out, rows, group=self._group.tp_data)
         return out

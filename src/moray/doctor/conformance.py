@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.comm.group import Group
-from moray.comm.tensor_parallel import Alone, Replica
+from moray.comm.tensor_parallel import SingleRank, TPGroup
 from moray.messages.plan import StepPlan
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router, RoutingSpec
 from moray.moe.table import DEEPEP_BY_STEP, ExpertsBackend, TransportBackend
-from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format
 
@@ -80,13 +80,13 @@ def poisoned_memory() -> Iterator[None]:
             setattr(owner, name, allocate)
 
 
-def layouts_to_check(backend: TransportBackend) -> tuple[Layout, ...]:
+def layouts_to_check(backend: TransportBackend) -> tuple[BatchLayout, ...]:
     """DeepEP's two modes by step deliver both layouts over one wire."""
     return backend.layouts[:1] if backend is DEEPEP_BY_STEP else backend.layouts
 
 
 def wire_for(
-    backend: TransportBackend, spec: ExpertSpec, slots: int, format: Format, layout: Layout, timeout: float
+    backend: TransportBackend, spec: ExpertSpec, slots: int, format: Format, layout: BatchLayout, timeout: float
 ) -> TransportSpec:
     small_steps = SMALL_STEPS if backend is DEEPEP_BY_STEP else 0
     return TransportSpec(spec.hidden, TOP_K, slots, CAPACITY, spec.dtype, format, layout, small_steps, timeout)
@@ -102,9 +102,9 @@ class CheckedLayer:
         spec: ExpertSpec,
         placement: NDArray[np.int64],
         graphs: Callable[[], Graphs],
-        replica: Replica | None = None,
+        tp_group: TPGroup | None = None,
     ) -> None:
-        self.group, self.spec, self.placement, self.replica = group, spec, placement, replica or Alone()
+        self.group, self.spec, self.placement, self.tp_group = group, spec, placement, tp_group or SingleRank()
         self.count = int(placement.max()) + 1
         self._graphs = graphs if group.device.type == "cuda" and backend.capturable(group.size) else None
         self._random = torch.Generator().manual_seed(0)
@@ -119,7 +119,7 @@ class CheckedLayer:
                 biases = [bias[expert] for bias in self._biases if spec.bias]
                 self._experts.load(slot, ExpertWeights(gate, up, down, *biases))
         self._matrices = [matrix.dequantise() for matrix in matrices]
-        self._random.manual_seed(1 + group.rank // self.replica.size)  # from here on, for this replica's tokens
+        self._random.manual_seed(1 + group.rank // self.tp_group.size)  # from here on, for this replica's tokens
 
     def check(
         self, transport: Transport, wire: TransportSpec, cases: Iterable[str] = CASES, *, capturable: bool = True
@@ -130,13 +130,13 @@ class CheckedLayer:
 
     def _check_case(self, transport: Transport, wire: TransportSpec, case: Case, capturable: bool) -> str | None:
         """As in the decoder, a replica's rows are padded and split among its ranks, and gathered again afterwards."""
-        replica, spec, device = self.replica, self.spec, self.group.device
-        mine, replicas = self.group.rank // replica.size, self.group.size // replica.size
+        tp_group, spec, device = self.tp_group, self.spec, self.group.device
+        mine, replicas = self.group.rank // tp_group.size, self.group.size // tp_group.size
         rows = np.resize(case.rows or -(-self.count // TOP_K), replicas).tolist()
-        shares = [-(-length // replica.size) for length in rows]
+        shares = [-(-length // tp_group.size) for length in rows]
         real = case.real[mine % len(case.real)] if case.real else rows[mine]
-        own = min(max(real - replica.index * shares[mine], 0), shares[mine])
-        x = self._tokens(case, shares[mine] * replica.size, mine)
+        own = min(max(real - tp_group.index * shares[mine], 0), shares[mine])
+        x = self._tokens(case, shares[mine] * tp_group.size, mine)
         expected = self._dense(x[:real], wire)
         x[real:] = torch.nan
         x = x.to(device)
@@ -146,9 +146,9 @@ class CheckedLayer:
         router = Router(routing, weight, None, self.placement)
         layer = MoeLayer(router, self._experts, torch.tensor(INPUT_SCALE, device=device))
         graph = case.real is not None and (capturable or max(shares) <= wire.small_steps)
-        plan = StepPlan(tuple(share for share in shares for _ in range(replica.size)), CAPACITY, graph=graph)
-        y = self._step(layer, replica.own_rows(x) if len(x) else x, own, transport, plan)
-        y = replica.gather(y) if len(y) else y
+        plan = StepPlan(tuple(share for share in shares for _ in range(tp_group.size)), CAPACITY, graph=graph)
+        y = self._step(layer, tp_group.own_rows(x) if len(x) else x, own, transport, plan)
+        y = tp_group.gather(y) if len(y) else y
         got = y[:real].float().cpu()  # which waits for the device, so that `check` covers this step
         transport.check()
 
@@ -165,7 +165,7 @@ class CheckedLayer:
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self._random) * std).to(self.spec.dtype)
 
-    def _tokens(self, case: Case, rows: int, replica: int) -> Tensor:
+    def _tokens(self, case: Case, rows: int, tp_group: int) -> Tensor:
         """The router reads the first columns, whose largest values are distinct, so rounding cannot change its choice.
 
         Some replicas' tokens are far smaller than the others', so a scale that strays shows.
@@ -174,9 +174,9 @@ class CheckedLayer:
         logits = (order - (self.count - 8)).clamp(min=0) / 4
         logits[:, list(case.experts)] += 4
         if case.rows is None:
-            chosen = (torch.arange(rows * TOP_K).view(rows, TOP_K) + replica * TOP_K) % self.count
+            chosen = (torch.arange(rows * TOP_K).view(rows, TOP_K) + tp_group * TOP_K) % self.count
             logits.scatter_add_(1, chosen, torch.full(chosen.shape, 4.0))
-        x = self._normal(rows, self.spec.hidden, std=0.125 if replica % 4 == 1 else 1)
+        x = self._normal(rows, self.spec.hidden, std=0.125 if tp_group % 4 == 1 else 1)
         x[:, : self.count] = logits
         return x
 

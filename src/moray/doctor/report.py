@@ -19,7 +19,7 @@ SECRET = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 
 
 @dataclass
-class Report:
+class DoctorReport:
     options: dict[str, Any]
     findings: dict[str, list[Finding]] = field(default_factory=dict)
     """By node, and under `cluster`."""

@@ -13,7 +13,7 @@ from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.moe.backends import BATCH_BYTES
 from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS, TransportBackend
-from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.probe import is_right, multiply, sample
 from moray.quant.tensor import Format
 
@@ -22,7 +22,7 @@ TOKENS = {"cuda": {"decode": 128, "prefill": 4096}, "cpu": {"decode": 16, "prefi
 MOST_TRIPS, BUDGET_SECONDS = 100, 0.3  # for each figure
 
 
-class Timing(NamedTuple):
+class RoundTripTime(NamedTuple):
     step: str
     tokens: int
     rounds: int
@@ -37,7 +37,7 @@ def timed_wire(backend: TransportBackend, ranks: int, device: str, timeout: floa
     dtype, format = (torch.bfloat16, Format.FP8_GROUP) if device == "cuda" else (torch.float32, Format.PLAIN)
     slots, layout = -(-EXPERTS // ranks), backend.layouts[0]
     # Rows of a batch for each token that a rank sends. A transport that waits for the counts needs no spare room.
-    fan_in = ranks * slots if layout is Layout.EXPERT_MAJOR else min(ranks, TOP_K) if backend.waits else ranks
+    fan_in = ranks * slots if layout is BatchLayout.EXPERT_MAJOR else min(ranks, TOP_K) if backend.waits else ranks
     capacity = backend.round_tokens or TOKENS[device]["prefill"]
     while capacity > 1 and capacity * fan_in * HIDDEN * dtype.itemsize > BATCH_BYTES:
         capacity //= 2
@@ -47,7 +47,7 @@ def timed_wire(backend: TransportBackend, ranks: int, device: str, timeout: floa
 
 def time_transport(
     transport: Transport, wire: TransportSpec, group: Group, graphs: Callable[[], Graphs], *, capturable: bool
-) -> Iterator[Timing]:
+) -> Iterator[RoundTripTime]:
     """Collective. Unless the transport is `capturable`, only its small steps are."""
     for step, tokens in TOKENS[group.device.type].items():
         rows = min(tokens, wire.capacity)
@@ -59,7 +59,7 @@ def time_transport(
             trip = _checked_trip(transport, wire, group, plan, rounds)
             trips, microseconds = _measure(graphs().capture(trip) if graph else trip, group)
             transport.check()
-            yield Timing(step, tokens, rounds, graph, trips, microseconds)
+            yield RoundTripTime(step, tokens, rounds, graph, trips, microseconds)
 
 
 def _checked_trip(

@@ -12,7 +12,7 @@ from moray.doctor.blame import blame, name_ranks
 from moray.doctor.checks import Finding
 from moray.doctor.conformance import Graphs, layouts_to_check, wire_for
 from moray.doctor.processes import Job, RankState
-from moray.doctor.timing import Timing, timed_wire
+from moray.doctor.timing import RoundTripTime, timed_wire
 from moray.doctor.transport_job import Checked, TransportJob, checked_placement
 from moray.messages.hardware import GroupHardware
 from moray.moe.backends import DEADLINE_SHARE
@@ -44,7 +44,7 @@ class Outcome:
     """Those that these GPUs or the installed library lack, with the reason."""
     wrong_answers: dict[int, list[str]] = field(default_factory=dict)
     timed_wire: TransportSpec | None = None
-    times: list[Timing] = field(default_factory=list)
+    times: list[RoundTripTime] = field(default_factory=list)
     times_note: str | None = None
     ranks: dict[int, RankState] = field(default_factory=dict)
     """As a run that hung or crashed left them."""
@@ -143,4 +143,4 @@ def _collect(states: list[RankState], outcome: Outcome) -> None:
             outcome.left_out[f"{wire.layout} {wire.format}"] = lacking
         elif not any(one.faults for one in by_rank):
             outcome.passed.append(f"{wire.layout} {wire.format}")
-    outcome.times += [one for one in states[0].results if isinstance(one, Timing)]
+    outcome.times += [one for one in states[0].results if isinstance(one, RoundTripTime)]

@@ -20,7 +20,7 @@ from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Chunk
 
 
-class Chore(Protocol):
+class BackgroundTask(Protocol):
     """Work of the whole group that goes on between steps. Both methods run on the engine thread."""
 
     def vote(self) -> int:
@@ -49,7 +49,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, grammars: Grammars, inbox: Inbox) -> None:
         self.scheduler, self.inbox = scheduler, inbox
-        self.chore: Chore | None = None
+        self.background_task: BackgroundTask | None = None
         self.step = 0
         self.phase = Phase(0, "idle", time.monotonic())
         self.totals = Totals()
@@ -57,10 +57,12 @@ class Engine:
         self._unexecuted: list[Chunk] = []
         self._attached = self._stopping = False
 
-    def attach(self, runner: Runner, group: Group, chore: Chore, *, capacity: int, eager_waits: bool) -> None:
+    def attach(
+        self, runner: Runner, group: Group, background_task: BackgroundTask, *, capacity: int, eager_waits: bool
+    ) -> None:
         """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
         self.inbox.run_actions()  # orders for the last group's chore must not reach this one's
-        self.runner, self.group, self.chore = runner, group, chore
+        self.runner, self.group, self.background_task = runner, group, background_task
         self.capacity, self.eager_waits = capacity, eager_waits
         self._pipeline = Pipeline(runner, self._requests, self._enter, self._publish)
         self._earlier_all2all = self.totals.all2all_seconds
@@ -72,7 +74,7 @@ class Engine:
         if self._attached:
             self.scheduler.rewind(self._pipeline.discard() + self._unexecuted)
             del self.runner, self.group, self._pipeline
-            self._attached, self.chore, self._unexecuted = False, None, []
+            self._attached, self.background_task, self._unexecuted = False, None, []
             self.step += 2  # beyond any step that a late call from an old peer can wake
 
     def submit(self, requests: list[Request]) -> None:
@@ -107,11 +109,11 @@ class Engine:
             if any(vote.stop for vote in votes):
                 self._pipeline.deliver()
                 return
-            chores = [vote.chore for vote in votes]
-            if self.chore and any(chores):
+            background_votes = [vote.background_task for vote in votes]
+            if self.background_task and any(background_votes):
                 self._enter("chore")
-                self.chore.run(self.step, chores)
-            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.replica.size)
+                self.background_task.run(self.step, background_votes)
+            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.tp_group.size)
             self._unexecuted = []
             if plan.rounds:
                 self._pipeline.execute(chunks, plan, self.group.rank, waits=self.eager_waits and not plan.graph)
@@ -119,14 +121,23 @@ class Engine:
             else:
                 self._pipeline.deliver()
             self.step += 1
-            if not plan.rounds and not any(chores):
+            if not plan.rounds and not any(background_votes):
                 self._sleep()
 
     def _vote(self, chunks: list[Chunk]) -> list[Vote]:
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        mine = Vote(self.step, tokens, tokens == len(chunks), self._stopping, self.chore.vote() if self.chore else 0)
+        mine = Vote(
+            self.step,
+            tokens,
+            tokens == len(chunks),
+            self._stopping,
+            self.background_task.vote() if self.background_task else 0,
+        )
         shared = self.group.share(mine)
-        votes = [Vote(step, rows, bool(decoding), bool(stop), chore) for step, rows, decoding, stop, chore in shared]
+        votes = [
+            Vote(step, rows, bool(decoding), bool(stop), background_task)
+            for step, rows, decoding, stop, background_task in shared
+        ]
         if any(vote.step != self.step for vote in votes):
             raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
         return votes
@@ -138,7 +149,12 @@ class Engine:
         """Until some rank has work. That rank wakes the others."""
         self._enter("idle")
         scheduler = self.scheduler
-        while not (scheduler.running or scheduler.waiting or self._stopping or (self.chore and self.chore.vote())):
+        while not (
+            scheduler.running
+            or scheduler.waiting
+            or self._stopping
+            or (self.background_task and self.background_task.vote())
+        ):
             self.group.check()
             if self.inbox.wait(self.step):
                 return

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import AsyncIterator, Container
 from typing import NamedTuple
 
-from moray.client.request_state import Job, Sequence
+from moray.client.request_state import Job, RequestState
 from moray.frontend.formats.dialect import SPELLING
 from moray.frontend.formats.parser import Event, Parser
 from moray.frontend.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class Stops:
         return text
 
 
-class Decoder:
+class Detokenizer:
     """Of one sequence. What it gives out depends on the tokens alone, never on how they were batched."""
 
     def __init__(
@@ -136,14 +136,14 @@ class Decoder:
 class Delta(NamedTuple):
     """What one sequence has added to its reply."""
 
-    sequence: Sequence
-    decoder: Decoder
+    sequence: RequestState
+    decoder: Detokenizer
     events: list[Event]
     start: int
     """It covers the tokens from this one up to `decoder.count`."""
 
 
-async def decode(job: Job, decoders: list[Decoder]) -> AsyncIterator[list[Delta]]:
+async def decode(job: Job, decoders: list[Detokenizer]) -> AsyncIterator[list[Delta]]:
     """Deltas as they come, until every sequence has finished. A list may be empty."""
     running = len(decoders)
     while running:
@@ -159,7 +159,7 @@ async def decode(job: Job, decoders: list[Decoder]) -> AsyncIterator[list[Delta]
         yield deltas
 
 
-async def collect(job: Job, decoders: list[Decoder], tolerated: Container[int] = ()) -> list[Delta]:
+async def collect(job: Job, decoders: list[Detokenizer], tolerated: Container[int] = ()) -> list[Delta]:
     """The whole replies: each sequence's deltas, joined. Raises a sequence's error, unless its status is tolerated."""
     wholes = [Delta(sequence, decoders[sequence.index], [], 0) for sequence in job.sequences]
     async for deltas in decode(job, decoders):

@@ -11,12 +11,12 @@ from moray.api.openai.schema import ChatBody, CompletionBody, Conversation, Gene
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 from moray.frontend.chat_template import ChatTemplate
-from moray.frontend.detokenizer import Decoder
+from moray.frontend.detokenizer import Detokenizer
 from moray.frontend.formats.dialect import CALL, RETURN, Dialect, Opening
 from moray.frontend.formats.parser import Parser
 from moray.frontend.grammar import Calls, answer_rule, grammar
 from moray.frontend.tokenizer import HubTokenizer, Tokenizer
-from moray.frontend.validation import Gate
+from moray.frontend.validation import Validator
 from moray.hub import fetch, read_json
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams, StructuredOutputs
@@ -31,11 +31,11 @@ COSTLY_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreparedRequest:
     """The sequences of one HTTP request, prompt by prompt and `n` to each."""
 
     requests: list[Request]
-    decoders: list[Decoder]
+    decoders: list[Detokenizer]
     echoes: list[str]
     """What each prompt puts before its replies."""
 
@@ -48,7 +48,7 @@ class Frontend:
         self.tokenizer = Tokenizer() if config.skip_tokenizer_init else HubTokenizer(folder)
         self.dialect = Dialect.of(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         self.template = ChatTemplate(folder, self.tokenizer, self.dialect, config.chat_template)
-        self.gate = Gate(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
+        self.gate = Validator(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
         path = folder / "generation_config.json"
         saved = read_json(path) if config.generation_config == "auto" and path.exists() else {}
         self.defaults = {name: saved[name] for name in MODEL_DEFAULTS if saved.get(name) is not None}
@@ -58,7 +58,7 @@ class Frontend:
         except ApiError as error:
             raise MorayError(f"{path}: {error}; --generation-config vllm ignores this file") from None
 
-    def completion(self, body: CompletionBody, model: ModelInfo) -> Plan:
+    def completion(self, body: CompletionBody, model: ModelInfo) -> PreparedRequest:
         given: Any = body.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) > limits.PROMPTS:
@@ -78,9 +78,11 @@ class Frontend:
             verbatim = isinstance(prompt, str) and body.truncate_prompt_tokens is None
             echoes.append("" if not body.echo else prompt if verbatim else self.tokenizer.decode(tokens))
         _check_scoring(requests)
-        return Plan(requests, [Decoder(self.tokenizer, params, request.stop_ids) for request in requests], echoes)
+        return PreparedRequest(
+            requests, [Detokenizer(self.tokenizer, params, request.stop_ids) for request in requests], echoes
+        )
 
-    def chat(self, body: ChatBody, model: ModelInfo) -> Plan:
+    def chat(self, body: ChatBody, model: ModelInfo) -> PreparedRequest:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("needs logprobs set to true", "top_logprobs")
         self.gate.check_logprobs(body.top_logprobs, model, "top_logprobs")
@@ -105,9 +107,9 @@ class Frontend:
         parsers = [
             Parser(self.dialect, opening, offered, body.parallel_tool_calls) if parsed else None for _ in requests
         ]
-        decoders = [Decoder(self.tokenizer, params, requests[0].stop_ids, parser) for parser in parsers]
+        decoders = [Detokenizer(self.tokenizer, params, requests[0].stop_ids, parser) for parser in parsers]
         last = body.messages[-1]
-        return Plan(requests, decoders, [last.text if body.echo and last.role == "assistant" else ""])
+        return PreparedRequest(requests, decoders, [last.text if body.echo and last.role == "assistant" else ""])
 
     def render(self, chat: Conversation, tools: list[Tool]) -> str:
         if (

@@ -30,7 +30,7 @@ def too_long(problem: str, model: ModelInfo, param: str) -> ApiError:
     return ApiError(message, param, code="context_length_exceeded")
 
 
-class Gate:
+class Validator:
     def __init__(self, tokenizer: Tokenizer, seed: str, max_logprobs: int | None) -> None:
         self._tokenizer = tokenizer
         self._seeds = random.Random(seed)

@@ -27,7 +27,7 @@ class BackendNames(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """A rank's place in its group and on its machine."""
 
     config: EngineConfig
@@ -45,7 +45,7 @@ class Seat:
     """Requests as long as the config's `max_model_len` have been admitted already."""
 
 
-class Holding(NamedTuple):
+class RankInventory(NamedTuple):
     """What a rank has loaded, and its room for more."""
 
     placement: NDArray[np.int64]
@@ -66,7 +66,7 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class GroupLayout:
     """What an expert group is when it has all its ranks."""
 
     size: int

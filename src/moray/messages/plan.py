@@ -13,7 +13,7 @@ class Vote(NamedTuple):
     decoding: bool
     """No sequence has more than one token in this step."""
     stop: bool = False
-    chore: int = 0
+    background_task: int = 0
     """A word from the rank's chore; anything but 0 keeps the group awake."""
 
 
@@ -36,9 +36,9 @@ class StepPlan:
     """That graph is one in which a sequence may have several rows."""
 
     @staticmethod
-    def agree(votes: list[Vote], buckets: Buckets, capacity: int, replica: int = 1) -> "StepPlan":
-        """Each run of `replica` ranks splits the tokens of its first."""
-        tokens = tuple(-(-votes[rank - rank % replica].tokens // replica) for rank in range(len(votes)))
+    def agree(votes: list[Vote], buckets: Buckets, capacity: int, tp_group: int = 1) -> "StepPlan":
+        """Each run of `tp_group` ranks splits the tokens of its first."""
+        tokens = tuple(-(-votes[rank - rank % tp_group].tokens // tp_group) for rank in range(len(votes)))
         mixed = not all(vote.decoding for vote in votes)
         sizes = buckets.mixed if mixed else buckets.decode
         if any(tokens) and (bucket := bisect_left(sizes, max(tokens))) < len(sizes):

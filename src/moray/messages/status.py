@@ -84,7 +84,7 @@ def describe_passed_over(passed_over: Mapping[str, str]) -> list[str]:
     return [f"passes over {' and '.join(same)}: {reason}" for reason, same in names.items()]
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """What a rank is doing."""
 
     phase: str

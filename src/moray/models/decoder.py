@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import Attention
-from moray.comm.tensor_parallel import Replica
+from moray.comm.tensor_parallel import TPGroup
 from moray.kernels.ops import Ops
 from moray.messages.plan import StepPlan
-from moray.models.layers.attention import GroupedAttention, LatentAttention, Places
+from moray.models.layers.attention import GroupedAttention, LatentAttention, PositionInputs
 from moray.models.layers.linear import Linear, Mlp
 from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
@@ -23,16 +23,16 @@ class Rows(NamedTuple):
 
     tokens: Tensor  # only the leader's are right
     positions: Tensor
-    cache_rows: Tensor  # page * PAGE_SIZE + offset
+    slot_mapping: Tensor  # page * PAGE_SIZE + offset
     real: Tensor  # a scalar: this rank's share of the rows is padding from here on
 
 
-class Links(NamedTuple):
+class ForwardContext(NamedTuple):
     """What a step reaches beyond the weights."""
 
     attention: Attention
     transports: Sequence[Transport]  # one for each layer
-    replica: Replica
+    tp_group: TPGroup
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Decoder:
         """In the order of a placement's layers."""
         return [layer.moe for layer in self.layers if layer.moe]
 
-    def stages(self, rows: Rows, links: Links, plan: StepPlan) -> Generator[None, None, Tensor]:
+    def stages(self, rows: Rows, context: ForwardContext, plan: StepPlan) -> Generator[None, None, Tensor]:
         """Pauses whenever tokens are on their way to or from the experts, and ends with each row's hidden state.
 
         Each rank of a replica keeps the residual of its share of the rows, so a token is dispatched once.
         """
-        spec, (attention, transports, replica) = self.spec, links
+        spec, (attention, transports, tp_group) = self.spec, context
         if not len(rows.tokens):  # only the other ranks' tokens to serve
             nothing = self.embedding[:0]
             for layer, transport in zip(self.layers, transports, strict=True):
@@ -76,24 +76,24 @@ class Decoder:
         def norm(delta: Tensor | None, weight: Tensor) -> Tensor:
             return self.ops.add_rms_norm(residual, delta, weight, spec.eps, spec.residual_scale)
 
-        residual = self.embedding.index_select(0, replica.own_rows(rows.tokens))
+        residual = self.embedding.index_select(0, tp_group.own_rows(rows.tokens))
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
-        places, delta = self._places(rows), None
+        position_inputs, delta = self._position_inputs(rows), None
         for layer, transport in zip(self.layers, transports, strict=True):
-            x = replica.gather(norm(delta, layer.attention_norm))
-            x = norm(replica.sum_own_rows(layer.attention(x, places, attention)), layer.mlp_norm)
+            x = tp_group.gather(norm(delta, layer.attention_norm))
+            x = norm(tp_group.sum_own_rows(layer.attention(x, position_inputs, attention)), layer.mlp_norm)
             if layer.moe:
                 delta = yield from layer.moe.stages(x, rows.real, transport, plan, layer.mlp)
             elif layer.mlp:
-                delta = replica.sum_own_rows(layer.mlp(replica.gather(x)))
-        return replica.gather(norm(delta, self.norm))
+                delta = tp_group.sum_own_rows(layer.mlp(tp_group.gather(x)))
+        return tp_group.gather(norm(delta, self.norm))
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         logits = self.head(hidden, out)
         return logits if self.spec.logit_divisor == 1 else logits.div_(self.spec.logit_divisor)
 
-    def _places(self, rows: Rows) -> Places:
+    def _position_inputs(self, rows: Rows) -> PositionInputs:
         angles = rows.positions[:, None] * self.frequencies
         rotations = torch.stack([angles.cos(), angles.sin()], 1)
         if (gain := self.spec.rope.gain) != 1:
@@ -101,4 +101,4 @@ class Decoder:
         scales = None
         if growth := self.spec.query_growth:
             scales = 1 + growth.rate * ((rows.positions[:, None, None] + 1) // growth.tokens).log1p()
-        return Places(rotations, rows.cache_rows, scales)
+        return PositionInputs(rotations, rows.slot_mapping, scales)

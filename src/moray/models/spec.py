@@ -23,7 +23,7 @@ class Latent(NamedTuple):
 
     query_rank: int
     kv_rank: int
-    plain_dim: int
+    qk_nope_head_dim: int
     rotary_dim: int
     value_dim: int
 
@@ -65,15 +65,15 @@ class ModelSpec:
     logit_divisor: float = 1.0
 
     @property
-    def depth(self) -> int:
+    def num_layers(self) -> int:
         return len(self.attention.windows)
 
     @cached_property
     def moe_layers(self) -> list[int]:
-        return [index for index in range(self.depth) if index not in self.dense_layers]
+        return [index for index in range(self.num_layers) if index not in self.dense_layers]
 
     @property
-    def layers(self) -> int:
+    def num_moe_layers(self) -> int:
         """Those with experts, which are the ones that a placement counts."""
         return len(self.moe_layers)
 

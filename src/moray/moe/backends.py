@@ -13,12 +13,12 @@ from moray.moe.table import (
     EXPERTS,
     LOCAL,
     TRANSPORTS,
-    Backend,
     ExpertsBackend,
+    MoeBackend,
     TransportBackend,
 )
-from moray.moe.transports.base import Layout, Transport, TransportSpec
-from moray.moe.transports.dummy import Rehearsal
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
+from moray.moe.transports.dummy import DummyTransport
 from moray.moe.transports.local import Local
 from moray.moe.transports.probe import probe
 from moray.moe.transports.weighted import WeightedAtHome
@@ -32,20 +32,20 @@ DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank
 
 
 @dataclass(frozen=True)
-class Choice:
+class MoeChoice:
     transport: TransportBackend
     experts: ExpertsBackend
     spec: ExpertSpec
     """The experts as this back end runs them."""
     format: Format
-    layout: Layout
+    layout: BatchLayout
     ranks: int
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         capacity, small_steps = config.round_tokens, 0
         if self.transport is DEEPEP_BY_STEP:
             small_steps = min(capacity, TRANSPORTS["deepep_low_latency"].round_tokens or capacity)
-        elif self.layout is Layout.EXPERT_MAJOR and not config.all2all_max_tokens:
+        elif self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
             capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
         shape = (experts.hidden, top_k, slots, capacity, experts.dtype)
@@ -75,9 +75,9 @@ class Choice:
             return self.experts.name
         return "hopper" if self.spec.takes_hopper_kernels(slots) else "triton"
 
-    def rehearsal(self, wire: TransportSpec, ranks: int) -> Transport:
+    def dummy_transport(self, wire: TransportSpec, ranks: int) -> Transport:
         """A stand-in for the warm-up, which needs no other rank."""
-        return Rehearsal(wire, ranks, self.ranks)
+        return DummyTransport(wire, ranks, self.ranks)
 
     def graph_rows(self, wire: TransportSpec, rows: int) -> int:
         """The most rows, up to `rows`, of a step that a CUDA graph can capture."""
@@ -88,7 +88,7 @@ class Choice:
 
 def choose(
     config: EngineConfig, spec: ExpertSpec, top_k: int, hardware: GroupHardware
-) -> tuple[Choice, dict[str, str]]:
+) -> tuple[MoeChoice, dict[str, str]]:
     """The back ends for a settled config on these ranks, and those that `auto` passed over, with its reasons."""
     replace(spec, deterministic=config.deterministic).check()
     # The two sets of `moray` kernels pack an expert differently, so ranks that swap experts must run the same set.
@@ -106,7 +106,7 @@ def choose(
                 found.append(reason)
         return found
 
-    def auto_takes(backend: Backend, obstacles: list[str]) -> bool:
+    def auto_takes(backend: MoeBackend, obstacles: list[str]) -> bool:
         if obstacles or not backend.has_run:
             passed_over[backend.name] = "; ".join(obstacles) or NEVER_RUN
         return backend.name not in passed_over
@@ -143,7 +143,7 @@ def choose(
     return rules.choice(transport, experts), passed_over
 
 
-def resolve(config: EngineConfig, spec: ExpertSpec, top_k: int, transport: str, experts: str) -> Choice:
+def resolve(config: EngineConfig, spec: ExpertSpec, top_k: int, transport: str, experts: str) -> MoeChoice:
     """What `choose` gave, from its names. Between then and now, the group may have lost ranks."""
     by_name = TRANSPORTS | {one.name: one for one in (LOCAL, DEEPEP_BY_STEP)}
     return _Rules(config, spec, top_k).choice(by_name[transport], EXPERTS[experts])
@@ -157,19 +157,19 @@ class _Rules:
     spec: ExpertSpec
     top_k: int
 
-    def choice(self, transport: TransportBackend, experts: ExpertsBackend) -> Choice:
+    def choice(self, transport: TransportBackend, experts: ExpertsBackend) -> MoeChoice:
         ranks = self.config.group_size
         if ranks == 1:
             transport = LOCAL
         format, layout = self.wire_formats(transport, experts)[0], self.layouts(transport, experts)[0]
-        return Choice(transport, experts, self.as_run_by(experts), format, layout, ranks)
+        return MoeChoice(transport, experts, self.as_run_by(experts), format, layout, ranks)
 
     def transports_for_auto(self, experts: ExpertsBackend) -> list[TransportBackend]:
         """Best first."""
         config = self.config
         if config.group_size == 1:
             return [LOCAL]
-        token_major = Layout.TOKEN_MAJOR in experts.layouts and not config.deterministic
+        token_major = BatchLayout.TOKEN_MAJOR in experts.layouts and not config.deterministic
         names = ["deepep_high_throughput" if token_major else "deepep_low_latency", "pplx"]
         # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
         names += ["naive", "alltoall"] if token_major and config.group_size <= self.top_k else ["alltoall"]
@@ -185,10 +185,10 @@ class _Rules:
             activations = Format.NVFP4
         return replace(self.spec, activations=activations, deterministic=self.config.deterministic)
 
-    def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Layout]:
+    def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[BatchLayout]:
         """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
         unplaced = self.config.deterministic and transport is not LOCAL
-        offered = [Layout.EXPERT_MAJOR] if unplaced else transport.layouts
+        offered = [BatchLayout.EXPERT_MAJOR] if unplaced else transport.layouts
         return [layout for layout in offered if layout in experts.layouts]
 
     def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
@@ -222,14 +222,18 @@ class _Rules:
         if config.enable_dbo and not transport.overlaps:
             found.append("it carries one batch at a time, and --enable-dbo needs two")
         if config.deterministic and not transport.deterministic:
-            cause = "sums on each rank" if Layout.TOKEN_MAJOR in transport.layouts else "promises no order of summation"
+            cause = (
+                "sums on each rank"
+                if BatchLayout.TOKEN_MAJOR in transport.layouts
+                else "promises no order of summation"
+            )
             found.append(f"it {cause}, which --deterministic rules out")
         elif len(layouts) < (2 if transport is DEEPEP_BY_STEP else 1):
             found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")
         elif (
             self.spec.weight_on_input
             and self.top_k > 1
-            and (layouts[0] is Layout.EXPERT_MAJOR or transport is DEEPEP_BY_STEP)
+            and (layouts[0] is BatchLayout.EXPERT_MAJOR or transport is DEEPEP_BY_STEP)
         ):
             found.append("it can apply the router's weight to an expert's input only when a token has one expert")
         if not (formats := self.wire_formats(transport, experts)):

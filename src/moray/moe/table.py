@@ -10,11 +10,11 @@ import torch
 from moray.comm.rdma import Fabric, fabric_obstacle, memlock_obstacle
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
-from moray.moe.transports.base import Layout, TransportSpec
+from moray.moe.transports.base import BatchLayout, TransportSpec
 from moray.moe.transports.wire import WIRE_FORMATS
 from moray.quant.tensor import Format
 
-TOKEN_MAJOR, EXPERT_MAJOR, BOTH = (Layout.TOKEN_MAJOR,), (Layout.EXPERT_MAJOR,), tuple(Layout)
+TOKEN_MAJOR, EXPERT_MAJOR, BOTH = (BatchLayout.TOKEN_MAJOR,), (BatchLayout.EXPERT_MAJOR,), tuple(BatchLayout)
 DISPATCH_FORMATS = {"bf16": Format.PLAIN, "fp8": Format.FP8_GROUP} | {one.value: one for one in WIRE_FORMATS[1:]}
 """By `--dispatch-format`. `fp8` is the experts' own FP8 where the transport carries that."""
 WHOLE_GROUP = 1024
@@ -48,11 +48,11 @@ LIBRARIES = (TRITON, FLASHINFER, NVSHMEM, DEEPEP, PPLX)
 
 
 @dataclass(frozen=True)
-class Backend:
+class MoeBackend:
     name: str
     path: str
     """`module:Class`, imported only when chosen."""
-    layouts: tuple[Layout, ...]
+    layouts: tuple[BatchLayout, ...]
     """The preferred one first."""
     devices: tuple[str, ...] = ("cuda",)
     library: Library | None = None
@@ -103,7 +103,7 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class TransportBackend(Backend):
+class TransportBackend(MoeBackend):
     formats: tuple[Format, ...] = WIRE_FORMATS
     rank_counts: tuple[int, ...] | None = None
     round_tokens: int | None = None
@@ -176,7 +176,7 @@ class TransportBackend(Backend):
 
 
 @dataclass(frozen=True)
-class ExpertsBackend(Backend):
+class ExpertsBackend(MoeBackend):
     """All of them take every wire format, and convert those in which they do not compute."""
 
     formats: tuple[tuple[Format, Format], ...] | None = None

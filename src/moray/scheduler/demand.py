@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from moray.messages.requests import PAGE_SIZE
-from moray.scheduler.pages import Reach, pages_for
+from moray.scheduler.pages import AttentionWindow, pages_for
 
 SPARE_TOKENS = 4
 """A window's pages are freed this much late, so that the last decode steps can be taken back."""
@@ -12,14 +12,16 @@ SPARE_TOKENS = 4
 
 @dataclass(frozen=True)
 class Demand:
-    reaches: tuple[Reach, ...]
+    attention_windows: tuple[AttentionWindow, ...]
     """One for each of a sequence's page tables."""
     token_budget: int
 
     def pages(self, tokens: int) -> int:
         """The most that a sequence holds at once on its way to this length."""
         beside = self.token_budget + SPARE_TOKENS + PAGE_SIZE
-        return sum(pages_for(min(tokens, reach.tokens + beside)) for reach in self.reaches)
+        return sum(
+            pages_for(min(tokens, attention_window.tokens + beside)) for attention_window in self.attention_windows
+        )
 
     def tokens(self, pages: int) -> int:
         """The longest sequence that these pages hold."""

@@ -20,7 +20,7 @@ Key = tuple[int, bytes]
 """A full page's name: its table, and its `page_key`."""
 
 
-class Reach(NamedTuple):
+class AttentionWindow(NamedTuple):
     """How far back the queries of some layers see."""
 
     tokens: int = ENDLESS

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from moray.messages.requests import PAGE_SIZE
 from moray.messages.status import Load
 from moray.scheduler.demand import SPARE_TOKENS, Demand
-from moray.scheduler.pages import ENDLESS, PagePool, Reach, pages_for
+from moray.scheduler.pages import ENDLESS, AttentionWindow, PagePool, pages_for
 from moray.scheduler.sequence import Chunk, Sequence
 
 
@@ -19,17 +19,17 @@ class Scheduler:
         max_sequences: int,
         *,
         prefix_caching: bool,
-        reaches: tuple[Reach, ...] = (Reach(),),
+        attention_windows: tuple[AttentionWindow, ...] = (AttentionWindow(),),
     ) -> None:
-        """A sequence has a page table for each of `reaches`, and all tables draw on one pool."""
+        """A sequence has a page table for each of `attention_windows`, and all tables draw on one pool."""
         self.pool = PagePool(pages)
-        self.token_budget, self.reaches = token_budget, reaches
+        self.token_budget, self.attention_windows = token_budget, attention_windows
         self.max_sequences = min(max_sequences, token_budget)
         self.prefix_caching = prefix_caching
         self.waiting: OrderedDict[str, Sequence] = OrderedDict()
         self.running: dict[str, Sequence] = {}  # oldest first
         self.preemptions = 0
-        self._demand = Demand(reaches, token_budget)
+        self._demand = Demand(attention_windows, token_budget)
 
     @property
     def cache_tokens(self) -> int:
@@ -77,23 +77,29 @@ class Scheduler:
         spoiled = set()
         for sequence, start, end, _ in chunks:
             for index in range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE):
-                spoiled |= {self.pool.retract((table, sequence.key(index))) for table in range(len(self.reaches))}
+                spoiled |= {
+                    self.pool.retract((table, sequence.key(index))) for table in range(len(self.attention_windows))
+                }
             sequence.unknown, sequence.computed = 0, min(sequence.computed, start)
             sequence.published = min(sequence.published, start // PAGE_SIZE)
             if sequence.prompt_logprobs:
                 del sequence.prompt_logprobs[start:]
         for sequence in reversed(list(self.running.values())):
             if any(
-                reach.first(sequence.computed) < dropped * PAGE_SIZE
+                attention_window.first(sequence.computed) < dropped * PAGE_SIZE
                 or not spoiled.isdisjoint(pages[: sequence.computed // PAGE_SIZE - dropped])  # reused from another
-                for reach, pages, dropped in zip(self.reaches, sequence.tables, sequence.dropped, strict=True)
+                for attention_window, pages, dropped in zip(
+                    self.attention_windows, sequence.tables, sequence.dropped, strict=True
+                )
             ):
                 self._preempt(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence if all its known tokens fit: half a prompt would only be preempted again."""
         reused = self._cached_pages(sequence) if self.prefix_caching else 0
-        sequence.dropped = [reach.first(reused * PAGE_SIZE) // PAGE_SIZE for reach in self.reaches]
+        sequence.dropped = [
+            attention_window.first(reused * PAGE_SIZE) // PAGE_SIZE for attention_window in self.attention_windows
+        ]
         sequence.tables = [
             array("i", [self.pool.reuse((table, sequence.key(index))) for index in range(dropped, reused)])
             for table, dropped in enumerate(sequence.dropped)
@@ -113,25 +119,27 @@ class Scheduler:
         best, gaps = 0, {}  # by reach, the end of the last page that is missing
         for index in range(sequence.reusable // PAGE_SIZE):
             key, end = sequence.key(index), (index + 1) * PAGE_SIZE
-            for table, reach in enumerate(self.reaches):
+            for table, attention_window in enumerate(self.attention_windows):
                 if not self.pool.holds((table, key)):
-                    if reach.tokens == ENDLESS:
+                    if attention_window.tokens == ENDLESS:
                         return best
-                    gaps[reach] = end
-            if all(gap <= reach.first(end) for reach, gap in gaps.items()):
+                    gaps[attention_window] = end
+            if all(gap <= attention_window.first(end) for attention_window, gap in gaps.items()):
                 best = index + 1
         return best
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Free what the windows have passed, and grow to `end` tokens, preempting the newest sequences for that."""
         missing = []
-        for table, (reach, pages) in enumerate(zip(self.reaches, sequence.tables, strict=True)):
-            passed = reach.first(max(sequence.computed - SPARE_TOKENS, 0)) // PAGE_SIZE - sequence.dropped[table]
+        for table, (attention_window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
+            passed = (
+                attention_window.first(max(sequence.computed - SPARE_TOKENS, 0)) // PAGE_SIZE - sequence.dropped[table]
+            )
             if passed > 0:
                 self.pool.release(pages[:passed])
                 del pages[:passed]
                 sequence.dropped[table] += passed
-            wanted = pages_for(sequence.length if reach.tokens == ENDLESS else end)
+            wanted = pages_for(sequence.length if attention_window.tokens == ENDLESS else end)
             missing.append(max(wanted - sequence.dropped[table] - len(pages), 0))
         while sum(missing) > self.pool.free:
             victim = next(reversed(self.running.values()))

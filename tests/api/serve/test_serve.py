@@ -15,7 +15,7 @@ from ray import serve
 
 from moray.actors.cluster.connection import connect
 from moray.api import build_app
-from moray.api.middleware import Door
+from moray.api.middleware import DrainMiddleware
 from moray.api.serve.deployments import QUIET, Home
 from moray.api.serve.launch import Server
 from moray.api.serve.listener import bind
@@ -112,7 +112,7 @@ def test_the_first_request_of_a_burst_does_not_wait_for_the_last():
         begun_at_end.append(len(begun))
 
     async def burst():
-        enter = Door().around(route)
+        enter = DrainMiddleware().around(route)
         await asyncio.gather(*(enter({"method": "POST", "number": number}, None, None) for number in range(256)))
 
     asyncio.run(burst())

@@ -25,7 +25,7 @@ def migrate(group, table, to=None):
     ranks, state = range(table.shape[1]), state_of(group)
     migration = Migration(state.settled + 1, state.version, plan_rounds(state.table, table, state.staging))
     for rank in ranks if to is None else to:
-        group.call(lambda engine: engine.chore.propose(migration), rank)
+        group.call(lambda engine: engine.background_task.propose(migration), rank)
     wait_until(lambda: all(state_of(group, rank).settled == migration.number for rank in ranks), interval=0.01)
     return [state_of(group, rank) for rank in ranks]
 
@@ -82,7 +82,7 @@ def test_swap_cycle_and_100_random_placements_while_decoding(tiny, family, quant
             assert result.logprobs == pytest.approx(expected[index].logprobs, abs=1e-4)
         assert_slots_hold(group, experts)
         for rank in range(3):
-            assert min(group.call(lambda engine: engine.chore.decode_steps, rank)) > 0
+            assert min(group.call(lambda engine: engine.background_task.decode_steps, rank)) > 0
 
 
 def test_a_commit_in_every_step_with_random_delays_keeps_one_order_of_collectives(tiny):
@@ -92,14 +92,14 @@ def test_a_commit_in_every_step_with_random_delays_keeps_one_order_of_collective
         def logged(name, collective):
             def call(*arguments):
                 time.sleep(delays.choice([0, 0, 0, 0, 0.003]))
-                engine.calls.append((engine.step, engine.phase.name, name, engine.chore.state.version))
+                engine.calls.append((engine.step, engine.phase.name, name, engine.background_task.state.version))
                 return collective(*arguments)
 
             return call
 
         for name in ("share", "all_to_all", "all_gather", "reduce_scatter"):
             setattr(engine.group, name, logged(name, getattr(engine.group, name)))
-        engine.chore = Shuffler(engine, 10**6)
+        engine.background_task = Shuffler(engine, 10**6)
 
     with engines(tiny(), 4, after=after, eplb={"num_redundant_experts": 4, "staging_bytes": 1}) as group:
         requests = [request(random_prompt(5 + 9 * rank), 260 - 70 * rank) for rank in range(3)]  # the fourth has none
@@ -155,7 +155,7 @@ def test_each_replica_takes_its_share_and_each_choice_runs_once(tiny):
     with engines(tiny(), 2, before=before, after=after, placement=table) as group:
         assert_serves(group, tiny(), count=32)
         taken = np.array([group.call(lambda engine: engine.taken.tolist(), rank) for rank in range(2)])
-        load = sum(group.call(lambda engine: engine.chore.read_load(), rank) for rank in range(2))
+        load = sum(group.call(lambda engine: engine.background_task.read_load(), rank) for rank in range(2))
     assert load.sum(1).tolist() == [32 * (40 + 7) * 2] * 2
     assert np.bincount(table[0].ravel(), taken.ravel()).tolist() == load[0].tolist()
     for expert in (0, 7):
@@ -176,13 +176,13 @@ def corrupt(engine):
 
 
 def withhold(engine):
-    vote = engine.chore.vote
+    vote = engine.background_task.vote
 
     def silent():
-        mine, sent = vote(), engine.chore.state.bytes
+        mine, sent = vote(), engine.background_task.state.bytes
         return mine - mine % len(Stage) if engine.faulty and sent and engine.group.rank == 1 else mine
 
-    engine.faulty, engine.chore.vote = True, silent
+    engine.faulty, engine.background_task.vote = True, silent
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_failed_transfer_keeps_the_old_placement_and_the_next_works(tiny, afte
         assert_slots_hold(group, experts)
 
         # A proposal that arrives after its migration was given up starts nothing.
-        group.call(lambda engine: engine.chore.propose(Migration(1, 0, [])))
+        group.call(lambda engine: engine.background_task.propose(Migration(1, 0, [])))
         wait_until(lambda: group.call(lambda engine: engine.phase.name) == "idle")
 
         group.call(lambda engine: setattr(engine, "faulty", False), 1)

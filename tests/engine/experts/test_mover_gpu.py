@@ -26,7 +26,7 @@ def count_replays(engine):
     engine.replays, forward = 0, engine.runner.forward
 
     def counted(chunks, rows, plan):
-        engine.replays += plan.graph and bool(engine.chore.vote())
+        engine.replays += plan.graph and bool(engine.background_task.vote())
         return forward(chunks, rows, plan)
 
     engine.runner.forward = counted
@@ -54,7 +54,7 @@ def test_mxfp4_experts_move_under_graphs(tiny, transport):
         results = list(generate_while_shuffling(group, prompts, 8, placements=100))
         assert_slots_hold(group, experts)
         states = [state_of(group, rank) for rank in range(2)]
-        flowing = min(min(group.call(lambda engine: engine.chore.decode_steps, rank)) for rank in range(2))
+        flowing = min(min(group.call(lambda engine: engine.background_task.decode_steps, rank)) for rank in range(2))
         replays = group.call(lambda engine: engine.replays)
 
     errors = np.array([error for index, result in results for error in differences(result, expected[index])])

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from moray.api.openai.schema import ChatBody, CompletionBody, Generation
 from moray.frontend.detokenizer import Delta, Utf8
-from moray.frontend.frontend import Plan
+from moray.frontend.frontend import PreparedRequest
 from moray.frontend.tokenizer import Tokenizer
 from moray.messages.requests import LEAST_LOGPROB, Logprobs
 
@@ -36,7 +36,7 @@ class Reply(ABC):
     chunk_object: str
     text_field: bytes
 
-    def __init__(self, body: Generation, plan: Plan, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, body: Generation, plan: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
         self.options = body
         self.plan = plan
         self._tokenizer = tokenizer
@@ -178,7 +178,7 @@ class ChatReply(Reply):
     text_field = b'"delta":{"content":%b}'
     options: ChatBody
 
-    def __init__(self, body: ChatBody, plan: Plan, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, body: ChatBody, plan: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
         super().__init__(body, plan, tokenizer, model)
         self._calls: Counter[int] = Counter()
 

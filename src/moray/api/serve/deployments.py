@@ -18,9 +18,9 @@ from starlette.routing import Route
 
 from moray.actors.controller import Controller
 from moray.api.app import METRICS_TYPE, Api
-from moray.api.serve.heartbeat import Presence, Roster, digest, keep_reporting
+from moray.api.serve.heartbeat import IngressHeartbeat, IngressRegistry, digest, keep_reporting
 from moray.api.serve.listener import Listener, bind
-from moray.api.serve.prefix_sync import Bulletin, subscribe
+from moray.api.serve.prefix_sync import PrefixSync, subscribe
 from moray.client.dispatcher import Dispatcher
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
@@ -44,10 +44,10 @@ class Home(NamedTuple):
     pid: int
 
 
-class ControllerReplica(Bulletin):
+class ControllerReplica(PrefixSync):
     async def __init__(self, config: ServeConfig, controller: Any, owned: bool) -> None:  # type: ignore[misc]
         super().__init__()
-        self._config, self._owned, self._roster = config, owned, Roster(config)
+        self._config, self._owned, self._registry = config, owned, IngressRegistry(config)
         self._controller: Controller = controller(config)
         if config.metrics_port:
             routes = Starlette(routes=[Route("/metrics", self._scrape)])
@@ -61,15 +61,15 @@ class ControllerReplica(Bulletin):
         except MorayError as refusal:
             return refusal
 
-    async def report(self, replica: Presence, tallies: dict[int, Tally]) -> bool:
-        return self._roster.report(replica, tallies)
+    async def report(self, replica: IngressHeartbeat, tallies: dict[int, Tally]) -> bool:
+        return self._registry.report(replica, tallies)
 
     async def drain(self, node: str | None = None) -> int:
-        return await self._roster.drain(node)
+        return await self._registry.drain(node)
 
     async def metrics(self) -> str:
         groups = (await self._controller.status())["groups"]
-        return Exposition(self._config, self._roster.requests, groups).text() + await self._controller.metrics()
+        return Exposition(self._config, self._registry.requests, groups).text() + await self._controller.metrics()
 
     async def check_health(self) -> None:
         """After a failed start `moray serve` exits. Without it, Serve has to hear of the failure, and try again."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from moray.api.middleware import Door
+from moray.api.middleware import DrainMiddleware
 from moray.client.dispatcher import Dispatcher
 from moray.config.serve import ServeConfig
 from moray.metrics.requests import RequestMetrics, Tally
@@ -16,7 +16,7 @@ REPORT_SECONDS = 0.5
 GONE_SECONDS = 15.0
 
 
-class Presence(NamedTuple):
+class IngressHeartbeat(NamedTuple):
     client: str
     node: str
     settings: str
@@ -28,16 +28,16 @@ def digest(config: ServeConfig) -> str:
     return hashlib.sha256(config.model_dump_json().encode()).hexdigest()
 
 
-class Roster:
+class IngressRegistry:
     """Kept beside the controller."""
 
     def __init__(self, config: ServeConfig) -> None:
         self.requests = RequestMetrics(config.metrics_prefix, config.model_names[0])
         self._settings, self._timeout = digest(config), config.shutdown_timeout
-        self._replicas: dict[str, tuple[Presence, float]] = {}
+        self._replicas: dict[str, tuple[IngressHeartbeat, float]] = {}
         self._draining: set[str | None] = set()  # nodes, or None for all
 
-    def report(self, replica: Presence, tallies: dict[int, Tally]) -> bool:
+    def report(self, replica: IngressHeartbeat, tallies: dict[int, Tally]) -> bool:
         """Whether the replica is to turn new requests away."""
         self.requests.add(tallies)
         now = time.monotonic()
@@ -61,15 +61,17 @@ class Roster:
             if not busy or now - began >= self._timeout:
                 return sum(replica.open_requests for replica in busy)
 
-    def _drains(self, replica: Presence) -> bool:
+    def _drains(self, replica: IngressHeartbeat) -> bool:
         return not self._draining.isdisjoint((None, replica.node))
 
 
-async def keep_reporting(controller: Any, dispatcher: Dispatcher, door: Door, node: str, settings: str) -> NoReturn:
+async def keep_reporting(
+    controller: Any, dispatcher: Dispatcher, door: DrainMiddleware, node: str, settings: str
+) -> NoReturn:
     """`controller` is a handle, with `report.remote`."""
     while True:
         tallies, dispatcher.tallies = dispatcher.tallies, defaultdict(Tally)
-        presence = Presence(dispatcher.client, node, settings, door.closed, door.open_requests)
+        presence = IngressHeartbeat(dispatcher.client, node, settings, door.closed, door.open_requests)
         with suppress(Exception):  # the controller is restarting, and its counters start again from zero
             door.closed = await controller.report.remote(presence, dict(tallies))
         await asyncio.sleep(REPORT_SECONDS)

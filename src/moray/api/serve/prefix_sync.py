@@ -13,7 +13,7 @@ Notes = list[tuple[int, list[int]]]
 GATHER_SECONDS = 0.02
 
 
-class Bulletin:
+class PrefixSync:
     """The latest notes, kept beside the controller. Losing some costs only cache hits."""
 
     def __init__(self) -> None:
@@ -35,8 +35,8 @@ class Bulletin:
         return self._count, fresh
 
 
-def subscribe(dispatcher: Dispatcher, bulletin: Any) -> None:
-    """`bulletin` is a handle, with `post.remote` and `read.remote`."""
+def subscribe(dispatcher: Dispatcher, prefix_sync: Any) -> None:
+    """`prefix_sync` is a handle, with `post.remote` and `read.remote`."""
     unposted: Notes = []
 
     def announce(rank: int, pages: list[int]) -> None:
@@ -49,13 +49,13 @@ def subscribe(dispatcher: Dispatcher, bulletin: Any) -> None:
         notes = unposted.copy()
         unposted.clear()
         with suppress(Exception):  # the controller is restarting, and its ranks' caches are gone with it
-            await bulletin.post.remote(dispatcher.client, notes)
+            await prefix_sync.post.remote(dispatcher.client, notes)
 
     async def read() -> None:
         seen = 0
         while True:
             try:
-                seen, notes = await bulletin.read.remote(dispatcher.client, seen)
+                seen, notes = await prefix_sync.read.remote(dispatcher.client, seen)
             except Exception:
                 seen, notes = 0, []
                 await asyncio.sleep(1)

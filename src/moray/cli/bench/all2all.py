@@ -34,10 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise MorayError(f"--top-k {arguments.top_k} is more than the {arguments.experts} experts")
     if arguments.streams > 8 or arguments.experts % arguments.streams:
         raise MorayError(f"--streams must be at most 8 and divide the {arguments.experts} experts")
-    from moray.bench.all2all import Workload, bench_all2all
+    from moray.bench.all2all import All2allWorkload, bench_all2all
 
     shape = (arguments.hidden, arguments.experts, arguments.top_k)
-    result = bench_all2all(Workload(*shape, arguments.dispatch_format, tuple(arguments.tokens)), arguments.streams)
+    result = bench_all2all(
+        All2allWorkload(*shape, arguments.dispatch_format, tuple(arguments.tokens)), arguments.streams
+    )
     print(json.dumps(result) if arguments.json else table(result))
 
 

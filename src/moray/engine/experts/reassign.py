@@ -28,4 +28,4 @@ def reseat(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress:
         moe = replace(moe, router=moe.router.over(table), experts=experts)
         decoder.layers[index] = replace(decoder.layers[index], moe=moe)
         weights.source.release()
-        progress((layer + 1) / decoder.spec.layers)
+        progress((layer + 1) / decoder.spec.num_moe_layers)

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import torch
 
-from moray.attention.cache import Backend
+from moray.attention.cache import AttentionBackend
 from moray.config.engine import EngineConfig
 from moray.messages.plan import Buckets
-from moray.moe.backends import Choice
+from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
 
 Result = TypeVar("Result")
@@ -17,11 +17,13 @@ MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 """With more rows, the device takes longer over a layer than the host takes to launch it."""
 
 
-def graph_buckets(config: EngineConfig, backends: Choice, wire: TransportSpec, attention: Backend) -> Buckets:
+def graph_buckets(
+    config: EngineConfig, backends: MoeChoice, wire: TransportSpec, attention: AttentionBackend
+) -> Buckets:
     return bucket_sizes(config, backends, wire, attention_mixes=attention.mixes)
 
 
-def bucket_sizes(config: EngineConfig, backends: Choice, wire: TransportSpec, *, attention_mixes: bool) -> Buckets:
+def bucket_sizes(config: EngineConfig, backends: MoeChoice, wire: TransportSpec, *, attention_mixes: bool) -> Buckets:
     """Padding reaches no expert, so the sizes can be coarse.
 
     Steps with prompts have graphs on a lone rank only: in a graph, a transport has to move or reserve its worst case.

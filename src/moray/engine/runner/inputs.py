@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.attention.cache import NO_WORDS, Attention, Backend, Ints, Layout
-from moray.comm.tensor_parallel import Replica
+from moray.attention.cache import NO_WORDS, Attention, AttentionBackend, AttentionMetadata, Ints
+from moray.comm.tensor_parallel import TPGroup
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE, pages_for
 from moray.scheduler.sequence import Chunk
 
-TOKENS, SOURCES, POSITIONS, REAL, CACHE_ROWS = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
+TOKENS, SOURCES, POSITIONS, REAL, SLOT_MAPPING = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
 _PADDING = array("i", [PADDING_PAGE])
 
 
@@ -27,7 +27,7 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, Layout]:
+def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, AttentionMetadata]:
     """The table of a `Staged`, and the layout.
 
     Each row beyond the chunks' is a padding sequence. With `room`, which is the layout's, they all make one.
@@ -57,20 +57,20 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tupl
     columns = np.array(numbers, np.int32).reshape(-1, 3 + tables).T
     offsets = np.array([0, *accumulate(map(len, held))], np.int32)[:-1].reshape(-1, tables).T
     pages = np.frombuffer(b"".join(held), np.int32)
-    layout = Layout(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
+    metadata = AttentionMetadata(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
 
-    positions, bases = layout.positions, layout.bases
+    positions, bases = metadata.positions, metadata.bases
     if len(positions) < rows:
-        positions = np.arange(rows) + (positions - layout.rows).repeat(layout.counts)
-        bases = bases.repeat(layout.counts, 1)
-    table = np.zeros((CACHE_ROWS + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
+        positions = np.arange(rows) + (positions - metadata.rows).repeat(metadata.counts)
+        bases = bases.repeat(metadata.counts, 1)
+    table = np.zeros((SLOT_MAPPING + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
     table[TOKENS, :rows] = tokens
     np.maximum(~table[TOKENS], 0, out=table[SOURCES])
     table[POSITIONS, :rows] = positions
     indices, offsets = divmod(positions, PAGE_SIZE)
-    table[CACHE_ROWS:, :rows] = layout.pages[bases + indices] * PAGE_SIZE + offsets
+    table[SLOT_MAPPING:, :rows] = metadata.pages[bases + indices] * PAGE_SIZE + offsets
     table[REAL, 0] = real
-    return table, layout
+    return table, metadata
 
 
 class Staged(NamedTuple):
@@ -85,12 +85,12 @@ class Staged(NamedTuple):
         """Device work, which belongs inside a graph. `sampled` holds the last step's tokens."""
         lines = self.table[:, : self.size]
         tokens = torch.where(lines[TOKENS] < 0, sampled.index_select(0, lines[SOURCES]), lines[TOKENS])
-        return Rows(tokens, lines[POSITIONS], lines[CACHE_ROWS:], self.table[REAL, 0])
+        return Rows(tokens, lines[POSITIONS], lines[SLOT_MAPPING:], self.table[REAL, 0])
 
 
 class Inputs:
-    def __init__(self, backend: Backend, replica: Replica) -> None:
-        self._backend, self._replica = backend, replica
+    def __init__(self, backend: AttentionBackend, tp_group: TPGroup) -> None:
+        self._backend, self._tp_group = backend, tp_group
         self._newest = backend.cache.new_empty(0, dtype=torch.int32)
         self._fixed: dict[tuple[int, ...], Tensor] = {}
 
@@ -99,19 +99,19 @@ class Inputs:
     ) -> Staged:
         """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
 
-        With `graph`, all steps of as many rows, extra words and `room` (see `Layout`) land at the same addresses.
+        With `graph`, all steps of as many rows, extra words and `room` land at the same addresses.
         """
-        backend, replica, extra = self._backend, self._replica, NO_WORDS if extra is None else extra
-        table, layout = pack(chunks, rows * replica.size, len(backend.spec.reaches), room)
+        backend, tp_group, extra = self._backend, self._tp_group, NO_WORDS if extra is None else extra
+        table, metadata = pack(chunks, rows * tp_group.size, len(backend.spec.attention_windows), room)
         if rows:
-            table, layout = replica.announce((table, layout))
-        table[REAL, 0] = min(max(table[REAL, 0] - replica.index * rows, 0), rows)  # among this rank's share
+            table, metadata = tp_group.announce((table, metadata))
+        table[REAL, 0] = min(max(table[REAL, 0] - tp_group.index * rows, 0), rows)  # among this rank's share
         head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
-        words = np.concatenate([*head, backend.describe(layout, graph=graph) if rows else NO_WORDS])
+        words = np.concatenate([*head, backend.describe(metadata, graph=graph) if rows else NO_WORDS])
         sent = self._send_fixed(words, (rows, len(extra), room)) if graph else upload(words, backend.cache.device)
-        attention = backend.plan(layout, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
+        attention = backend.plan(metadata, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
         lines, more = sent[: table.size].view(table.shape), sent[table.size : table.size + len(extra)]
-        return Staged(lines, rows * replica.size, attention, more)
+        return Staged(lines, rows * tp_group.size, attention, more)
 
     def _send_fixed(self, words: Ints, kind: tuple[int, ...]) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moray.attention.cache import Backend
-from moray.comm.tensor_parallel import Replica
+from moray.attention.cache import AttentionBackend
+from moray.comm.tensor_parallel import TPGroup
 from moray.engine.runner.all2all_timer import TimedTransport
 from moray.engine.runner.graphs import GraphPool
 from moray.engine.runner.inputs import Inputs, Staged
 from moray.engine.runner.microbatch import halve, split
 from moray.engine.sampling.draws import draw, draw_words
 from moray.messages.plan import Buckets, StepPlan
-from moray.models.decoder import Decoder, Links
+from moray.models.decoder import Decoder, ForwardContext
 from moray.moe.layer import take_turns
 from moray.moe.transports.base import Transport
 from moray.moe.transports.local import Local
@@ -38,26 +38,26 @@ Step = Callable[[], Result]
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, attention: Backend, transport: Transport, replica: Replica, max_sequences: int
+        self, decoder: Decoder, attention: AttentionBackend, transport: Transport, tp_group: TPGroup, max_sequences: int
     ) -> None:
-        self.decoder, self.attention, self.replica, self.transport = decoder, attention, replica, transport
+        self.decoder, self.attention, self.tp_group, self.transport = decoder, attention, tp_group, transport
         self.device = decoder.embedding.device
-        self.sampled = torch.zeros(max_sequences + replica.size - 1, dtype=torch.int32, device=self.device)
+        self.sampled = torch.zeros(max_sequences + tp_group.size - 1, dtype=torch.int32, device=self.device)
         """The last step's tokens, which the next step reads without a trip to the host."""
         self.split_from: int | None = None
         """An eager step in which some rank has this many rows runs as two micro-batches."""
         self._logits = decoder.embedding.new_empty(0)  # shared by the graphs
-        transports, moe_layers = [transport] * decoder.spec.depth, decoder.spec.moe_layers
+        transports, moe_layers = [transport] * decoder.spec.num_layers, decoder.spec.moe_layers
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
-        self._transports, self._inputs = transports, Inputs(attention, replica)
+        self._transports, self._inputs = transports, Inputs(attention, tp_group)
         self._max_sequences = max_sequences
         self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
         self.buckets = Buckets([], [])
 
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
-        return self._timed.seconds() * self.decoder.spec.layers if self._timed else 0.0
+        return self._timed.seconds() * self.decoder.spec.num_moe_layers if self._timed else 0.0
 
     def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
         """Collective: CUDA graphs for these numbers of rows on each of the group's `ranks`."""
@@ -84,12 +84,12 @@ class Runner:
         if self.split_from is None or max(plan.rows) < self.split_from:
             return self._hidden(self._inputs.stage(chunks, plan.rows[rank], graph=False), plan)
         halves = halve(plan)
-        parts = zip(split(chunks, halves[0].rows[rank] * self.replica.size), halves, strict=True)
+        parts = zip(split(chunks, halves[0].rows[rank] * self.tp_group.size), halves, strict=True)
         passes = [self._stages(self._inputs.stage(part, half.rows[rank], graph=False), half) for part, half in parts]
         return Result(torch.cat(take_turns(passes)))
 
     def _stage_graph(self, chunks: list[Chunk], plan: StepPlan) -> Staged:
-        rows = plan.rows[0] * self.replica.size
+        rows = plan.rows[0] * self.tp_group.size
         if plan.mixed:  # the padding is one more sequence
             return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
         return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=draw_words(chunks, rows))
@@ -103,5 +103,5 @@ class Runner:
         return Result(hidden, logits, draw(self.decoder, logits, staged.extra, self.sampled))
 
     def _stages(self, staged: Staged, plan: StepPlan) -> Generator[None, None, Tensor]:
-        links = Links(staged.attention, self._transports, self.replica)
-        return self.decoder.stages(staged.rows(self.sampled), links, plan)
+        context = ForwardContext(staged.attention, self._transports, self.tp_group)
+        return self.decoder.stages(staged.rows(self.sampled), context, plan)

@@ -13,7 +13,7 @@ from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
 from moray.engine.setup.kv_cache import demand, page_bytes
 from moray.engine.setup.memory import OVERHEAD
-from moray.engine.setup.preflight import Blueprint, choose_backends, preflight
+from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
 from moray.eplb.files import saved_placement
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
@@ -37,7 +37,7 @@ SAMPLING_BYTES = 40
 class Estimate:
     """Bytes on each rank."""
 
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     hardware: GroupHardware
     backends: BackendNames
     buckets: Buckets
@@ -53,13 +53,13 @@ class Estimate:
 
     @property
     def kv_tokens(self) -> int:
-        return demand(self.blueprint).tokens(self.kv_cache // page_bytes(self.blueprint) - 1)
+        return demand(self.resolved).tokens(self.kv_cache // page_bytes(self.resolved) - 1)
 
     @property
     def fits(self) -> bool:
         """With room for one request of `--max-model-len`, or else for one step's tokens."""
-        config = self.blueprint.config
-        return self.kv_tokens >= (config.max_model_len or min(config.token_budget, self.blueprint.max_length))
+        config = self.resolved.config
+        return self.kv_tokens >= (config.max_model_len or min(config.token_budget, self.resolved.max_length))
 
 
 class _Shapes(DummyCheckpoint):
@@ -79,12 +79,12 @@ def _bytes(value: object, seen: set[int]) -> int:
     return sum(_bytes(part, seen) for part in value) if isinstance(value, list | tuple) else 0
 
 
-def _graph_bytes(blueprint: Blueprint, wire: TransportSpec, buckets: Buckets) -> int:
+def _graph_bytes(resolved: ResolvedConfig, wire: TransportSpec, buckets: Buckets) -> int:
     """The graphs' pool holds the largest one's step, with one layer's batch in, through and out of the experts."""
     largest = max(buckets.decode + buckets.mixed, default=0)
     if not largest:
         return 0
-    config, spec, itemsize = blueprint.config, blueprint.spec, wire.dtype.itemsize
+    config, spec, itemsize = resolved.config, resolved.spec, wire.dtype.itemsize
     room = wire.expert_major_rows(config.group_size) if largest <= (wire.small_steps or largest) else 0
     rows = room or config.group_size * min(largest, wire.capacity)
     arrived = sum(part.nbytes for part in Wire(wire, META).empty(rows))
@@ -97,29 +97,29 @@ def estimate(config: EngineConfig, memory: int, node: NodeFacts | None = None) -
     """For a settled config on such nodes. A rank has a share of a card, or the whole, of `memory` bytes."""
     hardware = GroupHardware.on_nodes_like(node or typical_node(), config)
     names = choose_backends(config, hardware)
-    blueprint = preflight(config.model_copy(update={"load_format": "dummy"}), names)
-    spec, size, backends = blueprint.spec, config.group_size, blueprint.backends
+    resolved = preflight(config.model_copy(update={"load_format": "dummy"}), names)
+    spec, size, backends = resolved.spec, config.group_size, resolved.backends
     needed = initial_placement(1, spec.routing.experts, size, 0).shape[2]
-    slots = blueprint.placement(saved_placement(config.eplb_config, size)).shape[2]
+    slots = resolved.placement(saved_placement(config.eplb_config, size)).shape[2]
     # The real loader, on tensors without storage and with every slot empty, gives all but the experts.
-    empty = np.full((spec.layers, 1, 1), -1)
-    shard = Shard(empty, 0, META, blueprint.experts, TorchExperts, config.tensor_parallel_size)
-    decoder = load_decoder(replace(blueprint.weights, source=_Shapes(0)), shard, lambda _: None)
+    empty = np.full((spec.num_moe_layers, 1, 1), -1)
+    shard = Shard(empty, 0, META, resolved.experts, TorchExperts, config.tensor_parallel_size)
+    decoder = load_decoder(replace(resolved.weights, source=_Shapes(0)), shard, lambda _: None)
     layers = decoder.moe_layers
     dense = _bytes([decoder, [layer.router.weight for layer in layers]], set())
     slot = _bytes([layer.experts.record(0) for layer in layers], set())
 
-    wire, mixes = blueprint.wire(slots), names.attention == "hopper" and HopperAttention.mixes
+    wire, mixes = resolved.wire(slots), names.attention == "hopper" and HopperAttention.mixes
     buckets = bucket_sizes(config, backends, wire, attention_mixes=mixes)
-    graphs, transport = _graph_bytes(blueprint, wire, buckets), backends.buffer_bytes(wire, size)
+    graphs, transport = _graph_bytes(resolved, wire, buckets), backends.buffer_bytes(wire, size)
     transport += config.eplb_config.staging_bytes * config.enable_eplb
-    step = SCRATCH_ROWS * config.token_budget * spec.hidden * blueprint.experts.dtype.itemsize
+    step = SCRATCH_ROWS * config.token_budget * spec.hidden * resolved.experts.dtype.itemsize
     working = max(step, SAMPLING_BYTES * config.max_num_seqs * spec.vocab) + OVERHEAD * (config.device == "cuda")
     share = int(memory * config.gpu_memory_utilization / config.ranks_per_gpu) if config.device == "cuda" else memory
     left = share - dense - slots * slot - transport - working - graphs
     cache = min(left, config.kv_cache_memory_bytes or left)
     parts = dense, needed * slot, (slots - needed) * slot, transport, working, graphs, cache
-    return Estimate(blueprint, hardware, names, buckets, slots, *parts)
+    return Estimate(resolved, hardware, names, buckets, slots, *parts)
 
 
 def smallest_group(found: Estimate, memory: int) -> int | None:
@@ -127,10 +127,10 @@ def smallest_group(found: Estimate, memory: int) -> int | None:
 
     A placement file is for one size of group, so the larger ones start from the even split.
     """
-    config, parts = found.blueprint.config, found.blueprint.config.tensor_parallel_size
+    config, parts = found.resolved.config, found.resolved.config.tensor_parallel_size
     unplaced = config.eplb_config.model_copy(update={"placement_file": None})
     config, node = config.model_copy(update={"eplb_config": unplaced}), found.hardware.ranks[0].facts
-    limit = found.blueprint.spec.routing.experts + config.eplb_config.num_redundant_experts
+    limit = found.resolved.spec.routing.experts + config.eplb_config.num_redundant_experts
     room = found.kv_cache + found.experts + found.redundant + found.transport + found.graphs
     slot = (found.experts + found.redundant) / found.slots
     for size in range(config.group_size + parts, limit + 1, parts):

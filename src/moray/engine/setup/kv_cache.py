@@ -3,40 +3,40 @@
 import torch
 
 from moray.attention.backends import build_attention
-from moray.attention.cache import FP8, Backend, allocate_cache
+from moray.attention.cache import FP8, AttentionBackend, allocate_cache
 from moray.engine.setup.memory import GIB, gpu_room, host_room
-from moray.engine.setup.preflight import Blueprint
+from moray.engine.setup.preflight import ResolvedConfig
 from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.demand import Demand
 from moray.scheduler.scheduler import Scheduler
 
 
-def cache_dtype(blueprint: Blueprint) -> torch.dtype:
-    return FP8 if blueprint.config.kv_cache_dtype == "fp8" else blueprint.experts.dtype
+def cache_dtype(resolved: ResolvedConfig) -> torch.dtype:
+    return FP8 if resolved.config.kv_cache_dtype == "fp8" else resolved.experts.dtype
 
 
-def page_bytes(blueprint: Blueprint) -> int:
-    return blueprint.attention.page_bytes(cache_dtype(blueprint))
+def page_bytes(resolved: ResolvedConfig) -> int:
+    return resolved.attention.page_bytes(cache_dtype(resolved))
 
 
-def demand(blueprint: Blueprint) -> Demand:
-    return Demand(blueprint.attention.reaches, blueprint.config.token_budget)
+def demand(resolved: ResolvedConfig) -> Demand:
+    return Demand(resolved.attention.attention_windows, resolved.config.token_budget)
 
 
-def make_attention(blueprint: Blueprint, device: torch.device, pages: int) -> Backend:
+def make_attention(resolved: ResolvedConfig, device: torch.device, pages: int) -> AttentionBackend:
     """With its kernels compiled, but for those that the first step of padding compiles."""
-    spec, config = blueprint.attention, blueprint.config
-    cache = allocate_cache(spec, pages, cache_dtype(blueprint), device)
+    spec, config = resolved.attention, resolved.config
+    cache = allocate_cache(spec, pages, cache_dtype(resolved), device)
     sequences = config.max_num_seqs + config.tensor_parallel_size  # a graph's rows are rounded up to whole ranks
-    step_pages = sequences * min(demand(blueprint).pages(blueprint.max_length), pages)
-    name = blueprint.attention_backend
-    return build_attention(name, spec, cache, step_pages, blueprint.experts.dtype, deterministic=config.deterministic)
+    step_pages = sequences * min(demand(resolved).pages(resolved.max_length), pages)
+    name = resolved.attention_backend
+    return build_attention(name, spec, cache, step_pages, resolved.experts.dtype, deterministic=config.deterministic)
 
 
-def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scratch: int) -> int:
+def cache_pages(resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int) -> int:
     """Including the padding page."""
-    config, size, needs = blueprint.config, page_bytes(blueprint), demand(blueprint)
+    config, size, needs = resolved.config, page_bytes(resolved), demand(resolved)
     if config.kv_cache_memory_bytes:
         room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
     elif device.type == "cuda":
@@ -45,7 +45,7 @@ def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scr
     else:
         room, remedy = host_room(node_ranks), "free some memory"
     if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
-        room = min(room, (config.max_num_seqs * needs.pages(blueprint.max_length) + 1) * size)
+        room = min(room, (config.max_num_seqs * needs.pages(resolved.max_length) + 1) * size)
     pages, needed = room // size, needs.pages(config.max_model_len or PAGE_SIZE) + 1
     if pages < needed:
         raise MorayError(
@@ -55,8 +55,12 @@ def cache_pages(blueprint: Blueprint, device: torch.device, node_ranks: int, scr
     return pages
 
 
-def make_scheduler(blueprint: Blueprint, pages: int) -> Scheduler:
-    config, reaches = blueprint.config, blueprint.attention.reaches
+def make_scheduler(resolved: ResolvedConfig, pages: int) -> Scheduler:
+    config, attention_windows = resolved.config, resolved.attention.attention_windows
     return Scheduler(
-        pages, config.token_budget, config.max_num_seqs, prefix_caching=config.enable_prefix_caching, reaches=reaches
+        pages,
+        config.token_budget,
+        config.max_num_seqs,
+        prefix_caching=config.enable_prefix_caching,
+        attention_windows=attention_windows,
     )

@@ -17,7 +17,7 @@ from moray.messages.hardware import GroupHardware
 from moray.models.loader.weights import Weights
 from moray.models.registry import open_weights, read_spec
 from moray.models.spec import ModelSpec
-from moray.moe.backends import Choice, choose, resolve
+from moray.moe.backends import MoeChoice, choose, resolve
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.formats import resolve_formats
 from moray.moe.table import EXPERTS, FLASHINFER
@@ -27,13 +27,13 @@ GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ResolvedConfig:
     config: EngineConfig
     folder: Path
     weights: Weights
     experts: ExpertSpec
     """As they will run, which the flags may make differ from how they are stored."""
-    backends: Choice
+    backends: MoeChoice
     attention_backend: str
 
     @property
@@ -51,7 +51,7 @@ class Blueprint:
 
     def placement(self, given: Placement | None) -> Placement:
         """The given one, which must suit the model. None stands for the even split."""
-        layers, experts, config = self.spec.layers, self.spec.routing.experts, self.config
+        layers, experts, config = self.spec.num_moe_layers, self.spec.routing.experts, self.config
         if given is None:
             return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
         check_model(given, layers, experts)
@@ -94,7 +94,7 @@ def check_newcomers(backends: BackendNames, hardware: GroupHardware) -> None:
         raise MorayError(f"a new rank cannot run its group's {backends.experts} experts: {'; '.join(obstacles)}")
 
 
-def preflight(config: EngineConfig, backends: BackendNames, *, check: bool = True) -> Blueprint:
+def preflight(config: EngineConfig, backends: BackendNames, *, check: bool = True) -> ResolvedConfig:
     """For a settled config. The weights are downloaded only once the small files have passed.
 
     `check` walks every tensor's header, which one process can do for all.
@@ -108,10 +108,10 @@ def preflight(config: EngineConfig, backends: BackendNames, *, check: bool = Tru
     weights = replace(weights, wire_format=choice.format)
     if check and not dummy:
         weights.check()
-    return Blueprint(config, folder, weights, choice.spec, choice, backends.attention)
+    return ResolvedConfig(config, folder, weights, choice.spec, choice, backends.attention)
 
 
-def preflight_here(config: EngineConfig, *, check: bool = True) -> Blueprint:
+def preflight_here(config: EngineConfig, *, check: bool = True) -> ResolvedConfig:
     """For ranks that will run on this machine: fail now rather than after Ray has started."""
     facts = gather()
     settled = config.settle(len(facts.gpus))

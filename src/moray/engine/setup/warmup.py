@@ -7,51 +7,51 @@ from moray.config.engine import EngineConfig
 from moray.engine.runner.graphs import graph_buckets
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.sampler import SCORED_ROWS, Sampler, Scores
-from moray.engine.setup.preflight import Blueprint
+from moray.engine.setup.preflight import ResolvedConfig
 from moray.messages.plan import Buckets, StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
-from moray.moe.backends import Choice
+from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
 from moray.scheduler.sequence import Chunk, Sequence
 
 MARGIN = 1.25  # for the allocator's fragmentation
 
 
-def compile_ahead(blueprint: Blueprint) -> None:
+def compile_ahead(resolved: ResolvedConfig) -> None:
     """On Hopper: has nvcc work on all that the rank will want at once, and while its weights load."""
     from moray.kernels import nvcc
     from moray.kernels.attention import hopper as attention_hopper
     from moray.kernels.moe import tiles
 
-    config, experts, attention = blueprint.config, blueprint.experts, blueprint.attention
+    config, experts, attention = resolved.config, resolved.experts, resolved.attention
     builds: dict[str, tuple[str, ...]] = {"moe/router.cu": ()}
     if not config.deterministic:
         builds["dense/dense.cu"] = ()
     variant = tiles.choose_variant(experts.weights, experts.activations)
-    if variant and blueprint.backends.expert_kernels(1) == "hopper":
+    if variant and resolved.backends.expert_kernels(1) == "hopper":
         builds["moe/experts.cu"] = variant.defines
-    if blueprint.attention_backend == "hopper":
+    if resolved.attention_backend == "hopper":
         builds["attention/attention.cu"] = attention_hopper.defines(attention.head_dim, config.kv_cache_dtype == "fp8")
     nvcc.build_ahead(builds.items())
 
 
-def warm_up(runner: Runner, backends: Choice, wire: TransportSpec, config: EngineConfig) -> int:
+def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: EngineConfig) -> int:
     """The bytes that the largest step and the CUDA graphs need. `runner` is a rehearsal, with a one-page cache."""
     if runner.device.type == "cpu":
         return 0
     from moray.kernels.dense.projector import WARM_UP_SIZES
 
-    decoder, budget = runner.decoder, -(-config.token_budget // runner.replica.size)
+    decoder, budget = runner.decoder, -(-config.token_budget // runner.tp_group.size)
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
 
     moe = decoder.moe_layers[0]
     for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
         real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
-        moe(decoder.embedding[:1].repeat(rows, 1), real, backends.rehearsal(wire, 1), StepPlan((rows,), rows))
+        moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
     # Attention's projections see the rows of the whole replica, and a shared expert those of one rank.
-    sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.replica.size)}
+    sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.tp_group.size)}
     for rows in sorted(sizes | {budget}):
         hidden = runner.forward([], 0, StepPlan((rows,), wire.capacity)).hidden
     for rows in WARM_UP_SIZES:
@@ -83,5 +83,5 @@ def _graph_bytes(runner: Runner, buckets: Buckets, wire: TransportSpec) -> int:
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
     hidden = runner.forward([], 0, StepPlan((largest,), wire.capacity)).hidden
-    logits = max(buckets.decode) * runner.replica.size * runner.decoder.spec.vocab * hidden.element_size()
+    logits = max(buckets.decode) * runner.tp_group.size * runner.decoder.spec.vocab * hidden.element_size()
     return torch.cuda.max_memory_allocated() - resting + logits

@@ -10,7 +10,7 @@ from moray.models.spec import HubConfig, Latent, ModelSpec
 from moray.moe.routing import RoutingSpec
 
 
-class Config(HubConfig):
+class DeepseekConfig(HubConfig):
     q_lora_rank: PositiveInt
     kv_lora_rank: PositiveInt
     qk_nope_head_dim: PositiveInt
@@ -32,7 +32,7 @@ class Config(HubConfig):
 
 
 def spec(values: dict[str, Any]) -> ModelSpec:
-    config = Config.model_validate(values)
+    config = DeepseekConfig.model_validate(values)
     rope, rank, layers = config.rope_parameters, config.kv_lora_rank, config.num_hidden_layers
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * rope.magnitude(rope.mscale_all_dim) ** 2
     grouping = config.norm_topk_prob, config.n_group, config.topk_group, config.routed_scaling_factor

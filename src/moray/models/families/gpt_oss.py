@@ -13,7 +13,7 @@ from moray.moe.routing import RoutingSpec
 from moray.quant.tensor import Format, QuantTensor
 
 
-class Config(HubConfig):
+class GptOssConfig(HubConfig):
     intermediate_size: PositiveInt
     num_local_experts: PositiveInt
     sliding_window: PositiveInt
@@ -23,7 +23,7 @@ class Config(HubConfig):
 
 
 def spec(values: dict[str, Any]) -> ModelSpec:
-    config = Config.model_validate(values)
+    config = GptOssConfig.model_validate(values)
     return config.spec(
         config.attention(
             [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]

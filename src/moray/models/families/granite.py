@@ -11,7 +11,7 @@ from moray.moe.experts.base import ExpertWeights
 from moray.moe.routing import RoutingSpec
 
 
-class Config(HubConfig):
+class GraniteConfig(HubConfig):
     intermediate_size: PositiveInt
     num_local_experts: PositiveInt
     attention_multiplier: PositiveFloat = 1.0
@@ -22,7 +22,7 @@ class Config(HubConfig):
 
 
 def spec(values: dict[str, Any]) -> ModelSpec:
-    config = Config.model_validate(values)
+    config = GraniteConfig.model_validate(values)
     return config.spec(
         config.attention(scale=config.attention_multiplier),
         RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),

@@ -14,7 +14,7 @@ from moray.moe.experts.base import ExpertWeights
 from moray.moe.routing import RoutingSpec
 
 
-class Config(HubConfig):
+class Llama4Config(HubConfig):
     intermediate_size: PositiveInt
     intermediate_size_mlp: PositiveInt
     num_local_experts: PositiveInt
@@ -31,7 +31,7 @@ class Config(HubConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     text = values.get("text_config")
-    config = Config.model_validate(values | text if isinstance(text, dict) else values)
+    config = Llama4Config.model_validate(values | text if isinstance(text, dict) else values)
     layers, step = range(config.num_hidden_layers), config.interleave_moe_layer_step
     rotates = config.no_rope_layers or [(layer + 1) % config.no_rope_layer_interval != 0 for layer in layers]
     if len(rotates) < len(layers):

@@ -10,14 +10,14 @@ from moray.models.spec import HubConfig, ModelSpec
 from moray.moe.routing import RoutingSpec
 
 
-class Config(HubConfig):
+class MixtralConfig(HubConfig):
     intermediate_size: PositiveInt
     num_local_experts: PositiveInt
     sliding_window: PositiveInt | None = None
 
 
 def spec(values: dict[str, Any]) -> ModelSpec:
-    config = Config.model_validate(values)
+    config = MixtralConfig.model_validate(values)
     return config.spec(
         config.attention([config.sliding_window] * config.num_hidden_layers),
         RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),

@@ -9,7 +9,7 @@ from moray.models.spec import HubConfig, ModelSpec
 from moray.moe.routing import RoutingSpec
 
 
-class Config(HubConfig):
+class Qwen3Config(HubConfig):
     moe_intermediate_size: PositiveInt
     num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     norm_topk_prob: bool = False
@@ -20,7 +20,7 @@ class Config(HubConfig):
 
 
 def spec(values: dict[str, Any]) -> ModelSpec:
-    config = Config.model_validate(values)
+    config = Qwen3Config.model_validate(values)
     routing = RoutingSpec(config.num_experts, config.num_experts_per_tok, "softmax_topk", config.norm_topk_prob)
     return config.spec(config.attention(), routing, config.experts(config.moe_intermediate_size), head_norms="learned")
 

@@ -15,11 +15,11 @@ from moray.models.spec import Latent
 LATENT_EPS = 1e-6  # DeepSeek's inner norms do not follow the config
 
 
-class Places(NamedTuple):
+class PositionInputs(NamedTuple):
     """Where one step's rows stand, in the forms that attention needs."""
 
     rotations: Tensor  # float32 [rows, cos or sin, pairs]
-    cache_rows: Tensor  # int32 [page tables, rows]
+    slot_mapping: Tensor  # int32 [page tables, rows]
     query_scales: Tensor | None  # [rows, 1, 1], for the layers that do not rotate
 
 
@@ -36,11 +36,11 @@ class GroupedAttention:
     sinks: Tensor | None
     rotates: bool
 
-    def __call__(self, x: Tensor, places: Places, attention: Attention) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, 2 * places.rotations.shape[2])
-        rotations, scales = (places.rotations, None) if self.rotates else (None, places.query_scales)
+    def __call__(self, x: Tensor, position_inputs: PositionInputs, attention: Attention) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, 2 * position_inputs.rotations.shape[2])
+        rotations, scales = (position_inputs.rotations, None) if self.rotates else (None, position_inputs.query_scales)
         heads = Heads(self.head_norms, self.eps, rotations, scales, self.sinks)
-        return self.output(attention(self.layer, qkv, places.cache_rows, heads).flatten(1))
+        return self.output(attention(self.layer, qkv, position_inputs.slot_mapping, heads).flatten(1))
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,17 @@ class LatentAttention:
     from_latent: Tensor  # [heads, kv_rank, value_dim]
     output: Linear
 
-    def __call__(self, x: Tensor, places: Places, attention: Attention) -> Tensor:
+    def __call__(self, x: Tensor, position_inputs: PositionInputs, attention: Attention) -> Tensor:
         sizes = self.sizes
         query, latent, key = self.compress(x).split([sizes.query_rank, sizes.kv_rank, sizes.rotary_dim], 1)
         heads = self.queries(self._norm(query, self.query_norm)).view(len(x), len(self.to_latent), -1)
-        plain, rotary = heads.split([sizes.plain_dim, sizes.rotary_dim], 2)
+        plain, rotary = heads.split([sizes.qk_nope_head_dim, sizes.rotary_dim], 2)
 
         rows = x.new_empty(len(x), len(self.to_latent) + 1, sizes.kv_rank + sizes.rotary_dim)  # the key comes last
         rows[:, :-1, : sizes.kv_rank] = self._per_head(plain, self.to_latent)
         rows[:, -1, : sizes.kv_rank] = self._norm(latent, self.latent_norm)
-        rows[..., sizes.kv_rank :] = rotate(torch.cat([rotary, key[:, None]], 1), places.rotations)
-        mixed = attention(self.layer, rows, places.cache_rows, Heads())
+        rows[..., sizes.kv_rank :] = rotate(torch.cat([rotary, key[:, None]], 1), position_inputs.rotations)
+        mixed = attention(self.layer, rows, position_inputs.slot_mapping, Heads())
         return self.output(self._per_head(mixed, self.from_latent).flatten(1))
 
     def _per_head(self, x: Tensor, weights: Tensor) -> Tensor:

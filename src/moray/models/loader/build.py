@@ -29,15 +29,15 @@ class Shard:
     device: torch.device
     experts: ExpertSpec
     make_experts: Callable[[ExpertSpec, int, torch.device], Experts]
-    replica_size: int = 1
+    tp_size: int = 1
     deterministic: bool = False
 
 
 def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], None]) -> Decoder:
     build, layers = Builder(weights, shard, Ops.on(shard.device, deterministic=shard.deterministic)), []
-    for index in range(weights.spec.depth):
+    for index in range(weights.spec.num_layers):
         layers.append(build.layer(index))
-        progress(len(layers) / (weights.spec.depth + 1))
+        progress(len(layers) / (weights.spec.num_layers + 1))
     decoder = build.decoder(layers)
     progress(1.0)
     return decoder
@@ -53,7 +53,7 @@ def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
 class Builder:
     def __init__(self, weights: Weights, shard: Shard, ops: Ops) -> None:
         self.weights, self.spec, self.shard, self.ops = weights, weights.spec, shard, ops
-        self.parts, self.part = shard.replica_size, shard.rank % shard.replica_size
+        self.parts, self.part = shard.tp_size, shard.rank % shard.tp_size
 
     def decoder(self, layers: list[Layer]) -> Decoder:
         spec, ends = self.spec, self.weights.ends(self.shard.device)
@@ -133,7 +133,9 @@ class Builder:
     def _latent(self, index: int, stored: LayerWeights, sizes: Latent) -> LatentAttention:
         queries, shared = self._matrix(stored, "q_b_proj"), self._matrix(stored, "kv_a_proj_with_mqa")
         if self.spec.paired_rope:
-            queries = queries.map(lambda rows: _unpair(rows, sizes.plain_dim + sizes.rotary_dim, sizes.rotary_dim))
+            queries = queries.map(
+                lambda rows: _unpair(rows, sizes.qk_nope_head_dim + sizes.rotary_dim, sizes.rotary_dim)
+            )
             shared = shared.map(lambda rows: _unpair(rows, len(rows), sizes.rotary_dim))
         expand = self._matrix(stored, "kv_b_proj").widen(self.shard.experts.dtype)  # it is used transposed, by head
         expand = self._mine(torch.unflatten(expand, 0, (self.spec.attention.heads, -1)))
@@ -145,8 +147,8 @@ class Builder:
             query_norm=self.own(stored.vectors["q_a_layernorm"]),
             latent_norm=self.own(stored.vectors["kv_a_layernorm"]),
             queries=self.linear(queries.map(self._mine)),
-            to_latent=self.own(expand[:, : sizes.plain_dim]),
-            from_latent=self.own(expand[:, sizes.plain_dim :].mT),
+            to_latent=self.own(expand[:, : sizes.qk_nope_head_dim]),
+            from_latent=self.own(expand[:, sizes.qk_nope_head_dim :].mT),
             output=self._output(stored),
         )
 

@@ -115,9 +115,9 @@ class Weights:
     def check(self) -> None:
         """Raise for the first tensor that is missing, or of the wrong shape or type."""
         self.ends()
-        for index in range(self.spec.depth):
+        for index in range(self.spec.num_layers):
             self.layer(index)
-        for layer in range(self.spec.layers):
+        for layer in range(self.spec.num_moe_layers):
             self.router(layer)
             for index in range(self.spec.routing.experts):
                 self.expert(layer, index)
@@ -141,9 +141,9 @@ class Weights:
         heads, hidden = self.spec.attention.heads, self.spec.hidden
         shapes = {
             "q_a_proj": (latent.query_rank, hidden),
-            "q_b_proj": (heads * (latent.plain_dim + latent.rotary_dim), latent.query_rank),
+            "q_b_proj": (heads * (latent.qk_nope_head_dim + latent.rotary_dim), latent.query_rank),
             "kv_a_proj_with_mqa": (latent.kv_rank + latent.rotary_dim, hidden),
-            "kv_b_proj": (heads * (latent.plain_dim + latent.value_dim), latent.kv_rank),
+            "kv_b_proj": (heads * (latent.qk_nope_head_dim + latent.value_dim), latent.kv_rank),
             "o_proj": (hidden, heads * latent.value_dim),
         }
         return shapes, {"q_a_layernorm": latent.query_rank, "kv_a_layernorm": latent.kv_rank}

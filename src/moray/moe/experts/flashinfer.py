@@ -10,7 +10,7 @@ from torch import Tensor
 from moray.kernels.moe.swizzle import swizzle
 from moray.moe.batch import Batch, ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertWeights
-from moray.moe.experts.flashinfer_slots import Matrix, PackedExperts
+from moray.moe.experts.flashinfer_slots import PackedExperts, PaddedMatrix
 from moray.moe.transports.base import padded, round_up
 from moray.moe.transports.wire import FIXED_SCALE, as_bytes, resize_rows
 from moray.quant.tensor import Format
@@ -29,17 +29,19 @@ class CutlassExperts(PackedExperts):
 
     GRAIN = 128
 
-    def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
+    def pack(
+        self, gate: PaddedMatrix, up: PaddedMatrix, down: PaddedMatrix, weights: ExpertWeights
+    ) -> dict[str, Tensor]:
         packed: dict[str, Tensor] = {}
         for name, halves in (("first", (up, gate)), ("second", (down,))):
-            matrix = Matrix.join(halves, interleaved=False)
+            matrix = PaddedMatrix.join(halves, interleaved=False)
             codes, scales = matrix.codes, matrix.scales
             if self.spec.weights is Format.MXFP4:
                 assert scales is not None
                 codes = fused_moe.interleave_moe_weights_for_sm90_mixed_gemm(codes[None], "fp4")[0]
                 scales = fused_moe.interleave_moe_scales_for_sm90_mixed_gemm(scales[None])[0].view(torch.int32)
             bias = None if matrix.bias is None else matrix.bias.to(self.spec.dtype)
-            packed |= Matrix(codes, scales, bias).named(name)
+            packed |= PaddedMatrix(codes, scales, bias).named(name)
         return packed
 
     def run(self, batch: Batch) -> Tensor:
@@ -74,14 +76,16 @@ class TrtllmExperts(PackedExperts):
     GRAIN = 256
     EPILOGUE_ROWS = 128
 
-    def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
+    def pack(
+        self, gate: PaddedMatrix, up: PaddedMatrix, down: PaddedMatrix, weights: ExpertWeights
+    ) -> dict[str, Tensor]:
         packed: dict[str, Tensor] = {}
         for name, halves in (("first", (up, gate)), ("second", (down,))):
-            codes, scales, bias = Matrix.join(halves, interleaved=True)
+            codes, scales, bias = PaddedMatrix.join(halves, interleaved=True)
             assert scales is not None
             order = fused_moe.core.get_w2_permute_indices_with_cache({}, codes, self.EPILOGUE_ROWS)
             tiles = swizzle(scales[order][None]).view(scales.shape).view(E4M3)
-            packed |= Matrix(codes[order], tiles, None if bias is None else bias[order]).named(name)
+            packed |= PaddedMatrix(codes[order], tiles, None if bias is None else bias[order]).named(name)
         return packed
 
     def run(self, batch: Batch) -> Tensor:
@@ -134,12 +138,14 @@ class CutedslExperts(PackedExperts):
     GRAIN = 128
     EXPERT_MAJOR = True
 
-    def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
+    def pack(
+        self, gate: PaddedMatrix, up: PaddedMatrix, down: PaddedMatrix, weights: ExpertWeights
+    ) -> dict[str, Tensor]:
         packed: dict[str, Tensor] = {}
         for name, halves in (("first", (gate, up)), ("second", (down,))):
-            codes, scales, _ = Matrix.join(halves, interleaved=False)
+            codes, scales, _ = PaddedMatrix.join(halves, interleaved=False)
             assert scales is not None
-            packed |= Matrix(codes, swizzle(scales[None]).view(scales.shape), None).named(name)
+            packed |= PaddedMatrix(codes, swizzle(scales[None]).view(scales.shape), None).named(name)
         of_gate, of_up, of_down = (m.parts[2].reshape(()).float() for m in (weights.gate, weights.up, weights.down))
         of_input, of_inner = (
             of_gate.new_full((), FIXED_SCALE if scale is None else float(scale))

@@ -23,29 +23,29 @@ _TOLERANCES = {Format.PLAIN: 0.03, Format.NVFP4: 0.3}
 """Of the worst row, by the activations' format, as the reference rounds none. A wrong layout is off by about 1."""
 
 
-class Matrix(NamedTuple):
+class PaddedMatrix(NamedTuple):
     codes: Tensor
     scales: Tensor | None
     bias: Tensor | None
 
     @staticmethod
-    def padded(x: QuantTensor, bias: Tensor | None, rows: int, cols: int) -> "Matrix":
+    def padded(x: QuantTensor, bias: Tensor | None, rows: int, cols: int) -> "PaddedMatrix":
         scales = x.scales
         if scales is not None:
             scales = scales.float() if x.format is Format.FP8_BLOCK else scales
             scale_rows, scale_cols = scale_shape(x.format, (rows, cols))
             scales = padded(scales, scale_cols, scale_rows, 127)  # which is one in MXFP4, and finite in any format
         bias = None if bias is None else padded(bias.to(x.codes.device, torch.float32)[None], rows)[0]
-        return Matrix(padded(x.codes, cols // 2 if x.format in FOUR_BIT else cols, rows), scales, bias)
+        return PaddedMatrix(padded(x.codes, cols // 2 if x.format in FOUR_BIT else cols, rows), scales, bias)
 
     @staticmethod
-    def join(halves: Sequence["Matrix"], *, interleaved: bool) -> "Matrix":
+    def join(halves: Sequence["PaddedMatrix"], *, interleaved: bool) -> "PaddedMatrix":
         def rows(parts: Sequence[Tensor]) -> Tensor:
             joined = torch.stack([as_bytes(part).view(len(part), -1) for part in parts], int(interleaved))
             return joined.view(parts[0].dtype).view(-1, *parts[0].shape[1:])
 
         codes, scales, biases = zip(*halves, strict=True)
-        return Matrix(rows(codes), *(None if parts[0] is None else rows(parts) for parts in (scales, biases)))
+        return PaddedMatrix(rows(codes), *(None if parts[0] is None else rows(parts) for parts in (scales, biases)))
 
     def named(self, name: str) -> dict[str, Tensor]:
         parts = zip((name, f"{name}_scales", f"{name}_bias"), self, strict=True)
@@ -80,7 +80,9 @@ class PackedExperts(ABC):
         self.held = {name: part.new_empty(slots, *part.shape) for name, part in example.items()}
 
     @abstractmethod
-    def pack(self, gate: Matrix, up: Matrix, down: Matrix, weights: ExpertWeights) -> dict[str, Tensor]:
+    def pack(
+        self, gate: PaddedMatrix, up: PaddedMatrix, down: PaddedMatrix, weights: ExpertWeights
+    ) -> dict[str, Tensor]:
         """All that one slot holds."""
 
     @abstractmethod
@@ -113,9 +115,9 @@ class PackedExperts(ABC):
         stored = (matrix.to(self.device) for matrix in (weights.gate, weights.up, weights.down))
         gate, up, down = (self.quantise(self.values(m), self.spec.weights) if m.scales is None else m for m in stored)
         return self.pack(
-            Matrix.padded(gate, weights.gate_bias, self.inner, self.hidden),
-            Matrix.padded(up, weights.up_bias, self.inner, self.hidden),
-            Matrix.padded(down, weights.down_bias, self.hidden, self.inner),
+            PaddedMatrix.padded(gate, weights.gate_bias, self.inner, self.hidden),
+            PaddedMatrix.padded(up, weights.up_bias, self.inner, self.hidden),
+            PaddedMatrix.padded(down, weights.down_bias, self.hidden, self.inner),
             replace(weights, gate=gate, up=up, down=down),
         )
 

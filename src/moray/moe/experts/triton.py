@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moray.kernels.moe.grouped_gemm import Projection, grouped_gemm
+from moray.kernels.moe.grouped_gemm import GroupedProjection, grouped_gemm
 from moray.kernels.moe.pairs import group_pairs, sum_pairs
 from moray.kernels.operands import aligned
 from moray.kernels.quantise import dequantise, quantise, tensor_scale
@@ -17,8 +17,8 @@ class TritonExperts:
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         self.spec, self.slots = spec, slots
         self.store = store = ExpertStore(spec, slots, device)
-        self.gate_up = Projection(store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype, spec.deterministic)
-        self.down = Projection(store.down, store.down_bias, None, spec.dtype, spec.deterministic)
+        self.gate_up = GroupedProjection(store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype, spec.deterministic)
+        self.down = GroupedProjection(store.down, store.down_bias, None, spec.dtype, spec.deterministic)
 
     def load(self, slot: int, weights: ExpertWeights) -> None:
         self.store.load(slot, weights, quantise)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moray.comm.group import Group
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, Routes
-from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.grouping import group_by_slot, sum_in_routing_order
 from moray.moe.transports.wire import Wire
 
@@ -42,7 +42,7 @@ class AllToAll(Transport):
         def receive() -> tuple[Batch, Handle]:
             work.wait()
             batch = self.wire.unpack(arrived, self.group.rank, scale)
-            if self.spec.layout is Layout.TOKEN_MAJOR:
+            if self.spec.layout is BatchLayout.TOKEN_MAJOR:
                 return batch, handle
             grouped, places = group_by_slot(batch, self.wire, scale)
             return grouped, handle._replace(places=places)

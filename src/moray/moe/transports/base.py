@@ -13,7 +13,7 @@ from moray.moe.batch import Batch, Routes
 from moray.quant.tensor import Format
 
 
-class Layout(StrEnum):
+class BatchLayout(StrEnum):
     TOKEN_MAJOR = "token-major"
     EXPERT_MAJOR = "expert-major"
 
@@ -29,7 +29,7 @@ class TransportSpec:
     dtype: torch.dtype
     format: Format = Format.PLAIN
     """Of tokens on their way to the experts. Results return in `dtype`."""
-    layout: Layout = Layout.TOKEN_MAJOR
+    layout: BatchLayout = BatchLayout.TOKEN_MAJOR
     small_steps: int = 0
     """Steps with at most this many rows on every rank take a second, expert-major transport."""
     timeout: float = 60
@@ -37,7 +37,7 @@ class TransportSpec:
 
     def expert_major_rows(self, ranks: int) -> int:
         """In a batch that has room for every rank's tokens in every slot; 0 if no step takes that layout."""
-        return ranks * self.slots * (self.capacity if self.layout is Layout.EXPERT_MAJOR else self.small_steps)
+        return ranks * self.slots * (self.capacity if self.layout is BatchLayout.EXPERT_MAJOR else self.small_steps)
 
 
 class Transport(Protocol):

@@ -23,7 +23,7 @@ LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 ID_TYPE = getattr(deep_ep, "topk_idx_t", torch.int64)
 
 
-class Needs(NamedTuple):
+class BufferNeeds(NamedTuple):
     """What one kind of kernels asks of the buffer."""
 
     nvlink_bytes: int
@@ -32,7 +32,7 @@ class Needs(NamedTuple):
     low_latency: bool
 
 
-def _buffer(group: Group, *needs: Needs) -> Any:
+def _buffer(group: Group, *needs: BufferNeeds) -> Any:
     nvlink_bytes, rdma_bytes, queue_pairs, low_latency = map(max, zip(*needs, strict=True))
     return deep_ep.Buffer(
         group.host,
@@ -68,10 +68,10 @@ class DeepEPHighThroughput(Transport):
         return round_up(spec.hidden, 256 if spec.format is Format.PLAIN else 512)
 
     @classmethod
-    def needs(cls, spec: TransportSpec, ranks: int) -> Needs:
+    def needs(cls, spec: TransportSpec, ranks: int) -> BufferNeeds:
         row_bytes, rdma = cls._width(spec) * spec.dtype.itemsize, ranks > NVLINK_RANKS
         configs = deep_ep.Buffer.get_dispatch_config(ranks), deep_ep.Buffer.get_combine_config(ranks)
-        return Needs(
+        return BufferNeeds(
             max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs),
             max(config.get_rdma_buffer_size_hint(row_bytes, ranks) for config in configs) * rdma,
             deep_ep.Buffer.num_sms if rdma else 1,
@@ -173,12 +173,12 @@ class DeepEPLowLatency(Transport):
         return round_up(spec.capacity, 4 if spec.format is Format.PLAIN else 128), width, ranks * spec.slots
 
     @classmethod
-    def needs(cls, spec: TransportSpec, ranks: int) -> Needs:
+    def needs(cls, spec: TransportSpec, ranks: int) -> BufferNeeds:
         tokens, width, slots = cls._shape(spec, ranks)
         depth = 1 << (2 * tokens + 1).bit_length()  # of the network card's queues, which hold two messages a token
         os.environ["NVSHMEM_QP_DEPTH"] = str(max(depth, int(os.environ.get("NVSHMEM_QP_DEPTH", "1024"))))
         size = deep_ep.Buffer.get_low_latency_rdma_size_hint(tokens, width, ranks, slots)
-        return Needs(0, size, spec.slots, low_latency=True)
+        return BufferNeeds(0, size, spec.slots, low_latency=True)
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None

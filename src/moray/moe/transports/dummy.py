@@ -6,11 +6,11 @@ from torch import Tensor
 
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
-from moray.moe.transports.base import Layout, Transport, TransportSpec
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.wire import Wire, as_bytes
 
 
-class Rehearsal(Transport):
+class DummyTransport(Transport):
     """Hands the experts the largest batch that the real transport could, in its format and layout."""
 
     def __init__(self, spec: TransportSpec, senders: int, ranks: int) -> None:
@@ -22,7 +22,7 @@ class Rehearsal(Transport):
     ) -> Callable[[], tuple[Batch, Tensor]]:
         spec, wire = self.spec, Wire(self.spec, x.device)
         parts, batch = wire.encode(x, scale), None
-        if spec.layout is Layout.EXPERT_MAJOR or (spec.small_steps and len(x) <= spec.small_steps):
+        if spec.layout is BatchLayout.EXPERT_MAJOR or (spec.small_steps and len(x) <= spec.small_steps):
             room = wire.empty(spec.slots, self.ranks * (spec.small_steps or spec.capacity))
             for target, part in zip(room, parts, strict=True):
                 as_bytes(target)[:, : min(len(x), 1)] = as_bytes(part)[:1]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, Routes, TokenMajor
-from moray.moe.transports.base import Layout, Transport
+from moray.moe.transports.base import BatchLayout, Transport
 from moray.moe.transports.grouping import group_by_slot, sum_in_routing_order
 from moray.moe.transports.wire import Wire
 from moray.quant.tensor import QuantTensor
@@ -24,7 +24,7 @@ class Local(Transport):
     ) -> Callable[[], tuple[Batch, Handle]]:
         rows = self.wire.assemble(self.wire.encode(x, scale), scale) if self.wire else QuantTensor.plain(x)
         batch = TokenMajor(rows, routes.slots, routes.weights)
-        if self.wire is None or self.wire.spec.layout is Layout.TOKEN_MAJOR:
+        if self.wire is None or self.wire.spec.layout is BatchLayout.TOKEN_MAJOR:
             return lambda: (batch, None)
         grouped, lines = group_by_slot(batch, self.wire, scale)
         return lambda: (grouped, (lines, routes))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.errors import MorayError
-from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, Shape
+from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, ExchangeShape
 from moray.messages.plan import StepPlan
 from moray.moe.batch import ExpertMajor, Routes
 from moray.moe.transports.base import Transport, TransportSpec, padded, round_up
@@ -27,8 +27,10 @@ class PeerMemory(Transport):
         self.exchange = Exchange(shape, rank, heaps, spec.timeout, sharers)
 
     @staticmethod
-    def _shape(spec: TransportSpec, ranks: int) -> Shape:
-        return Shape(ranks, spec.slots, spec.top_k, spec.capacity, round_up(spec.hidden, WIDTH_GRAIN), spec.format)
+    def _shape(spec: TransportSpec, ranks: int) -> ExchangeShape:
+        return ExchangeShape(
+            ranks, spec.slots, spec.top_k, spec.capacity, round_up(spec.hidden, WIDTH_GRAIN), spec.format
+        )
 
     @classmethod
     def heap_bytes(cls, spec: TransportSpec, ranks: int, device: torch.device) -> int:
