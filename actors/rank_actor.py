@@ -291,7 +291,7 @@ class RankActor:
         return self._heartbeat()
 
     def _heartbeat(self) -> Heartbeat:
-        doing, engine = self._doing, self._worker.engine if hasattr(self, "_host") else None
+        doing, engine = self._doing, self._worker.engine if hasattr(self, "_worker") else None
         load, totals = (self._mailboxes.load, engine.totals) if engine else (Load(0, 0, 0.0), Totals())
         if doing:
             phase, done, since = doing

@@ -12,7 +12,7 @@ from tests.ranks import request
 
 
 class Shuffler:
-    """A chore that hands the engine's mover another seeded random placement whenever it has none."""
+    """A background task that hands the engine's mover another seeded random placement whenever it has none."""
 
     def __init__(self, engine, placements):
         self.engine, self.mover, self.left = engine, engine.background_task, placements
@@ -62,7 +62,7 @@ def generate_while_shuffling(group, prompts, max_tokens, placements):
     for item in backdrop:
         group.outputs(item, 1)
     for rank in range(ranks):
-        group.call(lambda engine: setattr(engine, "chore", Shuffler(engine, placements)), rank)
+        group.call(lambda engine: setattr(engine, "background_task", Shuffler(engine, placements)), rank)
     turns = cycle(range(len(prompts)))
     while state_of(group).settled < goal:
         indices = list(islice(turns, 3 * ranks))

@@ -11,7 +11,6 @@ PROMPTS = ["The capital of France is", "def is_prime(n):", "Once upon a time", "
 
 @pytest.mark.granite
 @pytest.mark.slow
-@pytest.mark.alone
 @pytest.mark.timeout(1800)
 def test_no_stream_waits_five_seconds_after_either_rank_is_killed(granite):
     requests = [{"prompt": text, "max_tokens": 32, "temperature": 0, "ignore_eos": True} for text in PROMPTS]
