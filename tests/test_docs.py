@@ -1,22 +1,29 @@
-"""Every command in the docs parses, and the docs name every setting and request field."""
+"""The docs' examples run, their commands parse, and they name every setting and request field."""
 
-import ast
 import re
 import shlex
 import sys
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
+import moray
+from moray.actors.cluster.connection import connect
 from moray.api.openai.schema import ChatBody, CompletionBody
 from moray.cli.flags import parse, read_config
 from moray.cli.main import build_parser
 from moray.config.base import flag
+from moray.config.engine import EngineConfig
+from moray.config.eplb import EplbConfig
 from moray.config.serve import ServeConfig
+from tests.isolated import GRANITE
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FILES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page.read_text() for page in FILES}
+URL = "http://127.0.0.1:8000"
 BLOCKS = [
     (name, info.split(), text)
     for name, page in PAGES.items()
@@ -58,18 +65,50 @@ def test_an_lm_eval_command_parses(info, words, monkeypatch):
     assert HarnessCLI().parse_args().model.startswith("local-")
 
 
-def test_the_python_examples_and_the_config_file_parse(tmp_path):
-    for name, info, text in BLOCKS:
-        if info == ["python"]:
-            ast.parse(text)
-        elif (name, info) == ("configuration.md", ["yaml"]):
-            (path := tmp_path / "moray.yaml").write_text(text)
-            read_config(parse(build_parser(), ["serve", "--config", str(path)]), ServeConfig)
+def examples(*, with_server):
+    return [
+        pytest.param(text, id=name)
+        for name, info, text in BLOCKS
+        if info == ["python"] and (URL in text) == with_server
+    ]
+
+
+def run_example(text):
+    exec(compile(text, "<example>", "exec"), {"__name__": "__main__"})
+
+
+@pytest.fixture(scope="module")
+def one_ray():
+    """`moray.LLM` uses a Ray that is already there, so the examples share this one."""
+    with connect(EngineConfig(model="none")):
+        yield
+
+
+@pytest.mark.parametrize("text", examples(with_server=True))
+def test_a_client_example_runs(text, server, capsys):
+    run_example(text.replace(GRANITE, server.model).replace(URL, server.url))
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", examples(with_server=False))
+def test_an_offline_example_runs(text, tiny, one_ray, capsys, monkeypatch):
+    assert "://" not in text, f"an example that talks to a server must use {URL}"
+    monkeypatch.setattr(moray, "LLM", partial(moray.LLM, device="cpu", kv_cache_memory_bytes=1 << 24))
+    run_example(text.replace(GRANITE, str(tiny())))
+    assert capsys.readouterr().out
+
+
+def test_the_config_file_parses(tmp_path):
+    [text] = [text for name, info, text in BLOCKS if (name, info) == ("configuration.md", ["yaml"])]
+    path = tmp_path / "moray.yaml"
+    path.write_text(text)
+    assert read_config(parse(build_parser(), ["serve", "--config", str(path)]), ServeConfig).model == GRANITE
 
 
 def test_every_setting_is_documented():
     page = PAGES["configuration.md"]
     assert [name for name in ServeConfig.model_fields if name != "model" and f"{flag(name)[2:]}`" not in page] == []
+    assert [name for name in EplbConfig.model_fields if f"`{name}`" not in page] == []
 
 
 def test_every_request_field_is_documented():
