@@ -10,6 +10,7 @@ from torch import Tensor
 from moray.attention.cache import Attention
 from moray.comm.tensor_parallel import TPGroup
 from moray.kernels.ops import Ops
+from moray.kernels.profiling import profile_range, profile_stages
 from moray.messages.plan import StepPlan
 from moray.models.layers.attention import GroupedAttention, LatentAttention, PositionInputs
 from moray.models.layers.linear import Linear, Mlp
@@ -68,9 +69,10 @@ class Decoder:
         spec, (attention, transports, tp_group) = self.spec, context
         if not len(rows.tokens):  # only the other ranks' tokens to serve
             nothing = self.embedding[:0]
-            for layer, transport in zip(self.layers, transports, strict=True):
+            for index, (layer, transport) in enumerate(zip(self.layers, transports, strict=True)):
                 if layer.moe:
-                    yield from layer.moe.stages(nothing, rows.real, transport, plan)
+                    moe = layer.moe.stages(nothing, rows.real, transport, plan)
+                    yield from profile_stages(f"layer {index} moe", moe)
             return nothing
 
         def norm(delta: Tensor | None, weight: Tensor) -> Tensor:
@@ -79,14 +81,18 @@ class Decoder:
         residual = self.embedding.index_select(0, tp_group.own_rows(rows.tokens))
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
-        position_inputs, delta = self._position_inputs(rows), None
-        for layer, transport in zip(self.layers, transports, strict=True):
-            x = tp_group.gather(norm(delta, layer.attention_norm))
-            x = norm(tp_group.sum_own_rows(layer.attention(x, position_inputs, attention)), layer.mlp_norm)
+        position_inputs = self._position_inputs(rows)
+        delta = None  # the last block's output, which the next norm adds to the residual
+        for index, (layer, transport) in enumerate(zip(self.layers, transports, strict=True)):
+            with profile_range(f"layer {index} attention"):
+                x = tp_group.gather(norm(delta, layer.attention_norm))
+                x = norm(tp_group.sum_own_rows(layer.attention(x, position_inputs, attention)), layer.mlp_norm)
             if layer.moe:
-                delta = yield from layer.moe.stages(x, rows.real, transport, plan, layer.mlp)
+                moe = layer.moe.stages(x, rows.real, transport, plan, layer.mlp)
+                delta = yield from profile_stages(f"layer {index} moe", moe)
             elif layer.mlp:
-                delta = tp_group.sum_own_rows(layer.mlp(tp_group.gather(x)))
+                with profile_range(f"layer {index} mlp"):
+                    delta = tp_group.sum_own_rows(layer.mlp(tp_group.gather(x)))
         return tp_group.gather(norm(delta, self.norm))
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:

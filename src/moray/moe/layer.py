@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moray.kernels.profiling import profile_range
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Routes
 from moray.moe.experts.base import Experts
@@ -50,7 +51,8 @@ class MoeLayer:
         self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
     ) -> Stages:
         """The same, with a pause after each send, in which the caller can run another batch."""
-        routes = self.router(x, real_rows)
+        with profile_range("route"):
+            routes = self.router(x, real_rows)
         if plan.rounds == 1:
             return (yield from self._round(x, routes, transport, plan, shared))
         parts = []
@@ -61,11 +63,20 @@ class MoeLayer:
         return torch.cat(parts)
 
     def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared | None) -> Stages:
-        receive_tokens = transport.dispatch(x, routes, plan, self.input_scale)
-        extra = shared(x) if shared and len(x) else None
+        with profile_range("dispatch"):
+            receive_tokens = transport.dispatch(x, routes, plan, self.input_scale)
+        shared_output = None
+        if shared and len(x):
+            with profile_range("shared expert"):
+                shared_output = shared(x)
         yield
-        batch, handle = receive_tokens()
-        receive_results = transport.combine(self.experts.forward(batch), handle)
-        del batch, receive_tokens  # so that the other batch can have their memory
+        with profile_range("dispatch"):
+            batch, handle = receive_tokens()
+        with profile_range("experts"):
+            expert_output = self.experts.forward(batch)
+        with profile_range("combine"):
+            receive_results = transport.combine(expert_output, handle)
+        del expert_output, batch, receive_tokens  # so that the other micro-batch can have their memory
         yield
-        return receive_results() if extra is None else receive_results() + extra
+        with profile_range("combine"):
+            return receive_results() if shared_output is None else receive_results() + shared_output
