@@ -7,8 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 import ray
@@ -24,10 +23,6 @@ from moray.eplb.recorder import Recorder
 from moray.eplb.window import LoadWindow
 from moray.errors import MorayError
 
-if TYPE_CHECKING:
-    from moray.engine.engine import Engine
-    from moray.engine.experts.mover import Mover
-
 logger = logging.getLogger(__name__)
 SAMPLE_SECONDS = 1.0  # for up to 32 ranks, and longer in proportion for more
 FOLLOW_SECONDS = 0.05
@@ -41,25 +36,6 @@ def _save(path: str, trace: Trace) -> None:
         write_trace(path, trace)
     except MorayError as error:
         logger.warning("%s", error)
-
-
-# These four run on a rank's engine thread.
-
-
-def _mover(engine: "Engine") -> "Mover":
-    return cast("Mover", engine.background_task)
-
-
-def _read_load(engine: "Engine") -> tuple[int, NDArray[np.int64] | None]:
-    return engine.step, _mover(engine).read_load()
-
-
-def _read_state(engine: "Engine") -> MoverState:
-    return _mover(engine).state
-
-
-def _propose(migration: Migration, engine: "Engine") -> None:
-    _mover(engine).propose(migration)
 
 
 class Balancer:
@@ -180,7 +156,7 @@ class Balancer:
     async def _sample(self) -> None:
         async def read(handle: Any) -> tuple[int, NDArray[np.int64]]:
             while True:
-                step, counts = await handle.on_engine.remote(_read_load)
+                step, counts = await handle.read_expert_load.remote()
                 if counts is not None:
                     return step, counts
                 await asyncio.sleep(FOLLOW_SECONDS / 5)
@@ -227,8 +203,7 @@ class Balancer:
     async def _migrate(self, migration: Migration) -> None:
         self._migrating = True
         try:
-            propose = partial(_propose, migration)
-            await asyncio.gather(*(handle.on_engine.remote(propose) for handle in self._handles))
+            await asyncio.gather(*(handle.propose_migration.remote(migration) for handle in self._handles))
             while self._state.settled < migration.number:
                 await asyncio.sleep(FOLLOW_SECONDS)
                 await self._follow()
@@ -248,7 +223,7 @@ class Balancer:
 
     async def _follow(self) -> None:
         """The ranks commit together, so the first speaks for all."""
-        old, new = self._state, await self._handles[0].on_engine.remote(_read_state)
+        old, new = self._state, await self._handles[0].read_mover_state.remote()
         self._state, self.placement = new, new.table
         self.version += new.version - old.version
         self._counters["moves"] += new.moves - old.moves

@@ -11,7 +11,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moray.actors.cluster.connection import network_settings
 from moray.actors.placement_groups import bundle
-from moray.actors.rank_actor import RankActor, RankLocation
+from moray.actors.rank.process import RankLocation
+from moray.actors.rank_actor import RankActor
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.groups import RankInventory

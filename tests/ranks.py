@@ -12,6 +12,7 @@ import traceback
 import uuid
 from collections import defaultdict
 from contextlib import suppress
+from types import SimpleNamespace
 
 import torch
 from ray import cloudpickle
@@ -19,7 +20,8 @@ from ray import cloudpickle
 from moray.comm.group import Group, PeerLost, find_store, host_store
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import local_hardware
-from moray.engine.engine import Hooks
+from moray.engine.inbox import Abort, Inspect, Stop, Submit
+from moray.engine.progress import Progress
 from moray.engine.setup.library_checks import check_library, open_transport
 from moray.engine.setup.preflight import choose_backends
 from moray.engine.worker import Worker
@@ -130,7 +132,7 @@ class Engines:
         self._first_store, first_location = host_store("127.0.0.1")
         self._commands = [CONTEXT.Queue() for _ in range(ranks)]
         self._outputs = defaultdict(Result)
-        self._config, self._living, self._term = config, list(range(ranks)), 0
+        self._config, self._living, self._generation = config, list(range(ranks)), 0
 
         def main(rank, results, commands):
             def send(kind, value):
@@ -139,6 +141,10 @@ class Engines:
             def obey():
                 while True:
                     cloudpickle.loads(commands[rank].get())(engine, send)
+
+            def publish(report):
+                if report.outputs:
+                    send("outputs", report.outputs)
 
             def wake_peers(step):
                 for peer in set(range(ranks)) - {rank}:
@@ -152,7 +158,7 @@ class Engines:
             for name in backends.checks:
                 check_library(assignment, name, device)
             transport = None if backends.reformable else open_transport(assignment, first_location, device, PATIENCE)
-            worker = Worker(assignment, device, lambda phase, done: None, transport)
+            worker = Worker(assignment, device, Progress(), transport)
             info, engine = worker.join(assignment, 0, location), worker.engine
             engine.worker, engine.orders = worker, queue.SimpleQueue()
             if after:
@@ -160,14 +166,14 @@ class Engines:
                     after(engine)
             threading.Thread(target=obey, daemon=True).start()
             send("started", info)
-            hooks = Hooks(lambda report: report.outputs and send("outputs", report.outputs), wake_peers)
+            outbox = SimpleNamespace(publish=publish, wake_peers=wake_peers)
             while True:
                 with suppress(PeerLost):
-                    worker.serve(hooks)
+                    worker.serve(outbox)
                 worker.leave()
                 send("left", worker.inventory())
-                settings, place, table, term, store = engine.orders.get()
-                info = worker.join(RankAssignment(settings, place, backends, table), term, store)
+                settings, place, table, generation, store = engine.orders.get()
+                info = worker.join(RankAssignment(settings, place, backends, table), generation, store)
                 if after:
                     with torch.inference_mode():
                         after(engine)
@@ -191,30 +197,48 @@ class Engines:
         self._processes.close()
 
     def submit(self, requests, rank=0):
-        self._send(rank, lambda engine, _: engine.submit(requests))
+        self._send(rank, lambda engine, _: engine.inbox.post(Submit(requests)))
 
     def abort(self, ids, rank=0):
-        self._send(rank, lambda engine, _: engine.abort(ids))
+        self._send(rank, lambda engine, _: engine.inbox.post(Abort(ids)))
 
     def regroup(self, kill, table):
         """Kill these ranks, or with none stop the group, and have the rest form a new one with this placement."""
-        term, self._term = self._term, self._term + 1
+        generation, self._generation = self._generation, self._generation + 1
         self._living = [rank for rank in self._living if rank not in kill]
         for rank in kill:
             self._processes.kill(rank)
         for rank in self._living:
-            self._send(rank, lambda engine, _: engine.worker.abort_group(term) if kill else engine.stop())
+            self._send(
+                rank, lambda engine, _: engine.worker.abort_group(generation) if kill else engine.inbox.post(Stop())
+            )
         for _ in self._living:
             self._expect("left")
         self._store, location = host_store("127.0.0.1")
         for place, rank in enumerate(self._living):
-            order = self._config.for_group(len(self._living)), place, table, self._term, location
+            order = self._config.for_group(len(self._living)), place, table, self._generation, location
             self._send(rank, lambda engine, _, order=order: engine.orders.put(order))
         self.info, *_ = (self._expect("started") for _ in self._living)
 
     def call(self, function, rank=0):
         """The result of `function(engine)` on that rank's engine thread."""
-        self._send(rank, lambda engine, send: engine.inbox.post(lambda: send("answer", function(engine))))
+        return self.ask(Inspect, function, rank=rank)
+
+    def ask(self, kind, *arguments, rank=0):
+        """That rank's reply to the query `kind(*arguments)`."""
+
+        def post(engine, send):
+            def answer(reply):
+                if error := reply.exception():
+                    send("raised", "".join(traceback.format_exception(error)))
+                else:
+                    send("answer", reply.result())
+
+            query = kind(*arguments)
+            query.reply.add_done_callback(answer)
+            engine.inbox.post(query)
+
+        self._send(rank, post)
         return self._expect("answer")
 
     def outputs(self, request, count=None):

@@ -11,8 +11,9 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from moray.actors import rank_handle as member
+from moray.actors import rank_actor, rank_handle
 from moray.actors.cluster import connection as cluster
+from moray.actors.rank.process import RankProcess
 from moray.actors.rank_actor import RankActor
 from moray.config.engine import EngineConfig
 from moray.messages.hardware import RankHardware
@@ -28,23 +29,23 @@ class Pretence:
     """By what goes wrong, the card on which it does."""
 
 
-class PretendRank(RankActor):
+class PretendProcess(RankProcess):
     """It writes what it does to a file, as lines of `pid node card event`."""
 
     def _note(self, event):
         with (Path(os.environ[FOLDER]) / "events").open("a") as events:
-            events.write(f"{os.getpid()} {self._where.node} {self._where.card} {event}\n")
+            events.write(f"{os.getpid()} {self.location.node} {self.location.card} {event}\n")
 
-    def _survey(self):
+    def survey(self):
         self._configure_network()
         self._pretence = pickle.loads((Path(os.environ[FOLDER]) / "pretence").read_bytes())
         self._note(f"bootstrap{os.environ['NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME'].lstrip('=')}")
-        where = self._where
+        where = self.location
         return RankHardware(where.node_id, where.node, where.card, self._pretence.facts[where.node])
 
-    def _load(self, assignment):
+    def load(self, assignment):
         self._note("load")
-        return super()._load(assignment)
+        return super().load(assignment)
 
     def _use_device(self):
         import torch
@@ -56,7 +57,7 @@ class PretendRank(RankActor):
         return torch.device("cpu")
 
     def _has(self, fault):
-        return self._pretence.faults.get(fault) == self._where.card
+        return self._pretence.faults.get(fault) == self.location.card
 
     def _pretend_nccl(self):
         import torch
@@ -68,12 +69,12 @@ class PretendRank(RankActor):
 
         def new_nccl_group(backend, timeout):
             """It binds as torch 2.15 does."""
-            cards = len(self._pretence.facts[self._where.node].gpus)
+            cards = len(self._pretence.facts[self.location.node].gpus)
             self._note(f"nccl{dist.get_node_local_rank(dist.get_rank()) % cards}")
             return new_group(backend="gloo", timeout=timeout)
 
         def init_on_card(group, store, rank, size, device, timeout):
-            init(group, store, rank, size, torch.device(self._where.device), timeout)
+            init(group, store, rank, size, torch.device(self.location.device), timeout)
             group.device, group._nccl = device, []
 
         dist.new_group, Group.__init__ = new_nccl_group, init_on_card
@@ -105,6 +106,12 @@ class PretendRank(RankActor):
             init(*arguments, **options)
 
         buffer.__init__ = open_buffer
+
+
+class PretendRank(RankActor):
+    def __init__(self, config):
+        rank_actor.RankProcess = PretendProcess  # in the rank's own process
+        super().__init__(config)
 
 
 class PretendCluster:
@@ -154,7 +161,7 @@ class PretendCluster:
 @contextmanager
 def pretend_cluster(folder):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
-        patch.setattr(member, "RankActor", PretendRank)
+        patch.setattr(rank_handle, "RankActor", PretendRank)
         patch.setenv(FOLDER, str(folder))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that the head has none, even on a machine that has

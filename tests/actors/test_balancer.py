@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from moray.actors import balancer as module
 from moray.actors.balancer import Balancer
 from moray.config.engine import EngineConfig
+from moray.engine.inbox import ProposeMigration, ReadExpertLoad, ReadMoverState
 from moray.errors import MorayError
 from moray.metrics.eplb import EplbMetrics
 from tests.engine.experts.test_mover import corrupt
@@ -35,7 +37,14 @@ async def balanced(folder, monkeypatch, *, after=None, enabled=True, **eplb):
         return asyncio.to_thread(locked)
 
     def handle(rank):
-        return SimpleNamespace(on_engine=SimpleNamespace(remote=lambda function: ask(group.call, function, rank)))
+        def method(query):
+            return SimpleNamespace(remote=partial(ask, partial(group.ask, query, rank=rank)))
+
+        return SimpleNamespace(
+            read_expert_load=method(ReadExpertLoad),
+            read_mover_state=method(ReadMoverState),
+            propose_migration=method(ProposeMigration),
+        )
 
     with Engines(folder, 2, after=after, placement=LOPSIDED, **flags) as group:
         balancer = Balancer(EngineConfig.parse({"model": "any"} | flags), None)

@@ -91,11 +91,11 @@ def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
 
             item, rank = request([1], 2000), before.ranks[0]
             await rank.submit.remote("other", [item])
-            assert await rank.isolate.remote("trial") and not await rank.isolate.remote("second")
+            assert await rank.isolate.remote("suspect") and not await rank.isolate.remote("second")
             assert (await rank.poll.remote("other")).dropped == [item.id]
             checked = asyncio.create_task(check(rank, tiny()))
             assert not (await asyncio.wait([checked], timeout=0.5))[0]
-            await rank.reopen.remote("trial")
+            await rank.reopen.remote("suspect")
             await checked
 
     asyncio.run(main())

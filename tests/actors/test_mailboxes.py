@@ -1,6 +1,6 @@
 import asyncio
 
-from moray.actors import mailboxes
+from moray.actors.rank import mailboxes
 from moray.messages.requests import Output
 from moray.messages.status import Load, Report
 

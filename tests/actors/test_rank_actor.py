@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from moray.actors.rank_actor import RankActor
+from moray.actors.rank.process import RankProcess
 from moray.config.engine import EngineConfig
 
 
@@ -15,6 +15,5 @@ from moray.config.engine import EngineConfig
 def test_a_gpu_ranks_threads_sleep_unless_the_user_says_otherwise(monkeypatch, device, given, expected):
     monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": given} if given else {})
     monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
-    monkeypatch.setattr(RankActor, "_work", lambda self: None)
-    RankActor(EngineConfig(model="unused", device=device))
+    RankProcess(EngineConfig(model="unused", device=device))
     assert os.environ.get("OMP_WAIT_POLICY") == expected

@@ -1,27 +1,42 @@
-"""The step loop. All ranks of a group run it in lock-step, and sleep together when none has work."""
+"""The step loop. All ranks of a group run it in lock-step, and sleep together when none has work.
+
+`Engine._run_step` shows a whole step.
+"""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
 from moray.comm.group import Group
-from moray.engine.inbox import Inbox
-from moray.engine.pipeline import Pipeline
+from moray.engine.experts.mover import Mover
+from moray.engine.in_flight import InFlight
+from moray.engine.inbox import (
+    Abort,
+    GrammarCompiled,
+    Inbox,
+    Inspect,
+    ProposeMigration,
+    Query,
+    ReadExpertLoad,
+    ReadMoverState,
+    Stop,
+    Submit,
+)
 from moray.engine.requests import Requests
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
+from moray.engine.sampling.sampler import Sampler
+from moray.kernels.profiling import profile_range
 from moray.messages.plan import StepPlan, Vote
-from moray.messages.requests import Request
 from moray.messages.status import Report, Totals
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Chunk
 
 
 class BackgroundTask(Protocol):
-    """Work of the whole group that goes on between steps. Both methods run on the engine thread."""
+    """Work of the whole group between steps, such as moving experts. Both methods run on the engine thread."""
 
     def vote(self) -> int:
         """0 when it needs no step. It may be asked more than once for a step."""
@@ -30,12 +45,14 @@ class BackgroundTask(Protocol):
         """Called on every rank, with the same arguments, before each step in which any vote is not 0."""
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """Called on the engine thread, so they must not block."""
+class Outbox(Protocol):
+    """All that leaves the engine thread. Neither method may block."""
 
-    publish: Callable[[Report], None]
-    wake_peers: Callable[[int], None]
+    def publish(self, report: Report) -> None:
+        """New outputs, if there are any, and the rank's load."""
+
+    def wake_peers(self, step: int) -> None:
+        """Have `Inbox.wake(step)` called on every other rank of the group."""
 
 
 class Phase(NamedTuple):
@@ -45,7 +62,10 @@ class Phase(NamedTuple):
 
 
 class Engine:
-    """A rank's requests, and the loop that advances them while the rank is in a group."""
+    """A rank's requests, and the loop that advances them while the rank is in a group.
+
+    It belongs to one thread. Others post to `inbox`, and may read `step`, `phase` and `totals`.
+    """
 
     def __init__(self, scheduler: Scheduler, grammars: Grammars, inbox: Inbox) -> None:
         self.scheduler, self.inbox = scheduler, inbox
@@ -54,124 +74,202 @@ class Engine:
         self.phase = Phase(0, "idle", time.monotonic())
         self.totals = Totals()
         self._requests = Requests(scheduler, grammars, inbox)
-        self._unexecuted: list[Chunk] = []
-        self._attached = self._stopping = False
+        self._in_flight = InFlight()
+        self._mover: Mover | None = None  # None while the rank is in no group
+        self._stopping = False
 
-    def attach(
-        self, runner: Runner, group: Group, background_task: BackgroundTask, *, capacity: int, eager_waits: bool
-    ) -> None:
+    def attach(self, runner: Runner, group: Group, mover: Mover, *, capacity: int, eager_waits: bool) -> None:
         """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
-        self.inbox.run_actions()  # orders for the last group's chore must not reach this one's
-        self.runner, self.group, self.background_task = runner, group, background_task
+        self._read_inbox()  # a stop or a migration that was meant for the last group must not reach this one
+        self.runner, self.group = runner, group
+        self.background_task = self._mover = mover
         self.capacity, self.eager_waits = capacity, eager_waits
-        self._pipeline = Pipeline(runner, self._requests, self._enter, self._publish)
+        self._sampler = Sampler(runner.decoder, runner.sampled)
         self._earlier_all2all = self.totals.all2all_seconds
-        self._attached, self._stopping = True, False
-        self._enter("idle")
+        self._stopping = False
+        self.phase = Phase(self.step, "idle", time.monotonic())
 
     def detach(self) -> None:
         """Let go of the group, and take back every step that is not known to have run with all its ranks."""
-        if self._attached:
-            self.scheduler.rewind(self._pipeline.discard() + self._unexecuted)
-            del self.runner, self.group, self._pipeline
-            self._attached, self.background_task, self._unexecuted = False, None, []
-            self.step += 2  # beyond any step that a late call from an old peer can wake
-
-    def submit(self, requests: list[Request]) -> None:
-        """From any thread, like `abort` and `stop`."""
-        self.inbox.post(lambda: self._requests.add(requests))
-
-    def abort(self, ids: list[str]) -> None:
-        self.inbox.post(lambda: self._requests.remove(ids))
-
-    def stop(self) -> None:
-        """Make `run` return on every rank of the group, before the same step."""
-        self.inbox.post(lambda: setattr(self, "_stopping", True))
+        if self._mover is None:
+            return
+        unconfirmed, self._in_flight = self._in_flight.chunks, InFlight()
+        self.scheduler.rewind(unconfirmed)
+        del self.runner, self.group, self._sampler
+        self.background_task = self._mover = None
+        self.step += 2  # beyond any step that a late call from an old peer can wake
 
     @torch.inference_mode()
-    def run(self, hooks: Hooks) -> None:
-        self._hooks = hooks
+    def run(self, outbox: Outbox) -> None:
+        """Until the ranks agree to stop. Raises PeerLost when the group breaks."""
+        self._outbox = outbox
         try:
-            self._loop()
+            self._sleep()
+            while True:
+                with profile_range("step"):
+                    outcome = self._run_step()
+                if outcome == "stopped":
+                    return
+                self.step += 1
+                if outcome == "idle":
+                    self._sleep()
         finally:
             self._publish()  # the outputs of steps that ended well before a peer was lost
 
-    def _loop(self) -> None:
-        self._sleep()
-        while True:
-            began = self._enter("schedule")
-            self.inbox.run_actions()
-            self.group.check()
-            self._unexecuted = chunks = self.scheduler.schedule()
-            asked = self._enter("agree")
-            votes = self._vote(chunks)
-            waited = time.monotonic() - asked
-            if any(vote.stop for vote in votes):
-                self._pipeline.deliver()
-                return
-            background_votes = [vote.background_task for vote in votes]
-            if self.background_task and any(background_votes):
-                self._enter("chore")
-                self.background_task.run(self.step, background_votes)
-            plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.tp_group.size)
-            self._unexecuted = []
-            if plan.rounds:
-                self._pipeline.execute(chunks, plan, self.group.rank, waits=self.eager_waits and not plan.graph)
-                self._count(time.monotonic() - began, waited)
-            else:
-                self._pipeline.deliver()
-            self.step += 1
-            if not plan.rounds and not any(background_votes):
-                self._sleep()
+    def _run_step(self) -> Literal["busy", "idle", "stopped"]:
+        """Schedule, agree with the group, launch the forward pass, collect the step before, and sample.
 
-    def _vote(self, chunks: list[Chunk]) -> list[Vote]:
+        The device is still running the step before when this begins. Its tokens are collected only once this step's
+        forward pass is queued behind it, so the device has work while the host has its turn.
+        """
+        in_flight = self._in_flight
+
+        with self._phase("schedule"):
+            began = self.phase.since
+            self._read_inbox()
+            self.group.check()
+            chunks = self.scheduler.schedule()
+            in_flight.add(chunks)
+
+        with self._phase("agree"):
+            votes = self._exchange_votes(chunks)
+            peer_wait = time.monotonic() - self.phase.since
+        if any(vote.stop for vote in votes):
+            self._collect()
+            self._publish()
+            return "stopped"
+
+        background_votes = [vote.background_task for vote in votes]
+        if self.background_task and any(background_votes):
+            with self._phase("background"):
+                self.background_task.run(self.step, background_votes)
+
+        plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.tp_group.size)
+        if not plan.rounds:  # no rank has a token to run
+            self._collect()
+            self._publish()
+            return "busy" if any(background_votes) else "idle"
+
+        # Collect early if the tokens are here already, or if they would be held up for the whole forward pass.
+        blocking = self.eager_waits and not plan.graph
+        if in_flight.samples and (blocking or in_flight.samples.ready()):
+            self._collect()
+        # Publishing sets Ray's threads to work, and while they run, each call into torch waits for the GIL. So with a
+        # graph, which is launched in no time, outputs are published only when the host has nothing else to do.
+        if not plan.graph:
+            self._publish()
+
+        with self._phase("forward"):
+            result = self.runner.forward(chunks, self.group.rank, plan)
+            sampling = [chunk for chunk in chunks if chunk.samples]
+            last_rows = self._sampler.last_rows(result, chunks) if sampling else None
+
+        if plan.graph:
+            self._publish()
+        self._collect()  # before sampling, because penalties and grammars need the previous token
+        if not plan.graph:
+            self._publish()
+
+        with self._phase("sample"):
+            self._sampler.score_prompts(result.hidden, chunks)
+            if last_rows is not None:
+                logits, drawn = last_rows
+                masks = self._requests.masks([chunk.sequence for chunk in sampling])
+                in_flight.expect(self._sampler.sample(logits, drawn, sampling, masks))
+            elif result.hidden.is_cpu:  # on a CPU, a forward pass that has returned has ended well
+                in_flight.confirm_all()
+        if blocking and sampling:
+            self._collect()
+            self._publish()
+
+        self._count_step(time.monotonic() - began, peer_wait)
+        return "busy"
+
+    def _exchange_votes(self, chunks: list[Chunk]) -> list[Vote]:
+        """Collective. Every rank's vote, in the order of the ranks."""
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        mine = Vote(
-            self.step,
-            tokens,
-            tokens == len(chunks),
-            self._stopping,
-            self.background_task.vote() if self.background_task else 0,
-        )
-        shared = self.group.share(mine)
+        mine = Vote(self.step, tokens, tokens == len(chunks), self._stopping, self._background_vote())
         votes = [
             Vote(step, rows, bool(decoding), bool(stop), background_task)
-            for step, rows, decoding, stop, background_task in shared
+            for step, rows, decoding, stop, background_task in self.group.share(mine)
         ]
         if any(vote.step != self.step for vote in votes):
             raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
         return votes
 
+    def _background_vote(self) -> int:
+        return self.background_task.vote() if self.background_task else 0
+
+    def _collect(self) -> None:
+        """Wait for the tokens in flight, if there are any, and give them to their requests."""
+        samples = self._in_flight.samples
+        if samples is None:
+            return
+        with self._phase("collect"):
+            if samples.arrived is not None:
+                samples.arrived.synchronize()
+            self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
+            self._requests.accept(samples)
+            self._in_flight.confirm_sampled()
+
     def _publish(self) -> None:
-        self._hooks.publish(Report(self._requests.take_outputs(), self.scheduler.load))
+        with profile_range("publish"):
+            self._outbox.publish(Report(self._requests.take_outputs(), self.scheduler.load))
 
     def _sleep(self) -> None:
         """Until some rank has work. That rank wakes the others."""
-        self._enter("idle")
-        scheduler = self.scheduler
-        while not (
-            scheduler.running
-            or scheduler.waiting
-            or self._stopping
-            or (self.background_task and self.background_task.vote())
-        ):
-            self.group.check()
-            if self.inbox.wait(self.step):
-                return
-            self.inbox.run_actions()
-            self._publish()
-        self._hooks.wake_peers(self.step)
+        with self._phase("idle"):
+            while not (self.scheduler.running or self.scheduler.waiting or self._stopping or self._background_vote()):
+                self.group.check()
+                if self.inbox.wait(self.step):
+                    return
+                self._read_inbox()
+                self._publish()
+            self._outbox.wake_peers(self.step)
 
-    def _count(self, seconds: float, waited: float) -> None:
+    def _read_inbox(self) -> None:
+        for message in self.inbox.take():
+            match message:
+                case Submit(requests):
+                    self._requests.add(requests)
+                case Abort(ids):
+                    self._requests.remove(ids)
+                case GrammarCompiled(request, matcher):
+                    self._requests.add_compiled(request, matcher)
+                case Stop():
+                    self._stopping = True
+                case Query():
+                    try:
+                        message.reply.set_result(self._answer(message))
+                    except Exception as error:
+                        message.reply.set_exception(error)
+
+    def _answer(self, query: Query) -> object:
+        if isinstance(query, Inspect):
+            return query.function(self)
+        if self._mover is None:
+            raise RuntimeError("the rank has left the group that was asked")
+        match query:
+            case ReadExpertLoad():
+                return self.step, self._mover.read_load()
+            case ReadMoverState():
+                return self._mover.state
+            case ProposeMigration(migration):
+                self._mover.propose(migration)
+                return None
+        raise TypeError(f"the engine has no answer to {query}")
+
+    def _count_step(self, seconds: float, peer_wait: float) -> None:
         before = self.totals
         self.totals = Totals(
             self.scheduler.preemptions,
             before.steps + 1,
             before.step_seconds + seconds,
-            before.peer_wait_seconds + waited,
+            before.peer_wait_seconds + peer_wait,
             self._earlier_all2all + self.runner.all2all_seconds(),
         )
 
-    def _enter(self, phase: str) -> float:
-        self.phase = Phase(self.step, phase, time.monotonic())
-        return self.phase.since
+    def _phase(self, name: str) -> AbstractContextManager[object]:
+        """A profiler range. The heartbeat shows this phase until the next one begins."""
+        self.phase = Phase(self.step, name, time.monotonic())
+        return profile_range(name)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
-from moray.engine.inbox import Inbox
+from moray.engine.inbox import GrammarCompiled, Inbox
 from moray.engine.sampling.grammar import Grammars, Matcher
 from moray.engine.sampling.sampler import Samples
 from moray.errors import MorayError
@@ -34,6 +34,16 @@ class Requests:
                 self.scheduler.add(Sequence(request))
             else:
                 self._compile(request, request.grammar)
+
+    def add_compiled(self, request: Request, matcher: Future[Matcher]) -> None:
+        """Its grammar is ready, or has been refused."""
+        if self._compiling.pop(request.id, None) is None:  # aborted meanwhile
+            return
+        if error := matcher.exception():
+            self._fail(request, str(error))
+        else:
+            self._matchers[request.id] = matcher.result()
+            self.scheduler.add(Sequence(request))
 
     def remove(self, ids: list[str]) -> None:
         for request_id in ids:
@@ -87,18 +97,9 @@ class Requests:
             self.remove([request.id])
 
     def _compile(self, request: Request, grammar: str) -> None:
-        def start(compiled: Future[Matcher]) -> None:
-            if self._compiling.pop(request.id, None) is None:
-                return
-            if error := compiled.exception():
-                self._fail(request, str(error))
-            else:
-                self._matchers[request.id] = compiled.result()
-                self.scheduler.add(Sequence(request))
-
         self._compiling[request.id] = request
-        future = self._grammars.start(grammar, request.stop_ids, request.tokens[request.prompt_len :])
-        future.add_done_callback(lambda compiled: self._inbox.post(lambda: start(compiled)))
+        matcher = self._grammars.start(grammar, request.stop_ids, request.tokens[request.prompt_len :])
+        self._inbox.post_when_done(matcher, GrammarCompiled(request, matcher))
 
     def _fail(self, request: Request, reason: str) -> None:
         self._outputs.append(Output(request.id, None, "error", error=reason))

@@ -1,18 +1,17 @@
 """A rank's life outside the step loop: it loads once, and then joins and leaves groups."""
 
 import gc
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from moray.comm.group import Group, find_store, meet
 from moray.comm.tensor_parallel import SingleRank, TensorParallel
-from moray.engine.engine import Engine, Hooks
+from moray.engine.engine import Engine, Outbox
 from moray.engine.experts.mover import Mover
-from moray.engine.experts.reassign import reseat
-from moray.engine.inbox import Inbox
+from moray.engine.experts.reassign import reassign_experts
+from moray.engine.inbox import GroupAborted, Inbox
+from moray.engine.progress import Progress
 from moray.engine.runner.graphs import graph_buckets
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
@@ -27,9 +26,6 @@ from moray.messages.plan import StepPlan
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.loader.build import Shard, load_decoder
 from moray.moe.transports.base import Transport, TransportSpec
-
-Progress = Callable[[str, float], None]
-"""Takes what the rank is doing, and how much of that is done."""
 
 
 class Worker:
@@ -48,13 +44,14 @@ class Worker:
         self._assignment, self._progress, self._transport = assignment, progress, transport
         self._group: Group | None = None
         self._mover: Mover | None = None
-        self._aborted_term = -1
-        progress("fetching", 0)
+        self._aborted_generation = -1
+        progress.begin("fetching")
         self._resolved = resolved = preflight(assignment.config, assignment.backends, check=assignment.checks)
         if is_hopper(device):
             compile_ahead(resolved)
         self._shard = _shard(resolved, assignment, device)
-        self._decoder = load_decoder(resolved.weights, self._shard, lambda done: progress("loading", done))
+        progress.begin("loading")
+        self._decoder = load_decoder(resolved.weights, self._shard, progress.advance)
         self._slot_bytes = sum(part.nbytes for moe in self._decoder.moe_layers for part in moe.experts.record(0))
         self._scratch = self._warm_up()
         gc.collect()
@@ -71,19 +68,19 @@ class Worker:
         return RankInventory(self._shard.placement, self._shard.rank, self._slot_bytes, free)
 
     @torch.inference_mode()
-    def join(self, assignment: RankAssignment, term: int, location: str) -> RankInfo:
+    def join(self, assignment: RankAssignment, generation: int, location: str) -> RankInfo:
         """Collective. Slow work comes before a barrier, so that no collective waits for a disk or a compiler.
 
-        `term` counts the groups that the controller has formed. If this raises PeerLost, call `leave`.
+        `generation` counts the groups that the controller has formed. If this raises PeerLost, call `leave`.
         """
         config, size = assignment.config, assignment.config.group_size
         store = find_store(location, config.step_timeout)
         self._take(assignment)
-        self._progress("waiting for peers", 0)
-        meet(store, assignment.rank, size, lambda: self._aborted_term >= term)
-        self._progress("connecting", 0)
+        self._progress.begin("waiting for peers")
+        meet(store, assignment.rank, size, lambda: self._aborted_generation >= generation)
+        self._progress.begin("connecting")
         self._group = group = Group(store, assignment.rank, size, self.device, config.step_timeout)
-        if self._aborted_term >= term:
+        if self._aborted_generation >= generation:
             group.abort()
         engine, wire = self._connect(group), self._wire
         tokens, spec, backends = engine.scheduler.cache_tokens, self._resolved.spec, self._resolved.backends
@@ -102,19 +99,19 @@ class Worker:
         }
         return RankInfo(model, self._shard.placement, summary)
 
-    def serve(self, hooks: Hooks) -> None:
+    def serve(self, outbox: Outbox) -> None:
         """Until the ranks agree to stop. Raises PeerLost when the group breaks. Either way, call `leave` next."""
         assert self.engine and self._group
-        self.engine.run(hooks)
+        self.engine.run(outbox)
         self._synchronize()
         self._group.share([0])  # no rank closes a connection on which another still expects data
 
-    def abort_group(self, term: int) -> None:
+    def abort_group(self, generation: int) -> None:
         """From any thread: a peer is lost, so make `join` or `serve` raise PeerLost."""
-        self._aborted_term = max(self._aborted_term, term)
+        self._aborted_generation = max(self._aborted_generation, generation)
         if group := self._group:
             group.abort()
-        self.inbox.post(lambda: None)
+        self.inbox.post(GroupAborted())
 
     @property
     def aborted(self) -> bool:
@@ -124,7 +121,7 @@ class Worker:
     @torch.inference_mode()
     def leave(self) -> None:
         """Takes back the steps that were cut short. The requests go on from there in the next group."""
-        self._progress("leaving its group", 0)
+        self._progress.begin("leaving its group")
         if self._group:
             self._group.abort()
         if self._mover:
@@ -136,7 +133,7 @@ class Worker:
             self._group.close()
         self._group = None
         self._synchronize()
-        self._progress("waiting for peers", 0)
+        self._progress.begin("waiting for peers")
 
     @property
     def _wire(self) -> TransportSpec:
@@ -147,12 +144,12 @@ class Worker:
         if (assignment.config, assignment.backends) != (self._assignment.config, self._assignment.backends):
             self._resolved = preflight(assignment.config, assignment.backends, check=False)
         self._assignment, self._shard = assignment, _shard(self._resolved, assignment, self.device)
-        reseat(self._decoder, self._resolved.weights, old, self._shard, lambda done: self._progress("loading", done))
+        reassign_experts(self._decoder, self._resolved.weights, old, self._shard, self._progress)
         if self._wire != wire or old.placement.shape != self._shard.placement.shape:
             self._scratch = self._warm_up()
 
     def _warm_up(self) -> int:
-        self._progress("compiling", 0)
+        self._progress.begin("compiling")
         config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
         attention = make_attention(self._resolved, self.device, 1)
         transport, tp_group = backends.dummy_transport(wire, config.group_size), SingleRank(config.tensor_parallel_size)
@@ -173,7 +170,7 @@ class Worker:
         runner.forward([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # proves and connects the transport
         if cuda:
             buckets = graph_buckets(config, backends, wire, self._attention)
-            runner.capture_graphs(buckets, group.size, wire.capacity, partial(self._progress, "capturing graphs"))
+            runner.capture_graphs(buckets, group.size, wire.capacity, self._progress)
         self._synchronize()
         group.check()
         waits = not cuda or backends.transport.waits or backends.experts.waits

@@ -118,7 +118,7 @@ def test_no_step_exceeds_the_budget_and_staging_is_bounded(tiny):
         engine.moved, all_to_all = {}, engine.group.all_to_all
 
         def counted(rows, send, receive):
-            if engine.phase.name == "chore":
+            if engine.phase.name == "background":
                 engine.moved[engine.step] = engine.moved.get(engine.step, 0) + np.array([rows.nbytes, sum(receive)])
             return all_to_all(rows, send, receive)
 
@@ -167,7 +167,7 @@ def corrupt(engine):
 
     def flipping(rows, send, receive):
         arrived, work = all_to_all(rows, send, receive)
-        if engine.phase.name == "chore" and engine.faulty and engine.group.rank == 1:
+        if engine.phase.name == "background" and engine.faulty and engine.group.rank == 1:
             work.wait()
             arrived[len(arrived) // 3] ^= 4
         return arrived, work

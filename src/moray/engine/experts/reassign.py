@@ -1,15 +1,16 @@
 """Giving a rank that is out of its group the experts of another placement."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
+from moray.engine.progress import Progress
 from moray.models.decoder import Decoder
 from moray.models.loader.build import Shard
 from moray.models.loader.weights import Weights
 
 
-def reseat(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Callable[[float], None]) -> None:
+def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Progress) -> None:
     """Only experts that the rank lacks are read from the checkpoint. No graph survives this."""
+    progress.begin("loading")
     for layer, index in enumerate(decoder.spec.moe_layers):
         moe, table = decoder.layers[index].moe, new.placement[layer]
         assert moe is not None
@@ -28,4 +29,4 @@ def reseat(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress:
         moe = replace(moe, router=moe.router.over(table), experts=experts)
         decoder.layers[index] = replace(decoder.layers[index], moe=moe)
         weights.source.release()
-        progress((layer + 1) / decoder.spec.num_moe_layers)
+        progress.advance((layer + 1) / decoder.spec.num_moe_layers)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from moray.attention.cache import AttentionBackend
 from moray.comm.tensor_parallel import TPGroup
+from moray.engine.progress import Progress
 from moray.engine.runner.all2all_timer import TimedTransport
 from moray.engine.runner.graphs import GraphPool
 from moray.engine.runner.inputs import Inputs, Staged
 from moray.engine.runner.microbatch import halve, split
 from moray.engine.sampling.draws import draw, draw_words
+from moray.kernels.profiling import profile_stages
 from moray.messages.plan import Buckets, StepPlan
 from moray.models.decoder import Decoder, ForwardContext
 from moray.moe.layer import take_turns
@@ -59,12 +61,13 @@ class Runner:
         """Since the start: the middle layer's, times the number of layers."""
         return self._timed.seconds() * self.decoder.spec.num_moe_layers if self._timed else 0.0
 
-    def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Callable[[float], None]) -> None:
+    def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Progress) -> None:
         """Collective: CUDA graphs for these numbers of rows on each of the group's `ranks`."""
+        progress.begin("capturing graphs")
         pool = GraphPool()
         kinds = [(rows, False) for rows in buckets.decode] + [(rows, True) for rows in buckets.mixed]
         for index, (rows, mixed) in enumerate(reversed(kinds)):  # the largest first, so that the rest reuse its memory
-            progress(index / len(kinds))
+            progress.advance(index / len(kinds))
             self.capture(StepPlan((rows,) * ranks, capacity, graph=True, mixed=mixed), pool.capture)
 
     def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
@@ -84,8 +87,11 @@ class Runner:
         if self.split_from is None or max(plan.rows) < self.split_from:
             return self._hidden(self._inputs.stage(chunks, plan.rows[rank], graph=False), plan)
         halves = halve(plan)
-        parts = zip(split(chunks, halves[0].rows[rank] * self.tp_group.size), halves, strict=True)
-        passes = [self._stages(self._inputs.stage(part, half.rows[rank], graph=False), half) for part, half in parts]
+        parts = split(chunks, halves[0].rows[rank] * self.tp_group.size)
+        passes = []
+        for index, (part, half) in enumerate(zip(parts, halves, strict=True)):
+            staged = self._inputs.stage(part, half.rows[rank], graph=False)
+            passes.append(profile_stages(f"micro-batch {index}", self._stages(staged, half)))
         return Result(torch.cat(take_turns(passes)))
 
     def _stage_graph(self, chunks: list[Chunk], plan: StepPlan) -> Staged:

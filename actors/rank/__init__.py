@@ -1,0 +1,1 @@
+"""The parts of a rank actor, which run in the rank's own process."""

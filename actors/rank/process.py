@@ -1,0 +1,188 @@
+"""What a rank's process does for the controller: it checks its hardware and libraries, loads, joins and serves.
+
+torch is imported inside the methods, so the controller and the ingress can import this module without it.
+"""
+
+import logging
+import os
+import socket
+import sys
+import time
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import ray
+
+from moray.actors.cluster.connection import cores
+from moray.actors.cluster.network import use_ray_interface
+from moray.config.engine import EngineConfig
+from moray.engine.progress import Progress
+from moray.messages.groups import BackendNames, RankAssignment, RankInventory
+from moray.messages.hardware import GroupHardware, RankHardware
+from moray.messages.status import Heartbeat, RankInfo, Totals
+
+if TYPE_CHECKING:
+    import torch
+
+    from moray.engine.engine import Outbox
+    from moray.engine.worker import Worker
+    from moray.moe.transports.base import Transport
+
+logger = logging.getLogger(__name__)
+
+
+class RankLocation(NamedTuple):
+    pid: int
+    node: str  # its address
+    node_id: str
+    card: int | None  # None on CPUs
+    machine: str  # several of Ray's nodes may share one
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.card is None else f"cuda:{self.card}"
+
+
+class RankProcess:
+    """The methods from `survey` to `serve` run on the engine thread, in the order in which they stand here."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        sys.setswitchinterval(0.0005)  # at Python's 5 ms, each Ray call would wait several times for the engine
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of every peer without a host name
+        if sys.platform == "linux":  # with small pages, most of the time of loading experts goes into page faults
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        if config.device == "cuda":  # or its idle threads would spin on cores that the machine's other processes need
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        self._config = config
+        self._progress = Progress()
+        self._transport: Transport | None = None
+        self._worker: Worker | None = None
+        self._joined = False
+
+    @property
+    def worker(self) -> "Worker":
+        assert self._worker is not None, "the rank has not loaded"
+        return self._worker
+
+    @cached_property
+    def location(self) -> RankLocation:
+        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return RankLocation(os.getpid(), address, node_id, self._card(), socket.gethostname())
+
+    def heartbeat(self) -> Heartbeat:
+        """From any thread. The actor adds the load."""
+        activity = self._progress.activity
+        engine = self._worker.engine if self._worker else None
+        if activity:
+            step, totals = (engine.step, engine.totals) if engine else (0, Totals())
+            return Heartbeat(activity.phase, time.monotonic() - activity.since, step, activity.done, totals=totals)
+        assert engine
+        phase = engine.phase
+        return Heartbeat(phase.name, time.monotonic() - phase.since, phase.step, totals=engine.totals, stepping=True)
+
+    def survey(self) -> RankHardware:
+        self._configure_network()
+        from moray.doctor.facts import gather
+
+        return RankHardware(self.location.node_id, self.location.node, self.location.card, gather())
+
+    def choose_backends(self, config: EngineConfig, hardware: GroupHardware) -> BackendNames:
+        from moray.doctor.checks import check_nodes
+        from moray.engine.setup.preflight import choose_backends
+
+        backends = choose_backends(config, hardware)
+        check_nodes(hardware, backends)
+        return backends
+
+    def accept_backends(self, assignment: RankAssignment, hardware: GroupHardware) -> bool:
+        from moray.doctor.checks import check_nodes
+        from moray.engine.setup.preflight import check_newcomers
+
+        check_newcomers(assignment.backends, hardware)
+        check_nodes(hardware, assignment.backends, only=self.location.node_id)
+        return True
+
+    def read_model(self, assignment: RankAssignment) -> bool:
+        from moray.engine.setup.library_checks import without_weights
+
+        without_weights(assignment).placement(assignment.placement)
+        return True
+
+    def check_library(self, assignment: RankAssignment, name: str) -> bool:
+        from moray.engine.setup.library_checks import check_library
+
+        self._progress.begin("compiling")
+        check_library(assignment, name, self._use_device())
+        return True
+
+    def open_transport(self, assignment: RankAssignment, store: str, timeout: float) -> bool:
+        from moray.engine.setup.library_checks import open_transport
+
+        self._progress.begin("connecting")
+        self._transport = open_transport(assignment, store, self._use_device(), timeout)
+        return True
+
+    def load(self, assignment: RankAssignment) -> RankInventory:
+        from moray.engine.worker import Worker
+
+        _share_cores(assignment)
+        self._worker = Worker(assignment, self._use_device(), self._progress, self._transport)
+        self._progress.begin("waiting for peers")
+        return self._worker.inventory()
+
+    def join(self, assignment: RankAssignment, generation: int, store: str) -> RankInfo | None:
+        """None if the group broke first."""
+        self._joined = False
+        try:
+            _share_cores(assignment)
+            info = self.worker.join(assignment, generation, store)
+        except Exception as error:
+            self._raise_unless_group_broke(error)
+            return None
+        self._joined = True
+        self._progress.finish()
+        return info
+
+    def serve(self, outbox: "Outbox") -> None:
+        """The step loop, until the group stops or breaks. It returns at once if `join` did not succeed."""
+        if not self._joined:
+            return
+        try:
+            self.worker.serve(outbox)
+        except Exception as error:
+            self._raise_unless_group_broke(error)
+
+    def _raise_unless_group_broke(self, error: Exception) -> None:
+        """A lost peer is no failure of this rank."""
+        from moray.comm.group import PeerLost
+
+        if not isinstance(error, PeerLost) and not self.worker.aborted:
+            raise error
+        logger.info("the group broke: %s", error)
+
+    def _use_device(self) -> "torch.device":
+        """Make it the current one of the engine thread."""
+        import torch
+
+        device = torch.device(self.location.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
+
+    def _card(self) -> int | None:
+        """The rank sees every GPU of its node, since peer access needs that, and uses the one that Ray gave it."""
+        if self._config.device == "cpu":
+            return None
+        given, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+        return visible.split(",").index(given) if visible else int(given)
+
+    def _configure_network(self) -> None:
+        use_ray_interface()
+        if self._config.gpus_per_rank < 1:  # NCCL refuses two ranks on one card of one host
+            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
+
+
+def _share_cores(assignment: RankAssignment) -> None:
+    import torch
+
+    torch.set_num_threads(max(cores() // assignment.node_ranks, 1))
