@@ -28,7 +28,7 @@ lint: .venv/installed-dev
 
 # Keeps each pin that still fits pyproject.toml. ARGS=--upgrade moves all that may move.
 constraints:
-	uv pip compile --quiet pyproject.toml --extra cuda --extra deepep --universal --python-version 3.11 \
+	uv pip compile --quiet pyproject.toml --extra cuda --extra deepep --extra plot --universal --python-version 3.11 \
 	  --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt $(ARGS)
 
 clean:
