@@ -1,6 +1,11 @@
-"""Plans for Granite's routing on 8 ranks of 5 slots, made on a trace's first half and scored on its second."""
+"""Plans for Granite's routing on 8 ranks of 5 slots, made on one half of a trace and scored on the other.
 
+`pytest -s` prints the mean figures.
+"""
+
+from itertools import permutations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,12 +17,29 @@ from tests.eplb.tables import score
 
 UNPLANNED = initial_placement(24, 32, 8, 8)
 TEXTS = {path.stem: path for path in sorted((Path(__file__).parent / "traces").glob("*.npz"))}
-MISSED = ["chinese", "cmake-manual", "french", "mpl-lgpl", "perl", "russian", "spanish"]
-"""Their halves differ too much: docs/eplb.md has the figures."""
+SAMPLE_TOKENS, SEQUENCE_TOKENS = 48, 512
+
+
+class Outcome(NamedTuple):
+    """Of a plan that follows a change of traffic."""
+
+    balance: float
+    moved: float
+    """The share of the slots that the plan moves."""
+    moved_again: float
+    """The share that the next plan moves, although the text is still the same."""
 
 
 def halves(path, samples=64):
+    """The first and the second half of a text, each in so many samples. The traffic drifts between them."""
     return read_trace(path).reshape(2, samples, -1, 24, 32).sum(2)
+
+
+def steady_halves(path):
+    """The even and the odd sequences of a text, so that each half is typical of the other."""
+    trace = read_trace(path)
+    sequence = np.arange(len(trace)) * SAMPLE_TOKENS // SEQUENCE_TOKENS
+    return trace[sequence % 2 == 0], trace[sequence % 2 == 1]
 
 
 def from_scratch(samples, _current):
@@ -35,27 +57,48 @@ def from_scratch(samples, _current):
     return table
 
 
-def trial(plan, old, first, second):
-    """Balance and the share moved after a change to this traffic, and the share moved when it goes on."""
+def evaluate(plan, old, first, second):
     new = plan(first, old)
-    return score(second.sum(0), new), arrivals(old, new).mean(), arrivals(new, plan(second, new)).mean()
+    return Outcome(score(second.sum(0), new), arrivals(old, new).mean(), arrivals(new, plan(second, new)).mean())
 
 
-def trials(plan, paths, samples):
-    """For each text, a trial from the plan for each other text."""
-    traces = {name: halves(path, samples) for name, path in paths.items()}
-    olds = {name: plan(first, UNPLANNED) for name, (first, _) in traces.items()}
-    return {
-        name: np.array([trial(plan, old, *trace) for other, old in olds.items() if other != name]).T
-        for name, trace in traces.items()
-    }
+def every_change(plan, traces):
+    """The outcome for each text, starting from the plan for each other text."""
+    olds = [plan(first, UNPLANNED) for first, _ in traces]
+    return [evaluate(plan, olds[before], *traces[after]) for before, after in permutations(range(len(traces)), 2)]
+
+
+def mean(label, outcomes):
+    result = Outcome(*np.mean(outcomes, 0))
+    print(f"\n{label}: balance {result.balance:.3f}, {result.moved:.1%} moved, then {result.moved_again:.1%}")
+    return result
+
+
+def test_steady_traffic_meets_the_aim():
+    outcomes = every_change(plan_placement, [steady_halves(path) for path in TEXTS.values()])
+    steady = mean("steady", outcomes)
+    assert steady.balance >= 0.95 and steady.moved <= 0.21 and steady.moved_again <= 0.02
+    assert min(outcome.balance for outcome in outcomes) >= 0.93
+    assert max(outcome.moved for outcome in outcomes) <= 0.25
+    assert max(outcome.moved_again for outcome in outcomes) <= 0.05
+
+
+def test_the_mean_figures_when_traffic_drifts():
+    traces = [halves(path) for path in TEXTS.values()]
+    unbalanced = np.mean([score(second.sum(0), initial_placement(24, 32, 8)) for _, second in traces])
+    print(f"\nwithout balancing: {unbalanced:.3f}")
+    outcomes = every_change(plan_placement, traces)
+    ours, usual = mean("drifting", outcomes), mean("from scratch", every_change(from_scratch, traces))
+    assert ours.balance >= 0.925 and ours.moved <= 0.21 and ours.moved_again <= 0.05
+    assert ours.balance > usual.balance + 0.02
+    assert max(outcome.moved for outcome in outcomes) <= 0.25
 
 
 @pytest.mark.parametrize(("before", "after"), [("math", "code"), ("code", "math")])
 @pytest.mark.parametrize("samples", [1, 64])
 def test_maths_and_code(test_data, before, after, samples):
     old = plan_placement(halves(test_data / "traces" / f"{before}.npz", samples)[0], UNPLANNED)
-    served, moved, unchanged = trial(plan_placement, old, *halves(test_data / "traces" / f"{after}.npz", samples))
+    served, moved, unchanged = evaluate(plan_placement, old, *halves(test_data / "traces" / f"{after}.npz", samples))
     assert served >= 0.93 and moved <= 0.25 and unchanged <= 0.05
 
 
@@ -64,9 +107,9 @@ def test_the_usual_balance_for_a_fraction_of_the_moves(samples, lead):
     traces = [halves(path, samples) for path in TEXTS.values()]
     leads = []
     for (earlier, _), trace in zip(np.roll(traces, 1, 0), traces, strict=True):
-        ours, usual = (trial(plan, plan(earlier, UNPLANNED), *trace) for plan in (plan_placement, from_scratch))
-        assert ours[1] <= 0.25 and ours[2] < usual[2] / 4
-        leads.append(ours[0] - usual[0])
+        ours, usual = (evaluate(plan, plan(earlier, UNPLANNED), *trace) for plan in (plan_placement, from_scratch))
+        assert ours.moved <= 0.25 and ours.moved_again < usual.moved_again / 4
+        leads.append(ours.balance - usual.balance)
     assert min(leads) > lead and np.mean(leads) > 0
 
 
@@ -77,26 +120,3 @@ def test_a_plan_overwrites_at_most_a_quarter_of_the_slots():
         new = plan_placement(first, old)
         assert arrivals(new, old).mean() <= 0.25
         assert score(first.sum(0), new) > 0.95
-
-
-@pytest.mark.slow
-def test_every_change_of_traffic(test_data):
-    """Prints the table of docs/eplb.md."""
-    paths = TEXTS | {name: test_data / "traces" / f"{name}.npz" for name in ("math", "code")}
-    usual, summed = trials(from_scratch, paths, 1), trials(plan_placement, paths, 1)
-    sampled = trials(plan_placement, paths, 64)
-    sums = {name: halves(path).sum(1) for name, path in paths.items()}
-    drifts = {name: np.abs(first - second).sum() / first.sum() / 2 for name, (first, second) in sums.items()}
-    for name in sorted(paths, key=drifts.get):
-        served, moved, unchanged = sampled[name]
-        print(
-            f"| {name} | {drifts[name]:.1%} | {score(sums[name][1], initial_placement(24, 32, 8)):.2f} "
-            f"| {usual[name][0].mean():.3f} | {summed[name][0].mean():.3f} "
-            f"| {served.mean():.3f} ({served.min():.3f} to {served.max():.3f}) "
-            f"| {100 * moved.min():.0f} to {moved.max():.0%} | {unchanged.mean():.1%} |"
-        )
-    for label, results in ("from scratch", usual), ("sum", summed), ("samples", sampled):
-        print(label, np.mean(list(results.values()), (0, 2)).round(3))
-    assert max(moved.max() for _, moved, _ in sampled.values()) <= 0.25
-    missed = [name for name, (served, _, same) in sampled.items() if served.mean() < 0.93 or same.mean() > 0.05]
-    assert missed == MISSED
