@@ -40,7 +40,7 @@ def test_every_bound_admits_its_pin():
 
 
 def test_the_constraints_pin_all_that_the_server_depends_on():
-    waiting, seen = list(map(Requirement, PROJECT["dependencies"])), set()
+    waiting, seen = list(map(Requirement, PROJECT["dependencies"] + EXTRAS["plot"])), set()
     while waiting:
         parent = waiting.pop()
         if parent in seen:

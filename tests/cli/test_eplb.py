@@ -1,5 +1,7 @@
 import argparse
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +51,19 @@ def test_table_plot_and_saved_placement(traces, tmp_path, capsys):
     assert (read_placement(saved) < 2).sum(-1).tolist() == [[1, 1]]
     replay(traces[0], "--ranks", 2, "--placement", saved, "--json")
     assert json.loads(capsys.readouterr().out)["static_balance"] == 1
+
+
+def test_only_a_plot_needs_matplotlib_and_its_lack_is_told_before_any_trace_is_read(traces, tmp_path):
+    def without_matplotlib(*arguments):
+        script = "import sys; sys.modules['matplotlib'] = None; from moray.cli.main import main; main()"
+        command = [sys.executable, "-c", script, "eplb", "replay", "--ranks", "2", *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "balance 0.667 without, 1.000 with" in without_matplotlib(traces[0]).stdout
+    done = without_matplotlib(tmp_path / "absent.npz", "--plot", tmp_path / "plot.png")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.startswith("moray: --plot needs matplotlib: install Moray with its `plot` extra")
 
 
 def test_faults_are_named(traces, tmp_path):

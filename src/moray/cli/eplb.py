@@ -32,7 +32,7 @@ def register(subparsers: Any) -> None:
     add("--experts", type=_at_least(1), metavar="N", help="for a trace of expert ids (default: the highest id + 1)")
     add("--placement", metavar="FILE", help="start from this saved placement")
     add("--save-placement", type=Path, metavar="FILE", help="save the last placement, for a server to start from")
-    add("--plot", type=Path, metavar="FILE", help="draw the result in a .png, .svg or .pdf file")
+    add("--plot", type=Path, metavar="FILE", help="draw the result in a .png, .svg or .pdf file (needs matplotlib)")
     add("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run)
 
@@ -50,8 +50,11 @@ def run(args: argparse.Namespace) -> None:
     from moray.config.eplb import EplbConfig
     from moray.eplb.files import read_trace, saved_placement, write_placement
     from moray.eplb.placement import check_model, initial_placement
-    from moray.eplb.replay import cut, plot, replay
+    from moray.eplb.plot import check_plot, plot
+    from moray.eplb.replay import cut, replay
 
+    if args.plot:
+        check_plot(args.plot)
     for output in filter(None, (args.save_placement, args.plot)):
         if output.resolve() in [path.resolve() for path in args.traces]:
             raise MorayError(f"{output} is a trace that is being replayed, and would be overwritten")

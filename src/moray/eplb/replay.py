@@ -1,13 +1,11 @@
 """What balancing would have done with recorded load."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from moray.eplb.files import Trace, write_whole
+from moray.eplb.files import Trace
 from moray.eplb.placement import Placement, arrivals, balance, rank_load
 from moray.eplb.planner import plan_placement
 from moray.errors import MorayError
@@ -47,26 +45,3 @@ def replay(loads: Sequence[tuple[str, Trace]], first: Placement) -> tuple[list[W
         windows.append(Window(name, balance(rank_load(load, first)), balance(rank_load(load, table)), moved))
         previous, table = table, plan_placement(samples, table)
     return windows, table
-
-
-def plot(windows: Sequence[Window], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure  # takes a second to import
-
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    kind = path.suffix.removeprefix(".").lower()
-    if kind not in ("png", "svg", "pdf"):
-        raise MorayError(f"cannot write {path}: a plot's name ends in .png, .svg or .pdf")
-    above, below = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    x = range(len(windows))
-    above.plot(x, [window.balance for window in windows], "o-", color="tab:blue", label="with balancing")
-    above.plot(x, [window.static_balance for window in windows], "s--", color="tab:gray", label="without")
-    above.set(title=title, ylabel="balance (mean / busiest rank)", ylim=(0, 1.02))
-    above.legend(loc="lower right")
-    above.grid(alpha=0.3)
-    below.bar(x, [100 * window.moved for window in windows], width=0.4, color="tab:orange")
-    below.set(ylabel="slots moved, %", ylim=(0, None))
-    ticks = x[:: -(-len(windows) // 16)]
-    below.set_xticks(ticks, [windows[i].name for i in ticks], rotation=30, ha="right", parse_math=False)
-    image = io.BytesIO()
-    figure.savefig(image, format=kind, dpi=120)
-    write_whole(path, image.getvalue())
