@@ -5,9 +5,13 @@ import socketserver
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
+from moray.bench.client import Client, HttpExchange
+from moray.bench.serve import Method, bench_serve
+from moray.bench.workloads import Workload
 from moray.cli.main import main
 from moray.errors import MorayError
 from tests.api.scripted import EOS, write_model
@@ -34,6 +38,20 @@ def bench(capsys):
     return run
 
 
+@pytest.fixture
+def pause(monkeypatch):
+    """Stops the client's clock, and gives a pause that moves it on by exactly its length."""
+    now = 0.0
+
+    def pause(seconds):
+        nonlocal now
+        time.sleep(seconds)
+        now += seconds
+
+    monkeypatch.setattr("moray.bench.client.time", SimpleNamespace(perf_counter=lambda: now))
+    return pause
+
+
 def chunk(text=None, finish=None, tokens=None):
     choices = [] if text is None else [{"text": text, "finish_reason": finish}]
     usage = None if tokens is None else {"prompt_tokens": 4, "completion_tokens": tokens}
@@ -41,14 +59,17 @@ def chunk(text=None, finish=None, tokens=None):
 
 
 @contextmanager
-def replaying(*parts):
+def replaying(*parts, pause=time.sleep):
     """A server that answers any request with these bytes, and pauses at each number."""
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
             self.request.recv(2**16)
             for part in parts:
-                self.request.sendall(part) if isinstance(part, bytes) else time.sleep(part)
+                if isinstance(part, bytes):
+                    self.request.sendall(part)
+                else:
+                    pause(part)
 
     with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -65,8 +86,6 @@ def test_a_chunk_of_several_tokens_counts_for_each(stage, bench, route):
     row = bench(stage.url, "3x5/24", "--api-key", "key", *route)
     assert (row["model"], row["chunks_counted"]) == ("m", True)
     assert row["tokens_per_chunk"] >= 4
-    assert 3 * 24 / 2 < row["tokens_per_s"] <= 3 * 24 / 0.19  # five pauses lie between six reports
-    assert row["inter_token_ms"]["p50"] <= row["inter_chunk_ms"]["max"] / 4 + 0.01
     assert (stage.last_request.max_tokens, stage.last_request.stop_ids) == (24, frozenset())
     assert route or len({tuple(request.tokens) for request in stage.ranks[0].seen}) == 6
 
@@ -81,18 +100,30 @@ def test_concurrency_limits_the_requests_in_flight(stage, monkeypatch, capsys):
     assert "between tokens" in capsys.readouterr().out
 
 
-def test_one_output_token_makes_it_a_measure_of_prompts(bench):
-    with replaying(HEAD, 0.1, chunk("a", "length", 1), DONE) as url:
+def test_the_tokens_of_a_chunk_share_the_wait_for_it():
+    class Recorded(Client):
+        async def send(self, requests, at_once):
+            pieces = [chunk("ab", tokens=2), chunk("cdef", tokens=6), chunk("gh", "length", 8)]
+            return [HttpExchange(10.0, 200, pieces, [10.5, 11.0, 12.0]) for _ in requests]
+
+    row = bench_serve(Recorded("localhost", None, 1), {"w": Workload(3, 4, 8)}, Method(model="m"))
+    assert row["tokens_per_s"]["w"] == 3 * 8 / 2
+    assert row["first_token_ms"]["w"]["p50"] == 500
+    assert row["inter_token_ms"]["w"] == {"p50": 125, "p90": 500, "p99": 500, "max": 500}
+    assert row["inter_chunk_ms"]["w"] == {"p50": 500, "p90": 1000, "p99": 1000, "max": 1000}
+
+
+def test_one_output_token_makes_it_a_measure_of_prompts(bench, pause):
+    with replaying(HEAD, 0.1, chunk("a", "length", 1), DONE, pause=pause) as url:
         row = bench(url, "1x4/1", "--model", "m")
-    assert row["tokens_per_s"] == pytest.approx(4000 / row["first_token_ms"]["p50"], rel=0.05)
-    assert row["first_token_ms"]["p50"] >= 100
+    assert (row["tokens_per_s"], row["first_token_ms"]["p50"]) == (4 / 0.1, 100)
     assert row["inter_token_ms"] is None
 
 
-def test_a_server_that_counts_only_at_the_end_and_splits_its_events(bench):
+def test_a_server_that_counts_only_at_the_end_and_splits_its_events(bench, pause):
     first = chunk("ab")
     parts = (HEAD, b": wait\n\n", chunk(""), first[:9], 0.1, first[9:], 0.1, chunk("cd", "length"), chunk(tokens=4))
-    with replaying(*parts) as url:
+    with replaying(*parts, pause=pause) as url:
         row = bench(url, "2x4/4", "--model", "m", "--concurrency", "1")
     assert (row["tokens_per_chunk"], row["chunks_counted"]) == (2, False)
     assert row["first_token_ms"]["p50"] >= 100

@@ -14,7 +14,7 @@ import torch
 
 from moray.cli.main import main
 from tests.checkpoints import assert_greedy_matches, edit_tensors, oracle, random_prompt, write_tiny
-from tests.server import MORAY, alive, free_port, serve
+from tests.server import MORAY, alive, free_port, serve, wait_until
 
 EXPERT = "model.layers.1.mlp.experts.7.up_proj.weight"
 
@@ -38,6 +38,17 @@ def test_a_request_pinned_to_one_rank_wakes_the_other(server):
         check(server, [7, rank], server.complete([7, rank], rank, max_tokens=3, logprobs=0))
 
 
+def test_the_ranks_of_an_idle_server_take_no_steps(server):
+    def steps_in_a_second():
+        before = sum(rank["step"] for rank in server.ranks())
+        time.sleep(1)
+        return sum(rank["step"] for rank in server.ranks()) - before
+
+    server.complete([1, 2, 3])
+    wait_until(lambda: steps_in_a_second() == 0, 60)
+
+
+@pytest.mark.slow
 def test_the_ranks_of_an_idle_server_burn_no_cpu(server):
     server.complete([1, 2, 3])
     ranks = [psutil.Process(rank["pid"]) for rank in server.ranks()]

@@ -16,6 +16,7 @@ from tests.eplb.tables import (
     score,
     topical_samples,
 )
+from tests.work import counting_work
 
 
 def test_measures():
@@ -146,18 +147,34 @@ def test_bad_arguments(load, table, nodes, message):
         plan_placement(load, table, nodes=nodes)
 
 
-@pytest.mark.alone
-@pytest.mark.parametrize(("ranks", "redundant", "least", "seconds"), [(32, 32, 0.97, 1), (320, 64, 0.53, 3)])
-@pytest.mark.parametrize("samples", [1, 64])
-def test_a_large_model_is_planned_quickly(ranks, redundant, least, seconds, samples):
+def large_change(ranks, redundant, samples):
+    """A new load for 58 layers of 256 experts, in so many samples, and the placement for the load before it."""
     rng = np.random.default_rng(0)
     first, second = rng.lognormal(0, 0.8, (2, 58, 256))
     old = plan_placement(first, initial_placement(58, 256, ranks, redundant))
     parts = rng.lognormal(0, 0.3, (samples, 58, 256))
-    load = second * (parts / parts.sum(0))
+    return second * (parts / parts.sum(0)), old
+
+
+@pytest.mark.parametrize(("ranks", "redundant", "least"), [(32, 32, 0.97), (320, 64, 0.53)])
+@pytest.mark.parametrize("samples", [1, 64])
+def test_a_large_model_is_planned_with_little_work(ranks, redundant, least, samples):
+    """The search takes all layers and candidates at once in NumPy, so lines count its rounds, and bytes their size."""
+    load, old = large_change(ranks, redundant, samples)
+    with counting_work() as work:
+        new = plan_placement(load, old)
+    print(f"{ranks} ranks, {samples} samples: {work}")
+    assert work.lines < 45_000 and work.allocated < 1.5e9  # each about 1.5 times what it takes
+    assert score(load.sum(0), new) > least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "redundant", "seconds"), [(32, 32, 1), (320, 64, 3)])
+@pytest.mark.parametrize("samples", [1, 64])
+def test_a_large_model_is_planned_quickly(ranks, redundant, seconds, samples):
+    load, old = large_change(ranks, redundant, samples)
     new = plan_placement(load, old)
     took = min(timeit.repeat(lambda: plan_placement(load, old), timer=time.thread_time, repeat=3, number=1))
     moved = arrivals(old, new).mean()
-    print(f"{ranks} ranks, {samples} samples: {took:.2f} s, balance {score(second, new):.3f}, {moved:.1%} moved")
+    print(f"{ranks} ranks, {samples} samples: {took:.2f} s, balance {score(load.sum(0), new):.3f}, {moved:.1%} moved")
     assert took < seconds
-    assert score(second, new) > least
