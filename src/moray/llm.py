@@ -20,7 +20,7 @@ from moray.api.openai.schema import Conversation
 from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 from moray.config.serve import ServeConfig
-from moray.errors import MorayError
+from moray.errors import ErrorCode, MorayError
 from moray.frontend.detokenizer import Delta, Detokenizer, collect
 from moray.frontend.formats.dialect import Dialect, Opening
 from moray.frontend.frontend import Frontend, opening_of
@@ -197,7 +197,7 @@ class LLM:
         async def run() -> list[Delta]:
             await self._dispatcher.serving()
             with self._dispatcher.start(requests, rank) as job:
-                return await collect(job, decoders, tolerated=(400, 500))  # one bad sequence spoils no other
+                return await collect(job, decoders, tolerated=(ErrorCode.INVALID_REQUEST, ErrorCode.INTERNAL))
 
         deltas = self._run(run())
         if errors := [delta.sequence.error for delta in deltas if delta.decoder.finish == "error"]:

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from moray.api.errors import ApiError
-from moray.api.middleware import AuthMiddleware, DrainMiddleware, Generated, error_response, json_response, read_body
+from moray.api.errors import error_response
+from moray.api.middleware import AuthMiddleware, DrainMiddleware, Generated, json_response, read_body
 from moray.api.openai.replies import ChatReply, CompletionReply, Reply
 from moray.api.openai.schema import (
     Addressed,
@@ -29,7 +29,7 @@ from moray.api.openai.schema import (
 from moray.api.openapi import Operation, document
 from moray.client.dispatcher import Dispatcher
 from moray.client.request_state import Job
-from moray.errors import MorayError
+from moray.errors import ErrorCode, MorayError, RequestError
 from moray.frontend.frontend import Frontend, is_light
 from moray.frontend.jsontext import read_object
 from moray.frontend.validation import check_ids
@@ -77,7 +77,7 @@ class Api:
         return Starlette(
             routes=[Route(item.path, item.handler, methods=[item.method]) for item in self._operations],
             middleware=middleware,
-            exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], error_response),
+            exception_handlers=dict.fromkeys([RequestError, HTTPException, Exception], error_response),
         )
 
     async def completions(self, request: Request) -> Response:
@@ -121,7 +121,7 @@ class Api:
             tokens = self._read(DetokenizeBody, values).tokens
             check_ids(tokens, model, "tokens")
             if sum(len(self._frontend.tokenizer.piece(token)) for token in tokens) > self._config.max_request_bytes:
-                raise ApiError(
+                raise RequestError(
                     f"their text is larger than the limit of {self._config.max_request_bytes} bytes", "tokens"
                 )
             return json_response({"prompt": self._frontend.tokenizer.decode(tokens)})
@@ -176,14 +176,16 @@ class Api:
             async with asyncio.timeout(seconds):
                 return await self._controller(method, *arguments)
         except MorayError as error:
-            raise ApiError(str(error), status=409) from None
+            raise RequestError(str(error), code=ErrorCode.CONTROLLER_REFUSED) from None
         except Exception as error:  # whatever Ray raises while the controller restarts
-            raise ApiError(f"the controller does not answer ({type(error).__name__})", status=503) from None
+            raise RequestError(
+                f"the controller does not answer ({type(error).__name__})", code=ErrorCode.CONTROLLER_UNREACHABLE
+            ) from None
 
     async def _generate(self, request: Request, prepare: Callable[[dict[str, Any], ModelInfo], Reply]) -> Response:
         arrived, header = time.monotonic(), request.headers.get(RANK_HEADER)
         if header is not None and not (header.isascii() and header.isdecimal() and len(header) < 10):
-            raise ApiError("must be the number of a rank", RANK_HEADER)
+            raise RequestError("must be the number of a rank", RANK_HEADER)
         self._check_room(1)  # before the work of tokenising, so that turning a flood away is cheap
         reply = await self._process(request, prepare)
 
@@ -210,7 +212,7 @@ class Api:
         config, load = self._config, self._dispatcher.load
         room = len(self._dispatcher.topology.ranks) * config.max_num_seqs + config.max_queued_requests
         if load and load + sequences > room:
-            raise ApiError("the queue is full; try again shortly", status=429, code="queue_full")
+            raise RequestError("the queue is full; try again shortly", code=ErrorCode.QUEUE_FULL)
 
     def _read(self, kind: type[B], values: dict[str, Any]) -> B:
         body = kind.read(values)
@@ -221,7 +223,7 @@ class Api:
     def _check_name(self, name: str) -> None:
         if name not in self._config.model_names:
             message = f"{name[:200]} is not served here; use {' or '.join(self._config.model_names)}"
-            raise ApiError(message, "model", status=404, code="model_not_found")
+            raise RequestError(message, "model", code=ErrorCode.MODEL_NOT_FOUND)
 
     def _card(self, name: str) -> dict[str, Any]:
         model = self._dispatcher.topology.model

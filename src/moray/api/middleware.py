@@ -9,15 +9,15 @@ from typing import Any
 from pydantic import SecretStr
 from pydantic_core import to_json
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moray.api.errors import ApiError
+from moray.api.errors import error_body, error_response
 from moray.api.openai.replies import Reply, event
 from moray.client.request_state import Job
 from moray.config.serve import ServeConfig
+from moray.errors import ErrorCode, RequestError
 from moray.frontend.detokenizer import collect, decode
 
 OPEN_PATHS = ("/health", "/health/live", "/metrics")
@@ -34,19 +34,6 @@ def changes_deployment(method: str, path: str) -> bool:
     return method not in ("GET", "HEAD") and path.startswith(("/moray/", "/scale_elastic_ep"))
 
 
-def error_response(request: object, error: Exception) -> Response:
-    headers = {}
-    if isinstance(error, HTTPException):
-        headers = dict(error.headers or {})
-        error = ApiError(error.detail, status=error.status_code)
-    elif not isinstance(error, ApiError):
-        error = ApiError("the server met an internal error", status=500)
-    headers |= {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}.get(
-        error.status, {}
-    )
-    return JSONResponse(error.body(), error.status, headers)
-
-
 class DrainMiddleware:
     """Counts the requests for work, lets a burst of them in by waves, and turns new ones away once it is closed."""
 
@@ -60,7 +47,7 @@ class DrainMiddleware:
             if scope.get("method") != "POST":
                 await app(scope, receive, send)
             elif self.closed:
-                refusal = error_response(None, ApiError("the server is shutting down", status=503, code="draining"))
+                refusal = error_response(None, RequestError("the server is shutting down", code=ErrorCode.DRAINING))
                 await refusal(scope, receive, send)
             else:
                 self.open_requests += 1
@@ -101,7 +88,7 @@ class AuthMiddleware:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
         await (error_response(None, refusal) if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> ApiError | None:
+    def _refusal(self, scope: Scope) -> RequestError | None:
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         for_admin = bool(self._admin_keys) and changes_deployment(scope["method"], path)
         if path in OPEN_PATHS or not (self._keys or for_admin):
@@ -114,12 +101,12 @@ class AuthMiddleware:
         if admin or (client and not for_admin):
             return None
         if client:
-            return ApiError("this route takes the admin key", status=403)
-        return ApiError("send a valid key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+            return RequestError("this route takes the admin key", code=ErrorCode.ADMIN_KEY_REQUIRED)
+        return RequestError("send a valid key, as `Authorization: Bearer KEY`", code=ErrorCode.INVALID_API_KEY)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(f"the body is larger than the limit of {limit} bytes", status=413)
+    too_large = RequestError(f"the body is larger than the limit of {limit} bytes", code=ErrorCode.BODY_TOO_LARGE)
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise too_large
@@ -130,7 +117,7 @@ async def read_body(request: Request, limit: int) -> bytes:
             if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise ApiError("the body broke off") from None
+        raise RequestError("the body broke off") from None
     return bytes(body)
 
 
@@ -185,7 +172,7 @@ class Generated(Response):
                     if delta.decoder.finish != "error":
                         chunks.append(reply.chunk(delta))
                     elif delta.sequence.error:
-                        last = last or delta.sequence.error.body()
+                        last = last or error_body(delta.sequence.error)
                 if data := b"".join(chunks):
                     await send({"type": "http.response.body", "body": data, "more_body": True})
                 if last:

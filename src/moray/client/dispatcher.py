@@ -13,13 +13,13 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from moray.api.errors import ApiError
 from moray.client.quarantine import GUILTY_AFTER, hold_trial
 from moray.client.rank_selector import RankSelector, page_hashes
 from moray.client.request_state import Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
+from moray.errors import ErrorCode, RequestError
 from moray.messages.requests import Request
-from moray.messages.status import ModelInfo, Report, Topology
+from moray.messages.status import ModelInfo, Report, State, Topology
 from moray.metrics.requests import Tally
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ MOST_UNREAD = 2048
 STAY_SECONDS = 5.0
 """How long a sequence stays with its cache in a group that is recovering, when another group serves."""
 RETRY_SECONDS = 0.5
+UNAVAILABLE_CODES: dict[State, ErrorCode] = {
+    "loading": ErrorCode.LOADING,
+    "serving": ErrorCode.RECOVERING,  # the ranks do not answer, and the controller has not noticed yet
+    "recovering": ErrorCode.RECOVERING,
+    "failed": ErrorCode.FAILED,
+    "stopped": ErrorCode.STOPPED,
+}
 
 
 class Dispatcher:
@@ -74,7 +81,7 @@ class Dispatcher:
         return len(self._stranded) + sum(len(link.live) for link in self._links.values())
 
     async def serving(self, *, through_loading: bool = False) -> ModelInfo:
-        """Wait out a recovery. Raises a 503 if nothing serves by the deadline, or if nothing is going to."""
+        """Wait out a recovery. Raises if nothing serves by the deadline, or if nothing is going to."""
         deadline = time.monotonic() + self._patience
         while (topology := self.topology).state != "serving" or topology.model is None:
             loading = topology.state == "loading" and topology.model is None
@@ -87,16 +94,16 @@ class Dispatcher:
                 raise self.unavailable() from None
         return topology.model
 
-    def unavailable(self) -> ApiError:
+    def unavailable(self) -> RequestError:
         state = self.topology.state
         reasons = {"loading": "the model is still loading", "stopped": "the server is shutting down"}
         reason = self.topology.error or reasons.get(state, f"no rank has recovered within {self._patience:g} s")
-        return ApiError(reason, status=503, code="recovering" if state == "serving" else state)
+        return RequestError(reason, code=UNAVAILABLE_CODES[state])
 
     def start(self, requests: list[Request], rank: int | None = None, param: str = "data_parallel_rank") -> Job:
         """`rank` pins the requests to that rank for as long as it serves."""
         if rank is not None and not 0 <= rank < self._rank_count:
-            raise ApiError(f"must be from 0 to {self._rank_count - 1}", param)
+            raise RequestError(f"must be from 0 to {self._rank_count - 1}", param)
         job = Job(self, rank)
         prompt, pages = None, []
         for index, request in enumerate(requests):
@@ -192,7 +199,7 @@ class Dispatcher:
         group = [peer.handle for rank, peer in sorted(self._links.items()) if rank // size == link.rank // size]
         return await hold_trial(group, name, begin, lambda: name in link.live and sequence.suspect)
 
-    def _fail(self, sequence: RequestState, error: ApiError) -> None:
+    def _fail(self, sequence: RequestState, error: RequestError) -> None:
         sequence.finish, sequence.error = "error", error
         sequence.touch()
 
@@ -260,7 +267,8 @@ class Dispatcher:
                 if output.finish == "error":
                     reason = output.error or "the rank failed the request"
                     own_fault = sequence.request.grammar is not None and "grammar" in reason
-                    sequence.error = ApiError(reason, status=400 if own_fault else 500)
+                    code = ErrorCode.INVALID_REQUEST if own_fault else ErrorCode.INTERNAL
+                    sequence.error = RequestError(reason, code=code)
             elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
                 self.end(sequence)
                 sequence.paused = True
@@ -293,7 +301,7 @@ class Dispatcher:
         if sequence.record.guilty:
             message = f"a rank was lost {GUILTY_AFTER} times while this request ran alone"
             log.warning("Failing a request: %s", message)
-            self._fail(sequence, ApiError(message, status=500))
+            self._fail(sequence, RequestError(message, code=ErrorCode.INTERNAL))
         elif time.monotonic() >= sequence.deadline:
             self._fail(sequence, self.unavailable())
         else:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from moray.api.errors import ApiError
 from moray.client.quarantine import CrashRecord
+from moray.errors import RequestError
 from moray.messages.requests import Finish, Logprobs, Request
 from moray.metrics.requests import REASONS, Tally
 
@@ -25,7 +25,7 @@ class RequestState:
     prompt_logprobs: list[Logprobs] | None = None
     cached_tokens: int = 0
     finish: Finish | None = None
-    error: ApiError | None = None
+    error: RequestError | None = None
     taken: int = 0
     """How many of the tokens the reader has had."""
     paused: bool = False

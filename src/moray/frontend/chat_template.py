@@ -10,9 +10,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from moray.api.errors import ApiError
 from moray.api.openai.schema import Conversation, Message
-from moray.errors import MorayError
+from moray.errors import MorayError, RequestError
 from moray.frontend.formats.dialect import SPELLING, Dialect
 from moray.frontend.jsontext import read_object
 from moray.frontend.tokenizer import Tokenizer
@@ -61,12 +60,12 @@ class ChatTemplate:
     def render(self, chat: Conversation, tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         text = (self._texts.get("tool_use") if tools else None) or self._texts.get("default")
         if text is None:
-            raise ApiError("the model has no chat template; start the server with --chat-template", "messages")
+            raise RequestError("the model has no chat template; start the server with --chat-template", "messages")
         for param, given in {"tools": bool(tools), "documents": bool(chat.documents)}.items():
             if given and not _mentions(text, param):
-                raise ApiError(f"the model's chat template has no place for {param}", param)
+                raise RequestError(f"the model's chat template has no place for {param}", param)
         if reserved := variables.keys() & RESERVED:
-            raise ApiError(f"cannot set {min(reserved)}", "chat_template_kwargs")
+            raise RequestError(f"cannot set {min(reserved)}", "chat_template_kwargs")
         messages = [self._plain(message, text) for message in chat.messages]
         if self._dialect.harmony:
             messages = list(_for_harmony(messages))
@@ -85,7 +84,7 @@ class ChatTemplate:
             rendered = _render([messages], **arguments)
         except Exception as error:  # a template is a program, and raises what it likes
             reason = str(error).partition("\n")[0]
-            raise ApiError(f"the chat template refuses this conversation: {reason}", "messages") from None
+            raise RequestError(f"the chat template refuses this conversation: {reason}", "messages") from None
         return str(rendered[0])
 
     def _plain(self, message: Message, template: str) -> dict[str, Any]:
@@ -131,7 +130,7 @@ def _mentions(template: str, variable: str) -> bool:
 def _arguments(arguments: str | dict[str, Any]) -> Any:
     """Text that is not an object stays text: the model may have written it, and the client only sends it back."""
     if isinstance(arguments, str):
-        with suppress(ApiError):
+        with suppress(RequestError):
             return read_object(arguments.encode() or b"{}")
     return arguments
 
@@ -141,13 +140,13 @@ def _effort(effort: str | None, template: str) -> dict[str, Any]:
         return {}
     if _mentions(template, "reasoning_effort"):
         if effort not in ("low", "medium", "high"):
-            raise ApiError("this model takes low, medium or high", "reasoning_effort")
+            raise RequestError("this model takes low, medium or high", "reasoning_effort")
         return {"reasoning_effort": effort}
     if _mentions(template, "enable_thinking"):
         return {"enable_thinking": effort != "none"}
     if effort == "none" and "<think>" not in template:
         return {}
-    raise ApiError("this model's reasoning cannot be adjusted", "reasoning_effort")
+    raise RequestError("this model's reasoning cannot be adjusted", "reasoning_effort")
 
 
 def _for_harmony(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

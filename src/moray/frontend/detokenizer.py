@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Container
 from typing import NamedTuple
 
 from moray.client.request_state import Job, RequestState
+from moray.errors import ErrorCode
 from moray.frontend.formats.dialect import SPELLING
 from moray.frontend.formats.parser import Event, Parser
 from moray.frontend.tokenizer import Tokenizer
@@ -159,12 +160,12 @@ async def decode(job: Job, decoders: list[Detokenizer]) -> AsyncIterator[list[De
         yield deltas
 
 
-async def collect(job: Job, decoders: list[Detokenizer], tolerated: Container[int] = ()) -> list[Delta]:
-    """The whole replies: each sequence's deltas, joined. Raises a sequence's error, unless its status is tolerated."""
+async def collect(job: Job, decoders: list[Detokenizer], tolerated: Container[ErrorCode] = ()) -> list[Delta]:
+    """The whole replies: each sequence's deltas, joined. Raises a sequence's error, unless its code is tolerated."""
     wholes = [Delta(sequence, decoders[sequence.index], [], 0) for sequence in job.sequences]
     async for deltas in decode(job, decoders):
         for sequence, decoder, events, _ in deltas:
-            if sequence.error and decoder.finish == "error" and sequence.error.status not in tolerated:
+            if sequence.error and decoder.finish == "error" and sequence.error.code not in tolerated:
                 raise sequence.error
             wholes[sequence.index].events.extend(events)
     return wholes

@@ -6,10 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from moray.api import limits
-from moray.api.errors import ApiError
 from moray.api.openai.schema import ChatBody, CompletionBody, Conversation, Generation, Tool, explain
 from moray.config.serve import ServeConfig
-from moray.errors import MorayError
+from moray.errors import MorayError, RequestError
 from moray.frontend.chat_template import ChatTemplate
 from moray.frontend.detokenizer import Detokenizer
 from moray.frontend.formats.dialect import CALL, RETURN, Dialect, Opening
@@ -55,16 +54,16 @@ class Frontend:
         self._max_new_tokens: int | None = saved.get("max_new_tokens")
         try:
             _sampling(self.defaults | {"max_tokens": self._max_new_tokens})
-        except ApiError as error:
+        except RequestError as error:
             raise MorayError(f"{path}: {error}; --generation-config vllm ignores this file") from None
 
     def completion(self, body: CompletionBody, model: ModelInfo) -> PreparedRequest:
         given: Any = body.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) > limits.PROMPTS:
-            raise ApiError(f"holds {len(prompts)} prompts, and the limit is {limits.PROMPTS}", "prompt")
+            raise RequestError(f"holds {len(prompts)} prompts, and the limit is {limits.PROMPTS}", "prompt")
         if len(prompts) * body.n > limits.SEQUENCES:
-            raise ApiError(f"prompts times n is {len(prompts) * body.n}, and the limit is {limits.SEQUENCES}", "n")
+            raise RequestError(f"prompts times n is {len(prompts) * body.n}, and the limit is {limits.SEQUENCES}", "n")
         self.gate.check_logprobs(body.logprobs, model, "logprobs")
         scored = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
         params = self._params(body, logprobs=body.logprobs, prompt_logprobs=max(scored, default=None))
@@ -84,7 +83,7 @@ class Frontend:
 
     def chat(self, body: ChatBody, model: ModelInfo) -> PreparedRequest:
         if body.top_logprobs and not body.logprobs:
-            raise ApiError("needs logprobs set to true", "top_logprobs")
+            raise RequestError("needs logprobs set to true", "top_logprobs")
         self.gate.check_logprobs(body.top_logprobs, model, "top_logprobs")
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         params = self._params(body, logprobs=logprobs, prompt_logprobs=body.prompt_logprobs)
@@ -117,7 +116,7 @@ class Frontend:
             and chat.add_generation_prompt
             and "add_generation_prompt" in chat.model_fields_set
         ):
-            raise ApiError("cannot be combined with add_generation_prompt", "continue_final_message")
+            raise RequestError("cannot be combined with add_generation_prompt", "continue_final_message")
         fields = {"name", "description", "parameters"}
         offered = [
             {"type": "function", "function": tool.function.model_dump(include=fields, exclude_none=True)}
@@ -127,7 +126,7 @@ class Frontend:
 
     def _params(self, body: Generation, **logprobs: int | None) -> SamplingParams:
         if body.stream and body.prompt_logprobs is not None:
-            raise ApiError("cannot be streamed; use echo with logprobs", "prompt_logprobs")
+            raise RequestError("cannot be streamed; use echo with logprobs", "prompt_logprobs")
         given = {name: value for name, value in body if name in SAMPLING_FIELDS and value is not None}
         return _sampling(self.defaults | given | logprobs)
 
@@ -142,7 +141,7 @@ class Frontend:
                 else prompt
             )
         if keep == 0:
-            raise ApiError("must be positive, or -1", "truncate_prompt_tokens")
+            raise RequestError("must be positive, or -1", "truncate_prompt_tokens")
         if keep == -1:
             keep = max(model.max_model_len - (getattr(body, "max_completion_tokens", 0) or body.max_tokens or 1), 1)
         tokens = self.tokenizer.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
@@ -153,17 +152,17 @@ class Frontend:
         choice = body.tool_choice
         functions = [tool.function.model_dump() for tool in tools]
         if len({function["name"] for function in functions}) < len(functions):
-            raise ApiError("two tools have the same name", "tools")
+            raise RequestError("two tools have the same name", "tools")
         if isinstance(choice, Tool):
             functions = [function for function in functions if function["name"] == choice.function.name]
             if not functions:
-                raise ApiError(f"{choice.function.name} is not among the tools", "tool_choice")
+                raise RequestError(f"{choice.function.name} is not among the tools", "tool_choice")
             return Calls(functions, required=True, parallel=False)
         if choice == "required" and not tools:
-            raise ApiError("`required` needs tools", "tool_choice")
+            raise RequestError("`required` needs tools", "tool_choice")
         if choice == "auto" and tools and (self.dialect.tools == "none" or not self.config.enable_auto_tool_choice):
             lack = "--tool-call-parser" if self.dialect.tools == "none" else "--enable-auto-tool-choice"
-            raise ApiError(f"`auto` needs {lack}; `required` and a named tool work without it", "tool_choice")
+            raise RequestError(f"`auto` needs {lack}; `required` and a named tool work without it", "tool_choice")
         if tools and (choice == "required" or constrained or any(tool.function.strict for tool in tools)):
             return Calls(functions, required=choice == "required", parallel=body.parallel_tool_calls)
         return None
@@ -186,7 +185,7 @@ def _sampling(values: dict[str, Any]) -> SamplingParams:
 def _limited(params: SamplingParams, wanted: int | None, default: int | None, room: int) -> SamplingParams:
     """A default shrinks to fit the context; a limit that the client set does not."""
     if wanted is not None and wanted < 0:
-        raise ApiError("must not be negative", "max_tokens")
+        raise RequestError("must not be negative", "max_tokens")
     if wanted is None and default is not None and default <= room:
         wanted = default
     return params.model_copy(update={"max_tokens": wanted})
@@ -199,7 +198,7 @@ def _answer(body: Generation) -> str | None:
         forms["response_format"] = StructuredOutputs(json_object=True)
     elif body.response_format and body.response_format.type == "json_schema":
         if body.response_format.json_schema is None:
-            raise ApiError("is required when the type is json_schema", "response_format.json_schema")
+            raise RequestError("is required when the type is json_schema", "response_format.json_schema")
         forms["response_format"] = StructuredOutputs(json=body.response_format.json_schema.definition)
     if body.structured_outputs:
         forms["structured_outputs"] = body.structured_outputs
@@ -210,7 +209,7 @@ def _answer(body: Generation) -> str | None:
         return None
     param, *others = forms
     if others:
-        raise ApiError(f"cannot be combined with {others[0]}", param)
+        raise RequestError(f"cannot be combined with {others[0]}", param)
     return answer_rule(forms[param], param)
 
 
@@ -227,6 +226,6 @@ def _check_scoring(requests: list[Request]) -> None:
         top is not None
         and (total := (top + 1) * sum(request.prompt_len for request in requests)) > limits.PROMPT_LOGPROBS
     ):
-        raise ApiError(
+        raise RequestError(
             f"the prompts would have {total} logprobs, and the limit is {limits.PROMPT_LOGPROBS}", "logprobs"
         )

@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from moray.api import limits
-from moray.api.errors import ApiError
+from moray.errors import RequestError
+from moray.frontend import limits
 from moray.frontend.formats.dialect import (
     CHANNEL,
     CONSTRAIN,
@@ -49,7 +49,7 @@ def answer_rule(form: StructuredOutputs, param: str) -> str:
         # Between slashes, a slash or a line break needs an escape; escapes that are already there pass as they are.
         pattern = re.sub(r"(?s)\\.|[/\n\r]", lambda match: REGEX_ESCAPES.get(match[0], match[0]), form.regex)
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
-            raise ApiError("the regex ends in a lone backslash", param)
+            raise RequestError("the regex ends in a lone backslash", param)
         return _checked(f"/(?:{pattern})/", param)
     if form.choice is not None:
         return _checked(" | ".join(map(_literal, form.choice)), param)
@@ -130,8 +130,8 @@ def _checked(rule: str, param: str) -> str:
 
 def _validate(text: str, param: str) -> None:
     if len(text.encode()) > limits.GRAMMAR_BYTES:
-        raise ApiError(f"is larger than the limit of {limits.GRAMMAR_BYTES} bytes", param)
+        raise RequestError(f"is larger than the limit of {limits.GRAMMAR_BYTES} bytes", param)
     if problem := LLMatcher.validate_grammar(text):
         lines = [line.strip() for line in problem.splitlines() if not re.match(r"\s*(\d+ \||\^|$)", line)]
         reason = re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines))
-        raise ApiError(f"cannot be enforced: {reason[:300]}", param)
+        raise RequestError(f"cannot be enforced: {reason[:300]}", param)

@@ -7,8 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from moray.api.errors import ApiError
-from moray.errors import MorayError
+from moray.errors import MorayError, RequestError
 from moray.hub import read_json
 
 
@@ -35,7 +34,7 @@ class Tokenizer:
         self.special: frozenset[int] = frozenset()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        raise ApiError("there is no tokenizer (--skip-tokenizer-init), so send token ids", "prompt")
+        raise RequestError("there is no tokenizer (--skip-tokenizer-init), so send token ids", "prompt")
 
     def piece(self, token: int) -> bytes:
         return b"token_id:%d" % token

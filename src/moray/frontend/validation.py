@@ -3,8 +3,8 @@
 import random
 from collections.abc import Collection
 
-from moray.api import limits
-from moray.api.errors import ApiError
+from moray.errors import ErrorCode, RequestError
+from moray.frontend import limits
 from moray.frontend.tokenizer import HubTokenizer, Tokenizer
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -17,17 +17,17 @@ COLDEST = 1e-5
 
 def check_ids(tokens: Collection[int], model: ModelInfo, param: str) -> None:
     if set(map(type, tokens)) - {int}:
-        raise ApiError("token ids must be integers", param)
+        raise RequestError("token ids must be integers", param)
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < model.vocab_size:
             shown = f"token id {token}" if abs(token) < 2**64 else "a token id"
-            raise ApiError(f"{shown} is outside the vocabulary, 0 to {model.vocab_size - 1}", param)
+            raise RequestError(f"{shown} is outside the vocabulary, 0 to {model.vocab_size - 1}", param)
 
 
-def too_long(problem: str, model: ModelInfo, param: str) -> ApiError:
+def too_long(problem: str, model: ModelInfo, param: str) -> RequestError:
     # Clients that shorten a conversation and try again look for these words, or for this code.
     message = f"this model's maximum context length is {model.max_model_len} tokens, and {problem}"
-    return ApiError(message, param, code="context_length_exceeded")
+    return RequestError(message, param, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
 
 
 class Validator:
@@ -50,7 +50,7 @@ class Validator:
     ) -> list[Request]:
         """One Request for each of the `n` choices. The dispatcher gives them their ids."""
         if not prompt:
-            raise ApiError("is empty", param)
+            raise RequestError("is empty", param)
         room = model.max_model_len - len(prompt)
         max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
         if room < min(max_tokens, 1):
@@ -58,12 +58,12 @@ class Validator:
         if max_tokens > room:
             raise too_long(f"the prompt's {len(prompt)} leave room for only {room} more", model, "max_tokens")
         if params.min_tokens > max_tokens:
-            raise ApiError(f"is more than the {max_tokens} tokens that the reply may have", "min_tokens")
+            raise RequestError(f"is more than the {max_tokens} tokens that the reply may have", "min_tokens")
         check_ids(prompt, model, param)
         self._check(params, model)
         stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
         if params.min_tokens and len(stop_ids) >= model.vocab_size:
-            raise ApiError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
+            raise RequestError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
         if grammar is not None:
             self._check_with_grammar(params)
         safe = params.model_copy(
@@ -83,7 +83,7 @@ class Validator:
     def check_logprobs(self, count: int | None, model: ModelInfo, param: str) -> None:
         most = model.vocab_size if self._max_logprobs is None else min(self._max_logprobs, model.vocab_size)
         if count is not None and count > most:
-            raise ApiError(f"is above the limit of {most}", param)
+            raise RequestError(f"is above the limit of {most}", param)
 
     def _check(self, params: SamplingParams, model: ModelInfo) -> None:
         for param, count, most in (
@@ -92,21 +92,21 @@ class Validator:
             ("logit_bias", len(params.logit_bias), limits.BIASED_TOKENS),
         ):
             if count > most:
-                raise ApiError(f"has {count} entries, and the limit is {most}", param)
+                raise RequestError(f"has {count} entries, and the limit is {most}", param)
         if any(len(stop) > limits.STOP_LENGTH for stop in params.stop):
-            raise ApiError(f"a stop string may have at most {limits.STOP_LENGTH} characters", "stop")
+            raise RequestError(f"a stop string may have at most {limits.STOP_LENGTH} characters", "stop")
         if params.stop and not params.detokenize:
-            raise ApiError("stop strings need detokenize=True", "stop")
+            raise RequestError("stop strings need detokenize=True", "stop")
         check_ids(params.stop_token_ids, model, "stop_token_ids")
         check_ids(params.logit_bias, model, "logit_bias")
         if any(abs(bias) > 100 for bias in params.logit_bias.values()):
-            raise ApiError("each bias must lie between -100 and 100", "logit_bias")
+            raise RequestError("each bias must lie between -100 and 100", "logit_bias")
         self.check_logprobs(params.logprobs, model, "logprobs")
         self.check_logprobs(params.prompt_logprobs, model, "prompt_logprobs")
 
     def _check_with_grammar(self, params: SamplingParams) -> None:
         if not isinstance(self._tokenizer, HubTokenizer):
-            raise ApiError("structured output needs a tokenizer, and --skip-tokenizer-init is set")
+            raise RequestError("structured output needs a tokenizer, and --skip-tokenizer-init is set")
         for param in ("min_tokens", "ignore_eos"):  # either could leave no token to choose from
             if getattr(params, param):
-                raise ApiError("cannot be combined with structured output or a forced tool call", param)
+                raise RequestError("cannot be combined with structured output or a forced tool call", param)

@@ -9,8 +9,10 @@ from itertools import pairwise
 
 import pytest
 
-from moray.api import limits
-from moray.errors import MorayError
+from moray.api import limits as http_limits
+from moray.api.errors import HTTP_ERRORS
+from moray.errors import ErrorCode, MorayError
+from moray.frontend import limits
 from tests.api.stage import CHAT, COMPLETIONS, HI, WEATHER, finish_reading, joined
 
 
@@ -22,7 +24,7 @@ EITHER = [
     *(({name: value}, name) for name, values in {
         "temperature": [-1, 1e300, "hot", True], "top_p": [0, 1.5], "top_k": [-2, 1.5], "min_p": [2],
         "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, 1e-300, 1e300],
-        "max_tokens": [-1, 10**6, 10**30, "5"], "min_tokens": [-1, 10**6], "n": [0, limits.CHOICES + 1],
+        "max_tokens": [-1, 10**6, 10**30, "5"], "min_tokens": [-1, 10**6], "n": [0, http_limits.CHOICES + 1],
         "seed": [0.5], "stream": ["yes"], "prompt_logprobs": [-1, 10**6], "truncate_prompt_tokens": [0, -2],
         "stop": [7, ["x"] * (limits.STOP_STRINGS + 1), "x" * (limits.STOP_LENGTH + 1)],
         "stop_token_ids": [[-1], [10**6], [1] * (limits.STOP_IDS + 1)],
@@ -48,7 +50,7 @@ EITHER = [
 BAD_COMPLETIONS = [
     *(({"prompt": value}, "prompt") for value in (None, "", [], [[]], [-1], [10**6], [2**70], 5, "x" * 10**5)),
     ({"prompt": [1, "a"]}, "prompt[1]"),
-    ({"prompt": ["a"] * (limits.PROMPTS + 1)}, "prompt"),
+    ({"prompt": ["a"] * (http_limits.PROMPTS + 1)}, "prompt"),
     ({"prompt": ["a"] * 100, "n": 100}, "n"),
     ({"prompt": [[1] * 2000] * 110, "echo": True, "logprobs": 20}, "logprobs"),
     ({"logprobs": 21}, "logprobs"),
@@ -111,6 +113,10 @@ def test_messages_help(stage):
     assert "uniqueItems" in error(**schema({"type": "array", "uniqueItems": True}))["message"]
 
 
+def test_every_error_code_has_a_status():
+    assert set(HTTP_ERRORS) == set(ErrorCode)
+
+
 def nested(depth):
     return b'{"prompt": "x", "metadata": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
 
@@ -143,8 +149,8 @@ def test_a_malformed_body_gets_a_quick_400(stage, body, message):
 def test_what_lies_at_the_limits_is_served(stage):
     assert stage.send(COMPLETIONS, b"\xef\xbb\xbf" + nested(limits.JSON_DEPTH)).status == 200
     stops = [f"{index:0{limits.STOP_LENGTH}}" for index in range(limits.STOP_STRINGS)]
-    reply = stage.post(COMPLETIONS, prompt=["x"] * limits.PROMPTS, n=2, max_tokens=1, stop=stops)
-    assert len(reply["choices"]) == limits.SEQUENCES
+    reply = stage.post(COMPLETIONS, prompt=["x"] * http_limits.PROMPTS, n=2, max_tokens=1, stop=stops)
+    assert len(reply["choices"]) == http_limits.SEQUENCES
     assert stage.post(COMPLETIONS, prompt=[1] * 8192, max_tokens=0)["usage"]["total_tokens"] == 8192
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from moray.api import limits
-from moray.api.errors import ApiError
+from moray.api.limits import CHOICES
+from moray.errors import RequestError
+from moray.frontend import limits
 from moray.messages.sampling import StructuredOutputs
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Body(BaseModel):
             raise explain(error, values, cls) from None
 
 
-def explain(error: ValidationError, values: dict[str, Any], model: type[BaseModel]) -> ApiError:
+def explain(error: ValidationError, values: dict[str, Any], model: type[BaseModel]) -> RequestError:
     """The problem that lies deepest: of a union's alternatives, that is the one that the client meant."""
     problems = error.errors(include_url=False)
     first = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
@@ -55,7 +56,7 @@ def explain(error: ValidationError, values: dict[str, Any], model: type[BaseMode
     elif problem["type"] == "literal_error":
         message = f"only {problem['ctx']['expected']} is supported"
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
-    return ApiError(message, param or None)
+    return RequestError(message, param or None)
 
 
 def _path(problem: Mapping[str, Any], value: Any) -> list[str | int]:
@@ -96,7 +97,7 @@ class Generation(Addressed):
 
     max_tokens: int | None = None
     min_tokens: int | None = None
-    n: int = Field(1, ge=1, le=limits.CHOICES)
+    n: int = Field(1, ge=1, le=CHOICES)
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from moray.api.errors import ApiError
+from moray.errors import RequestError
 from moray.frontend.jsontext import read_object
 
 JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -15,7 +15,7 @@ JSON_WORDS = {"true": True, "false": False, "null": None}
 
 def xml_value(text: str, schema: Mapping[str, Any], key: str) -> Any:
     """XML has only text, so the tool's schema says whether 7 is a number or a string."""
-    with suppress(ApiError, AttributeError, LookupError, TypeError):  # nothing has checked the schema
+    with suppress(RequestError, AttributeError, LookupError, TypeError):  # nothing has checked the schema
         field = schema["properties"][key]
         types = [option.get("type", "") for option in field.get("anyOf") or field.get("oneOf") or [field]]
         if not any("string" in kind for kind in types):
