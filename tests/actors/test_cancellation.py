@@ -34,12 +34,12 @@ def test_a_dispatcher_closes_while_the_topology_changes(turns):
 
 
 @pytest.mark.parametrize("turns", TURNS)
-def test_a_bulletins_reader_is_cancelled_while_a_note_is_posted(turns):
+def test_a_prefix_sync_reader_is_cancelled_while_another_replica_posts(turns):
     async def main():
         prefix_sync = PrefixSync()
         reader = asyncio.create_task(prefix_sync.read("reader", 0))
         await let_pass(5)
-        await prefix_sync.post("writer", [(0, [1])])
+        await prefix_sync.post("writer", [(0, [b"page"])])
         await let_pass(turns)
         was_waiting = reader.cancel()
         await asyncio.wait([reader])

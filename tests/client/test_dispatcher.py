@@ -8,8 +8,9 @@ import pytest
 
 from moray.api import middleware as http
 from moray.client import dispatcher as dispatch
-from moray.client.rank_selector import RankSelector, page_hashes
+from moray.client.rank_selector import RankSelector
 from moray.errors import MorayError
+from moray.scheduler.pages import page_hashes
 from tests.api.scripted import Handle, ScriptedRank, letters
 from tests.api.stage import COMPLETIONS, finish_reading, joined
 from tests.server import wait_until

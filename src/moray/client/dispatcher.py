@@ -14,13 +14,14 @@ from itertools import count
 from typing import Any
 
 from moray.client.quarantine import GUILTY_AFTER, hold_trial
-from moray.client.rank_selector import RankSelector, page_hashes
+from moray.client.rank_selector import RankSelector
 from moray.client.request_state import Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
 from moray.errors import ErrorCode, RequestError
 from moray.messages.requests import Request
 from moray.messages.status import ModelInfo, Report, State, Topology
 from moray.metrics.requests import Tally
+from moray.scheduler.pages import page_hashes
 
 log = logging.getLogger(__name__)
 

@@ -4,31 +4,20 @@ from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 
-from moray.messages.requests import PAGE_SIZE
-
 REMEMBERED_PAGES = 2**16
 """Per rank: a million tokens."""
-
-
-def page_hashes(tokens: list[int]) -> list[int]:
-    """One for each full page, covering all that precedes it. Integers hash alike in every process."""
-    hashes, last = [], 0
-    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
-        last = hash((last, *tokens[end - PAGE_SIZE : end]))
-        hashes.append(last)
-    return hashes
 
 
 class RankSelector:
     """Guesses each rank's cache from the prompts that were sent there. A wrong guess costs only a prefill."""
 
     def __init__(self) -> None:
-        self.announce: Callable[[int, list[int]], None] | None = None
+        self.announce: Callable[[int, list[bytes]], None] | None = None
         """Tells the other ingress replicas of each choice."""
-        self._pages: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+        self._pages: defaultdict[int, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
         """By rank, oldest first: each page, and how many prompts have parted from the known ones right after it."""
 
-    def choose(self, loads: Mapping[int, int], pages: list[int], wanted: int | None = None) -> int:
+    def choose(self, loads: Mapping[int, int], pages: list[bytes], wanted: int | None = None) -> int:
         """`loads` counts the sequences on each rank that serves."""
         rank = wanted if wanted is not None and wanted in loads else self._best(loads, pages)
         self.remember(rank, pages)
@@ -36,7 +25,7 @@ class RankSelector:
             self.announce(rank, pages)
         return rank
 
-    def remember(self, rank: int, pages: list[int]) -> None:
+    def remember(self, rank: int, pages: list[bytes]) -> None:
         known = self._pages[rank]
         if cached := self._cached(rank, pages):
             known[pages[cached - 1]] += 1
@@ -49,7 +38,7 @@ class RankSelector:
     def forget(self, rank: int) -> None:
         self._pages.pop(rank, None)
 
-    def _best(self, loads: Mapping[int, int], pages: list[int]) -> int:
+    def _best(self, loads: Mapping[int, int], pages: list[bytes]) -> int:
         """A cached page is worth one sequence of load, but no cache is worth an overloaded rank.
 
         A prefix that many prompts share, as a system prompt is, counts for less: computing it on one more rank pays
@@ -61,6 +50,6 @@ class RankSelector:
         sharers = 1 + sum(self._pages[rank].get(pages[longest - 1], 0) for rank in loads if longest)
         return min(cached, key=lambda rank: (loads[rank] - cached[rank] / sharers, len(self._pages[rank])))
 
-    def _cached(self, rank: int, pages: list[int]) -> int:
+    def _cached(self, rank: int, pages: list[bytes]) -> int:
         known = self._pages[rank]
         return bisect_left(pages, True, key=lambda page: page not in known)

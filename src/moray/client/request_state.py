@@ -19,7 +19,7 @@ class RequestState:
     job: "Job"
     index: int
     request: Request
-    pages: list[int]
+    pages: list[bytes]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None

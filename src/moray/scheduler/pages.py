@@ -14,10 +14,13 @@ from moray.messages.requests import PAGE_SIZE
 PADDING_PAGE = 0
 """Never handed out: padding rows write and read here."""
 ENDLESS = 1 << 30
+"""The window of full attention."""
+ROOT_HASH = b""
+"""Stands before the first page in a chain of page hashes."""
 
 Position = TypeVar("Position", int, NDArray[np.int32])
 Key = tuple[int, bytes]
-"""A full page's name: its table, and its `page_key`."""
+"""A full page's name: its table, and its `page_hash`."""
 
 
 class AttentionWindow(NamedTuple):
@@ -39,9 +42,18 @@ def pages_for(tokens: Position) -> Position:
     return (tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
-def page_key(previous: bytes, tokens: list[int]) -> bytes:
-    """Names a full page by its tokens and, through the previous page's key, by all before them."""
+def page_hash(previous: bytes, tokens: list[int]) -> bytes:
+    """Names a full page by its tokens and, through the previous page's hash, by all before them."""
     return blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+def page_hashes(tokens: list[int]) -> list[bytes]:
+    """The hash of each full page of a prompt: the names that a rank's prefix cache will give them."""
+    hashes, previous = [], ROOT_HASH
+    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
+        previous = page_hash(previous, tokens[end - PAGE_SIZE : end])
+        hashes.append(previous)
+    return hashes
 
 
 class PagePool:

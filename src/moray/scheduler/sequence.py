@@ -5,7 +5,7 @@ from array import array
 from typing import NamedTuple
 
 from moray.messages.requests import PAGE_SIZE, Logprobs, Request
-from moray.scheduler.pages import page_key
+from moray.scheduler.pages import ROOT_HASH, page_hash
 
 
 class Sequence:
@@ -49,9 +49,11 @@ class Sequence:
         return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
 
     def key(self, page: int) -> bytes:
+        """The hash of that page, which must be full."""
         while len(self._keys) <= page:
             start = len(self._keys) * PAGE_SIZE
-            self._keys.append(page_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + PAGE_SIZE]))
+            previous = self._keys[-1] if self._keys else ROOT_HASH
+            self._keys.append(page_hash(previous, self.tokens[start : start + PAGE_SIZE]))
         return self._keys[page]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from moray.actors.waiting import wait_at_most
 from moray.client.dispatcher import Dispatcher
 
-Notes = list[tuple[int, list[int]]]
+Notes = list[tuple[int, list[bytes]]]
 """Ranks, each with the page hashes of a prompt that went there."""
 GATHER_SECONDS = 0.02
 
@@ -39,7 +39,7 @@ def subscribe(dispatcher: Dispatcher, prefix_sync: Any) -> None:
     """`prefix_sync` is a handle, with `post.remote` and `read.remote`."""
     unposted: Notes = []
 
-    def announce(rank: int, pages: list[int]) -> None:
+    def announce(rank: int, pages: list[bytes]) -> None:
         if not unposted:
             dispatcher.spawn(post())
         unposted.append((rank, pages))
