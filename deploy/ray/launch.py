@@ -11,6 +11,8 @@ from pathlib import Path
 import ray
 from ray import serve
 
+from moray.api.serve.handles import CONTROLLER_DEPLOYMENT, BlockingControllerHandle
+
 SERVE_CONFIG = Path(__file__).parents[1] / "serve.yaml"
 JOIN_SECONDS = 3600  # a worker may have to boot, and to install CUDA's libraries
 LOAD_SECONDS = 4 * 3600
@@ -42,8 +44,9 @@ def deploy() -> None:
         for name, application in applications.items():
             if application.status == "DEPLOY_FAILED":
                 sys.exit("\n".join([application.message, *(part.message for part in application.deployments.values())]))
-            if (controller := application.deployments.get("controller")) and controller.status == "HEALTHY":
-                status = serve.get_deployment_handle("controller", name).call.remote("status").result()
+            controller = application.deployments.get(CONTROLLER_DEPLOYMENT)
+            if controller and controller.status == "HEALTHY":
+                status = BlockingControllerHandle.of(name).status()
                 if status["state"] == "failed":
                     sys.exit(f"Moray did not start: {status['error']}")
         if applications and all(application.status == "RUNNING" for application in applications.values()):

@@ -142,7 +142,7 @@ class Stage(Client):
         await self.dispatcher.serving(through_loading=True)
         bound = bind("127.0.0.1", 0, shared=False)
         super().__init__(f"http://127.0.0.1:{bound.getsockname()[1]}")
-        api = Api(self.frontend, self.dispatcher, lambda method, *given: getattr(self.controller, method)(*given))
+        api = Api(self.frontend, self.dispatcher, self.controller)
         self.listener = Listener(api.asgi(), bound)
 
     def on_loop(self, function, *args, **kwargs):

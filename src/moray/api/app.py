@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -43,9 +43,20 @@ CONTROLLER_SECONDS = 10
 METRICS_TYPE = "text/plain; version=0.0.4"
 
 
+class ControllerCalls(Protocol):
+    """What the routes ask of the controller. A refusal is a MorayError."""
+
+    async def status(self) -> dict[str, Any]: ...
+
+    async def metrics(self) -> str: ...
+
+    async def rebalance(self) -> dict[str, Any]: ...
+
+    async def scale(self, replicas: int) -> None: ...
+
+
 class Api:
-    def __init__(self, frontend: Frontend, dispatcher: Dispatcher, controller: Callable[..., Awaitable[Any]]) -> None:
-        """`controller` calls the controller's method of the given name."""
+    def __init__(self, frontend: Frontend, dispatcher: Dispatcher, controller: ControllerCalls) -> None:
         self.door = DrainMiddleware()
         self._frontend = frontend
         self._config = frontend.config
@@ -151,30 +162,30 @@ class Api:
 
     async def status(self, request: Request) -> Response:
         """The state of every expert group and rank."""
-        return json_response(await self._ask("status"))
+        return json_response(await self._ask(self._controller.status()))
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus text for the whole deployment."""
-        return Response(await self._ask("metrics"), media_type=METRICS_TYPE)
+        return Response(await self._ask(self._controller.metrics()), media_type=METRICS_TYPE)
 
     async def rebalance(self, request: Request) -> Response:
         """Plan a placement from the present load and apply it. Answers when that is done."""
-        return json_response(await self._ask("rebalance", seconds=None))
+        return json_response(await self._ask(self._controller.rebalance(), seconds=None))
 
     async def scale(self, request: Request) -> Response:
         """Change the number of attention replicas while serving. Answers when that is done."""
         size = ScaleBody.read(read_object(await read_body(request, BULKY_BYTES))).new_data_parallel_size
-        await self._ask("scale", size, seconds=None)
+        await self._ask(self._controller.scale(size), seconds=None)
         return json_response({"message": f"Scaled to {size} data parallel engines", "data_parallel_size": size})
 
     async def openapi(self, request: Request) -> Response:
         """This document."""
         return json_response(document(self._operations))
 
-    async def _ask(self, method: str, *arguments: Any, seconds: float | None = CONTROLLER_SECONDS) -> Any:
+    async def _ask(self, call: Awaitable[T], seconds: float | None = CONTROLLER_SECONDS) -> T:
         try:
             async with asyncio.timeout(seconds):
-                return await self._controller(method, *arguments)
+                return await call
         except MorayError as error:
             raise RequestError(str(error), code=ErrorCode.CONTROLLER_REFUSED) from None
         except Exception as error:  # whatever Ray raises while the controller restarts

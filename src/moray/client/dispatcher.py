@@ -43,7 +43,7 @@ class Dispatcher:
     def __init__(self, topologies: Callable[[int], Awaitable[Topology]], config: EngineConfig, patience: float) -> None:
         """`topologies` is the controller's long poll. A sequence waits `patience` seconds for a rank to serve."""
         self.topology = Topology(-1, "loading", {}, None)
-        self.router = RankSelector()
+        self.selector = RankSelector()
         self.client = secrets.token_hex(6)
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         """By rank, since they were last taken away."""
@@ -136,7 +136,7 @@ class Dispatcher:
     def _place(self, sequence: RequestState) -> None:
         loads = {link.rank: len(link.live) + link.others for link in self._open_links()}
         if loads and not sequence.suspect:
-            rank = self.router.choose(loads, sequence.pages, sequence.job.rank)
+            rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)
             self._submit(sequence, self._links[rank], self._new_id())
         elif not loads and (self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline):
             self._fail(sequence, self.unavailable())
@@ -341,7 +341,7 @@ class Dispatcher:
             link.paused_since = None if link.paused_since else time.monotonic()
         for rank, link in old.items():
             if self._links.get(rank) is not link:
-                self.router.forget(rank)
+                self.selector.forget(rank)
                 self._lose(link)
         for link in flipped:
             if link.paused_since:

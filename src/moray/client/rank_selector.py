@@ -1,28 +1,35 @@
 """Choosing a rank by its load and by how much of the prompt it is likely to have cached."""
 
+import asyncio
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 REMEMBERED_PAGES = 2**16
 """Per rank: a million tokens."""
+SentPrompt = tuple[int, list[bytes]]
+"""A rank, and the page hashes of a prompt that went there."""
 
 
 class RankSelector:
     """Guesses each rank's cache from the prompts that were sent there. A wrong guess costs only a prefill."""
 
     def __init__(self) -> None:
-        self.announce: Callable[[int, list[bytes]], None] | None = None
-        """Tells the other ingress replicas of each choice."""
+        self._choices: asyncio.Queue[SentPrompt] | None = None
         self._pages: defaultdict[int, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
         """By rank, oldest first: each page, and how many prompts have parted from the known ones right after it."""
+
+    def record_choices(self) -> asyncio.Queue[SentPrompt]:
+        """A queue that gets every choice from now on, for telling the other ingress replicas."""
+        self._choices = asyncio.Queue()
+        return self._choices
 
     def choose(self, loads: Mapping[int, int], pages: list[bytes], wanted: int | None = None) -> int:
         """`loads` counts the sequences on each rank that serves."""
         rank = wanted if wanted is not None and wanted in loads else self._best(loads, pages)
         self.remember(rank, pages)
-        if self.announce and pages:
-            self.announce(rank, pages)
+        if self._choices is not None and pages:
+            self._choices.put_nowait((rank, pages))
         return rank
 
     def remember(self, rank: int, pages: list[bytes]) -> None:

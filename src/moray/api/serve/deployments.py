@@ -4,6 +4,7 @@ import asyncio
 import gc
 import secrets
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,17 +19,20 @@ from starlette.routing import Route
 
 from moray.actors.controller import Controller
 from moray.api.app import METRICS_TYPE, Api
+from moray.api.serve.handles import CONTROLLER_DEPLOYMENT, INGRESS_DEPLOYMENT, ControllerHandle
 from moray.api.serve.heartbeat import IngressHeartbeat, IngressRegistry, digest, keep_reporting
 from moray.api.serve.listener import Listener, bind
-from moray.api.serve.prefix_sync import PrefixSync, subscribe
+from moray.api.serve.prefix_sync import PrefixSync, SentPrompts, share_prefixes
 from moray.client.dispatcher import Dispatcher
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
 from moray.frontend.chat_template import read_template
 from moray.frontend.frontend import Frontend
+from moray.messages.status import Topology
 from moray.metrics.exposition import Exposition
 from moray.metrics.requests import Tally
 
+MakeController = Callable[[ServeConfig], Controller]
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # the ingress has a queue limit of its own, which answers 429
@@ -44,28 +48,57 @@ class Home(NamedTuple):
     pid: int
 
 
-class ControllerReplica(PrefixSync):
-    async def __init__(self, config: ServeConfig, controller: Any, owned: bool) -> None:  # type: ignore[misc]
-        super().__init__()
-        self._config, self._owned, self._registry = config, owned, IngressRegistry(config)
-        self._controller: Controller = controller(config)
+class ControllerReplica:
+    """The controller as a deployment, with what the ingress replicas share. handles.py makes the calls.
+
+    `rebalance` and `scale` return a refusal, since Serve would log a traceback if it were raised.
+    """
+
+    async def __init__(self, config: ServeConfig, make_controller: MakeController, owned: bool) -> None:  # type: ignore[misc]
+        """`owned` says that `moray serve` started it."""
+        self._config = config
+        self._owned = owned
+        self._registry = IngressRegistry(config)
+        self._prefixes = PrefixSync()
+        self._controller = make_controller(config)
         if config.metrics_port:
             routes = Starlette(routes=[Route("/metrics", self._scrape)])
             self._listener = Listener(routes, bind(config.host, config.metrics_port, shared=True))
         await self._controller.start()
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Any of the controller's coroutines. A refusal is returned: Serve would log a traceback if it were raised."""
+    async def topology(self, known_version: int) -> Topology:
+        return await self._controller.topology(known_version)
+
+    async def status(self) -> dict[str, Any]:
+        return await self._controller.status()
+
+    async def rebalance(self) -> dict[str, Any] | MorayError:
         try:
-            return await getattr(self._controller, method)(*arguments)
+            return await self._controller.rebalance()
         except MorayError as refusal:
             return refusal
 
-    async def report(self, replica: IngressHeartbeat, tallies: dict[int, Tally]) -> bool:
-        return self._registry.report(replica, tallies)
+    async def scale(self, replicas: int) -> MorayError | None:
+        try:
+            await self._controller.scale(replicas)
+        except MorayError as refusal:
+            return refusal
+        return None
 
-    async def drain(self, node: str | None = None) -> int:
+    async def stop(self) -> None:
+        await self._controller.stop()
+
+    async def report(self, heartbeat: IngressHeartbeat, tallies: dict[int, Tally]) -> bool:
+        return self._registry.report(heartbeat, tallies)
+
+    async def drain(self, node: str | None) -> int:
         return await self._registry.drain(node)
+
+    async def post_prefixes(self, client: str, prompts: SentPrompts) -> None:
+        await self._prefixes.post(client, prompts)
+
+    async def read_prefixes(self, client: str, seen: int) -> tuple[int, SentPrompts]:
+        return await self._prefixes.read(client, seen)
 
     async def metrics(self) -> str:
         groups = (await self._controller.status())["groups"]
@@ -86,26 +119,21 @@ class ControllerReplica(PrefixSync):
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, controller: Any, listen: bool, owner: int | None
+        self, config: ServeConfig, controller_deployment: Any, listen: bool, owner: int | None
     ) -> None:
+        """`owner` is the process id of the `moray serve` that started it, if one did."""
         sys.setswitchinterval(0.0005)  # so that a thread at work on a large request holds up no stream
         context = serve.get_replica_context()
         frontend = await asyncio.to_thread(Frontend, config, context.rank.rank if context.rank else 0)
-
-        async def call(method: str, *arguments: Any) -> Any:
-            if method == "metrics":
-                return await controller.metrics.remote()
-            if isinstance(result := await controller.call.remote(method, *arguments), MorayError):
-                raise result
-            return result
-
-        self._dispatcher = Dispatcher(partial(call, "topology"), config, config.recovery_timeout)
+        controller = ControllerHandle(controller_deployment)
+        self._dispatcher = Dispatcher(controller.topology, config, config.recovery_timeout)
         self._dispatcher.open()
         if config.api_server_count > 1:
-            subscribe(self._dispatcher, controller)
+            share_prefixes(self._dispatcher, controller)
         if owner is not None and psutil.pid_exists(owner):
             self._dispatcher.spawn(_delete_after(psutil.Process(owner), context.app_name))
-        api, node = Api(frontend, self._dispatcher, call), ray.get_runtime_context().get_node_id()
+        api = Api(frontend, self._dispatcher, controller)
+        node = ray.get_runtime_context().get_node_id()
         self._dispatcher.spawn(keep_reporting(controller, self._dispatcher, api.door, node, digest(config)))
         self._routes = api.asgi()
         self._listener = Listener(self._routes, bind(config.host, config.port, shared=True)) if listen else None
@@ -132,18 +160,22 @@ async def _delete_after(owner: psutil.Process, application: str) -> None:
     await asyncio.to_thread(serve.delete, application, _blocking=False)
 
 
-def application(config: ServeConfig, *, listen: bool, home: Home | None = None, controller: Any = None) -> Any:
+def application(
+    config: ServeConfig, *, listen: bool, home: Home | None = None, make_controller: MakeController | None = None
+) -> Any:
     """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy."""
     if config.chat_template is not None:  # the file is here, and the replicas may be elsewhere
         config = config.model_copy(update={"chat_template": read_template(config.chat_template)})
-    checked = home is not None and config.ray_address is None  # `moray serve` has been through the checkpoint
-    controller = controller or partial(Controller, name=secrets.token_hex(8), checked=checked)
+    if make_controller is None:
+        checked = home is not None and config.ray_address is None  # `moray serve` has checked the checkpoint
+        make_controller = partial(Controller, name=secrets.token_hex(8), checked=checked)
     placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
     # Long polls are always open on the controller, so there is no point in waiting for its calls to end.
-    controlling = serve.deployment(ControllerReplica, name="controller", **OPTIONS).options(
+    controller = serve.deployment(ControllerReplica, name=CONTROLLER_DEPLOYMENT, **OPTIONS).options(
         ray_actor_options={"num_cpus": 0, **placement}, graceful_shutdown_timeout_s=2, health_check_period_s=1
     )
-    ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", **OPTIONS).options(
+    ingress = serve.deployment(serve.ingress()(Ingress), name=INGRESS_DEPLOYMENT, **OPTIONS).options(
         num_replicas=config.api_server_count, health_check_period_s=1, ray_actor_options={"num_cpus": 0, **placement}
     )
-    return ingress.bind(config, controlling.bind(config, controller, home is not None), listen, home and home.pid)
+    owner = home.pid if home else None
+    return ingress.bind(config, controller.bind(config, make_controller, home is not None), listen, owner)

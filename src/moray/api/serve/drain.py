@@ -3,18 +3,20 @@
 import ray
 from ray import serve
 
+from moray.api.serve.handles import CONTROLLER_DEPLOYMENT, INGRESS_DEPLOYMENT, BlockingControllerHandle
 from moray.errors import MorayError
 
 
 def drain(*, this_node: bool) -> int:
     """Gives the number of requests that were still open at their deployment's timeout."""
     applications = serve.status().applications
-    found = [name for name, app in applications.items() if app.deployments.keys() == {"controller", "ingress"}]
+    ours = {CONTROLLER_DEPLOYMENT, INGRESS_DEPLOYMENT}
+    found = [name for name, app in applications.items() if app.deployments.keys() == ours]
     if not found:
         raise MorayError("Moray is not deployed on this Ray cluster")
     node = ray.get_runtime_context().get_node_id() if this_node else None
     try:
-        answers = [serve.get_deployment_handle("controller", name).drain.remote(node) for name in found]
+        answers = [BlockingControllerHandle.of(name).begin_drain(node) for name in found]  # all drain at once
         return sum(answer.result() for answer in answers)
     except ray.exceptions.RayError as error:
         raise MorayError(f"the controller was lost during the drain ({type(error).__name__})") from None

@@ -1,11 +1,11 @@
-"""The ingress replicas' regular word with the controller: metrics go up, and the order to drain comes back."""
+"""The ingress replicas' heartbeat to the controller: metrics go up, and the order to drain comes back."""
 
 import asyncio
 import hashlib
 import time
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 from moray.api.middleware import DrainMiddleware
 from moray.client.dispatcher import Dispatcher
@@ -20,7 +20,9 @@ class IngressHeartbeat(NamedTuple):
     client: str
     node: str
     settings: str
+    """The `digest` of its config."""
     closed: bool
+    """It turns new requests away."""
     open_requests: int
 
 
@@ -29,7 +31,7 @@ def digest(config: ServeConfig) -> str:
 
 
 class IngressRegistry:
-    """Kept beside the controller."""
+    """The latest heartbeat of each replica, and the sum of their metrics. Kept beside the controller."""
 
     def __init__(self, config: ServeConfig) -> None:
         self.requests = RequestMetrics(config.metrics_prefix, config.model_names[0])
@@ -41,7 +43,7 @@ class IngressRegistry:
         """Whether the replica is to turn new requests away."""
         self.requests.add(tallies)
         now = time.monotonic()
-        self._replicas = {name: entry for name, entry in self._replicas.items() if now - entry[1] < GONE_SECONDS}
+        self._forget_gone(now)
         self._replicas[replica.client] = replica, now
         # While Serve rolls out new settings, a replica may still have the tokenizer of another model.
         return self._drains(replica) or replica.settings != self._settings
@@ -56,22 +58,33 @@ class IngressRegistry:
         while True:
             await asyncio.sleep(REPORT_SECONDS / 5)
             now = time.monotonic()
-            present = [replica for replica, seen in self._replicas.values() if now - seen < GONE_SECONDS]
-            busy = [r for r in present if self._drains(r) and (r.open_requests or not r.closed)]
+            self._forget_gone(now)
+            draining = [replica for replica, _ in self._replicas.values() if self._drains(replica)]
+            busy = [replica for replica in draining if replica.open_requests or not replica.closed]
             if not busy or now - began >= self._timeout:
                 return sum(replica.open_requests for replica in busy)
 
     def _drains(self, replica: IngressHeartbeat) -> bool:
-        return not self._draining.isdisjoint((None, replica.node))
+        return None in self._draining or replica.node in self._draining
+
+    def _forget_gone(self, now: float) -> None:
+        for client, (_, last_seen) in list(self._replicas.items()):
+            if now - last_seen >= GONE_SECONDS:
+                del self._replicas[client]
+
+
+class HeartbeatCalls(Protocol):
+    """How a replica reaches the IngressRegistry."""
+
+    async def report(self, heartbeat: IngressHeartbeat, tallies: dict[int, Tally]) -> bool: ...
 
 
 async def keep_reporting(
-    controller: Any, dispatcher: Dispatcher, door: DrainMiddleware, node: str, settings: str
+    controller: HeartbeatCalls, dispatcher: Dispatcher, door: DrainMiddleware, node: str, settings: str
 ) -> NoReturn:
-    """`controller` is a handle, with `report.remote`."""
     while True:
         tallies, dispatcher.tallies = dispatcher.tallies, defaultdict(Tally)
-        presence = IngressHeartbeat(dispatcher.client, node, settings, door.closed, door.open_requests)
+        heartbeat = IngressHeartbeat(dispatcher.client, node, settings, door.closed, door.open_requests)
         with suppress(Exception):  # the controller is restarting, and its counters start again from zero
-            door.closed = await controller.report.remote(presence, dict(tallies))
+            door.closed = await controller.report(heartbeat, dict(tallies))
         await asyncio.sleep(REPORT_SECONDS)

@@ -13,7 +13,8 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from moray.api.serve.deployments import QUIET, Home, application
+from moray.api.serve.deployments import QUIET, Home, MakeController, application
+from moray.api.serve.handles import BlockingControllerHandle
 from moray.api.serve.listener import bind, is_loopback
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
@@ -26,10 +27,10 @@ NO_WARNINGS = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::Deprecati
 class Server:
     """A context manager. Entering returns once the port answers, while the model may still be loading."""
 
-    def __init__(self, config: ServeConfig, controller: Any = None) -> None:
+    def __init__(self, config: ServeConfig, make_controller: MakeController | None = None) -> None:
         """Finds the faults that need no Ray: the port, the tokenizer, the chat template."""
         self._config = config
-        self._controller_class = controller
+        self._make_controller = make_controller
         self._cleanup = ExitStack()
         with bind(config.host, config.port, shared=False) as probe:
             exposed = not is_loopback(probe)
@@ -51,11 +52,11 @@ class Server:
             bind(config.host, config.port, shared=False).close()  # Ray took some seconds to start
             cleanup.callback(serve.delete, name)
             try:
-                app = application(config, listen=True, home=home, controller=self._controller_class)
+                app = application(config, listen=True, home=home, make_controller=self._make_controller)
                 serve.run(app, name=name, route_prefix=None)
             except RuntimeError as error:
                 raise MorayError(f"the server did not start: {str(error).strip().splitlines()[-1]}") from error
-            self._controller = serve.get_deployment_handle("controller", name)
+            self._controller = BlockingControllerHandle.of(name)
             cleanup.callback(self._stop_ranks)
             self._cleanup = cleanup.pop_all()
         return self
@@ -67,10 +68,9 @@ class Server:
     def status(self) -> dict[str, Any]:
         """The controller's. While Serve replaces a lost controller, the state is `recovering`."""
         try:
-            status: dict[str, Any] = self._controller.call.remote("status").result(timeout_s=STATUS_SECONDS)
+            return self._controller.status(timeout=STATUS_SECONDS)
         except (RayError, TimeoutError):
             return {"state": "recovering", "error": None, "groups": []}
-        return status
 
     def wait_ready(self) -> None:
         """Until /health answers 200. Raises the controller's error if the ranks fail to start."""
@@ -86,10 +86,9 @@ class Server:
     def drain(self) -> int:
         """Turn new requests away and wait for the open ones. Gives the number that outlast --shutdown-timeout."""
         try:
-            left: int = self._controller.drain.remote().result(timeout_s=self._config.shutdown_timeout + 10)
+            return self._controller.begin_drain().result(timeout_s=self._config.shutdown_timeout + 10)
         except (RayError, RayServeException, TimeoutError):  # the ranks have gone with the controller
             return 0
-        return left
 
     def _healthy(self) -> bool:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._address, self._address)
@@ -102,7 +101,7 @@ class Server:
 
     def _stop_ranks(self) -> None:
         with suppress(TimeoutError):  # they also end with the controller's process
-            self._controller.call.remote("stop").result(timeout_s=30)
+            self._controller.stop(timeout=30)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

@@ -3,64 +3,85 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple, NoReturn, Protocol
 
 from moray.actors.waiting import wait_at_most
 from moray.client.dispatcher import Dispatcher
+from moray.client.rank_selector import SentPrompt
 
-Notes = list[tuple[int, list[bytes]]]
-"""Ranks, each with the page hashes of a prompt that went there."""
-GATHER_SECONDS = 0.02
+SentPrompts = list[SentPrompt]
+BATCH_SECONDS = 0.02
+LONG_POLL_SECONDS = 30
+
+
+class PrefixPost(NamedTuple):
+    number: int
+    client: str
+    prompts: SentPrompts
 
 
 class PrefixSync:
-    """The latest notes, kept beside the controller. Losing some costs only cache hits."""
+    """The latest posts, kept beside the controller. Losing some costs only cache hits."""
 
     def __init__(self) -> None:
-        self._posts: deque[tuple[int, str, Notes]] = deque(maxlen=256)
+        self._posts: deque[PrefixPost] = deque(maxlen=256)
         self._count = 0
-        self._news = asyncio.Event()
+        self._posted = asyncio.Event()
 
-    async def post(self, client: str, notes: Notes) -> None:
+    async def post(self, client: str, prompts: SentPrompts) -> None:
         self._count += 1
-        self._posts.append((self._count, client, notes))
-        self._news.set()
-        self._news = asyncio.Event()
+        self._posts.append(PrefixPost(self._count, client, prompts))
+        self._posted.set()
+        self._posted = asyncio.Event()
 
-    async def read(self, client: str, seen: int) -> tuple[int, Notes]:
-        """A long poll for what the others have posted since post number `seen`."""
+    async def read(self, client: str, seen: int) -> tuple[int, SentPrompts]:
+        """A long poll for the latest post's number, and for what the other replicas have posted since number `seen`."""
         if seen == self._count:
-            await wait_at_most(30, self._news)
-        fresh = [note for number, by, notes in self._posts if number > seen and by != client for note in notes]
-        return self._count, fresh
+            await wait_at_most(LONG_POLL_SECONDS, self._posted)
+        prompts = []
+        for post in self._posts:
+            if post.number > seen and post.client != client:
+                prompts += post.prompts
+        return self._count, prompts
 
 
-def subscribe(dispatcher: Dispatcher, prefix_sync: Any) -> None:
-    """`prefix_sync` is a handle, with `post.remote` and `read.remote`."""
-    unposted: Notes = []
+class PrefixSyncCalls(Protocol):
+    """How a replica reaches the PrefixSync."""
 
-    def announce(rank: int, pages: list[bytes]) -> None:
-        if not unposted:
-            dispatcher.spawn(post())
-        unposted.append((rank, pages))
+    async def post_prefixes(self, client: str, prompts: SentPrompts) -> None: ...
 
-    async def post() -> None:
-        await asyncio.sleep(GATHER_SECONDS)
-        notes = unposted.copy()
-        unposted.clear()
-        with suppress(Exception):  # the controller is restarting, and its ranks' caches are gone with it
-            await prefix_sync.post.remote(dispatcher.client, notes)
+    async def read_prefixes(self, client: str, seen: int) -> tuple[int, SentPrompts]: ...
 
-    async def read() -> None:
-        seen = 0
-        while True:
-            try:
-                seen, notes = await prefix_sync.read.remote(dispatcher.client, seen)
-            except Exception:
-                seen, notes = 0, []
-                await asyncio.sleep(1)
-            for rank, pages in notes:
-                dispatcher.router.remember(rank, pages)
 
-    dispatcher.router.announce = announce
-    dispatcher.spawn(read())
+def share_prefixes(dispatcher: Dispatcher, controller: PrefixSyncCalls) -> None:
+    """Post this replica's choices of rank, and learn the others', until the dispatcher closes."""
+    dispatcher.spawn(_keep_posting(dispatcher, controller, dispatcher.selector.record_choices()))
+    dispatcher.spawn(_keep_reading(dispatcher, controller))
+
+
+async def _keep_posting(
+    dispatcher: Dispatcher, controller: PrefixSyncCalls, choices: asyncio.Queue[SentPrompt]
+) -> NoReturn:
+    while True:
+        batch = [await choices.get()]
+        await asyncio.sleep(BATCH_SECONDS)
+        while not choices.empty():
+            batch.append(choices.get_nowait())
+        dispatcher.spawn(_post(controller, dispatcher.client, batch))
+
+
+async def _post(controller: PrefixSyncCalls, client: str, prompts: SentPrompts) -> None:
+    with suppress(Exception):  # the controller is restarting, and its ranks' caches are gone with it
+        await controller.post_prefixes(client, prompts)
+
+
+async def _keep_reading(dispatcher: Dispatcher, controller: PrefixSyncCalls) -> NoReturn:
+    seen = 0
+    while True:
+        try:
+            seen, prompts = await controller.read_prefixes(dispatcher.client, seen)
+        except Exception:  # the controller is restarting, and will number its posts from the start
+            seen, prompts = 0, []
+            await asyncio.sleep(1)
+        for rank, pages in prompts:
+            dispatcher.selector.remember(rank, pages)
