@@ -2,7 +2,6 @@
 
 import json
 import re
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,10 +24,13 @@ def read_template(source: str) -> str:
     if "{{" in source or "{%" in source:
         return source
     try:
-        data = Path(source).expanduser().read_bytes()
-        return data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise MorayError(f"the chat template {source} cannot be read: {getattr(error, 'strerror', error)}") from None
+        return Path(source).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise MorayError(f"the chat template {source} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise MorayError(f"the chat template {source} cannot be read: {error.strerror}") from None
+    except ValueError as error:  # a path with a NUL in it
+        raise MorayError(f"the chat template {source} cannot be read: {error}") from None
 
 
 class ChatTemplate:

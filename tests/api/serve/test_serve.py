@@ -183,7 +183,7 @@ def test_an_open_address_without_a_key_earns_a_warning(folder, capsys, flags, wa
     assert ("--api-key" in capsys.readouterr().err) == warns
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_template_file_reads_the_same_however_it_was_saved(stage_of, tmp_path, encoding, newline):
     path = tmp_path / "template.jinja"
@@ -191,6 +191,13 @@ def test_a_template_file_reads_the_same_however_it_was_saved(stage_of, tmp_path,
     stage = stage_of(chat_template=str(path))
     stage.post(CHAT, messages=HI, max_tokens=1)
     assert stage.last_prompt == "é:\nHi"
+
+
+def test_a_template_file_in_another_encoding_is_refused_by_name(folder, tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text("{{ messages }}", encoding="utf-16")
+    with pytest.raises(MorayError, match=r"template\.jinja is not UTF-8"):
+        Server(ServeConfig(model=str(folder), port=free_port(), chat_template=str(path)))
 
 
 def test_the_ingress_does_not_import_torch(folder):
