@@ -22,9 +22,10 @@ from moray.config.engine import EngineConfig
 from moray.config.serve import ServeConfig
 from moray.errors import ErrorCode, MorayError
 from moray.frontend.detokenizer import Delta, Detokenizer, collect
-from moray.frontend.formats.dialect import Dialect, Opening
-from moray.frontend.frontend import Frontend, opening_of
-from moray.frontend.grammar import answer_rule, grammar
+from moray.frontend.formats.scanner import Opening
+from moray.frontend.formats.think import opening_of
+from moray.frontend.frontend import Frontend
+from moray.frontend.grammar import output_rule, reply_grammar
 from moray.messages.requests import Logprobs, Request
 from moray.messages.sampling import SamplingParams
 from moray.messages.status import ModelInfo
@@ -142,7 +143,7 @@ class LLM:
             tokens = self._frontend.gate.encode(
                 text, self._model, "messages", add_special_tokens=chat.add_special_tokens
             )
-            inputs.append(_Input(text, tokens, opening_of(chat, text)))
+            inputs.append(_Input(text, tokens, opening_of(text, continues_message=chat.continue_final_message)))
         return self._complete(inputs, sampling_params, data_parallel_rank)
 
     def close(self) -> None:
@@ -184,12 +185,15 @@ class LLM:
         if len(each) != len(inputs):
             raise MorayError(f"there are {len(inputs)} prompts and {len(each)} SamplingParams")
         forms = {id(params): params.structured_outputs for params in each}
-        rules = {key: answer_rule(form, "structured_outputs") for key, form in forms.items() if form}
+        rules = {key: output_rule(form, "structured_outputs") for key, form in forms.items() if form}
         requests: list[Request] = []
         decoders: list[Detokenizer] = []
         for item, params in zip(inputs, each, strict=True):
-            dialect = Dialect() if item.opening == "answer" else self._frontend.dialect
-            constraint = grammar(dialect, item.opening, rules[id(params)]) if id(params) in rules else None
+            constraint = (
+                reply_grammar(self._frontend.chat_format, item.opening, rules[id(params)])
+                if id(params) in rules
+                else None
+            )
             admitted = self._frontend.gate.admit(item.tokens, params, self._model, constraint)
             requests += admitted
             decoders += [Detokenizer(self._frontend.tokenizer, params, request.stop_ids) for request in admitted]

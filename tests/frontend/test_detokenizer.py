@@ -8,8 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moray import SamplingParams
 from moray.frontend.detokenizer import Detokenizer
-from moray.frontend.formats.dialect import SPELLING, Dialect
-from moray.frontend.formats.parser import Parser
+from moray.frontend.formats.base import Parser
+from moray.frontend.formats.markers import SPELLING
+from moray.frontend.formats.table import choose_format
 from moray.frontend.tokenizer import HubTokenizer
 from tests.api.openai.test_chat import CALLS
 from tests.api.scripted import EOS, VOCAB, write_model
@@ -50,7 +51,7 @@ def run(decoder, tokens, cuts, finish):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
     tokenizer, rng, seen = HubTokenizer(write_model(tmp_path, family)), random.Random(0), set()
-    dialect = Dialect.of(tokenizer)
+    chat_format = choose_format(tokenizer)
     for _ in range(1500):
         tokens, finish = soup(rng, tokenizer), rng.choice(["stop", "length"])
         stop = rng.sample(FRAGMENTS, rng.choice([0, 0, 0, 2]))
@@ -60,7 +61,7 @@ def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
         every = range(1, len(tokens))
         whole, *others = (
             run(
-                Detokenizer(tokenizer, params, frozenset([EOS]), Parser(dialect, *setup, parallel)),
+                Detokenizer(tokenizer, params, frozenset([EOS]), Parser(chat_format, *setup, parallel)),
                 tokens,
                 cuts,
                 finish,
@@ -77,10 +78,10 @@ def test_any_split_of_any_tokens_gives_the_same_events(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_without_markers_passes_every_parser_unchanged(tmp_path, family):
-    dialect, rng = Dialect.of(HubTokenizer(write_model(tmp_path, family))), random.Random(0)
+    chat_format, rng = choose_format(HubTokenizer(write_model(tmp_path, family))), random.Random(0)
     for _ in range(500):
         text = "".join(rng.choices([*'{}[]",: \n\\<', '"name"', "word", "é"], k=rng.randint(1, 20)))
-        parser = Parser(dialect, tools={"get_weather": {}})
+        parser = Parser(chat_format, tools={"get_weather": {}})
         assert "".join(event.text for event in parser.feed(text) + parser.close(cut=False)) == text
 
 
@@ -132,7 +133,7 @@ def test_granites_tokens_and_template_agree_with_transformers(granite):
     assert (
         frontend.tokenizer.encode(frontend.render(chat, chat.tools), add_special_tokens=False) == expected["input_ids"]
     )
-    assert (frontend.dialect.tools, frontend.dialect.reasoning) == ("granite", "none")
+    assert (frontend.chat_format.tool_parser, frontend.chat_format.reasoning_parser) == ("granite", "none")
 
 
 @pytest.mark.parametrize("family", ["granite", "qwen3", "harmony"])

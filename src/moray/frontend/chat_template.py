@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from jinja2 import TemplateSyntaxError
 
 from moray.api.openai.schema import Conversation, Message
 from moray.errors import MorayError, RequestError
-from moray.frontend.formats.dialect import SPELLING, Dialect
+from moray.frontend.formats.base import ChatFormat
 from moray.frontend.jsontext import read_object
 from moray.frontend.tokenizer import Tokenizer
 
@@ -34,7 +33,7 @@ def read_template(source: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, dialect: Dialect, override: str | None) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, chat_format: ChatFormat, override: str | None) -> None:
         found = tokenizer.settings.get("chat_template")
         if override is not None:
             found = read_template(override)
@@ -45,7 +44,7 @@ class ChatTemplate:
             if not (isinstance(item, dict) and isinstance(item.get("template"), str)):
                 raise MorayError("the chat_template in tokenizer_config.json is neither text nor a list of templates")
             self._texts[str(item.get("name"))] = item["template"]
-        self._dialect = dialect
+        self._format = chat_format
         self._tokens = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in tokenizer.settings.items()
@@ -68,12 +67,9 @@ class ChatTemplate:
                 raise RequestError(f"the model's chat template has no place for {param}", param)
         if reserved := variables.keys() & RESERVED:
             raise RequestError(f"cannot set {min(reserved)}", "chat_template_kwargs")
-        messages = [self._plain(message, text) for message in chat.messages]
-        if self._dialect.harmony:
-            messages = list(_for_harmony(messages))
-            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        messages = self._format.history([self._plain(message, text) for message in chat.messages])
         arguments: dict[str, Any] = {
-            "tools": tools or None,
+            "tools": self._format.tool_definitions(tools) or None,
             "chat_template": text,
             **self._tokens,
             "documents": chat.documents,
@@ -99,23 +95,18 @@ class ChatTemplate:
             plain |= {"reasoning_content": reasoning, "thinking": reasoning}
         calls = [{"name": c.function.name, "arguments": _arguments(c.function.arguments)} for c in message.tool_calls]
         if message.tool_call_id:
-            plain["tool_call_id"] = self._call_id(message.tool_call_id)
+            plain["tool_call_id"] = self._format.call_id(message.tool_call_id)
         if calls and _mentions(template, "tool_calls"):
             plain["tool_calls"] = []
             for call, body in zip(message.tool_calls, calls, strict=True):
                 if re.search(r"""\['arguments'\] *\+""", template):  # DeepSeek's joins them to text as they are
                     body["arguments"] = json.dumps(body["arguments"], ensure_ascii=False)
                 plain["tool_calls"].append(
-                    {"id": call.id and self._call_id(call.id), "type": "function", "function": body}
+                    {"id": call.id and self._format.call_id(call.id), "type": "function", "function": body}
                 )
-        elif calls:  # Granite's template would drop them, so they go in as the model wrote them
-            marker = SPELLING[self._dialect.opener] if self._dialect.tools in ("granite", "mistral") else ""
-            plain["content"] += marker + json.dumps(calls, ensure_ascii=False)
+        elif calls:  # the template would drop them, as Granite's does
+            plain["content"] += self._format.calls_as_text(calls)
         return plain
-
-    def _call_id(self, given: str) -> str:
-        """Mistral's templates insist on nine characters."""
-        return given[-9:].zfill(9) if self._dialect.tools == "mistral" else given
 
 
 def _render(conversations: list[Any], **arguments: Any) -> Any:
@@ -149,28 +140,3 @@ def _effort(effort: str | None, template: str) -> dict[str, Any]:
     if effort == "none" and "<think>" not in template:
         return {}
     raise RequestError("this model's reasoning cannot be adjusted", "reasoning_effort")
-
-
-def _for_harmony(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """gpt-oss's template drops, without a word, all instructions but the first and all calls of a turn but the first.
-
-    So the instructions are joined, and each call becomes a turn of its own, followed by its result.
-    """
-    instructions = [message["content"] for message in messages if message["role"] in ("system", "developer")]
-    if instructions:
-        yield {"role": "system", "content": "\n\n".join(instructions)}
-    turns: list[list[dict[str, Any]]] = []
-    awaited: dict[str | None, list[dict[str, Any]]] = {}
-    for message in messages:
-        if message["role"] == "tool" and message.get("tool_call_id") in awaited:
-            awaited.pop(message.get("tool_call_id")).append(message)
-        elif "tool_calls" in message:
-            thinking = "\n".join(filter(None, [message.get("thinking"), message["content"]]))
-            for index, call in enumerate(message["tool_calls"]):
-                turn = {"role": "assistant", "content": "", "thinking": "" if index else thinking, "tool_calls": [call]}
-                turns.append([turn])
-                awaited[call["id"]] = turns[-1]
-        elif message["role"] not in ("system", "developer"):
-            turns.append([message])
-    for group in turns:
-        yield from group

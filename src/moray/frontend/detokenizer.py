@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from moray.client.request_state import Job, RequestState
 from moray.errors import ErrorCode
-from moray.frontend.formats.dialect import SPELLING
-from moray.frontend.formats.parser import Event, Parser
+from moray.frontend.formats.base import Parser
+from moray.frontend.formats.markers import SPELLING
+from moray.frontend.formats.scanner import Event
 from moray.frontend.tokenizer import Tokenizer
 from moray.messages.requests import Finish
 from moray.messages.sampling import SamplingParams
@@ -64,7 +65,7 @@ class Detokenizer:
         self._utf8 = Utf8("replace")
         self._length = 0
         self._hidden = tokenizer.special if params.skip_special_tokens else frozenset()
-        self._marks = {token: mark for mark, token in parser.dialect.ids.items()} if parser else {}
+        self._marks = {token: mark for mark, token in parser.marker_ids.items()} if parser else {}
         self._shown = {
             ord(mark): "" if token in self._hidden else SPELLING[mark] for token, mark in self._marks.items()
         }
@@ -129,7 +130,7 @@ class Detokenizer:
         if parser := self._parser:
             whole = parser.done or (finish == "stop" and self._stops.found is None)
             events += parser.close(cut=finish == "length")
-            if whole and finish == "stop" and parser.calls and not parser.in_call:
+            if whole and finish == "stop" and parser.has_whole_calls:
                 finish = "tool_calls"
         self.finish = finish
 

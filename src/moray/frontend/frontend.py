@@ -11,9 +11,10 @@ from moray.config.serve import ServeConfig
 from moray.errors import MorayError, RequestError
 from moray.frontend.chat_template import ChatTemplate
 from moray.frontend.detokenizer import Detokenizer
-from moray.frontend.formats.dialect import CALL, RETURN, Dialect, Opening
-from moray.frontend.formats.parser import Parser
-from moray.frontend.grammar import Calls, answer_rule, grammar
+from moray.frontend.formats.base import ChatFormat, Parser
+from moray.frontend.formats.table import choose_format
+from moray.frontend.formats.think import opening_of
+from moray.frontend.grammar import AllowedCalls, output_rule, reply_grammar
 from moray.frontend.tokenizer import HubTokenizer, Tokenizer
 from moray.frontend.validation import Validator
 from moray.hub import fetch, read_json
@@ -45,8 +46,8 @@ class Frontend:
         self.config = config
         folder = fetch(config, weights=False)
         self.tokenizer = Tokenizer() if config.skip_tokenizer_init else HubTokenizer(folder)
-        self.dialect = Dialect.of(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
-        self.template = ChatTemplate(folder, self.tokenizer, self.dialect, config.chat_template)
+        self.chat_format = choose_format(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
+        self.template = ChatTemplate(folder, self.tokenizer, self.chat_format, config.chat_template)
         self.gate = Validator(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
         path = folder / "generation_config.json"
         saved = read_json(path) if config.generation_config == "auto" and path.exists() else {}
@@ -68,7 +69,7 @@ class Frontend:
         scored = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
         params = self._params(body, logprobs=body.logprobs, prompt_logprobs=max(scored, default=None))
         answer = _answer(body)
-        constraint = answer and grammar(Dialect(), "answer", answer)
+        constraint = answer and reply_grammar(ChatFormat({}), "answer", answer)
         requests, echoes = [], []
         for prompt in prompts:
             tokens = self._tokens(prompt, body, model, "prompt")
@@ -91,20 +92,18 @@ class Frontend:
         answer = _answer(body)
         calls = self._calls(body, tools, constrained=answer is not None)
         text = self.render(body, tools)
-        opening = opening_of(body, text)
-        constraint = grammar(self.dialect, opening, answer, calls) if answer or calls else None
+        opening = opening_of(text, continues_message=body.continue_final_message)
+        constraint = reply_grammar(self.chat_format, opening, answer, calls) if answer or calls else None
         tokens = self._tokens(text, body, model, "messages")
         wanted = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         limited = _limited(params, wanted, self._max_new_tokens, model.max_model_len - len(tokens))
-        if self.dialect.harmony:  # some of its checkpoints do not list the end of a call among their end tokens
-            ends = {token for mark, token in self.dialect.ids.items() if mark in (CALL, RETURN)}
-            model = replace(model, eos_ids=model.eos_ids | ends)
+        model = replace(model, eos_ids=model.eos_ids | self.chat_format.stop_ids)
         requests = self.gate.admit(tokens, limited, model, constraint, "messages")
         _check_scoring(requests)
         offered = {tool.function.name: tool.function.parameters or {} for tool in tools}
-        parsed = bool(offered) or self.dialect.harmony or self.dialect.thinks
+        parsed = bool(offered) or self.chat_format.always_parsed
         parsers = [
-            Parser(self.dialect, opening, offered, body.parallel_tool_calls) if parsed else None for _ in requests
+            Parser(self.chat_format, opening, offered, body.parallel_tool_calls) if parsed else None for _ in requests
         ]
         decoders = [Detokenizer(self.tokenizer, params, requests[0].stop_ids, parser) for parser in parsers]
         last = body.messages[-1]
@@ -147,7 +146,7 @@ class Frontend:
         tokens = self.tokenizer.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
         return tokens[max(len(tokens) - keep, 0) :]
 
-    def _calls(self, body: ChatBody, tools: list[Tool], *, constrained: bool) -> Calls | None:
+    def _calls(self, body: ChatBody, tools: list[Tool], *, constrained: bool) -> AllowedCalls | None:
         """The calls that a grammar has to allow or demand. None leaves the model free."""
         choice = body.tool_choice
         functions = [tool.function.model_dump() for tool in tools]
@@ -157,14 +156,18 @@ class Frontend:
             functions = [function for function in functions if function["name"] == choice.function.name]
             if not functions:
                 raise RequestError(f"{choice.function.name} is not among the tools", "tool_choice")
-            return Calls(functions, required=True, parallel=False)
+            return AllowedCalls(functions, required=True, parallel=False)
         if choice == "required" and not tools:
             raise RequestError("`required` needs tools", "tool_choice")
-        if choice == "auto" and tools and (self.dialect.tools == "none" or not self.config.enable_auto_tool_choice):
-            lack = "--tool-call-parser" if self.dialect.tools == "none" else "--enable-auto-tool-choice"
+        if (
+            choice == "auto"
+            and tools
+            and (self.chat_format.tool_parser == "none" or not self.config.enable_auto_tool_choice)
+        ):
+            lack = "--tool-call-parser" if self.chat_format.tool_parser == "none" else "--enable-auto-tool-choice"
             raise RequestError(f"`auto` needs {lack}; `required` and a named tool work without it", "tool_choice")
         if tools and (choice == "required" or constrained or any(tool.function.strict for tool in tools)):
-            return Calls(functions, required=choice == "required", parallel=body.parallel_tool_calls)
+            return AllowedCalls(functions, required=choice == "required", parallel=body.parallel_tool_calls)
         return None
 
 
@@ -210,14 +213,7 @@ def _answer(body: Generation) -> str | None:
     param, *others = forms
     if others:
         raise RequestError(f"cannot be combined with {others[0]}", param)
-    return answer_rule(forms[param], param)
-
-
-def opening_of(chat: Conversation, prompt: str) -> Opening:
-    tail = prompt[-64:].rstrip()
-    if tail.endswith("<think>"):
-        return "reasoning"
-    return "answer" if chat.continue_final_message or tail.endswith("</think>") else "turn"
+    return output_rule(forms[param], param)
 
 
 def _check_scoring(requests: list[Request]) -> None:

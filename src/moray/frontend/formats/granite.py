@@ -1,0 +1,15 @@
+"""Granite 3: <|tool_call|>, then a JSON list of calls. The model often leaves the marker out, or writes <tool_call>."""
+
+from moray.frontend.formats.base import ChatFormat, Json
+from moray.frontend.formats.markers import SPELLING, marker
+
+CALLS = marker("<|tool_call|>")
+
+
+class GraniteFormat(ChatFormat):
+    tool_parsers = ("granite",)
+    markers = CALLS
+    call_marker = CALLS
+
+    def calls_as_text(self, calls: list[Json]) -> str:
+        return SPELLING[CALLS] + super().calls_as_text(calls)
