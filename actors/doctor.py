@@ -26,7 +26,7 @@ from moray.doctor.transports import Outcome, examine_transport, shares_cards
 from moray.engine.runner.graphs import GraphPool
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
-from moray.moe.table import TransportBackend
+from moray.moe.entries import TransportBackend
 
 POLL_SECONDS = 0.1
 SETTLE_SECONDS = 1.0  # after a first error, for the crash that caused it to show

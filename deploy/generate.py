@@ -6,13 +6,21 @@ from typing import Any
 
 from deploy.grafana.panels import dashboards
 from deploy.values_schema import values_schema
-from moray.moe.table import TRANSPORTS
+from moray.moe.entries import AutoContext
+from moray.moe.table import AUTO_TRANSPORTS, TRANSPORTS
 
 CHART = Path(__file__).parents[1] / "helm" / "moray"
 
 
+def first_choice(*, deterministic: bool) -> dict[str, str]:
+    """The first transport with a flag that `auto` tries. The chart's notes say so if it cannot run."""
+    context = AutoContext(ranks=2, top_k=2, token_major=not deterministic)  # the chart does not know the model
+    backend = next(one for one in AUTO_TRANSPORTS if one.has_flag and one.auto_if(context))
+    return {"name": backend.name, "title": backend.title}
+
+
 def transports() -> dict[str, Any]:
-    return {
+    needs = {
         name: {
             "gpus": "cpu" not in backend.devices,
             "rdma": backend.maps_peers,
@@ -23,6 +31,8 @@ def transports() -> dict[str, Any]:
         }
         for name, backend in TRANSPORTS.items()
     }
+    first = {"default": first_choice(deterministic=False), "deterministic": first_choice(deterministic=True)}
+    return {"needs": needs, "firstChoice": first}
 
 
 def files() -> dict[Path, str]:

@@ -60,6 +60,6 @@ class OpensOnce(Recorded):
         OpensOnce.opened = True
         super().__init__(spec, group)
 
-    @staticmethod
-    def lacks(format):
-        return "this build has no NVFP4" if format == "nvfp4" else None
+
+def lacks_nvfp4(format):
+    return "this build has no NVFP4" if format == "nvfp4" else None

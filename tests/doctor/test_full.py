@@ -17,7 +17,7 @@ from moray.config.engine import EngineConfig
 from moray.doctor.facts import local_hardware
 from moray.doctor.timing import timed_wire
 from moray.doctor.transports import transports_named
-from moray.moe.table import TRANSPORTS
+from moray.moe.table import ALL_TRANSPORTS, TRANSPORTS
 from moray.moe.transports.base import BatchLayout
 from moray.quant.tensor import Format
 from tests.doctor.standins import PIDS
@@ -54,9 +54,14 @@ def ray():
 def run(ray, tmp_path_factory):
     folder, naive = tmp_path_factory.mktemp("doctor"), TRANSPORTS["naive"]
     table = {name: replace(naive, name=name, path=f"tests.doctor.standins:{name}") for name in (*BROKEN, "OpensOnce")}
-    table["OpensOnce"] = replace(table["OpensOnce"], maps_peers=True, formats=(Format.PLAIN, Format.NVFP4))
+    table["OpensOnce"] = replace(
+        table["OpensOnce"],
+        maps_peers=True,
+        formats=(Format.PLAIN, Format.NVFP4),
+        build_check="tests.doctor.standins:lacks_nvfp4",
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("moray.doctor.transports.TRANSPORTS", table | TRANSPORTS)  # the broken ones go first
+        patch.setattr("moray.doctor.transports.ALL_TRANSPORTS", table | ALL_TRANSPORTS)  # the broken ones go first
         for name, value in {PIDS: folder / "pids", "NCCL_DEBUG": "WARN", "NCCL_NET_API_KEY": "hush-1"}.items():
             patch.setenv(name, str(value))
         patch.setenv("HF_TOKEN", "hush-2")

@@ -26,7 +26,7 @@
 {{- define "moray.obstacle" -}}
 {{- $root := index . 0 -}}
 {{- $v := $root.Values -}}
-{{- $needs := get ($root.Files.Get "transports.json" | fromJson) (index . 1) | default dict -}}
+{{- $needs := get ($root.Files.Get "transports.json" | fromJson).needs (index . 1) | default dict -}}
 {{- $layout := include "moray.layout" $root | fromJson -}}
 {{- $group := int $layout.group -}}
 {{- $perPod := int $layout.perPod -}}

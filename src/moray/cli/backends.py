@@ -41,7 +41,8 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
     import torch
 
     from moray.doctor.facts import local_hardware
-    from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS, MoeBackend
+    from moray.moe.entries import MoeBackend
+    from moray.moe.table import DISPATCH_FORMATS, EXPERTS, TRANSPORTS
 
     gpu = torch.cuda.is_available()
     device = device.replace("auto", "cuda" if gpu else "cpu")

@@ -1,14 +1,11 @@
 """What a node needs to reach other nodes over RDMA, and the fix where it lacks that."""
 
-import re
 from enum import IntEnum
 from typing import NamedTuple
 
 from moray.messages.hardware import NodeFacts
 
 LEAST_MEMLOCK = 1 << 30
-NVSHMEM_WITH_NEW_QUEUE_PAIRS = (3, 5, 19)
-"""From this release NVSHMEM lays its queue pairs out anew, and DeepEP's kernels pick the wrong one."""
 
 
 class Fabric(IntEnum):
@@ -66,8 +63,4 @@ def _ibgda_obstacle(facts: NodeFacts) -> Obstacle | None:
             "the driver does not let GPUs drive the NIC, as IBGDA does",
             'Load the nvidia module with NVreg_RegistryDwords="PeerMappingOverride=1;". GDRCopy is no substitute.',
         )
-    version = facts.versions.get("nvidia-nvshmem-cu13", "")
-    if tuple(map(int, re.findall(r"\d+", version))) >= NVSHMEM_WITH_NEW_QUEUE_PAIRS:
-        detail = f"DeepEP picks the wrong queue pairs under NVSHMEM {version}"
-        return Obstacle(detail, "Install the supported versions: pip install -c constraints.txt '.[cuda,deepep]'.")
     return None

@@ -11,12 +11,14 @@ from moray.doctor.versions import outside_the_set
 from moray.errors import MorayError
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware, NodeFacts, RankHardware
-from moray.moe.table import DEEPEP, DEEPEP_BY_STEP, EXPERTS, TRANSPORTS, WHOLE_GROUP, TransportBackend
+from moray.moe.entries import TransportBackend
+from moray.moe.table import ALL_TRANSPORTS, EXPERTS, FIRST_CHOICE, LAST_RESORT, LIBRARIES
 
 logger = logging.getLogger(__name__)
 Level = Literal["ok", "warning", "failed"]
 GIB = 2**30
 LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+FALLBACK_FLAG = f"--all2all-backend {LAST_RESORT.name}"
 INSTALL_THE_SET = "In the checkout: pip install -c constraints.txt '.[cuda,deepep]'."
 
 
@@ -41,7 +43,7 @@ class Needs:
     @property
     def backend(self) -> TransportBackend | None:
         """None for `auto`, which manages with whatever a node has."""
-        return DEEPEP_BY_STEP if self.transport == DEEPEP_BY_STEP.name else TRANSPORTS.get(self.transport)
+        return ALL_TRANSPORTS.get(self.transport)
 
     @property
     def direct(self) -> TransportBackend | None:
@@ -84,11 +86,12 @@ def examine(facts: NodeFacts, needs: Needs) -> list[Finding]:
 
 
 def examine_layout(hardware: GroupHardware, transport: str) -> list[Finding]:
-    """Whether one expert group over these ranks can have the named transport; or for `auto`, DeepEP."""
+    """Whether one expert group over these ranks can have the named transport; or for `auto`, its first choice."""
     if hardware.device != "cuda" or len(hardware.ranks) == 1:
         return []
-    backend = TRANSPORTS.get(transport, DEEPEP_BY_STEP)
-    name, ranks = "DeepEP" if transport == "auto" else transport, " + ".join(map(str, hardware.ranks_per_node))
+    backend = FIRST_CHOICE if transport == "auto" else ALL_TRANSPORTS[transport]
+    name = backend.title if transport == "auto" else transport
+    ranks = " + ".join(map(str, hardware.ranks_per_node))
     if not (obstacles := backend.obstacles(hardware)):
         return [Finding("transport", "ok", f"{name} suits one group of {ranks} ranks")]
     detail = f"{name} cannot serve one group of {ranks} ranks: {'; '.join(obstacles)}"
@@ -130,7 +133,7 @@ def _gpus(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
         transport = needs.backend
         experts = EXPERTS[needs.experts.replace("auto", "moray")]
         if transport and oldest.capability not in transport.capabilities:
-            fix = f"{transport.name} needs {transport.generations}: use --all2all-backend alltoall."
+            fix = f"{transport.name} needs {transport.generations}: use {FALLBACK_FLAG}."
             yield Finding("GPUs", "failed", detail, fix)
         elif oldest.capability not in experts.capabilities:
             fix = f"The {experts.name} experts need {experts.generations}, so the far slower torch ones must run."
@@ -170,13 +173,13 @@ def _libraries(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     used = [EXPERTS["moray"], EXPERTS.get(needs.experts), needs.direct] if needs.cuda else []
     wanted = {backend.library for backend in used if backend and backend.library}
     if transport and not needs.cuda and "cpu" not in transport.devices:
-        yield Finding("libraries", "failed", f"{transport.name} needs GPUs", "Use --all2all-backend alltoall.")
-    elif missing := sorted(library for library in wanted if library.module not in facts.modules):
-        for module, _, extra in missing:
-            fix = f"In the checkout: pip install -c constraints.txt '.[{extra}]'."
-            yield Finding(
-                "libraries", "failed", f"{module} is not installed", fix if extra else "Build it from source."
-            )
+        yield Finding("libraries", "failed", f"{transport.name} needs GPUs", f"Use {FALLBACK_FLAG}.")
+    elif missing := [library for library in wanted if library.module not in facts.modules]:
+        for library in sorted(missing, key=lambda library: library.module):
+            fix = "Build it from source."
+            if library.extra:
+                fix = f"In the checkout: pip install -c constraints.txt '.[{library.extra}]'."
+            yield Finding("libraries", "failed", f"{library.module} is not installed", fix)
     else:
         yield Finding("libraries", "ok", ", ".join(f"{name} {version}" for name, version in facts.versions.items()))
 
@@ -184,8 +187,10 @@ def _libraries(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
 def _supported_set(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     outside = outside_the_set(facts.versions, cuda=needs.cuda)
     found = [f"{name} is {facts.versions[name]}, not {supported}" for name, supported in outside.items()]
-    if needs.cuda and DEEPEP.module in facts.modules and DEEPEP.distribution not in facts.versions:
-        found.append(f"{DEEPEP.module} is not the build in {DEEPEP.distribution}")
+    for library in LIBRARIES:
+        from_elsewhere = library.module in facts.modules and library.distribution not in facts.versions
+        if needs.cuda and library.has_other_builds and from_elsewhere:
+            found.append(f"{library.module} is not the build in {library.distribution}")
     if found:
         fix = INSTALL_THE_SET if needs.cuda else "In the checkout: pip install -c constraints.txt ."
         yield Finding("supported set", "warning", "; ".join(found), fix)
@@ -194,7 +199,7 @@ def _supported_set(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
 
 
 def _peer_access(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
-    if needs.spans_nodes and needs.direct and needs.direct.node_ranks == WHOLE_GROUP:
+    if needs.spans_nodes and needs.direct and not needs.direct.crosses_nodes:
         fix = "Lower --expert-parallel-size to one node's GPUs, or use another --all2all-backend."
         yield Finding("peer access", "failed", f"the {needs.transport} transport cannot reach another node", fix)
     elif needs.cuda and needs.cards > 1 and facts.gpus:
@@ -205,7 +210,7 @@ def _peer_access(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
         detail = f"the {needs.cards} GPUs cannot all address one another"
         fix = "Use GPUs that share NVLink or a PCIe switch (nvidia-smi topo -p2p r), all in one container"
         if needs.direct:
-            yield Finding("peer access", "failed", detail, f"{fix}; or use --all2all-backend alltoall.")
+            yield Finding("peer access", "failed", detail, f"{fix}; or use {FALLBACK_FLAG}.")
         else:
             yield Finding("peer access", "warning", f"{detail}, so NCCL copies through the host", f"{fix}.")
 
@@ -213,13 +218,13 @@ def _peer_access(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
 def _rdma(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
     if not (needs.cuda and needs.spans_nodes):
         yield Finding("RDMA", "ok", f"not needed; {len(facts.nics)} devices")
-    elif needs.direct and (obstacle := fabric_obstacle(facts, needs.direct.fabric)):
-        fix = f"{obstacle.fix} Or use --all2all-backend alltoall, which also runs over TCP."
+    elif needs.direct and (obstacle := needs.direct.network_obstacle(facts)):
+        fix = f"{obstacle.fix} Or use {FALLBACK_FLAG}, which also runs over TCP."
         yield Finding("RDMA", "failed", obstacle.detail, fix)
     elif obstacle := fabric_obstacle(facts, Fabric.RDMA):
         yield Finding("RDMA", "warning", f"{obstacle.detail}, so NCCL will use TCP between nodes", obstacle.fix)
-    elif needs.transport == "auto" and (obstacle := fabric_obstacle(facts, DEEPEP_BY_STEP.fabric)):
-        yield Finding("RDMA", "warning", f"{obstacle.detail}, so DeepEP cannot cross nodes", obstacle.fix)
+    elif needs.transport == "auto" and (obstacle := FIRST_CHOICE.network_obstacle(facts)):
+        yield Finding("RDMA", "warning", f"{obstacle.detail}, so {FIRST_CHOICE.title} cannot cross nodes", obstacle.fix)
     else:
         yield Finding("RDMA", "ok", ", ".join(nic.name for nic in facts.nics if nic.active and nic.access == "open"))
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from moray.comm.group import Group
 from moray.comm.tensor_parallel import SingleRank, TPGroup
 from moray.messages.plan import StepPlan
+from moray.moe.entries import ExpertsBackend, TransportBackend
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router, RoutingSpec
-from moray.moe.table import DEEPEP_BY_STEP, ExpertsBackend, TransportBackend
 from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format
@@ -81,14 +81,14 @@ def poisoned_memory() -> Iterator[None]:
 
 
 def layouts_to_check(backend: TransportBackend) -> tuple[BatchLayout, ...]:
-    """DeepEP's two modes by step deliver both layouts over one wire."""
-    return backend.layouts[:1] if backend is DEEPEP_BY_STEP else backend.layouts
+    """A pair delivers both layouts over one wire, so one wire checks both."""
+    return backend.layouts[:1] if backend.is_pair else backend.layouts
 
 
 def wire_for(
     backend: TransportBackend, spec: ExpertSpec, slots: int, format: Format, layout: BatchLayout, timeout: float
 ) -> TransportSpec:
-    small_steps = SMALL_STEPS if backend is DEEPEP_BY_STEP else 0
+    small_steps = SMALL_STEPS if backend.is_pair else 0
     return TransportSpec(spec.hidden, TOP_K, slots, CAPACITY, spec.dtype, format, layout, small_steps, timeout)
 
 

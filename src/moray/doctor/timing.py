@@ -12,7 +12,7 @@ from moray.doctor.conformance import Graphs
 from moray.errors import MorayError
 from moray.messages.plan import StepPlan
 from moray.moe.backends import BATCH_BYTES
-from moray.moe.table import DEEPEP_BY_STEP, TRANSPORTS, TransportBackend
+from moray.moe.entries import TransportBackend
 from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.probe import is_right, multiply, sample
 from moray.quant.tensor import Format
@@ -41,8 +41,7 @@ def timed_wire(backend: TransportBackend, ranks: int, device: str, timeout: floa
     capacity = backend.round_tokens or TOKENS[device]["prefill"]
     while capacity > 1 and capacity * fan_in * HIDDEN * dtype.itemsize > BATCH_BYTES:
         capacity //= 2
-    small_steps = (TRANSPORTS["deepep_low_latency"].round_tokens or 0) if backend is DEEPEP_BY_STEP else 0
-    return TransportSpec(HIDDEN, TOP_K, slots, capacity, dtype, format, layout, small_steps, timeout)
+    return TransportSpec(HIDDEN, TOP_K, slots, capacity, dtype, format, layout, backend.small_steps, timeout)
 
 
 def time_transport(

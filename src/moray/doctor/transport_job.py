@@ -44,6 +44,8 @@ class TransportJob:
     graphs: Callable[[], Graphs]
     wires: tuple[TransportSpec, ...] = ()
     timed: TransportSpec | None = None
+    build_check: str | None = None
+    """As in the transport's entry."""
 
     def __call__(self, group: Group, progress: Progress) -> None:
         progress.step("loading the transport's library")
@@ -64,7 +66,7 @@ class TransportJob:
             progress.step("building the experts")
             layer = CheckedLayer(group, EXPERTS[self.experts], self.spec, checked_placement(group.size), self.graphs)
             for wire in self.wires:
-                if hasattr(kind, "lacks") and (reason := kind.lacks(wire.format)):
+                if self.build_check and (reason := resolve_name(self.build_check)(wire.format)):
                     progress.add(Checked(wire, [], reason))
                     continue
                 name = f"{wire.layout} {wire.format}"

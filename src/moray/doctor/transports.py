@@ -16,8 +16,9 @@ from moray.doctor.timing import RoundTripTime, timed_wire
 from moray.doctor.transport_job import Checked, TransportJob, checked_placement
 from moray.messages.hardware import GroupHardware
 from moray.moe.backends import DEADLINE_SHARE
+from moray.moe.entries import TransportBackend
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, TRANSPORTS, TransportBackend
+from moray.moe.table import ALL_TRANSPORTS, EXPERTS
 from moray.moe.transports.base import TransportSpec
 
 HIDDEN, INNER = 2880, 64  # gpt-oss's width, which the libraries' adapters have to pad
@@ -63,7 +64,7 @@ class Outcome:
 
 
 def transports_named(name: str) -> list[TransportBackend]:
-    return [one for one in (*TRANSPORTS.values(), DEEPEP_BY_STEP) if name in ("auto", one.name)]
+    return [one for one in ALL_TRANSPORTS.values() if name in ("auto", one.name) and not one.single_rank]
 
 
 def examine_transport(
@@ -77,7 +78,7 @@ def examine_transport(
     if obstacles := backend.obstacles(hardware):
         return Outcome(backend.name, "not run", "; ".join(obstacles))
     began, whole = time.monotonic(), _whole_job(backend, hardware, graphs, DEADLINE_SHARE * timeout)
-    in_graphs = whole.experts == "moray" and (whole.capturable or backend is DEEPEP_BY_STEP)
+    in_graphs = whole.experts == "moray" and (whole.capturable or backend.is_pair)
     outcome = Outcome(backend.name, experts=whole.experts, graphs=in_graphs, timed_wire=whole.timed)
     outcome.times_note = SHARED_CARD if shares_cards(hardware) else None
     for layout, format in product(layouts_to_check(backend), backend.formats):
@@ -122,7 +123,9 @@ def _whole_job(
         if not backend.format_obstacle(format, hardware.capabilities)
     )
     timed = timed_wire(backend, ranks, hardware.device, timeout)
-    return TransportJob(backend.path, backend.capturable(ranks), experts, spec, graphs, wires, timed)
+    return TransportJob(
+        backend.path, backend.capturable(ranks), experts, spec, graphs, wires, timed, backend.build_check
+    )
 
 
 def _split(job: TransportJob, backend: TransportBackend, hardware: GroupHardware) -> list[TransportJob]:

@@ -6,23 +6,13 @@ from moray.comm.group import Group
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
+from moray.moe.entries import AutoContext, ExpertsBackend, MoeBackend, TransportBackend
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.table import (
-    DEEPEP_BY_STEP,
-    DISPATCH_FORMATS,
-    EXPERTS,
-    LOCAL,
-    TRANSPORTS,
-    ExpertsBackend,
-    MoeBackend,
-    TransportBackend,
-)
+from moray.moe.table import ALL_TRANSPORTS, AUTO_TRANSPORTS, DISPATCH_FORMATS, EXPERTS, LOCAL, TRANSPORTS
 from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.dummy import DummyTransport
-from moray.moe.transports.local import Local
 from moray.moe.transports.probe import probe
 from moray.moe.transports.weighted import WeightedAtHome
-from moray.moe.transports.wire import Wire
 from moray.quant.tensor import FP8, Format, check_width
 
 NEVER_RUN = "it has never run on real hardware, so it is used only when it is named"
@@ -43,8 +33,8 @@ class MoeChoice:
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         capacity, small_steps = config.round_tokens, 0
-        if self.transport is DEEPEP_BY_STEP:
-            small_steps = min(capacity, TRANSPORTS["deepep_low_latency"].round_tokens or capacity)
+        if self.transport.is_pair:
+            small_steps = min(capacity, self.transport.small_steps)
         elif self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
             capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
@@ -53,18 +43,20 @@ class MoeChoice:
 
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
-        alone = self.transport is LOCAL
         if reason := self.transport.lacks(wire.format):
             raise MorayError(reason)
-        transport: Transport = Local(Wire(wire, group.device)) if alone else self.transport.load()(wire, group)
+        transport: Transport = self.transport.load()(wire, group)
         if self.transport.library:
             probe(transport, wire, group)
-        at_home = self.spec.weight_on_input and wire.top_k == 1 and (self.spec.deterministic or not alone)
-        return WeightedAtHome(transport) if at_home else transport
+        # A single rank's experts apply the weight themselves, unless they must round just as a larger group's do.
+        sender_applies_weight = self.spec.deterministic or not self.transport.single_rank
+        if self.spec.weight_on_input and wire.top_k == 1 and sender_applies_weight:
+            return WeightedAtHome(transport)
+        return transport
 
     def buffer_bytes(self, wire: TransportSpec, ranks: int) -> int:
         """An estimate of a rank's memory for the transport and for the largest batch, in and out."""
-        if self.transport is LOCAL:
+        if self.transport.single_rank:
             return 0
         batch = max(wire.expert_major_rows(ranks), ranks * wire.capacity)
         return (self.transport.buffer_rows(wire, ranks) + 2 * batch) * wire.hidden * wire.dtype.itemsize
@@ -145,8 +137,7 @@ def choose(
 
 def resolve(config: EngineConfig, spec: ExpertSpec, top_k: int, transport: str, experts: str) -> MoeChoice:
     """What `choose` gave, from its names. Between then and now, the group may have lost ranks."""
-    by_name = TRANSPORTS | {one.name: one for one in (LOCAL, DEEPEP_BY_STEP)}
-    return _Rules(config, spec, top_k).choice(by_name[transport], EXPERTS[experts])
+    return _Rules(config, spec, top_k).choice(ALL_TRANSPORTS[transport], EXPERTS[experts])
 
 
 @dataclass(frozen=True)
@@ -170,11 +161,8 @@ class _Rules:
         if config.group_size == 1:
             return [LOCAL]
         token_major = BatchLayout.TOKEN_MAJOR in experts.layouts and not config.deterministic
-        names = ["deepep_high_throughput" if token_major else "deepep_low_latency", "pplx"]
-        # With no more ranks than choices, most tokens visit most ranks, and counting them first gains nothing.
-        names += ["naive", "alltoall"] if token_major and config.group_size <= self.top_k else ["alltoall"]
-        ways = [DEEPEP_BY_STEP, *(TRANSPORTS[name] for name in names)]
-        return [way for way in ways if config.device in way.devices]
+        context = AutoContext(config.group_size, self.top_k, token_major)
+        return [one for one in AUTO_TRANSPORTS if config.device in one.devices and one.auto_if(context)]
 
     def as_run_by(self, experts: ExpertsBackend) -> ExpertSpec:
         """Blackwell's kernels have their own meaning of FP8 activations, and of what an NVFP4 checkpoint declares."""
@@ -187,7 +175,7 @@ class _Rules:
 
     def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[BatchLayout]:
         """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
-        unplaced = self.config.deterministic and transport is not LOCAL
+        unplaced = self.config.deterministic and not transport.single_rank
         offered = [BatchLayout.EXPERT_MAJOR] if unplaced else transport.layouts
         return [layout for layout in offered if layout in experts.layouts]
 
@@ -228,12 +216,12 @@ class _Rules:
                 else "promises no order of summation"
             )
             found.append(f"it {cause}, which --deterministic rules out")
-        elif len(layouts) < (2 if transport is DEEPEP_BY_STEP else 1):
+        elif len(layouts) < (2 if transport.is_pair else 1):
             found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")
         elif (
             self.spec.weight_on_input
             and self.top_k > 1
-            and (layouts[0] is BatchLayout.EXPERT_MAJOR or transport is DEEPEP_BY_STEP)
+            and (layouts[0] is BatchLayout.EXPERT_MAJOR or transport.is_pair)
         ):
             found.append("it can apply the router's weight to an expert's input only when a token has one expert")
         if not (formats := self.wire_formats(transport, experts)):

@@ -14,11 +14,11 @@ from moray.comm.group import Group
 from moray.kernels.moe.swizzle import unswizzle
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
+from moray.moe.table import DEEPEP_NODE_RANKS
 from moray.moe.transports.base import Transport, TransportSpec, padded, round_up
 from moray.moe.transports.wire import Wire, as_bytes, resize_rows
 from moray.quant.tensor import Format
 
-NVLINK_RANKS = 8  # DeepEP takes each run of eight ranks for one node
 LOW_LATENCY_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 ID_TYPE = getattr(deep_ep, "topk_idx_t", torch.int64)
 
@@ -69,7 +69,7 @@ class DeepEPHighThroughput(Transport):
 
     @classmethod
     def needs(cls, spec: TransportSpec, ranks: int) -> BufferNeeds:
-        row_bytes, rdma = cls._width(spec) * spec.dtype.itemsize, ranks > NVLINK_RANKS
+        row_bytes, rdma = cls._width(spec) * spec.dtype.itemsize, ranks > DEEPEP_NODE_RANKS
         configs = deep_ep.Buffer.get_dispatch_config(ranks), deep_ep.Buffer.get_combine_config(ranks)
         return BufferNeeds(
             max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs),
@@ -136,6 +136,14 @@ class DeepEPHighThroughput(Transport):
         return receive
 
 
+def low_latency_lacks(format: Format) -> str | None:
+    """Why the installed build's low-latency kernels cannot carry this format."""
+    offered = inspect.signature(deep_ep.Buffer.low_latency_dispatch).parameters
+    if format is Format.NVFP4 and not {"use_nvfp4", "x_global_scale"} <= offered.keys():
+        return "this build of DeepEP has no NVFP4 dispatch (the one in the `deepep` extra does)"
+    return None
+
+
 class Sent(NamedTuple):
     tokens: int
     ids: Tensor
@@ -152,15 +160,6 @@ class DeepEPLowLatency(Transport):
         self.shape = self._shape(spec, group.size)
         self.buffer = buffer or _buffer(group, self.needs(spec, group.size))
         self.reserved_bytes = self.buffer.num_nvl_bytes + self.buffer.num_rdma_bytes
-
-    @staticmethod
-    def lacks(format: Format) -> str | None:
-        offered = inspect.signature(deep_ep.Buffer.low_latency_dispatch).parameters
-        if format is not Format.NVFP4:
-            return None
-        if not {"use_nvfp4", "x_global_scale"} <= offered.keys():
-            return "this build of DeepEP has no NVFP4 dispatch (the one in the `deepep` extra does)"
-        return None
 
     @staticmethod
     def _shape(spec: TransportSpec, ranks: int) -> tuple[int, int, int]:
@@ -223,8 +222,6 @@ class DeepEPByStep(Transport):
     A process can start NVSHMEM only once, so the two share a buffer.
     """
 
-    lacks = staticmethod(DeepEPLowLatency.lacks)
-
     def __init__(self, spec: TransportSpec, group: Group) -> None:
         self.spec, self.ranks = spec, group.size
         small = replace(spec, capacity=spec.small_steps)
@@ -252,7 +249,7 @@ class DeepEPByStep(Transport):
         def receive() -> Tensor:
             out = results()
             self._open -= 1
-            if self.ranks > NVLINK_RANKS and not self._open:
+            if self.ranks > DEEPEP_NODE_RANKS and not self._open:
                 # Between nodes both write to the RDMA buffer. The next step may replay a graph, so it cannot wait.
                 self.buffer.clean_low_latency_buffer(*self.small.shape)
             return out

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moray.comm.group import Group
 from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, Routes, TokenMajor
-from moray.moe.transports.base import BatchLayout, Transport
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.grouping import group_by_slot, sum_in_routing_order
 from moray.moe.transports.wire import Wire
 from moray.quant.tensor import QuantTensor
@@ -18,6 +19,10 @@ class Local(Transport):
     def __init__(self, wire: Wire | None = None) -> None:
         """With a wire, tokens are rounded and laid out just as they would be in a larger group."""
         self.wire = wire
+
+    @classmethod
+    def from_spec(cls, spec: TransportSpec, group: Group) -> "Local":
+        return cls(Wire(spec, group.device))
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
