@@ -90,6 +90,7 @@ def test_deepeps_nvfp4_dispatch_delivers_the_tokens_but_shrinks_them_before_blac
         assert error < 0.2 and (gain < 0.95) == bool(backend.lacks(Format.NVFP4))
 
 
+@pytest.mark.slow
 def test_nvshmem_takes_at_most_four_fifths_of_deepeps_time():
     need(TRANSPORTS["nvshmem"], TRANSPORTS["deepep_low_latency"])
     output = subprocess.run([*MORAY, "bench", "all2all", "--json"], stdout=subprocess.PIPE, text=True, check=True)
