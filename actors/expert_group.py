@@ -1,162 +1,129 @@
 """One expert group, which is steered towards a size and a placement whatever happens to its ranks.
 
 Starting, losing a rank, taking in its replacement and resizing are all the same move: the ranks leave their group,
-and those that have loaded form a new one around a new placement.
+and those that have loaded form its next generation around a new placement. `ExpertGroup.run` is the loop that does so.
 """
 
 import asyncio
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn
 
-import numpy as np
-
-from moray.actors.backend_selector import BackendSelector
 from moray.actors.balancer import Balancer
+from moray.actors.group.backend_selector import BackendSelector
+from moray.actors.group.generation import Generation
+from moray.actors.group.layouts import plan_resize, plan_takeover
 from moray.actors.history import History
 from moray.actors.rank_handle import RankHandle
 from moray.actors.rank_pool import RankPool, SharedState
 from moray.config.engine import EngineConfig
-from moray.eplb.placement import Placement, spread
-from moray.eplb.planner import plan_placement
+from moray.eplb.placement import Placement
 from moray.errors import MorayError
-from moray.messages.groups import BackendNames, GroupLayout, RankAssignment, RankInventory
+from moray.messages.groups import GroupLayout, RankAssignment
 from moray.messages.status import Fault, RankInfo, State, describe_backends, describe_passed_over
 
 logger = logging.getLogger(__name__)
 LONGEST_BACKOFF_SECONDS = 30.0
-ROLL_CALL_SECONDS = 3.0
-
-
-@dataclass
-class _Term:
-    """Ranks that are in one group, or on their way into it."""
-
-    number: int
-    members: list[RankHandle]
-    whole: bool
-    broken: asyncio.Event = field(default_factory=asyncio.Event)
-    tasks: list[asyncio.Task[Any]] = field(default_factory=list)
-    serves: bool = False
 
 
 class ExpertGroup:
     def __init__(
         self, config: EngineConfig, first_rank: int, layout: GroupLayout, shared: SharedState, balancer: Balancer
     ) -> None:
-        self.config, self.pool, self.balancer = config, RankPool(config, first_rank, shared, self._lose), balancer
+        self.config, self.balancer = config, balancer
+        self.pool = RankPool(config, first_rank, shared, self)
         self.state: State = "loading"
         self.info: RankInfo | None = None
         self.checks = False
         """Whether the next rank to load is to look at every tensor of the checkpoint first."""
         self.history = History()
-        self._layout, self._shared, self._terms = layout, shared, count()
-        self._selector = BackendSelector(config)
-        self._term: _Term | None = None
-        self._recruiting: asyncio.Task[None] | None = None
+        self._layout, self._shared = layout, shared
+        self._generation_numbers = count()
+        self._selector = BackendSelector(config, self.pool)
+        self._generation: Generation | None = None
+        self._spawning: asyncio.Task[None] | None = None
         self._loading: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[MorayError | None] = asyncio.get_running_loop().create_future()
         """Of the start, and later of the latest resizing."""
-        self._resizing = self._unexplained = self._restart = False
-        self._backoff = 0.0
-        self._news = asyncio.Event()
+        self._resizing = False
+        self._restart = False  # every rank is to be killed and replaced
+        self._unexplained = False  # the last generation broke although no rank was lost
+        self._backoff = 0.0  # seconds to wait before spawning ranks
+        self._news = asyncio.Event()  # wakes `run`
 
     @property
     def layout(self) -> GroupLayout:
-        """With the balancer's work on the whole group."""
-        term = self._term
-        if term and term.serves and term.whole and len(term.members) == self._layout.size:
+        """While the whole group serves, its placement is the balancer's latest."""
+        generation = self._generation
+        if generation and generation.serving and generation.whole and len(generation.ranks) == self._layout.size:
             return replace(self._layout, placement=self.balancer.placement)
         return self._layout
 
     @property
     def holders(self) -> list[RankHandle]:
         """The ranks that have requests, or can be given some once the group serves."""
-        return [member for member in self.pool.ready(self._layout.size) if member.has_served]
+        return [rank for rank in self.pool.ready(self._layout.size) if rank.has_served]
 
     async def run(self) -> NoReturn:
-        """Until it is cancelled. While the state is `loading`, it raises the first fault instead of mending it."""
+        """Until it is cancelled. While the state is `loading`, it raises the first fault instead of recovering."""
         try:
             while True:
                 self._news.clear()
-                term = self._term
+                generation = self._generation
                 if self.state == "loading" and self._outcome.done() and (error := self._outcome.result()):
                     raise error
                 if self._restart:
-                    self._release()
+                    self._kill_all()
                     self._pause()
-                elif term and term.broken.is_set():
-                    await self._dissolve(term)
+                elif generation and generation.broken.is_set():
+                    await self._dissolve(generation)
                 elif plan := self._plan():
-                    await (self._dissolve(term) if term else self._form(*plan))
+                    if generation:
+                        await self._dissolve(generation)
+                    else:
+                        await self._form(*plan)
                 else:
-                    self._staff()
+                    self._match_size()
                     await self._news.wait()
         finally:
-            self._release()
+            self._kill_all()
             await self.pool.vacated()
 
     async def resize(self, size: int) -> None:
         """Returns once the group serves at that size. If it raises, the group keeps or regains its old one."""
-        term, old = self._term, self.layout
-        if not (term and term.serves and term.whole and self.state == "serving"):
+        generation, old = self._generation, self.layout
+        if not (generation and generation.serving and generation.whole and self.state == "serving"):
             raise MorayError("the group is recovering; try again when it has all its ranks")
-        assert old.placement is not None and old.backends
         self._outcome = asyncio.get_running_loop().create_future()
-        config, hardware = self.config.for_group(size), self._selector.hardware(term.members)
-        likely = hardware.resized(config)
-        asked = (member.handle.consider.remote(config, likely) for member in term.members[:size])
-        answers: list[Any] = await asyncio.gather(*asked, return_exceptions=True)
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer if isinstance(answer, MorayError) else MorayError("a rank was lost meanwhile")
-        inventories, best = [inventory for inventory, _ in answers], answers[0][1]
-        table = spread(old.placement, size, self.config.eplb_config.num_redundant_experts)
-        restart = not (old.backends.reformable and best.reformable and self._have_room(inventories, table.shape[2]))
-        backends = None if restart else old.backends._replace(transport=best.transport, passed_over=best.passed_over)
+        hardware = self._selector.hardware(generation.ranks)
+        new, restart = await plan_resize(self.config, old, size, generation.ranks, hardware)
         if restart:
             await self.pool.check_room(size)
-        if self._outcome.done() or self._term is not term:
+        if self._outcome.done() or self._generation is not generation:
             raise MorayError("a rank was lost meanwhile")
-        self._layout, self._restart, self._resizing, self._backoff = (
-            GroupLayout(size, table, backends),
-            restart,
-            True,
-            0.0,
-        )
+        self._layout, self._restart = new, restart
+        self._resizing, self._backoff = True, 0.0
         try:
-            self._tell()
+            self._notify()
             if error := await asyncio.shield(self._outcome):
                 self._layout, self._restart, self._backoff = old, restart, 0.0
-                self._stop_recruiting()
+                self._stop_spawning()
                 raise error
         finally:
             self._resizing = False
-            self._tell()
+            self._notify()
 
     async def status(self) -> dict[str, Any]:
-        members = [member for _, member in sorted(self.pool.members.items())]
-        await asyncio.gather(*(member.refresh(1.0) for member in members))
-        ranks = [
-            {"rank": m.rank, "pid": m.where.pid, "node": m.where.node, "device": m.where.device}
-            | {"state": self.state if m.has_served else "loading"}
-            | {
-                "phase": m.heartbeat.phase,
-                "progress": m.heartbeat.done,
-                "step": m.heartbeat.step,
-                **m.heartbeat.load._asdict(),
-            }
-            | m.heartbeat.totals._asdict()
-            for m in members
-            if not m.gone
-        ]
+        ranks = [rank for _, rank in sorted(self.pool.members.items())]
+        await asyncio.gather(*(rank.refresh(1.0) for rank in ranks))
+        rows = [rank.status(self.state) for rank in ranks if not rank.gone]
         history = self.history.status()
         summary = self.info.summary if self.info else {}
         placement = {"placement_version": self.balancer.version, "eplb": self.balancer.status()}
-        return {"state": self.state, "size": self._layout.size, **summary, **history, "ranks": ranks, **placement}
+        return {"state": self.state, "size": self._layout.size, **summary, **history, "ranks": rows, **placement}
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         self._news.set()
         self._shared.changed()
 
@@ -164,158 +131,136 @@ class ExpertGroup:
 
     def _plan(self) -> tuple[list[RankHandle], Placement] | None:
         """The group that should be formed now, if it is not the present one."""
-        term, layout, ready = self._term, self._layout, self.pool.ready(self._layout.size)
-        if not ready or (term and term.members == ready):
+        generation, layout, ready = self._generation, self._layout, self.pool.ready(self._layout.size)
+        if not ready or (generation and generation.ranks == ready):
             return None
         assert layout.placement is not None
         if len(ready) == layout.size:
             return ready, layout.placement
         if self.state == "loading" or self._resizing or not self._reformable:
             return None
-        if len(ready) < len(self.pool.members) and (term or not any(member.has_served for member in ready)):
+        if len(ready) < len(self.pool.members) and (generation or not any(rank.has_served for rank in ready)):
             return None  # more are loading, and those that have loaded are needed by no stream
-        inventories = [member.inventory for member in ready if member.inventory]
-        layers, experts = len(layout.placement), int(layout.placement.max()) + 1
-        slots = max(layout.placement.shape[2], -(-experts // len(ready)))
-        if not self._have_room(inventories, slots):
-            return None
-        table = np.full((layers, len(ready), slots), -1)
-        for row, (member, inventory) in enumerate(zip(ready, inventories, strict=True)):
-            held = (
-                inventory.experts
-                if inventory.experts.shape[1] <= slots
-                else layout.placement[:, self.pool.place(member)]
-            )
-            table[:, row, : held.shape[1]] = held
-        return ready, plan_placement(np.zeros((layers, experts)), table)  # with no load, only what is missing moves
-
-    def _have_room(self, inventories: list[RankInventory], slots: int) -> bool:
-        assert self._layout.placement is not None
-        most, added = self.config.max_takeover_bytes, slots - self._layout.placement.shape[2]
-        return all(one.has_room(slots) and (most is None or added * one.slot_bytes <= most) for one in inventories)
+        survivors = {self.pool.index(rank): rank.inventory for rank in ready if rank.inventory}
+        table = plan_takeover(self.config, layout.placement, survivors)
+        return None if table is None else (ready, table)
 
     # Forming and dissolving.
 
-    async def _form(self, members: list[RankHandle], table: Placement) -> None:
+    async def _form(self, ranks: list[RankHandle], table: Placement) -> None:
         backends = self._layout.backends
         assert backends
-        term = self._term = _Term(next(self._terms), members, len(members) == self._layout.size)
+        generation = Generation(next(self._generation_numbers), ranks, whole=len(ranks) == self._layout.size)
+        self._generation = generation
         self._kill_surplus()
-        config = self.config.for_group(len(members))
-        store = await members[0].ask(members[0].handle.host_store.remote(), config.startup_timeout)
-        if term.broken.is_set():
+        config = self.config.for_group(len(ranks))
+        store = await ranks[0].ask(ranks[0].handle.host_store.remote(), config.startup_timeout)
+        if generation.broken.is_set():
             return
         joins = []
-        for rank, member in enumerate(members):
-            peers = [peer.handle for peer in members if peer is not member]
-            node_ranks = self.pool.node_ranks(member, whole=term.whole)
-            assignment = RankAssignment(config, rank, backends, table, node_ranks, committed=self.state != "loading")
-            joins.append(self._join(term, member, member.handle.join.remote(assignment, term.number, store, peers)))
-        joining, breaking = asyncio.gather(*joins), asyncio.create_task(term.broken.wait())
-        term.tasks += [breaking]
+        for index, rank in enumerate(ranks):
+            peers = [peer.handle for peer in ranks if peer is not rank]
+            node_ranks = self.pool.node_ranks(rank, whole=generation.whole)
+            assignment = RankAssignment(config, index, backends, table, node_ranks, committed=self.state != "loading")
+            call = rank.handle.join.remote(assignment, generation.number, store, peers)
+            joins.append(self._join(generation, rank, call))
+        joining = asyncio.gather(*joins)
+        breaking = asyncio.create_task(generation.broken.wait())
+        generation.tasks.append(breaking)
         either: list[asyncio.Future[Any]] = [joining, breaking]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not term.broken.is_set():
-            self._serve(term, joining.result())
+        if not generation.broken.is_set():
+            self._serve(generation, joining.result())
 
-    async def _join(self, term: _Term, member: RankHandle, call: Any) -> RankInfo | None:
-        async def watch() -> None:
-            await member.ask(member.handle.until_stopped.remote(), None)
-            self._break(term)
-
-        info: RankInfo | None = await member.ask(call, self.config.startup_timeout)
+    async def _join(self, generation: Generation, rank: RankHandle, call: Any) -> RankInfo | None:
+        info: RankInfo | None = await rank.ask(call, self.config.startup_timeout)
         if info is None:
-            self._break(term)
-        elif not term.broken.is_set():
-            term.tasks.append(asyncio.create_task(watch()))
+            self._break(generation)
+        elif not generation.broken.is_set():
+            generation.tasks.append(asyncio.create_task(self._break_when_stopped(generation, rank)))
         return info
 
-    def _serve(self, term: _Term, infos: list[Any]) -> None:
-        before, self.info, term.serves = self.info, min(infos, key=lambda info: info.model.max_model_len), True
+    async def _break_when_stopped(self, generation: Generation, rank: RankHandle) -> None:
+        await rank.ask(rank.handle.until_stopped.remote(), None)
+        self._break(generation)
+
+    def _serve(self, generation: Generation, infos: list[Any]) -> None:
+        before = self.info
+        self.info = min(infos, key=lambda info: info.model.max_model_len)
+        generation.serving = True
         assert self.info
         kernels = describe_backends(self.info.summary)
         if self.config.device == "cuda" and not (before and describe_backends(before.summary) == kernels):
             logger.warning("%s runs %s", self._name, kernels)
-        self.balancer.attach(self.info.placement, {m.rank: (m.handle, m.where.node_id) for m in term.members})
-        term.tasks.append(asyncio.create_task(self.balancer.run()))
-        for member in term.members:
-            member.has_served = True
+        ranks = {rank.rank: (rank.handle, rank.where.node_id) for rank in generation.ranks}
+        self.balancer.attach(self.info.placement, ranks)
+        generation.tasks.append(asyncio.create_task(self.balancer.run()))
+        for rank in generation.ranks:
+            rank.has_served = True
         if self.state != "loading":
             paused = f" again after {self.history.resume(self._resizing):.1f} s" if self.state == "recovering" else ""
             logger.warning("%s serves%s, on %d of %d ranks", self._name, paused, len(infos), self._layout.size)
-        if term.whole:
+        if generation.whole:
             self._backoff = 0.0
             if len(infos) == self._layout.size and not self._outcome.done():
                 self._outcome.set_result(None)
         self.state = "serving"
-        self._tell()
+        self._notify()
 
-    async def _dissolve(self, term: _Term) -> None:
+    async def _dissolve(self, generation: Generation) -> None:
         """Every rank leaves the group or is lost. The survivors keep their experts, caches and requests."""
-        self._end(term)
+        self._end(generation)
         if not self._reformable:
-            await self._roll_call(term.members)
+            await generation.give_up_silent_ranks()
             self._restart = True
             return
-        await asyncio.gather(*(self._leave(term, member) for member in term.members if not member.gone))
-        self._term = None
-        if any(member.gone for member in term.members):
+        await generation.leave(self.config.step_timeout)
+        self._generation = None
+        if generation.has_lost_rank:
             self._unexplained = False
-        elif term.broken.is_set():  # if a rank is slow rather than lost, it would only happen again
-            self._restart, self._unexplained = self._unexplained, not self._unexplained
+        elif generation.broken.is_set():
+            # A rank that is slow rather than lost would break it again and again, so the second time all are replaced.
+            self._restart = self._unexplained
+            self._unexplained = not self._unexplained
             self._fail(f"{self._name} broke, though no rank has failed", again=False)
 
-    async def _leave(self, term: _Term, member: RankHandle) -> None:
-        """A rank that waits for a silent peer gives up at the step deadline, so it gets a little longer than that."""
-        call = member.handle.leave.remote(term.number, term.broken.is_set())
-        member.inventory = await member.ask(call, 1.5 * self.config.step_timeout + ROLL_CALL_SECONDS)
-
-    async def _roll_call(self, members: list[RankHandle]) -> None:
-        """Before all are ended, so that the log names the rank that was at fault and not only those that noticed."""
-        if not any(member.gone for member in members):
-            answers = await asyncio.gather(*(member.refresh(ROLL_CALL_SECONDS) for member in members))
-            for member in (member for member, answered in zip(members, answers, strict=True) if not answered):
-                member.give_up()
-
-    def _end(self, term: _Term) -> None:
+    def _end(self, generation: Generation) -> None:
         self._layout = self.layout
-        for task in term.tasks:
-            task.cancel()
-        if term.serves:
+        if generation.serving:
             self.balancer.detach()
-        term.serves = False
+        generation.end()
 
-    def _release(self) -> None:
-        """End every rank."""
-        if self._term:
-            self._end(self._term)
-        self._stop_recruiting()
+    def _kill_all(self) -> None:
+        if self._generation:
+            self._end(self._generation)
+        self._stop_spawning()
         self._selector.cancel()
-        self._term, self._restart = None, False
+        self._generation, self._restart = None, False
         self.pool.kill(list(self.pool.members.values()))
 
     # Faults.
 
-    def _lose(self, member: RankHandle, fault: Fault, what: str) -> None:
+    def rank_lost(self, rank: RankHandle, fault: Fault, what: str) -> None:
+        """Called by the rank's handle, at its first fault."""
         if reason := self._selector.blame(fault, what):
             logger.warning("%s. Choosing again, with new ranks", reason)
-            self._release()
-            self._tell()
+            self._kill_all()
+            self._notify()
             return
         self.history.record(fault)
         seen = f"last seen in step {fault.step}, phase {fault.phase}"
         if fault.cause != "failed":
-            self._fail(f"rank {fault.rank} {what}, {seen}", again=not member.has_served)
+            self._fail(f"rank {fault.rank} {what}, {seen}", again=not rank.has_served)
         elif self.state == "loading":
             self._fail(what, again=True)
         else:
-            self._fail(f"rank {fault.rank} failed, {seen}: {what}", again=not member.has_served)
-        self.pool.kill([member])
-        if self._term and any(one.gone for one in self._term.members):
-            self._break(self._term)
-        elif self._term is None and not self._reformable:
+            self._fail(f"rank {fault.rank} failed, {seen}: {what}", again=not rank.has_served)
+        self.pool.kill([rank])
+        if self._generation and self._generation.has_lost_rank:
+            self._break(self._generation)
+        elif self._generation is None and not self._reformable:
             self._restart = True  # such a transport may want a node's ranks to be consecutive
-        self._tell()
+        self._notify()
 
     def _fail(self, message: str, *, again: bool) -> None:
         """`again` says that trying at once would be likely to fail too."""
@@ -327,87 +272,80 @@ class ExpertGroup:
         if not self._outcome.done():
             self._outcome.set_result(MorayError(message))
 
-    def _break(self, term: _Term) -> None:
-        if term is self._term and not term.broken.is_set():
-            term.broken.set()
-            for member in term.members if self._reformable else ():
-                if not member.gone:  # it may be waiting for a peer that will never come
-                    member.handle.abort_group.remote(term.number)
+    def _break(self, generation: Generation) -> None:
+        if generation is self._generation and not generation.broken.is_set():
+            generation.broken.set()
+            if self._reformable:
+                generation.abort()
             self._pause()
 
     def _pause(self) -> None:
         if self.state == "serving":
             self.state = "recovering"
             self.history.pause()
-        self._tell()
+        self._notify()
 
-    # Finding ranks. It begins only when the survivors serve, since a loading rank would slow them down.
+    # Spawning and loading ranks. It begins only when the survivors serve, since a loading rank would slow them down.
 
-    def _staff(self) -> None:
+    def _match_size(self) -> None:
         self._kill_surplus()
-        if self.pool.missing(self._layout.size) and not self._recruiting:
-            self._recruiting = asyncio.create_task(self._recruit(self._layout))
+        if self.pool.missing(self._layout.size) and not self._spawning:
+            self._spawning = asyncio.create_task(self._spawn_missing(self._layout))
 
-    def _stop_recruiting(self) -> None:
-        if self._recruiting:
-            self._recruiting.cancel()
-        self._recruiting = None
+    def _stop_spawning(self) -> None:
+        if self._spawning:
+            self._spawning.cancel()
+        self._spawning = None
 
     def _kill_surplus(self) -> None:
-        inside = self._term.members if self._term else []
-        self.pool.kill([m for place, m in self.pool.members.items() if place >= self._layout.size and m not in inside])
+        inside = self._generation.ranks if self._generation else []
+        surplus = [rank for index, rank in self.pool.members.items() if index >= self._layout.size]
+        self.pool.kill([rank for rank in surplus if rank not in inside])
 
-    async def _recruit(self, layout: GroupLayout) -> None:
-        if self._term is None and self.holders:
+    async def _spawn_missing(self, layout: GroupLayout) -> None:
+        if self._generation is None and self.holders:
             logger.warning("%s has no room for the lost experts, and waits for a new rank", self._name)
         await asyncio.sleep(self._backoff)
         try:
             some = self.state != "loading" and not self._resizing and self._reformable
-            members = await self.pool.spawn(layout.size, some=some)
-            if len(members) == layout.size:  # with no earlier rank to match, they choose for the nodes that they have
+            ranks = await self.pool.spawn(layout.size, some=some)
+            if len(ranks) == layout.size:  # with no earlier rank to match, they choose for the nodes that they have
                 self._layout = replace(self._layout, backends=None)
-                starts = [self._start(members, layout)]
+                starts = [self._start(ranks, layout)]
             else:
-                starts = [self._admit(member, layout) for member in members]
+                starts = [self._admit(rank, layout) for rank in ranks]
             for task in map(asyncio.create_task, starts):
                 self._loading.add(task)
                 task.add_done_callback(self._loading.discard)
         except Exception as error:  # whatever Ray raises, the remedy is to try again
             self._fail(str(error) or repr(error), again=True)
-        self._recruiting = None
-        self._tell()
+        self._spawning = None
+        self._notify()
 
-    async def _start(self, members: list[RankHandle], layout: GroupLayout) -> None:
-        backends = await self._selector.select(
-            members, lambda member, names: self._first_assignment(member, layout, names)
-        )
-        if backends is None or any(member.gone for member in members):
+    async def _start(self, ranks: list[RankHandle], layout: GroupLayout) -> None:
+        backends = await self._selector.select(ranks, self.config, layout)
+        if backends is None or any(rank.gone for rank in ranks):
             return
         self._layout = replace(self._layout, backends=backends)
         for line in describe_passed_over(backends.passed_over):
             logger.warning("%s %s", self._name, line)
-        await asyncio.gather(
-            *(self._load(member, self._first_assignment(member, layout, backends)) for member in members)
-        )
+        assignments = [self.pool.first_assignment(rank, self.config, layout, backends) for rank in ranks]
+        await asyncio.gather(*map(self._load, ranks, assignments))
 
-    async def _admit(self, member: RankHandle, layout: GroupLayout) -> None:
+    async def _admit(self, rank: RankHandle, layout: GroupLayout) -> None:
         assert layout.backends
-        assignment = self._first_assignment(member, layout, layout.backends)
-        if await self._selector.admit(member, list(self.pool.members.values()), assignment):
-            await self._load(member, assignment)
+        assignment = self.pool.first_assignment(rank, self.config, layout, layout.backends)
+        if await self._selector.admit(rank, list(self.pool.members.values()), assignment):
+            await self._load(rank, assignment)
 
-    async def _load(self, member: RankHandle, assignment: RankAssignment) -> None:
-        assignment, self.checks = replace(assignment, checks=self.checks), False
+    async def _load(self, rank: RankHandle, assignment: RankAssignment) -> None:
+        assignment = replace(assignment, checks=self.checks)
+        self.checks = False
         seconds = None if self.state == "loading" else self.config.startup_timeout  # a first start may have to download
-        member.inventory = inventory = await member.ask(member.handle.load.remote(assignment), seconds)
+        rank.inventory = inventory = await rank.ask(rank.handle.load.remote(assignment), seconds)
         if inventory and self._layout.placement is None:
             self._layout = replace(self._layout, placement=inventory.placement)
         self._news.set()
-
-    def _first_assignment(self, member: RankHandle, layout: GroupLayout, backends: BackendNames) -> RankAssignment:
-        """Its place in the whole group."""
-        config, node_ranks = self.config.for_group(layout.size), self.pool.node_ranks(member, whole=True)
-        return RankAssignment(config, self.pool.place(member), backends, layout.placement, node_ranks)
 
     @property
     def _reformable(self) -> bool:

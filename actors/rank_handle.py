@@ -1,9 +1,9 @@
 """The controller's side of one rank: its actor, the calls to it, and the watch over its progress."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -17,7 +17,7 @@ from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.groups import RankInventory
 from moray.messages.hardware import RankHardware
-from moray.messages.status import Cause, Fault, Heartbeat
+from moray.messages.status import Cause, Fault, Heartbeat, State
 
 HEARTBEAT_SECONDS = 1.0
 OPEN_CALLS = 10_000  # each client keeps a poll open on the rank
@@ -56,12 +56,15 @@ async def spawn_actors(config: EngineConfig, reservation: PlacementGroup) -> lis
     return sorted(map(SpawnedActor, handles, places), key=lambda actor: actor.order)
 
 
+class Supervisor(Protocol):
+    def rank_lost(self, rank: "RankHandle", fault: Fault, what: str) -> None:
+        """Hears of a rank's first fault, and must kill the rank before it returns. `what` describes the fault."""
+
+
 class RankHandle:
-    def __init__(
-        self, rank: int, actor: SpawnedActor, config: EngineConfig, lose: Callable[["RankHandle", Fault, str], None]
-    ) -> None:
-        """`rank` counts among all ranks of the deployment. `lose` hears of the first fault, and must `kill` it."""
-        self.rank, (self.handle, self.where) = rank, actor
+    def __init__(self, rank: int, actor: SpawnedActor, config: EngineConfig, supervisor: Supervisor) -> None:
+        """`rank` counts among all ranks of the deployment."""
+        self.rank, self.handle, self.where = rank, actor.handle, actor.where
         self.heartbeat = Heartbeat("starting", 0)
         self.hardware: RankHardware | None = None
         """None until `survey` has run."""
@@ -69,7 +72,7 @@ class RankHandle:
         """None until it has loaded."""
         self.node_ranks = 1
         self.has_served = False
-        self._config, self._lose = config, lose
+        self._config, self._supervisor = config, supervisor
         self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch())
 
@@ -84,15 +87,16 @@ class RankHandle:
             self._watching.cancel()
 
     async def ask(self, call: Awaitable[Any], timeout: float | None, late: Cause = "stuck") -> Any:
-        """The answer; or None, when the rank is lost by this call or has been dismissed.
+        """The answer; or None, when the rank is lost by this call or has been killed.
 
-        The timeout does not cut short the loading of weights or kernels.
+        The timeout does not cut short the loading of weights or kernels. `late` is the fault's cause if it runs out.
         """
         answer = asyncio.ensure_future(call)
         try:
-            while not (await asyncio.wait([answer, self._gone], timeout=timeout, return_when="FIRST_COMPLETED"))[0]:
+            while True:
+                done, _ = await asyncio.wait([answer, self._gone], timeout=timeout, return_when="FIRST_COMPLETED")
                 working = self.heartbeat.phase in LOCAL_WORK and self.heartbeat.seconds < self._config.startup_timeout
-                if late == "frozen" or not working:
+                if done or late == "frozen" or not working:
                     break
             if self.gone:
                 return None
@@ -126,6 +130,21 @@ class RankHandle:
             return True
         return False
 
+    def status(self, group_state: State) -> dict[str, Any]:
+        """For /moray/status, as of the last heartbeat."""
+        return {
+            "rank": self.rank,
+            "pid": self.where.pid,
+            "node": self.where.node,
+            "device": self.where.device,
+            "state": group_state if self.has_served else "loading",
+            "phase": self.heartbeat.phase,
+            "progress": self.heartbeat.done,
+            "step": self.heartbeat.step,
+            **self.heartbeat.load._asdict(),
+            **self.heartbeat.totals._asdict(),
+        }
+
     def give_up(self) -> None:
         self._fault("frozen", "has stopped answering")
 
@@ -134,7 +153,8 @@ class RankHandle:
         wait = min(HEARTBEAT_SECONDS, deadline / 4)
         while True:
             patience = wait + (deadline if self.inventory else max(deadline, IMPORT_SECONDS))
-            if not (heartbeat := await self.ask(self.handle.heartbeat.remote(wait), patience, "frozen")):
+            heartbeat = await self.ask(self.handle.heartbeat.remote(wait), patience, "frozen")
+            if not heartbeat:
                 return
             self.heartbeat = heartbeat
             # The peers of a frozen rank overrun too, and the margin lets its silence be noticed first.
@@ -143,4 +163,4 @@ class RankHandle:
 
     def _fault(self, cause: Cause, what: str) -> None:
         if not self.gone:
-            self._lose(self, Fault(self.rank, cause, self.heartbeat.step, self.heartbeat.phase), what)
+            self._supervisor.rank_lost(self, Fault(self.rank, cause, self.heartbeat.step, self.heartbeat.phase), what)

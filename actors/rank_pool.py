@@ -1,4 +1,4 @@
-"""The rank actors of one expert group, from their reservation until they have loaded, and their dismissal."""
+"""The rank actors of one expert group, from their reservation until they have loaded, and their end."""
 
 import asyncio
 from collections import Counter
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from moray.actors.placement_groups import reserve
-from moray.actors.rank_handle import RankHandle, spawn_actors
+from moray.actors.rank_handle import RankHandle, Supervisor, spawn_actors
 from moray.config.engine import EngineConfig
-from moray.messages.status import Fault
+from moray.messages.groups import BackendNames, GroupLayout, RankAssignment
 
 
 @dataclass(frozen=True)
@@ -26,36 +26,35 @@ class SharedState:
 
 
 class RankPool:
-    """A rank's place is its number within the whole group. The ranks of a replica come and go together."""
+    """A rank's index is its number within the whole group. The ranks of a TP group come and go together."""
 
-    def __init__(
-        self, config: EngineConfig, first_rank: int, shared: SharedState, lose: Callable[[RankHandle, Fault, str], None]
-    ):
-        self.first_rank, self.members = first_rank, dict[int, RankHandle]()
-        self._config, self._shared, self._lose = config, shared, lose
-        self._reservations: dict[int, PlacementGroup] = {}  # by the place of the replica's first rank
+    def __init__(self, config: EngineConfig, first_rank: int, shared: SharedState, supervisor: Supervisor) -> None:
+        self.first_rank = first_rank
+        self.members: dict[int, RankHandle] = {}  # by index
+        self._config, self._shared, self._supervisor = config, shared, supervisor
+        self._reservations: dict[int, PlacementGroup] = {}  # by the index of the TP group's first rank
         self._removals: set[asyncio.Future[None]] = set()
 
-    def place(self, member: RankHandle) -> int:
-        return member.rank - self.first_rank
+    def index(self, rank: RankHandle) -> int:
+        return rank.rank - self.first_rank
 
     def missing(self, size: int) -> list[int]:
-        """The places of the first ranks of the replicas that a group of this size lacks."""
-        return [place for place in range(0, size, self._config.tensor_parallel_size) if place not in self.members]
+        """The indices of the first ranks of the TP groups that a group of this size lacks."""
+        return [index for index in range(0, size, self._config.tensor_parallel_size) if index not in self.members]
 
     def ready(self, size: int) -> list[RankHandle]:
-        """In order, those of a group of this size whose whole replica has loaded."""
-        members = [member for place, member in sorted(self.members.items()) if place < size]
-        loading = {self._leader(member) for member in members if member.inventory is None}
-        return [member for member in members if self._leader(member) not in loading]
+        """In order, those of a group of this size whose whole TP group has loaded."""
+        ranks = [rank for index, rank in sorted(self.members.items()) if index < size]
+        loading = {self._leader(rank) for rank in ranks if rank.inventory is None}
+        return [rank for rank in ranks if self._leader(rank) not in loading]
 
     async def check_room(self, size: int) -> None:
-        """Raise unless the cluster has room for the missing replicas."""
+        """Raise unless the cluster has room for the missing TP groups."""
         for reservation in await self._reserve(size, some=False):
             remove_placement_group(reservation)
 
     async def spawn(self, size: int, *, some: bool) -> list[RankHandle]:
-        """Start the missing replicas' actors, or with `some` those that find room. A node's ranks are consecutive."""
+        """Start the missing TP groups' actors, or with `some` those that find room. A node's ranks are consecutive."""
         reservations = await self._reserve(size, some=some)
         try:
             spawned = await asyncio.gather(*(spawn_actors(self._config, reservation) for reservation in reservations))
@@ -63,33 +62,40 @@ class RankPool:
             for reservation in reservations:
                 remove_placement_group(reservation)
             raise
-        replicas = sorted(zip(spawned, reservations, strict=True), key=lambda replica: replica[0][0].order)
+        tp_groups = sorted(zip(spawned, reservations, strict=True), key=lambda pair: pair[0][0].order)  # by first actor
         new = []
-        for first, (actors, reservation) in zip(self.missing(size), replicas, strict=False):
+        for first, (actors, reservation) in zip(self.missing(size), tp_groups, strict=False):
             self._reservations[first] = reservation
-            for place, actor in enumerate(actors, first):
-                self.members[place] = RankHandle(self.first_rank + place, actor, self._config, self._lose)
-                new.append(self.members[place])
+            for index, actor in enumerate(actors, first):
+                self.members[index] = RankHandle(self.first_rank + index, actor, self._config, self._supervisor)
+                new.append(self.members[index])
         return new
 
-    def node_ranks(self, member: RankHandle, *, whole: bool) -> int:
+    def node_ranks(self, rank: RankHandle, *, whole: bool) -> int:
         """The ranks that share its machine. In a group that is not whole, the lost ranks' cores are kept free."""
-        member.node_ranks = max(self._shared.census()[member.where.machine], 1 if whole else member.node_ranks)
-        return member.node_ranks
+        rank.node_ranks = max(self._shared.census()[rank.where.machine], 1 if whole else rank.node_ranks)
+        return rank.node_ranks
 
-    def kill(self, members: Iterable[RankHandle]) -> None:
-        """End these ranks, and the rest of their replicas."""
+    def first_assignment(
+        self, rank: RankHandle, config: EngineConfig, layout: GroupLayout, backends: BackendNames
+    ) -> RankAssignment:
+        """What a new rank loads: its part of the whole group."""
+        node_ranks = self.node_ranks(rank, whole=True)
+        return RankAssignment(config.for_group(layout.size), self.index(rank), backends, layout.placement, node_ranks)
+
+    def kill(self, ranks: Iterable[RankHandle]) -> None:
+        """End these ranks, and the rest of their TP groups."""
         loop = asyncio.get_running_loop()
-        for first in {self._leader(member) for member in members if not member.gone}:
-            for place in range(first, first + self._config.tensor_parallel_size):
-                self.members.pop(place).kill()
+        for first in {self._leader(rank) for rank in ranks if not rank.gone}:
+            for index in range(first, first + self._config.tensor_parallel_size):
+                self.members.pop(index).kill()
             # Off the event loop, since the call can take seconds when a rank is frozen.
             removal = loop.run_in_executor(None, remove_placement_group, self._reservations.pop(first))
             self._removals.add(removal)
             removal.add_done_callback(self._removals.discard)
 
     async def vacated(self) -> None:
-        """Returns once the dismissed ranks' room has been given back."""
+        """Returns once the killed ranks' room has been given back."""
         if self._removals:
             await asyncio.wait(self._removals)
 
@@ -98,8 +104,8 @@ class RankPool:
             return []
         await self.vacated()
         async with self._shared.reserving:
-            near = {member.where.node_id for member in self.members.values()}
+            near = {rank.where.node_id for rank in self.members.values()}
             return await reserve(self._config, len(self.missing(size)), near, some=some)
 
-    def _leader(self, member: RankHandle) -> int:
-        return self.place(member) - self.place(member) % self._config.tensor_parallel_size
+    def _leader(self, rank: RankHandle) -> int:
+        return self.index(rank) - self.index(rank) % self._config.tensor_parallel_size

@@ -10,8 +10,8 @@ import pytest
 import ray
 
 from moray import LLM, MorayError
-from moray.actors import backend_selector
 from moray.actors.controller import Controller
+from moray.actors.group import backend_selector
 from moray.config.engine import EngineConfig
 from moray.eplb.files import write_placement
 from moray.eplb.placement import initial_placement

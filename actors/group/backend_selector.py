@@ -5,12 +5,13 @@ the group's ranks are ended, and new ones choose again without it.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 from moray.actors.rank_handle import RankHandle
+from moray.actors.rank_pool import RankPool
 from moray.config.engine import EngineConfig
-from moray.messages.groups import BackendNames, RankAssignment
+from moray.messages.groups import BackendNames, GroupLayout, RankAssignment
 from moray.messages.hardware import GroupHardware
 from moray.messages.status import Fault
 
@@ -19,44 +20,39 @@ CONNECT_SECONDS = 120.0
 
 
 class BackendSelector:
-    def __init__(self, config: EngineConfig) -> None:
-        self._config = config
-        self._failed: dict[str, str] = {}
+    def __init__(self, config: EngineConfig, pool: RankPool) -> None:
+        self._config, self._pool = config, pool
+        self._failed: dict[str, str] = {}  # why each check failed, by its name
         self._checking: str | None = None
         self._passed_before: set[str] = set()
-        self._excused: set[str] = set()
-        self._settled = True
+        self._excused: set[str] = set()  # checks that have failed once, perhaps by chance
+        self._settled = True  # False from a failed check until the next `select`
 
-    def hardware(self, members: list[RankHandle]) -> GroupHardware:
+    def hardware(self, ranks: list[RankHandle]) -> GroupHardware:
         """Of those that have been surveyed, with the checks that failed on the way to the present choice."""
-        return GroupHardware(tuple(member.hardware for member in members if member.hardware), dict(self._failed))
+        return GroupHardware(tuple(rank.hardware for rank in ranks if rank.hardware), dict(self._failed))
 
-    async def select(
-        self, members: list[RankHandle], assignment: Callable[[RankHandle, BackendNames], RankAssignment]
-    ) -> BackendNames | None:
+    async def select(self, ranks: list[RankHandle], config: EngineConfig, layout: GroupLayout) -> BackendNames | None:
         """For a whole group of new ranks. None if one is lost meanwhile, as it is when a check fails."""
         if self._settled:  # these may be other nodes than last time
             self._failed.clear()
             self._excused.clear()
         self._settled = True
-        if not await _all(member.survey() for member in members):
+        if not await _all(rank.survey() for rank in ranks):
             return None
-        first, config = members[0], self._config.for_group(len(members))
-        call = first.handle.choose_backends.remote(config, self.hardware(members))
+        first = ranks[0]
+        call = first.handle.choose_backends.remote(self._config.for_group(len(ranks)), self.hardware(ranks))
         backends: BackendNames | None = await first.ask(call, config.startup_timeout)
         if backends is None:
             return None
-        assignments = {member: assignment(member, backends) for member in members}
+        assignments = {rank: self._pool.first_assignment(rank, config, layout, backends) for rank in ranks}
         # So that a fault of the model's files is not taken for one of a library.
-        reads = (
-            member.ask(member.handle.read_model.remote(assignments[member]), config.startup_timeout)
-            for member in members
-        )
+        reads = (rank.ask(rank.handle.read_model.remote(assignments[rank]), config.startup_timeout) for rank in ranks)
         if not await _all(reads):
             return None
         for name in backends.checks:
             self._checking = name
-            if not await _all(self._check_library(member, assignments[member], name) for member in members):
+            if not await _all(self._check_library(rank, assignments[rank], name) for rank in ranks):
                 return None
         if not backends.reformable:
             self._checking = backends.transport
@@ -65,17 +61,15 @@ class BackendSelector:
         self._checking, self._passed_before = None, {*backends.checks, backends.transport}
         return backends
 
-    async def admit(self, member: RankHandle, peers: list[RankHandle], assignment: RankAssignment) -> bool:
+    async def admit(self, rank: RankHandle, peers: list[RankHandle], assignment: RankAssignment) -> bool:
         """Whether a new rank can run the back ends that its group already has. If it cannot, it is lost."""
-        if not await member.survey():
+        if not await rank.survey():
             return False
         hardware = self.hardware(peers)
-        if not await member.ask(
-            member.handle.accept_backends.remote(assignment, hardware), self._config.startup_timeout
-        ):
+        if not await rank.ask(rank.handle.accept_backends.remote(assignment, hardware), self._config.startup_timeout):
             return False
         for name in assignment.backends.checks:
-            if not await self._check_library(member, assignment, name):
+            if not await self._check_library(rank, assignment, name):
                 return False
         return True
 
@@ -98,15 +92,15 @@ class BackendSelector:
         """The ranks have been ended, so no later fault is due to the check that they were in."""
         self._checking = None
 
-    def _check_library(self, member: RankHandle, assignment: RankAssignment, name: str) -> Awaitable[Any]:
-        return member.ask(member.handle.check_library.remote(assignment, name), self._config.startup_timeout)
+    def _check_library(self, rank: RankHandle, assignment: RankAssignment, name: str) -> Awaitable[Any]:
+        return rank.ask(rank.handle.check_library.remote(assignment, name), self._config.startup_timeout)
 
     async def _open_transport(self, assignments: dict[RankHandle, RankAssignment]) -> bool:
         first, seconds = next(iter(assignments)), self._config.step_timeout + CONNECT_SECONDS
         store = await first.ask(first.handle.host_store.remote(), seconds)
         return store is not None and await _all(
-            member.ask(member.handle.open_transport.remote(assignment, store, seconds), seconds)
-            for member, assignment in assignments.items()
+            rank.ask(rank.handle.open_transport.remote(assignment, store, seconds), seconds)
+            for rank, assignment in assignments.items()
         )
 
 

@@ -1,0 +1,1 @@
+"""The parts of an expert group, which run in the controller."""

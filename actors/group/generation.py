@@ -1,0 +1,55 @@
+"""One generation of an expert group: a fixed set of ranks, from the call to join until they have all left."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from moray.actors.rank_handle import RankHandle
+
+ANSWER_SECONDS = 3.0  # ample for a rank that is alive to answer a call
+
+
+@dataclass
+class Generation:
+    number: int
+    """Ranks use it to tell a late call about an earlier generation from one about theirs."""
+    ranks: list[RankHandle]
+    whole: bool
+    """It was formed with all the ranks that the group was meant to have."""
+    serving: bool = False
+    broken: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: list[asyncio.Task[Any]] = field(default_factory=list)
+    """Cancelled when it ends."""
+
+    @property
+    def has_lost_rank(self) -> bool:
+        return any(rank.gone for rank in self.ranks)
+
+    def abort(self) -> None:
+        """The survivors may be waiting for a peer that will never come."""
+        for rank in self.ranks:
+            if not rank.gone:
+                rank.handle.abort_group.remote(self.number)
+
+    def end(self) -> None:
+        for task in self.tasks:
+            task.cancel()
+        self.serving = False
+
+    async def leave(self, step_timeout: float) -> None:
+        """Returns when every rank has left or is lost."""
+        # A rank that waits for a silent peer gives up at the step deadline, so it gets a little longer than that.
+        seconds = 1.5 * step_timeout + ANSWER_SECONDS
+        await asyncio.gather(*(self._leave(rank, seconds) for rank in self.ranks if not rank.gone))
+
+    async def give_up_silent_ranks(self) -> None:
+        """Before all are killed, so that the log names the rank that was at fault and not only those that noticed."""
+        if self.has_lost_rank:
+            return
+        answers = await asyncio.gather(*(rank.refresh(ANSWER_SECONDS) for rank in self.ranks))
+        for rank, answered in zip(self.ranks, answers, strict=True):
+            if not answered:
+                rank.give_up()
+
+    async def _leave(self, rank: RankHandle, seconds: float) -> None:
+        rank.inventory = await rank.ask(rank.handle.leave.remote(self.number, self.broken.is_set()), seconds)
