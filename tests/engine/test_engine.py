@@ -17,6 +17,7 @@ from tests.checkpoints import (
 )
 from tests.engine.standins import as_on_a_gpu
 from tests.ranks import Engines, request
+from tests.server import wait_until
 
 
 @pytest.fixture(scope="module", params=[None, as_on_a_gpu], ids=["in_turn", "ahead_and_padded"])
@@ -112,7 +113,30 @@ def test_a_request_that_turns_to_nan_fails_alone(tmp_path, after, ranks):
     check(folder, healthy + again, results)
 
 
-def test_an_idle_group_burns_no_cpu_and_takes_no_steps(tiny):
+def test_an_idle_group_takes_no_steps_and_its_engines_do_not_spin(tiny):
+    def count_waits(engine):
+        engine.waits, wait = 0, engine.inbox.wait
+
+        def counted(step):
+            engine.waits += 1
+            return wait(step)
+
+        engine.inbox.wait = counted
+
+    def look(rank):
+        return engines.call(lambda engine: (engine.phase.name, engine.step, engine.waits), rank)
+
+    with Engines(tiny(), 2, after=count_waits) as engines:
+        engines.generate([request([1, 2, 3])])
+        wait_until(lambda: look(0)[0] == look(1)[0] == "idle")
+        before = [look(rank) for rank in (0, 1)]
+        time.sleep(1)
+        for rank, (_, step, waits) in enumerate(before):
+            assert look(rank) == ("idle", step, waits + 1)  # it woke to be looked at, and for nothing else
+
+
+@pytest.mark.slow
+def test_an_idle_group_burns_no_cpu(tiny):
     with Engines(tiny(), 2) as engines:
         engines.generate([request([1, 2, 3])])
         time.sleep(0.5)

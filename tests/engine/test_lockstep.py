@@ -3,10 +3,12 @@
 import random
 import time
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
 from moray.comm.group import Group
+from moray.engine import engine as engine_module
 from moray.engine import worker as startup
 from moray.engine.runner.runner import Runner
 from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
@@ -80,23 +82,54 @@ def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_round
     assert seen >= {((0, 1, 3 * chunk + 1), False, 4), ((1, 1, 1), True, 1), ((32, 32, 32), True, 4)}
 
 
-def test_a_warm_up_far_longer_than_a_step_delays_the_start_of_every_rank(tiny):
-    step_timeout = 2
+def test_a_warm_up_far_longer_than_a_step_delays_the_start_of_every_rank(tiny, tmp_path):
+    step_timeout, warmed_up = 2, tmp_path / "rank 1 has warmed up"
 
     def slow(rank):
         warm_up = startup.warm_up
-        startup.warm_up = lambda *arguments: time.sleep(2 * step_timeout * rank) or warm_up(*arguments)
-        startup.began = time.monotonic()
+
+        def slow_warm_up(*arguments):
+            time.sleep(2 * step_timeout)
+            warmed_up.touch()
+            return warm_up(*arguments)
+
+        if rank == 1:
+            startup.warm_up = slow_warm_up
 
     def note(engine):
-        startup.took = time.monotonic() - startup.began
+        engine.started_after_peer = warmed_up.exists()
 
     with Engines(tiny(), 2, before=slow, after=note, step_timeout=step_timeout) as engines:
-        assert engines.call(lambda _: startup.took, rank=0) > 1.5 * step_timeout
+        assert engines.call(lambda engine: engine.started_after_peer, rank=0)
         item = request(random_prompt(5))
         check(tiny(), item, engines.generate([item])[0])
 
 
+def test_the_totals_count_only_the_vote_as_waiting_for_peers(tiny):
+    def use_counting_clock(engine):
+        """It stands still, but for 1 in each vote, 10 in each scheduling and 100 in each forward pass."""
+        clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+        engine_module.time = clock
+
+        def taking(ticks, function):
+            def call(*arguments):
+                clock.now += ticks
+                return function(*arguments)
+
+            return call
+
+        engine.group.share = taking(1, engine.group.share)
+        engine.scheduler.schedule = taking(10, engine.scheduler.schedule)
+        engine.runner.forward = taking(100, engine.runner.forward)
+
+    with Engines(tiny(), 2, after=use_counting_clock, max_num_seqs=1) as engines:
+        engines.generate([request([1], 10), request([2], 10)], rank=0)
+        for rank in (0, 1):
+            totals = engines.call(lambda engine: engine.totals, rank)
+            assert (totals.steps, totals.peer_wait_seconds, totals.step_seconds) == (20, 20, 20 * 111)
+
+
+@pytest.mark.slow
 def test_the_totals_point_at_a_straggler(tiny):
     def dawdle(engine):
         schedule = engine.scheduler.schedule
