@@ -56,11 +56,12 @@ class Balancer:
         self._requested = asyncio.Event()
 
     def attach(self, placement: Placement, ranks: Mapping[int, tuple[Any, str]]) -> None:
-        """Take up ranks, each a handle and its node by its number, whose movers are new and hold `placement`."""
+        """Take up a group that has just formed around `placement`. `ranks` gives each rank's handle and node."""
         layers, experts = len(placement), int(placement.max()) + 1
         if self._recorder:
             self._recorder.check_model(layers, experts)
-        self.version += self.placement is not None and not np.array_equal(placement, self.placement)
+        if self.placement is not None and not np.array_equal(placement, self.placement):
+            self.version += 1
         self.placement, self._ranks = placement, list(ranks)
         self._handles, self._nodes = [handle for handle, _ in ranks.values()], [node for _, node in ranks.values()]
         self._window = LoadWindow(self.config.window_size, layers, experts, len(ranks))
@@ -185,8 +186,8 @@ class Balancer:
         assert self._window is not None
         await self._follow()
         before, load, self._retry_at = self._state, self._window.expert_load, None
-        heeded = self._window.samples if asked or self._backoff else self._window.significant_samples(before.table)
-        table = await asyncio.to_thread(plan_placement, heeded, before.table, nodes=self._nodes)
+        samples = self._window.samples if asked or self._backoff else self._window.significant_samples(before.table)
+        table = await asyncio.to_thread(plan_placement, samples, before.table, nodes=self._nodes)
         if rounds := await asyncio.to_thread(plan_rounds, before.table, table, before.staging, self._nodes):
             self._number += 1
             await self._migrate(Migration(self._number, before.version, rounds))

@@ -25,7 +25,9 @@ class History:
     def resume(self, planned: bool) -> float:
         """The length of the pause that has now ended."""
         seconds, self._paused_at = self._pause_seconds, None
-        self._restarts, self._seconds = self._restarts + (not planned), self._seconds + seconds
+        self._seconds += seconds
+        if not planned:
+            self._restarts += 1
         return seconds
 
     def status(self) -> dict[str, Any]:

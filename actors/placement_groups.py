@@ -1,7 +1,7 @@
 """Reserving room for ranks.
 
-Each attention replica has a placement group of its own. Removing it ends its ranks at once, even frozen ones, and
-gives their room back, while the rest of their expert group lives on.
+Each replica (a TP group, or one rank) has a placement group of its own. Removing it ends its ranks at once, even
+frozen ones, and gives their room back, while the rest of their expert group lives on.
 """
 
 import asyncio
@@ -42,8 +42,9 @@ async def reserve(
         await asyncio.sleep(SETTLE_SECONDS)
         keep = not _would_pack_tighter(config, groups)
     finally:
-        for group in () if keep else groups:
-            remove_placement_group(group)
+        if not keep:
+            for group in groups:
+                remove_placement_group(group)
     if keep:
         return groups
     await asyncio.sleep(SETTLE_SECONDS)
@@ -101,9 +102,11 @@ def _would_pack_tighter(config: EngineConfig, groups: list[PlacementGroup]) -> b
 
 def _choose_nodes(room: Mapping[str, int], replicas: int, near: Collection[str]) -> list[str | None]:
     """None for a replica that no node is known to have room for."""
+    # First the nodes that are near, then those that take the most replicas, then the tightest fit.
     nodes = sorted(room, key=lambda node: (node not in near, -min(room[node], replicas), room[node]))
     chosen: list[str | None] = [node for node in nodes for _ in range(min(room[node], replicas))]
-    return (chosen + [None] * replicas)[:replicas]
+    chosen += [None] * (replicas - len(chosen))
+    return chosen[:replicas]
 
 
 def _shortfall(config: EngineConfig, ranks: int, placed: int) -> str:

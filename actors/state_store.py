@@ -37,8 +37,11 @@ class StateStore:
             self._kept = text
 
     def recall(self) -> SavedState | None:
-        text = self._name and store_get(self._name)
-        if not text or (found := json.loads(text))["version"] != VERSION:
+        text = store_get(self._name) if self._name else None
+        if not text:
+            return None
+        found = json.loads(text)
+        if found["version"] != VERSION:
             return None
         model = ModelInfo(**found["model"] | {"eos_ids": frozenset(found["model"]["eos_ids"])})
         layouts = []

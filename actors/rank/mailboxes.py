@@ -39,14 +39,19 @@ class Mailboxes:
     def deliver(self, report: Report) -> None:
         self.load = report.load
         for output in report.outputs:
-            if box := self._owners.pop(output.id, None) if output.finish else self._owners.get(output.id):
-                box.outputs.append(output)
-                box.filled.set()
+            box = self._owners.get(output.id)
+            if box is None:  # it has been aborted or dropped
+                continue
+            box.outputs.append(output)
+            box.filled.set()
+            if output.finish:
+                del self._owners[output.id]
 
     async def poll(self, client: str) -> Report:
         box = self._visit(client)
         await wait_at_most(POLL_SECONDS, box.filled)
-        report, box.outputs, box.dropped = Report(box.outputs, self.load, box.dropped or ()), [], []
+        report = Report(box.outputs, self.load, box.dropped or ())
+        box.outputs, box.dropped = [], []
         box.filled.clear()
         return report
 
@@ -67,6 +72,8 @@ class Mailboxes:
         return ids
 
     def _visit(self, client: str) -> _Mailbox:
-        box = self._boxes.get(client) or self._boxes.setdefault(client, _Mailbox())
+        if client not in self._boxes:
+            self._boxes[client] = _Mailbox()
+        box = self._boxes[client]
         box.seen = time.monotonic()
         return box

@@ -52,8 +52,11 @@ class Requests:
             self._matchers.pop(request_id, None)
 
     def masks(self, sequences: list[Sequence]) -> dict[int, NDArray[np.int32]]:
+        """By row, the tokens that each sequence with a grammar may draw."""
+        if not self._matchers:
+            return {}
         masks = {}
-        for row, sequence in enumerate(sequences if self._matchers else ()):
+        for row, sequence in enumerate(sequences):
             if matcher := self._matchers.get(sequence.request.id):
                 try:
                     masks[row] = matcher.mask()
@@ -80,12 +83,13 @@ class Requests:
         sequence.tokens.append(token)
         matcher = self._matchers.get(request.id)
         finish: Finish | None = None
+        # A request with max_tokens 0 only scores its prompt, and its token is thrown away.
         if request.max_tokens and (token in request.stop_ids or (matcher and matcher.advance(token))):
             finish = "stop"
         elif len(sequence.tokens) - request.prompt_len >= request.max_tokens:
             finish = "length"
         output = Output(request.id, token, finish, logprobs) if request.max_tokens else Output(request.id, None, finish)
-        if len(sequence.tokens) == len(request.tokens) + 1:
+        if len(sequence.tokens) == len(request.tokens) + 1:  # its first output on this rank
             output = output._replace(
                 prompt_logprobs=sequence.prompt_logprobs,
                 cached_tokens=sequence.cached_tokens,

@@ -71,7 +71,7 @@ class Worker:
     def join(self, assignment: RankAssignment, generation: int, location: str) -> RankInfo:
         """Collective. Slow work comes before a barrier, so that no collective waits for a disk or a compiler.
 
-        `generation` counts the groups that the controller has formed. If this raises PeerLost, call `leave`.
+        `generation` numbers the groups that the controller has formed. If this raises PeerLost, call `leave`.
         """
         config, size = assignment.config, assignment.config.group_size
         store = find_store(location, config.step_timeout)
@@ -140,6 +140,7 @@ class Worker:
         return self._resolved.wire(self._shard.placement.shape[2])
 
     def _take(self, assignment: RankAssignment) -> None:
+        """Load the experts that the new assignment adds, and warm up again if shapes have changed."""
         old, wire = self._shard, self._wire
         if (assignment.config, assignment.backends) != (self._assignment.config, self._assignment.backends):
             self._resolved = preflight(assignment.config, assignment.backends, check=False)
@@ -156,14 +157,15 @@ class Worker:
         return warm_up(Runner(self._decoder, attention, transport, tp_group, config.sequences), backends, wire, config)
 
     def _connect(self, group: Group) -> Engine:
-        config, resolved, wire, cuda = self._assignment.config, self._resolved, self._wire, self.device.type == "cuda"
-        backends, parts = resolved.backends, config.tensor_parallel_size
+        """Collective. Opens the transport, captures the graphs, and attaches the engine to the group."""
+        config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
+        cuda, tp_size = self.device.type == "cuda", config.tensor_parallel_size
         transport = backends.connect(wire, group) if self._assignment.backends.reformable else self._transport
         assert transport is not None
         mover = Mover(self._decoder.moe_layers, self._shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
         engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
-        tp_group = TensorParallel(group, parts) if parts > 1 else SingleRank()
+        tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
         runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences)
         if config.enable_dbo and group.size > 1:
             runner.split_from = max(config.dbo_prefill_token_threshold, 2 * wire.small_steps + 2)
@@ -179,15 +181,16 @@ class Worker:
         return engine
 
     def _engine_for(self, group: Group, scratch: int) -> Engine:
-        """Collective. A rank that has a KV cache keeps it, and the ranks of a replica have equally many pages."""
-        resolved, parts = self._resolved, self._assignment.config.tensor_parallel_size
+        """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have equally many pages."""
+        resolved, tp_size = self._resolved, self._assignment.config.tensor_parallel_size
         if self.engine is None:
             self._pages = self._cache_pages(scratch)
         mine = [self._pages, self.engine is not None, self.engine.step if self.engine else 0]
-        pages, fixed, steps = zip(*group.share(mine), strict=True)
+        pages, has_cache, steps = zip(*group.share(mine), strict=True)
         if self.engine is None:
-            first = group.rank - group.rank % parts
-            self._pages = next((pages[rank] for rank in range(first, first + parts) if fixed[rank]), min(pages))
+            first = group.rank - group.rank % tp_size
+            kept = [pages[rank] for rank in range(first, first + tp_size) if has_cache[rank]]
+            self._pages = kept[0] if kept else min(pages)
             self._attention = make_attention(resolved, self.device, self._pages)
             grammars = Grammars(resolved.folder, resolved.spec.vocab)
             self.engine = Engine(make_scheduler(resolved, self._pages), grammars, self.inbox)

@@ -61,8 +61,11 @@ class RankInventory(NamedTuple):
 
     def has_room(self, slots: int) -> bool:
         """Slots are added a layer at a time, and meanwhile that layer's old ones exist too."""
-        layers, own = len(self.placement), len(self.placement[0, 0])
-        return slots <= own or (slots - own + own / layers) * self.slot_bytes <= self.free_bytes
+        layers, _, own = self.placement.shape
+        if slots <= own:
+            return True
+        peak_added_slots = slots - own + own / layers
+        return bool(peak_added_slots * self.slot_bytes <= self.free_bytes)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class Vote(NamedTuple):
     """No sequence has more than one token in this step."""
     stop: bool = False
     background_task: int = 0
-    """A word from the rank's chore; anything but 0 keeps the group awake."""
+    """The vote of the rank's `BackgroundTask`. Anything but 0 keeps the group awake."""
 
 
 class Buckets(NamedTuple):
@@ -36,12 +36,14 @@ class StepPlan:
     """That graph is one in which a sequence may have several rows."""
 
     @staticmethod
-    def agree(votes: list[Vote], buckets: Buckets, capacity: int, tp_group: int = 1) -> "StepPlan":
-        """Each run of `tp_group` ranks splits the tokens of its first."""
-        tokens = tuple(-(-votes[rank - rank % tp_group].tokens // tp_group) for rank in range(len(votes)))
+    def agree(votes: list[Vote], buckets: Buckets, capacity: int, tp_size: int = 1) -> "StepPlan":
+        """The ranks of a TP group split the tokens of its first rank, which alone has requests."""
+        leaders = (votes[rank - rank % tp_size] for rank in range(len(votes)))
+        tokens = tuple(-(-leader.tokens // tp_size) for leader in leaders)
         mixed = not all(vote.decoding for vote in votes)
         sizes = buckets.mixed if mixed else buckets.decode
-        if any(tokens) and (bucket := bisect_left(sizes, max(tokens))) < len(sizes):
+        bucket = bisect_left(sizes, max(tokens))  # the smallest graph that holds the fullest rank
+        if any(tokens) and bucket < len(sizes):
             return StepPlan((sizes[bucket],) * len(votes), capacity, graph=True, mixed=mixed)
         return StepPlan(tokens, capacity)
 

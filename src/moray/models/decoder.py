@@ -20,7 +20,7 @@ from moray.moe.transports.base import Transport
 
 
 class Rows(NamedTuple):
-    """One step's input for a whole replica, as int32 on the device."""
+    """One step's input for a whole TP group, as int32 on the device."""
 
     tokens: Tensor  # only the leader's are right
     positions: Tensor
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 
 
 class ForwardContext(NamedTuple):
-    """What a step reaches beyond the weights."""
+    """What a forward pass uses besides the weights."""
 
     attention: Attention
     transports: Sequence[Transport]  # one for each layer
@@ -64,9 +64,10 @@ class Decoder:
     def stages(self, rows: Rows, context: ForwardContext, plan: StepPlan) -> Generator[None, None, Tensor]:
         """Pauses whenever tokens are on their way to or from the experts, and ends with each row's hidden state.
 
-        Each rank of a replica keeps the residual of its share of the rows, so a token is dispatched once.
+        Each rank of a TP group keeps the residual of its share of the rows, so a token is dispatched once.
         """
-        spec, (attention, transports, tp_group) = self.spec, context
+        spec = self.spec
+        attention, transports, tp_group = context
         if not len(rows.tokens):  # only the other ranks' tokens to serve
             nothing = self.embedding[:0]
             for index, (layer, transport) in enumerate(zip(self.layers, transports, strict=True)):

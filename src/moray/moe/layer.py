@@ -30,7 +30,7 @@ def take_turns(passes: list[Stages]) -> list[Tensor]:
     return [results[index] for index in range(len(passes))]
 
 
-class Shared(Protocol):
+class SharedExpert(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
@@ -42,13 +42,13 @@ class MoeLayer:
     """A calibrated scale for tokens that travel as per-tensor FP8 or NVFP4."""
 
     def __call__(
-        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: SharedExpert | None = None
     ) -> Tensor:
-        """`shared` is the shared expert, which runs at home while the tokens travel."""
+        """`shared` is the shared expert, which runs on this rank while the tokens are dispatched."""
         return take_turns([self.stages(x, real_rows, transport, plan, shared)])[0]
 
     def stages(
-        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: Shared | None = None
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, shared: SharedExpert | None = None
     ) -> Stages:
         """The same, with a pause after each send, in which the caller can run another batch."""
         with profile_range("route"):
@@ -62,7 +62,9 @@ class MoeLayer:
             parts.append((yield from self._round(x[span], share, transport, plan.round(index), shared)))
         return torch.cat(parts)
 
-    def _round(self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: Shared | None) -> Stages:
+    def _round(
+        self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, shared: SharedExpert | None
+    ) -> Stages:
         with profile_range("dispatch"):
             receive_tokens = transport.dispatch(x, routes, plan, self.input_scale)
         shared_output = None

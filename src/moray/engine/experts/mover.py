@@ -23,8 +23,8 @@ from moray.eplb.placement import Placement
 from moray.moe.layer import MoeLayer
 
 SUM_BYTES = 8
-LINE_WORDS = 512
-ODD = 0x2545F4914F6CDD1D
+LINE_WORDS = 512  # a checksum reads an expert as lines of this many 64-bit integers
+ODD = 0x2545F4914F6CDD1D  # the hash's multiplier
 WAITING_STEP_SECONDS = 0.001  # a group with no tokens would otherwise spin while it waits for a rank
 
 
@@ -72,7 +72,7 @@ class _Transfer:
 
 
 class Mover:
-    """The engine's chore. All methods run on the engine thread; any thread may read `state`."""
+    """The engine's background task. All methods run on the engine thread; any thread may read `state`."""
 
     def __init__(self, layers: Sequence[MoeLayer], table: Placement, group: Group, config: EplbConfig) -> None:
         self.layers, self.group, self.config = layers, group, config
@@ -90,7 +90,8 @@ class Mover:
         Returns the bytes that a step's transfer allocates beyond that.
         """
         group, (layers, _, slots) = self.group, self.state.table.shape
-        width = -(-self._size // (8 * LINE_WORDS)) * 8 * LINE_WORDS
+        line_bytes = 8 * LINE_WORDS
+        width = -(-self._size // line_bytes) * line_bytes  # an expert's bytes, rounded up to whole lines
         staging = min(max(self.config.staging_bytes // width, 1), layers * slots)
         # The padding after each record stays zero. The extra row is where outgoing records are summed.
         memory = torch.zeros(staging + 1, width, dtype=torch.uint8, device=group.device)
@@ -104,8 +105,11 @@ class Mover:
     def read_load(self) -> NDArray[np.int64] | None:
         """The routers' counts `[layers, experts]`; or None, and ask again, while the device has yet to send them."""
         copy = self._load or HostCopy(torch.stack([layer.router.load for layer in self.layers]))
-        self._load = None if copy.ready() else copy
-        return None if self._load else copy.tensor.numpy().copy()
+        if not copy.ready():
+            self._load = copy
+            return None
+        self._load = None
+        return copy.tensor.numpy().copy()
 
     def propose(self, migration: Migration) -> None:
         """It begins once every rank has it."""
@@ -129,6 +133,7 @@ class Mover:
 
     def run(self, step: int, votes: list[int]) -> None:
         number = max(votes) // len(Stage)
+        # A rank that votes on an older migration, or on none, has yet to be given this one.
         stages = {vote % len(Stage) if vote // len(Stage) == number else Stage.WORKING for vote in votes}
         if Stage.CORRUPT in stages or Stage.LATE in stages:
             self._settle(number, "corrupt" if Stage.CORRUPT in stages else "late")
@@ -183,9 +188,11 @@ class Mover:
                 row = transfer.rows[piece.copy]
                 parts = [self._staged[row, : self._size], self._staged_sums[row].view(torch.uint8)]
                 incoming[copy.source] += _slices(parts, piece)
-        send, receive = ([sum(map(len, parts)) for parts in peers] for peers in (outgoing, incoming))
+        send = [sum(map(len, parts)) for parts in outgoing]
+        receive = [sum(map(len, parts)) for parts in incoming]
         if pieces:
-            wire = torch.cat([self._outgoing[0, :0], *(part for parts in outgoing for part in parts)])
+            nothing = self._outgoing[0, :0]  # torch.cat needs a tensor even when this rank only receives
+            wire = torch.cat([nothing, *(part for parts in outgoing for part in parts)])
             arrived, work = self.group.all_to_all(wire, send, receive)
             work.wait()  # on a GPU the stream waits, not the host
             _scatter(arrived, [part for parts in incoming for part in parts])

@@ -11,7 +11,7 @@ from moray.messages.plan import StepPlan
 from moray.moe.batch import Batch, Routes
 from moray.moe.transports.base import Transport
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 def _add_host_time(total: Tensor, sign: int) -> None:
@@ -47,8 +47,8 @@ class TimedTransport(Transport):
         self._add_time(self._total, -1)
         return self._stopping(self._transport.combine(y, handle))
 
-    def _stopping(self, receive: Callable[[], Result]) -> Callable[[], Result]:
-        def timed() -> Result:
+    def _stopping(self, receive: Callable[[], Value]) -> Callable[[], Value]:
+        def timed() -> Value:
             result = receive()
             self._add_time(self._total, 1)
             return result

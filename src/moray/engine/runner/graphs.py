@@ -11,7 +11,7 @@ from moray.messages.plan import Buckets
 from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 """With more rows, the device takes longer over a layer than the host takes to launch it."""
@@ -30,8 +30,10 @@ def bucket_sizes(config: EngineConfig, backends: MoeChoice, wire: TransportSpec,
     """
 
     def up_to(rows: int, sizes: tuple[int, ...]) -> list[int]:
-        top = 0 if config.enforce_eager else min(backends.graph_rows(wire, rows), sizes[-1])
-        return [size for size in sizes if size < top] + [top] * bool(top)
+        largest = 0 if config.enforce_eager else min(backends.graph_rows(wire, rows), sizes[-1])
+        if not largest:
+            return []
+        return [size for size in sizes if size < largest] + [largest]
 
     mixes = attention_mixes and config.group_size == 1
     decoding = -(-config.sequences // config.tensor_parallel_size)
@@ -45,7 +47,7 @@ class GraphPool:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+    def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -55,7 +57,7 @@ class GraphPool:
             result = step()
             graph.capture_end()
 
-        def replay() -> Result:
+        def replay() -> Value:
             graph.replay()
             return result
 

@@ -17,7 +17,12 @@ from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE, pages_for
 from moray.scheduler.sequence import Chunk
 
-TOKENS, SOURCES, POSITIONS, REAL, SLOT_MAPPING = 0, 1, 2, 4, 5  # a table's lines; the last has one for each page table
+# The lines of a step's table, which has a column for each row of the batch.
+TOKENS = 0
+SOURCES = 1  # for a token that is still on the device, its row among the last step's samples
+POSITIONS = 2
+REAL = 4  # its first column says how many rows are not padding
+SLOT_MAPPING = 5  # from here on, a line for each KV cache group
 _PADDING = array("i", [PADDING_PAGE])
 
 
@@ -28,9 +33,10 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, AttentionMetadata]:
-    """The table of a `Staged`, and the layout.
+    """The table of a `Staged`, and the attention metadata.
 
-    Each row beyond the chunks' is a padding sequence. With `room`, which is the layout's, they all make one.
+    `tables` counts the KV cache groups. Each row beyond the chunks' is a padding sequence. With `room`, which is the
+    number of sequences that a mixed graph takes, the padding rows all make one.
     """
     tokens: list[int] = []
     numbers: list[int] = []  # for each sequence: its first row, its rows, its position, and its dropped pages
@@ -60,12 +66,12 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tupl
     metadata = AttentionMetadata(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
 
     positions, bases = metadata.positions, metadata.bases
-    if len(positions) < rows:
+    if len(positions) < rows:  # some sequence has several rows, so go from one entry a sequence to one a row
         positions = np.arange(rows) + (positions - metadata.rows).repeat(metadata.counts)
         bases = bases.repeat(metadata.counts, 1)
     table = np.zeros((SLOT_MAPPING + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
     table[TOKENS, :rows] = tokens
-    np.maximum(~table[TOKENS], 0, out=table[SOURCES])
+    np.maximum(~table[TOKENS], 0, out=table[SOURCES])  # ~x is -1 - x
     table[POSITIONS, :rows] = positions
     indices, offsets = divmod(positions, PAGE_SIZE)
     table[SLOT_MAPPING:, :rows] = metadata.pages[bases + indices] * PAGE_SIZE + offsets
@@ -77,9 +83,9 @@ class Staged(NamedTuple):
     """One step's inputs on the device."""
 
     table: Tensor
-    size: int  # the replica's rows
+    size: int  # the TP group's rows
     attention: Attention
-    extra: Tensor
+    extra: Tensor  # what `Inputs.stage` was given to send along
 
     def rows(self, sampled: Tensor) -> Rows:
         """Device work, which belongs inside a graph. `sampled` holds the last step's tokens."""
@@ -97,29 +103,34 @@ class Inputs:
     def stage(
         self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None, room: int = 0
     ) -> Staged:
-        """Collective in the replica, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
+        """Collective in the TP group, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
 
-        With `graph`, all steps of as many rows, extra words and `room` land at the same addresses.
+        With `graph`, all steps of as many rows, extra values and `room` land at the same addresses.
         """
-        backend, tp_group, extra = self._backend, self._tp_group, NO_WORDS if extra is None else extra
+        backend, tp_group = self._backend, self._tp_group
+        if extra is None:
+            extra = NO_WORDS
         table, metadata = pack(chunks, rows * tp_group.size, len(backend.spec.attention_windows), room)
         if rows:
             table, metadata = tp_group.announce((table, metadata))
         table[REAL, 0] = min(max(table[REAL, 0] - tp_group.index * rows, 0), rows)  # among this rank's share
         head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
-        words = np.concatenate([*head, backend.describe(metadata, graph=graph) if rows else NO_WORDS])
-        sent = self._send_fixed(words, (rows, len(extra), room)) if graph else upload(words, backend.cache.device)
-        attention = backend.plan(metadata, sent[sum(map(len, head)) :], graph=graph) if rows else _no_rows
-        lines, more = sent[: table.size].view(table.shape), sent[table.size : table.size + len(extra)]
-        return Staged(lines, rows * tp_group.size, attention, more)
+        packed = np.concatenate([*head, backend.describe(metadata, graph=graph) if rows else NO_WORDS])
+        sent = self._send_fixed(packed, (rows, len(extra), room)) if graph else upload(packed, backend.cache.device)
+        attention_start = sum(map(len, head))
+        attention = backend.plan(metadata, sent[attention_start:], graph=graph) if rows else _no_rows
+        sent_table = sent[: table.size].view(table.shape)
+        sent_extra = sent[table.size : table.size + len(extra)]
+        return Staged(sent_table, rows * tp_group.size, attention, sent_extra)
 
-    def _send_fixed(self, words: Ints, kind: tuple[int, ...]) -> Tensor:
+    def _send_fixed(self, packed: Ints, kind: tuple[int, ...]) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
-            if len(self._newest) < (size := len(words) + self._backend.graph_words()):
+            size = len(packed) + self._backend.graph_words()
+            if len(self._newest) < size:
                 self._newest = self._newest.new_empty(size)
             self._fixed[kind] = self._newest
-        source = torch.from_numpy(words)
-        target = self._fixed[kind][: len(words)]
+        source = torch.from_numpy(packed)
+        target = self._fixed[kind][: len(packed)]
         return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 

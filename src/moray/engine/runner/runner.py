@@ -15,7 +15,7 @@ from moray.engine.runner.all2all_timer import TimedTransport
 from moray.engine.runner.graphs import GraphPool
 from moray.engine.runner.inputs import Inputs, Staged
 from moray.engine.runner.microbatch import halve, split
-from moray.engine.sampling.draws import draw, draw_words
+from moray.engine.sampling.draws import draw, pack_draw_inputs
 from moray.kernels.profiling import profile_stages
 from moray.messages.plan import Buckets, StepPlan
 from moray.models.decoder import Decoder, ForwardContext
@@ -75,12 +75,15 @@ class Runner:
         staged = self._stage_graph([], plan)
         if not plan.mixed and len(self._logits) < staged.size:
             self._logits = self._logits.new_empty(staged.size, self.decoder.spec.vocab)
-        step = partial(self._hidden if plan.mixed else partial(self._decode, self._logits[: staged.size]), staged, plan)
+        if plan.mixed:
+            step = partial(self._hidden, staged, plan)
+        else:
+            step = partial(self._decode, self._logits[: staged.size], staged, plan)
         self._graphs[plan.rows[0], plan.mixed] = record(step)
         insort(self.buckets.mixed if plan.mixed else self.buckets.decode, plan.rows[0])
 
     def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan) -> Result:
-        """Collective. Each rank of the replica takes the plan's rows for it; only its leader has chunks."""
+        """Collective. Each rank of the TP group takes the plan's rows for it; only its leader has chunks."""
         if plan.graph:
             self._stage_graph(chunks, plan)
             return self._graphs[plan.rows[0], plan.mixed]()
@@ -98,7 +101,7 @@ class Runner:
         rows = plan.rows[0] * self.tp_group.size
         if plan.mixed:  # the padding is one more sequence
             return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
-        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=draw_words(chunks, rows))
+        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=pack_draw_inputs(chunks, rows))
 
     def _hidden(self, staged: Staged, plan: StepPlan) -> Result:
         return Result(*take_turns([self._stages(staged, plan)]))

@@ -18,22 +18,24 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def draw_words(chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
+def pack_draw_inputs(chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
     """The keys and then the temperatures of the tokens that follow these chunks, padded to `rows` or a little more."""
     room = rows + rows % 2  # so that the temperatures start on a 16-byte bound
-    words = np.zeros(3 * room, np.int32)
+    packed = np.zeros(3 * room, np.int32)
+    keys, temperatures = packed[: 2 * room].view(np.uint64), packed[2 * room :].view(np.float32)
     requests = [chunk.sequence.request for chunk in chunks]
     seeds = np.array([request.seed for request in requests], np.uint64)
-    words.view(np.uint64)[: len(chunks)] = _mix(_mix(seeds) + np.array([chunk.end for chunk in chunks], np.uint64))
-    temperatures = [request.params.temperature for request in requests]
-    words.view(np.float32)[2 * room :][: len(chunks)] = [value * (value >= COLDEST) for value in temperatures]
-    return words
+    positions = np.array([chunk.end for chunk in chunks], np.uint64)
+    keys[: len(chunks)] = _mix(_mix(seeds) + positions)
+    asked = [request.params.temperature for request in requests]
+    temperatures[: len(chunks)] = [value if value >= COLDEST else 0.0 for value in asked]
+    return packed
 
 
-def draw(decoder: Decoder, logits: Tensor, words: Tensor, sampled: Tensor) -> Tensor:
+def draw(decoder: Decoder, logits: Tensor, packed: Tensor, sampled: Tensor) -> Tensor:
     """A token for each row, which is also left in `sampled` for the next step."""
-    rows, split = len(logits), len(words) // 3 * 2
-    keys, temperatures = words[:split].view(torch.int64), words[split:].view(torch.float32)
+    rows, split = len(logits), len(packed) // 3 * 2  # a key takes two int32, and a temperature one
+    keys, temperatures = packed[:split].view(torch.int64), packed[split:].view(torch.float32)
     tokens = decoder.ops.draw(logits, temperatures[:rows], keys[:rows])
     # A failed row's request ends on the host, but the next step may already count on a token from it.
     torch.clamp(tokens, min=0, out=sampled[:rows])

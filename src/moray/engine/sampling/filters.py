@@ -71,8 +71,8 @@ def apply_masks(logits: Tensor, masks: dict[int, NDArray[np.int32]]) -> None:
     """Each mask has a set bit for every token that its row's grammar allows."""
     if masks:
         rows = upload(np.array(list(masks)), logits.device)
-        words = upload(np.stack(list(masks.values())), logits.device)
-        bits = words[..., None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1
+        packed = upload(np.stack(list(masks.values())), logits.device)
+        bits = (packed[..., None] >> torch.arange(32, dtype=torch.int32, device=logits.device)) & 1
         logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 

@@ -16,15 +16,15 @@ from moray.errors import MorayError
 class Matcher:
     """One request's position in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, end: int, stop_ids: frozenset[int], words: int) -> None:
+    def __init__(self, matcher: LLMatcher, end: int, stop_ids: frozenset[int], mask_length: int) -> None:
         self._matcher = matcher
         self._end = end  # llguidance's one end-of-text token; the request's stop tokens stand in for it
         self._stop_ids = stop_ids or frozenset([end])
-        self._words = words
+        self._mask_length = mask_length
 
     def mask(self) -> NDArray[np.int32]:
         """[ceil(vocab / 32)], with the bit of each allowed token set."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._words].copy()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._mask_length].copy()
         self._check()
         bits[self._end // 32] &= ~np.uint32(1 << self._end % 32)
         if self._matcher.is_accepting():

@@ -12,7 +12,7 @@ from torch import Tensor
 from moray.engine.runner.inputs import upload
 from moray.engine.runner.runner import Result
 from moray.engine.sampling import filters
-from moray.engine.sampling.draws import draw, draw_words
+from moray.engine.sampling.draws import draw, pack_draw_inputs
 from moray.messages.requests import LEAST_LOGPROB, Logprobs
 from moray.models.decoder import Decoder
 from moray.scheduler.sequence import Chunk, Sequence
@@ -24,8 +24,10 @@ def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Like `topk`, which leaves the order of ties to the batch's size. Here the lower token comes first."""
     if not count:
         return logprobs[:, :0], logprobs[:, :0].long()
-    ranks = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)  # sizes order as their bits do
-    tokens = ranks.add_(torch.arange(logprobs.shape[1], device=ranks.device)).topk(count, largest=False).indices
+    # Sort by one int64: the bits of |logprob|, which order as the values do, and below them the token.
+    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)
+    keys.add_(torch.arange(logprobs.shape[1], device=keys.device))
+    tokens = keys.topk(count, largest=False).indices
     return logprobs.gather(1, tokens), tokens
 
 
@@ -75,10 +77,9 @@ class Sampler:
 
     def last_rows(self, result: Result, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
         """The logits of each chunk that samples, and its token if a graph has drawn that."""
-        rows = [
-            end - 1 for end, c in zip(accumulate(c.end - c.start for c in chunks), chunks, strict=True) if c.samples
-        ]
-        leading = rows[-1] == len(rows) - 1
+        ends = accumulate(chunk.end - chunk.start for chunk in chunks)
+        rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
+        leading = rows[-1] == len(rows) - 1  # they are the batch's first rows, so a slice will do
         pick = slice(len(rows)) if leading else upload(np.array(rows), self.device)
         if result.logits is None or result.tokens is None:
             return self.decoder.logits(result.hidden[pick]), None
@@ -98,7 +99,8 @@ class Sampler:
             filters.apply_masks(filtered, masks)
             filters.truncate(filtered, sequences)
         if tokens is None:
-            tokens = draw(self.decoder, filtered, upload(draw_words(chunks, len(chunks)), self.device), self.sampled)
+            draw_inputs = upload(pack_draw_inputs(chunks, len(chunks)), self.device)
+            tokens = draw(self.decoder, filtered, draw_inputs, self.sampled)
         for row, sequence in enumerate(sequences):
             sequence.sample_row = row
 
@@ -115,9 +117,11 @@ class Sampler:
         for sequence, start, end, _ in chunks:
             scores, count = sequence.prompt_logprobs, sequence.request.params.prompt_logprobs or 0
             stop = min(end, sequence.request.prompt_len - 1)
-            while scores is not None and (at := len(scores)) < stop:
+            while scores is not None and len(scores) < stop:
+                at = len(scores)  # the first position whose next token has no logprob yet
                 following = sequence.tokens[at + 1 : min(at + SCORED_ROWS, stop) + 1]
-                logits = self.decoder.logits(hidden[first + at - start :][: len(following)])
+                row = first + at - start
+                logits = self.decoder.logits(hidden[row : row + len(following)])
                 found = Scores.of(logits, upload(np.array(following), self.device), count)
                 if arrived := self._mark():
                     arrived.synchronize()

@@ -71,9 +71,10 @@ class _Shapes(DummyCheckpoint):
 
 def _bytes(value: object, seen: set[int]) -> int:
     if isinstance(value, Tensor):
-        fresh = id(value) not in seen
+        if id(value) in seen:
+            return 0
         seen.add(id(value))
-        return value.nbytes * fresh
+        return value.nbytes
     if is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
     return sum(_bytes(part, seen) for part in value) if isinstance(value, list | tuple) else 0
@@ -109,13 +110,18 @@ def estimate(config: EngineConfig, memory: int, node: NodeFacts | None = None) -
     dense = _bytes([decoder, [layer.router.weight for layer in layers]], set())
     slot = _bytes([layer.experts.record(0) for layer in layers], set())
 
-    wire, mixes = resolved.wire(slots), names.attention == "hopper" and HopperAttention.mixes
+    wire = resolved.wire(slots)
+    mixes = names.attention == "hopper" and HopperAttention.mixes
     buckets = bucket_sizes(config, backends, wire, attention_mixes=mixes)
     graphs, transport = _graph_bytes(resolved, wire, buckets), backends.buffer_bytes(wire, size)
-    transport += config.eplb_config.staging_bytes * config.enable_eplb
+    if config.enable_eplb:
+        transport += config.eplb_config.staging_bytes
     step = SCRATCH_ROWS * config.token_budget * spec.hidden * resolved.experts.dtype.itemsize
-    working = max(step, SAMPLING_BYTES * config.max_num_seqs * spec.vocab) + OVERHEAD * (config.device == "cuda")
-    share = int(memory * config.gpu_memory_utilization / config.ranks_per_gpu) if config.device == "cuda" else memory
+    working = max(step, SAMPLING_BYTES * config.max_num_seqs * spec.vocab)
+    share = memory
+    if config.device == "cuda":
+        working += OVERHEAD
+        share = int(memory * config.gpu_memory_utilization / config.ranks_per_gpu)
     left = share - dense - slots * slot - transport - working - graphs
     cache = min(left, config.kv_cache_memory_bytes or left)
     parts = dense, needed * slot, (slots - needed) * slot, transport, working, graphs, cache

@@ -37,7 +37,7 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
 
 
 def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: EngineConfig) -> int:
-    """The bytes that the largest step and the CUDA graphs need. `runner` is a rehearsal, with a one-page cache."""
+    """The bytes that the largest step and the CUDA graphs need. `runner` has a dummy transport and one page."""
     if runner.device.type == "cpu":
         return 0
     from moray.kernels.dense.projector import WARM_UP_SIZES
@@ -50,7 +50,7 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
         real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
         moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
-    # Attention's projections see the rows of the whole replica, and a shared expert those of one rank.
+    # Attention's projections see the rows of the whole TP group, and a shared expert those of one rank.
     sizes = {min(-(-size // parts), budget) for size in WARM_UP_SIZES for parts in (1, runner.tp_group.size)}
     for rows in sorted(sizes | {budget}):
         hidden = runner.forward([], 0, StepPlan((rows,), wire.capacity)).hidden
