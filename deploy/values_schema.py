@@ -36,7 +36,9 @@ def settings() -> Schema:
         if "anyOf" in kept:
             options = [plain(option) for option in kept["anyOf"] if option.get("type") != "null"]
             return options[0] if len(options) == 1 else {"anyOf": options}
-        return kept | {"type": ["array", "string"]} if kept.get("type") == "array" else kept
+        if kept.get("type") == "array":
+            kept["type"] = ["array", "string"]  # the server takes one string as a list of one
+        return kept
 
     schema = plain(whole)
     for name in SET_BY_CHART:

@@ -15,6 +15,7 @@ ENGINE, GROUP, RANK = "engine {{engine}}", "group {{group}}", "rank {{rank}} on 
 
 
 def now(metric: str, *matchers: str) -> str:
+    """The metric's present value in the chosen job."""
     return metric + "{" + ", ".join(['job="$job"', *matchers]) + "}"
 
 

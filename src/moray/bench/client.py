@@ -35,23 +35,23 @@ class Connection(asyncio.Protocol):
         self.reusable = True
         self._parser = httptools.HttpResponseParser(self)
         self._exchange = HttpExchange(0.0)
-        self._heard = 0.0
+        self._last_received = 0.0
         self._ended = asyncio.Event()
         self._fault: str | None = None
 
-    async def exchange(self, request: bytes, patience: float) -> HttpExchange:
-        """Gives up after `patience` seconds of silence. An answer that breaks off comes back as far as it got."""
+    async def exchange(self, request: bytes, timeout: float) -> HttpExchange:
+        """Gives up after `timeout` seconds of silence. An answer that breaks off comes back as far as it got."""
         self._ended.clear()
-        self._heard = time.perf_counter()
-        self._exchange = HttpExchange(self._heard)
+        self._last_received = time.perf_counter()
+        self._exchange = HttpExchange(self._last_received)
         self._transport.write(request)
         while not self._ended.is_set():
             try:
-                async with asyncio.timeout(self._heard + patience - time.perf_counter()):
+                async with asyncio.timeout(self._last_received + timeout - time.perf_counter()):
                     await self._ended.wait()
             except TimeoutError:
-                if time.perf_counter() - self._heard >= patience:
-                    raise MorayError(f"the server sent nothing for {patience:g} s; see --timeout") from None
+                if time.perf_counter() - self._last_received >= timeout:
+                    raise MorayError(f"the server sent nothing for {timeout:g} s; see --timeout") from None
         if self._fault or not self._exchange.status:
             raise MorayError(self._fault or "the server closed a connection without an answer")
         return self._exchange
@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._heard = time.perf_counter()
+        self._last_received = time.perf_counter()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -79,7 +79,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, piece: bytes) -> None:
         self._exchange.pieces.append(piece)
-        self._exchange.times.append(self._heard)
+        self._exchange.times.append(self._last_received)
 
     def on_message_complete(self) -> None:
         if self._exchange.status >= 200:
@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, patience: float) -> None:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
         """`url` may end in /v1 or not."""
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -100,7 +100,7 @@ class Client:
         if key and not (key.isascii() and key.isprintable()):
             raise MorayError("the API key holds characters that a header cannot carry")
         authority = parts.netloc.rpartition("@")[2]
-        self._host, self._patience = parts.hostname, patience
+        self._host, self._timeout = parts.hostname, timeout
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._root = parts.path.rstrip("/").removesuffix("/v1") + "/v1"
         self._headers = f"Host: {authority}\r\n" + (f"Authorization: Bearer {key}\r\n" if key else "")
@@ -126,10 +126,10 @@ class Client:
                 if not connection.reusable:
                     connection.close()
                     connection = await connect()
-                exchanges.append(exchange := await connection.exchange(request, self._patience))
+                exchanges.append(exchange := await connection.exchange(request, self._timeout))
                 if exchange.status != 200:
-                    said = " ".join(exchange.body[:400].decode(errors="replace").split())
-                    raise MorayError(f"{self.url} answered {exchange.status}: {said}")
+                    excerpt = " ".join(exchange.body[:400].decode(errors="replace").split())
+                    raise MorayError(f"{self.url} answered {exchange.status}: {excerpt}")
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -148,7 +148,7 @@ class Client:
 
     async def _connect(self) -> Connection:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 loop = asyncio.get_running_loop()
                 return (await loop.create_connection(Connection, self._host, self._port, ssl=self._tls))[1]
         except (OSError, UnicodeError) as error:

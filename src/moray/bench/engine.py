@@ -35,7 +35,10 @@ def check_logprobs(llm: LLM, config: EngineConfig, ids: range) -> dict[str, floa
     prompts = [rng.choices(ids, k=length) for _ in range(CHECKED.requests)]
     params = SamplingParams(temperature=1.0, max_tokens=last, ignore_eos=True, detokenize=False, logprobs=0)
     outputs = [result.outputs[0] for batch in (prompts[:1], prompts[1:]) for result in llm.generate(batch, params)]
-    found = [[row[t].logprob for t, row in zip(out.token_ids, out.logprobs or [], strict=True)] for out in outputs]
+    found = [
+        [logprobs[token].logprob for token, logprobs in zip(output.token_ids, output.logprobs or [], strict=True)]
+        for output in outputs
+    ]
 
     # The reference runs no back end, but named experts may have a format of activations of their own.
     backends = BackendNames(

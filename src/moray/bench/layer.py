@@ -75,8 +75,11 @@ def floor_microseconds(spec: ExpertSpec, slots: Sequence[Tensor], ceilings: Ceil
     expert_bytes = sum(part.nbytes for matrix in stored for part in matrix.parts)
     hit = statistics.mean(len(call.unique()) for call in slots)
     moved = hit * expert_bytes + 2 * len(slots[0]) * spec.hidden * spec.dtype.itemsize
-    rate = (spec.activations in FP8 and ceilings.fp8_flops) or ceilings.bf16_flops
-    return max(moved / ceilings.bytes_per_s, 6 * slots[0].numel() * spec.hidden * spec.inner / rate) * 1e6
+    flops = 6 * slots[0].numel() * spec.hidden * spec.inner  # a multiply and an add for each of three matrices
+    rate = ceilings.bf16_flops
+    if spec.activations in FP8 and ceilings.fp8_flops:
+        rate = ceilings.fp8_flops
+    return max(moved / ceilings.bytes_per_s, flops / rate) * 1e6
 
 
 def relative_error(timing: Timing, router: Router, reference: Experts) -> float:
@@ -138,8 +141,9 @@ def faults(row: dict[str, Any]) -> list[str]:
     """Why a row of `bench_layer` cannot be believed."""
     found = []
     for tokens, time in row["microseconds"].items():
-        if time < (floor := row["floor_microseconds"][tokens]):
+        floor, error = row["floor_microseconds"][tokens], row["error"][tokens]
+        if time < floor:
             found.append(f"{row['model']} at {tokens} tokens took {time} us, less than the floor of {floor} us")
-        if not (error := row["error"][tokens]) <= row["tolerance"]:
+        if not error <= row["tolerance"]:  # NaN fails too
             found.append(f"{row['model']} at {tokens} tokens is off by {error}, more than {row['tolerance']}")
     return found

@@ -65,7 +65,7 @@ class Times(NamedTuple):
 
 
 @dataclass
-class _Drawn(DummyCheckpoint):
+class _RandomOnDevice(DummyCheckpoint):
     """Matrices are drawn on the device, and are quantised wherever R1's are."""
 
     device: torch.device
@@ -78,8 +78,14 @@ class _Drawn(DummyCheckpoint):
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
     ) -> Tensor:
         if len(shape) < 2 or "scale" in name:
-            return super().read(name, shape, dtype, row=row) * ("bias" not in name)  # so that routing is even
-        deviation = 1 if "embed" in name else 0.1 if dtype else 0.02
+            values = super().read(name, shape, dtype, row=row)
+            return torch.zeros_like(values) if "bias" in name else values  # so that routing is even
+        if "embed" in name:
+            deviation = 1.0
+        elif dtype:  # quantised codes
+            deviation = 0.1
+        else:
+            deviation = 0.02
         return (torch.randn(shape, device=self.device) * deviation).to(dtype or torch.bfloat16)
 
 
@@ -95,7 +101,7 @@ def _resolved(model: dict[str, Any], device: torch.device) -> ResolvedConfig:
 def time_rank(model: dict[str, Any], sizes: Iterable[int], device: torch.device, timer: Timer) -> Times:
     """A rank's own tokens are folded onto its experts, which gives it as many as an even share of all ranks' would."""
     resolved = _resolved(model, device)
-    spec, weights = resolved.spec, replace(resolved.weights, source=_Drawn(device))
+    spec, weights = resolved.spec, replace(resolved.weights, source=_RandomOnDevice(device))
 
     def builder(ranks: int) -> Builder:
         placement = initial_placement(spec.num_moe_layers, spec.routing.experts, ranks)
@@ -112,8 +118,8 @@ def time_rank(model: dict[str, Any], sizes: Iterable[int], device: torch.device,
     rows, plan = staged.rows(torch.zeros(1, dtype=torch.int32, device=device)), StepPlan((TOKENS,), TOKENS, graph=True)
 
     def time(layers: list[Layer], slots: int = 1) -> float:
-        wire = TransportSpec(spec.hidden, spec.routing.top_k, slots, TOKENS, resolved.experts.dtype)
-        context = ForwardContext(staged.attention, [DummyTransport(wire, 1, 1)] * len(layers), SingleRank())
+        transport_spec = TransportSpec(spec.hidden, spec.routing.top_k, slots, TOKENS, resolved.experts.dtype)
+        context = ForwardContext(staged.attention, [DummyTransport(transport_spec, 1, 1)] * len(layers), SingleRank())
         cut = replace(decoder, layers=layers)
         return timer(lambda: cut.logits(*take_turns([cut.stages(rows, context, plan)])))
 

@@ -26,7 +26,9 @@ from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Sequence
 
 
-class _Streamed(list[Layer]):
+class _LazyLayers(list[Layer]):
+    """Builds each layer when the decoder comes to it."""
+
     def __init__(self, build: Builder) -> None:
         self._build = build
 
@@ -41,7 +43,7 @@ def reference_logprobs(resolved: ResolvedConfig, sequences: list[list[int]], las
     experts = replace(resolved.experts, dtype=torch.float32, activations=Format.PLAIN, static_scales=False)
     shard = Shard(initial_placement(spec.num_moe_layers, spec.routing.experts, 1), 0, device, experts, TorchExperts)
     build = Builder(resolved.weights, shard, Ops.twins())
-    decoder = build.decoder(_Streamed(build))
+    decoder = build.decoder(_LazyLayers(build))
 
     rows, attention_windows = sum(lengths), spec.attention.attention_windows
     pages = 1 + len(attention_windows) * (rows // PAGE_SIZE + len(sequences))

@@ -101,27 +101,32 @@ def _events(exchange: HttpExchange) -> Iterator[tuple[float, bytes]]:
     rest = b""
     for at, piece in zip(exchange.times, exchange.pieces, strict=True):
         *lines, rest = (rest + piece).split(b"\n")
-        yield from ((at, line[5:].strip()) for line in lines if line.startswith(b"data:"))
+        yield from ((at, line.removeprefix(b"data:").strip()) for line in lines if line.startswith(b"data:"))
 
 
 def _read_stream(exchange: HttpExchange, wanted: int) -> Stream:
-    chunks: list[tuple[float, bool, int | None]] = []  # the time, whether it shows anything, and the tokens so far
-    usage, finished, seen = None, False, False
+    chunks: list[tuple[float, bool, int | None]] = []  # the time, whether it has content, and the tokens so far
+    prompt_tokens, output_tokens = 0, None
+    finished = seen = False
     for at, data in _events(exchange):
         seen = True
         if data == b"[DONE]":
             break
         try:
             chunk = from_json(data)
-            if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
+            error = chunk.get("error")
+            if not error and chunk.get("object") == "error":
+                error = chunk
+            if error:
                 raise MorayError(f"a stream ended with an error: {json.dumps(error)[:400]}")
             total = None
             if counted := chunk.get("usage"):
                 total = int(counted["completion_tokens"])
-                usage = int(counted["prompt_tokens"]), total
+                prompt_tokens, output_tokens = int(counted["prompt_tokens"]), total
             for choice in chunk.get("choices") or ():
-                said = choice.get("delta") or {}
-                chunks.append((at, bool(choice.get("text") or any(said[key] for key in said if key != "role")), total))
+                delta = choice.get("delta") or {}
+                has_content = bool(choice.get("text")) or any(delta[key] for key in delta if key != "role")
+                chunks.append((at, has_content, total))
                 finished = finished or bool(choice.get("finish_reason"))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise MorayError(f"the server sent an event that is no chunk of OpenAI's: {data[:200]!r}") from None
@@ -129,17 +134,17 @@ def _read_stream(exchange: HttpExchange, wanted: int) -> Stream:
         raise MorayError(f"the answer is not a stream of events: {exchange.body[:200]!r}")
     if not finished:
         raise MorayError(f"a stream broke off after {len(chunks)} chunks")
-    if usage is None:
+    if output_tokens is None:
         raise MorayError("the server does not count a stream's tokens (stream_options.include_usage)")
-    if usage[1] != wanted:
-        raise MorayError(f"a request got {usage[1]} of its {wanted} tokens; the server must honour ignore_eos")
+    if output_tokens != wanted:
+        raise MorayError(f"a request got {output_tokens} of its {wanted} tokens; the server must honour ignore_eos")
     totals = [total for _, _, total in chunks if total is not None]
     if len(totals) == len(chunks) and totals[-1] == wanted:
-        news = np.diff(totals, prepend=0)
-        times = [at for (at, _, _), new in zip(chunks, news, strict=True) if new > 0]
-        return Stream(exchange.sent, times, news[news > 0].tolist(), True, usage[0])
-    times = [at for at, shows, _ in chunks if shows] or [chunks[-1][0]]
-    return Stream(exchange.sent, times, [wanted / len(times)] * len(times), len(times) == wanted, usage[0])
+        new_tokens = np.diff(totals, prepend=0)
+        times = [at for (at, _, _), new in zip(chunks, new_tokens, strict=True) if new > 0]
+        return Stream(exchange.sent, times, new_tokens[new_tokens > 0].tolist(), True, prompt_tokens)
+    times = [at for at, has_content, _ in chunks if has_content] or [chunks[-1][0]]
+    return Stream(exchange.sent, times, [wanted / len(times)] * len(times), len(times) == wanted, prompt_tokens)
 
 
 def _figures(workload: Workload, runs: tuple[list[Stream], ...]) -> Json:

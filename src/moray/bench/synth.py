@@ -10,6 +10,7 @@ text such a model writes means nothing, and no tokenizer is written.
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tens
     """One projection whose outputs have about `gain` times its inputs' spread."""
     std = gain * cols**-0.5
     if fmt == "fp8":
-        scales = (0.5 + torch.rand(-(-rows // 128), -(-cols // 128))) * std / 64
+        scales = (0.5 + torch.rand(math.ceil(rows / 128), math.ceil(cols / 128))) * std / 64
         codes = normal(rows, cols, std=64).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
     if fmt == "nvfp4":
@@ -170,7 +171,7 @@ def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> 
     count = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     if model == "gpt-oss-20b":
         fmt = "mxfp4"
-        config["layer_types"] = [("sliding_attention", "full_attention")[i % 2] for i in range(count)]
+        config["layer_types"] = ["full_attention" if i % 2 else "sliding_attention" for i in range(count)]
     if fmt != "bf16":
         config["quantization_config"] = dict(QUANTIZATION_CONFIGS[fmt])
     if fmt == "fp8":

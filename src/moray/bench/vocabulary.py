@@ -11,6 +11,7 @@ import json
 import random
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from moray.errors import MorayError
@@ -42,7 +43,8 @@ def _merges(rng: random.Random) -> Iterator[tuple[str, str]]:
         for script in rng.choices(range(len(SCRIPTS)), [share for _, share, _ in SCRIPTS], k=1024):
             chars = rng.choices(spelled[script], k=rng.randint(1, SCRIPTS[script][2]))
             word = [SPELLED[ord(" ")], *chars] if rng.random() < 0.6 else chars
-            for parts in (*(char for char in chars if char not in known), word):
+            new_chars = [char for char in chars if char not in known]
+            for parts in [*new_chars, word]:
                 start = parts[0]
                 for part in parts[1:]:
                     if start + part not in known:
@@ -62,7 +64,7 @@ def write_tokenizer(folder: Path) -> None:
     if not isinstance(size, int) or size < len(BYTES) + len(special):
         raise MorayError(f"{folder / 'config.json'} needs a vocab_size with room for every byte and special token")
     plain = [token for token in range(size) if token not in special]
-    merges = [merge for _, merge in zip(plain[len(BYTES) :], _merges(random.Random(0)), strict=False)]
+    merges = list(islice(_merges(random.Random(0)), len(plain) - len(BYTES)))
     vocabulary = dict(zip([*BYTES, *map("".join, merges)], plain, strict=True))
     tokenizer = {
         "version": "1.0",

@@ -10,6 +10,8 @@ from typing import Any
 
 from moray.errors import MorayError
 
+BAR_WIDTH = 30
+
 
 def register(subparsers: Any) -> None:
     actions = subparsers.add_parser("eplb", help="study expert load balancing").add_subparsers(
@@ -106,7 +108,9 @@ def _show(title: str, result: dict[str, Any]) -> None:
     table = Table("window", "without", "with", "moved", "balance, 0 to 1", box=None, pad_edge=False)
     for window in result["windows"]:
         without, with_ = window["static_balance"], window["balance"]
-        bar = (done * round(30 * min(without, with_))).ljust(round(30 * with_), gained).ljust(30, ".")
+        bar = done * round(BAR_WIDTH * min(without, with_))
+        bar = bar.ljust(round(BAR_WIDTH * with_), gained)
+        bar = bar.ljust(BAR_WIDTH, ".")
         table.add_row(window["name"], f"{without:.3f}", f"{with_:.3f}", f"{window['moved']:5.1%}", bar)
     console.print(title, table, sep="\n")
     console.print(

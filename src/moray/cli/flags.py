@@ -37,18 +37,18 @@ def add_flags(parser: argparse.ArgumentParser, cls: type[EngineConfig]) -> None:
 def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:
     options = [kind for kind in kinds(field.annotation) if kind is not type(None)]
     text = field.description or ""
-    how: dict[str, Any]
+    keywords: dict[str, Any]
     if all(kind is bool or isinstance(kind, bool) for kind in options):
-        how = {"action": argparse.BooleanOptionalAction}
+        keywords = {"action": argparse.BooleanOptionalAction}
         if "." in name:  # vLLM gives dotted keys a value
-            how = {"nargs": "?", "metavar": "BOOL", "const": True}
+            keywords = {"nargs": "?", "metavar": "BOOL", "const": True}
         text += " On by default." if field.default else ""
     else:
-        how = {"metavar": _placeholder(options), "nargs": "+" if list in options else None}
+        keywords = {"metavar": _placeholder(options), "nargs": "+" if list in options else None}
         if isinstance(field.default, str | int | float) and "Default" not in text:
             text += f" Default: {field.default}."
     names = [flag(name), *(f"-{short}" for short, long in SHORT.items() if long == name)]
-    parser.add_argument(*names, dest=PREFIX + name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **how)
+    parser.add_argument(*names, dest=PREFIX + name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **keywords)
 
 
 def _placeholder(options: list[Any]) -> str:
@@ -61,13 +61,14 @@ def _placeholder(options: list[Any]) -> str:
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> argparse.Namespace:
     """Parse a command line. An unknown flag ends the program with one line that says what to write instead."""
-    words = [_dashed(word) for word in (sys.argv[1:] if argv is None else argv)]
-    namespace, extra = parser.parse_known_args(words)
+    args = [_dashed(arg) for arg in (sys.argv[1:] if argv is None else argv)]
+    namespace, extra = parser.parse_known_args(args)
     if extra:
-        known = list(_flags(parser, words))
-        unknown = [word.partition("=")[0] for word in extra if word.startswith("-")]
+        known = list(_flags(parser, args))
+        unknown = [arg.partition("=")[0] for arg in extra if arg.startswith("-")]
         problems = [refusal(_vllm_long(name), known) for name in unknown]
-        parser.exit(2, f"{parser.prog}: error: {'; '.join(problems) or f'unexpected argument {extra[0]}'}\n")
+        message = "; ".join(problems) or f"unexpected argument {extra[0]}"
+        parser.exit(2, f"{parser.prog}: error: {message}\n")
     return namespace
 
 
@@ -76,21 +77,23 @@ def _vllm_long(name: str) -> str:
     short = {"-pp": "--pipeline-parallel-size", "-cc": "--compilation-config", "-dpl": "--data-parallel-size-local"}
     group = name.partition(".")[0]
     group = short.get(group, group)
-    return group if group[2:] in LACKING else name
+    return group if group.removeprefix("--") in LACKING else name
 
 
-def _dashed(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _dashed(arg: str) -> str:
+    """`--max_model_len=a_b` becomes `--max-model-len=a_b`, since vLLM takes both spellings."""
+    name, equals, value = arg.partition("=")
+    return name.replace("_", "-") + equals + value if arg.startswith("--") else arg
 
 
-def _flags(parser: argparse.ArgumentParser, words: list[str]) -> Iterator[str]:
-    """Those of the parser, and of the subcommand that `words` name."""
+def _flags(parser: argparse.ArgumentParser, args: list[str]) -> Iterator[str]:
+    """Those of the parser, and of the subcommand that `args` name."""
     for action in parser._actions:
         yield from action.option_strings
         if isinstance(action, argparse._SubParsersAction):
-            for word in [word for word in words if word in action.choices][:1]:
-                yield from _flags(action.choices[word], words)
+            commands = [arg for arg in args if arg in action.choices]
+            if commands:
+                yield from _flags(action.choices[commands[0]], args)
 
 
 def read_config(namespace: argparse.Namespace, cls: type[Config]) -> Config:

@@ -3,6 +3,7 @@
 import argparse
 import http.client
 import json
+import math
 import os
 import urllib.error
 import urllib.request
@@ -103,7 +104,8 @@ def _show_group(console: Console, index: int, group: dict[str, Any]) -> None:
     loads = dict(zip(eplb["ranks"], totals, strict=True)) if eplb and any(totals) else {}
     for rank in group["ranks"]:
         share = f"{loads[rank['rank']] / sum(totals):.1%}" if rank["rank"] in loads else None
-        table.add_row(*("-" if cell is None else str(cell) for cell in [*map(rank.get, columns), share]))
+        cells = [rank.get(column) for column in columns] + [share]
+        table.add_row(*("-" if cell is None else str(cell) for cell in cells))
     console.print(table)
     if failure := group.get("last_failure"):
         console.print(f"Last failure: {failure}")
@@ -147,13 +149,16 @@ def _show_heat_map(console: Console, ranks: list[list[float]], experts: list[lis
 
 
 def _cells(loads: list[list[float]], levels: Sequence[float], room: int, shades: str) -> list[Text]:
+    """For each layer, a row of shaded cells that is at most `room` characters wide."""
     count = len(loads[0])
-    merged, width = -(-count // room), 2 if 2 * count <= room else 1
+    per_cell = math.ceil(count / room)
+    width = 2 if 2 * count <= room else 1
     rows = []
     for load in loads:
         row, mean = Text(), fmean(load)
-        for start in range(0, count, merged):
-            level = sum(max(load[start : start + merged]) > edge * mean for edge in levels)
+        for start in range(0, count, per_cell):
+            busiest = max(load[start : start + per_cell])
+            level = sum(busiest > edge * mean for edge in levels)
             row.append(shades[level] * width, COLOURS[level])
         rows.append(row)
     return rows

@@ -23,11 +23,14 @@ def flag(field: str) -> str:
 
 def refusal(name: str, known: Iterable[str]) -> str:
     """Why the flag `name` is refused, and what to write instead."""
-    for spelling in (name[2:], name.removeprefix("--no-")):
+    for spelling in (name.removeprefix("--"), name.removeprefix("--no-")):
         if spelling in LACKING:
-            return f"{name} is a vLLM flag that Moray lacks" + (f": {hint}" if (hint := LACKING[spelling]) else "")
+            lacking, hint = f"{name} is a vLLM flag that Moray lacks", LACKING[spelling]
+            return f"{lacking}: {hint}" if hint else lacking
     close = get_close_matches(name, list(known), n=1, cutoff=0.7)
-    return f"{name} is not a setting" + "".join(f" (did you mean {match}?)" for match in close)
+    if close:
+        return f"{name} is not a setting (did you mean {close[0]}?)"
+    return f"{name} is not a setting"
 
 
 def kinds(annotation: Any) -> Iterator[Any]:
@@ -39,8 +42,10 @@ def kinds(annotation: Any) -> Iterator[Any]:
         yield origin
     elif origin is None:
         yield annotation
-    else:
-        for arg in args[:1] if origin is Annotated else args:
+    elif origin is Annotated:
+        yield from kinds(args[0])
+    else:  # a union
+        for arg in args:
             yield from kinds(arg)
 
 
@@ -84,18 +89,21 @@ class Settings(BaseModel):
         for key, value in values.items():
             name, _, rest = str(key).strip().lstrip("-").replace("-", "_").lower().partition(".")
             name = SHORT.get(name, name)
-            if name.startswith("no_") and name[3:] in cls.model_fields and str(value).lower() in TRUTH:
-                name, value = name[3:], not TRUTH[str(value).lower()]
+            negated = name.removeprefix("no_")
+            if negated != name and negated in cls.model_fields and str(value).lower() in TRUTH:
+                name, value = negated, not TRUTH[str(value).lower()]
             if name not in cls.model_fields or (rest and name not in cls.groups()):
                 known = (flag(prefix + field) for field in cls.model_fields)
-                raise MorayError(refusal(flag(prefix + name + (rest and f".{rest}")), known))
+                dotted = f"{name}.{rest}" if rest else name
+                raise MorayError(refusal(flag(prefix + dotted), known))
             if name in cls.groups():
                 inner = {rest: value} if rest else _mapping(prefix + name, value)
                 found = cls.groups()[name].flatten(inner, f"{prefix}{name}.")
             else:
                 found = {prefix + name: _convert(prefix + name, value, cls.model_fields[name].annotation)}
-            for path in found.keys() & flat.keys():
-                raise MorayError(f"{flag(path)} is given twice")
+            for path in found:
+                if path in flat:
+                    raise MorayError(f"{flag(path)} is given twice")
             flat |= found
         return flat
 
@@ -125,7 +133,8 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
         return int(Decimal(size[1]) * UNITS[size[2]])
     if any(isinstance(option, bool) for option in options):
         return TRUTH.get(value.lower(), value)
-    return next((option for option in options if isinstance(option, int) and str(option) == value), value)
+    numbers = {str(option): option for option in options if isinstance(option, int)}
+    return numbers.get(value, value)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -108,10 +108,10 @@ class EngineConfig(Settings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        parts, group = self.tensor_parallel_size, self.expert_parallel_size
-        ranks = (self.data_parallel_size or 0) * parts
-        if group and group % parts:
-            raise ValueError(f"--expert-parallel-size {group} is no multiple of --tensor-parallel-size {parts}")
+        tp_size, group = self.tensor_parallel_size, self.expert_parallel_size
+        ranks = (self.data_parallel_size or 0) * tp_size
+        if group and group % tp_size:
+            raise ValueError(f"--expert-parallel-size {group} is no multiple of --tensor-parallel-size {tp_size}")
         if ranks and group and ranks % group:
             raise ValueError(f"--expert-parallel-size {group} does not divide the {ranks} ranks into whole groups")
         if self.device == "cpu" and self.gpus_per_rank != 1:
@@ -123,16 +123,22 @@ class EngineConfig(Settings):
     def settle(self, gpus: int) -> Self:
         """Fill in the defaults that depend on the cluster, which has `gpus` cards."""
         cuda = self.device == "cuda" or (self.device == "auto" and gpus > 0)
-        fitting = gpus * self.ranks_per_gpu if cuda else 0
-        parts = self.tensor_parallel_size
-        group = self.expert_parallel_size or parts
-        ranks = (self.data_parallel_size or 0) * parts or max(fitting // group, 1) * group
+        tp_size = self.tensor_parallel_size
+        if self.data_parallel_size:
+            ranks = self.data_parallel_size * tp_size
+        else:  # as many whole groups as the GPUs hold, and at least one
+            fitting = gpus * self.ranks_per_gpu if cuda else 0
+            group = self.expert_parallel_size or tp_size
+            ranks = max(fitting // group, 1) * group
+        dtype = self.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if cuda else "float32"
         return self.parse(
             self.model_dump()
             | {
                 "device": "cuda" if cuda else "cpu",
-                "dtype": self.dtype if self.dtype != "auto" else "bfloat16" if cuda else "float32",
-                "data_parallel_size": ranks // parts,
+                "dtype": dtype,
+                "data_parallel_size": ranks // tp_size,
                 "expert_parallel_size": self.expert_parallel_size or ranks,
                 "max_num_batched_tokens": self.max_num_batched_tokens or (8192 if cuda else 512),
             }

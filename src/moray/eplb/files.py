@@ -33,13 +33,15 @@ def saved_placement(config: EplbConfig, ranks: int) -> Placement | None:
     if table.shape[1] != ranks:
         raise MorayError(f"{config.placement_file} places experts on {table.shape[1]} ranks, and the group has {ranks}")
     slots = initial_placement(1, int(table.max()) + 1, ranks, config.num_redundant_experts).shape[2]
-    return np.pad(table, ((0, 0), (0, 0), (0, max(slots - table.shape[2], 0))), constant_values=-1)
+    added = max(slots - table.shape[2], 0)
+    return np.pad(table, ((0, 0), (0, 0), (0, added)), constant_values=-1)
 
 
 def write_placement(path: str | Path, table: Placement) -> None:
-    head = json.dumps({"format": PLACEMENT_FORMAT, "version": PLACEMENT_VERSION, "experts": int(table.max()) + 1})
+    """As JSON, with a line for each layer."""
+    head = f'"format": "{PLACEMENT_FORMAT}", "version": {PLACEMENT_VERSION}, "experts": {table.max() + 1}'
     layers = ",\n".join(f"  {json.dumps(layer)}" for layer in table.tolist())
-    write_whole(path, f'{head[:-1]}, "placement": [\n{layers}\n]}}\n'.encode())
+    write_whole(path, f'{{{head}, "placement": [\n{layers}\n]}}\n'.encode())
 
 
 def read_placement(path: str | Path) -> Placement:
@@ -91,10 +93,16 @@ def read_trace(path: str | Path, experts: int | None = None) -> Trace:
     if "expert_ids" not in arrays:
         raise MorayError(f"{path} is not a trace: it has neither `load` nor `expert_ids`")
     ids = _counts(path, "expert_ids", arrays["expert_ids"], "tokens, layers, top_k")
-    if ids.max() >= (experts or MAX_EXPERTS):
-        raise MorayError(f"{path} routes to expert {ids.max()}, and the last can be {(experts or MAX_EXPERTS) - 1}")
-    layers, experts = ids.shape[1], experts or int(ids.max()) + 1
-    cells = ids + experts * np.arange(layers)[:, None]
+    limit = experts or MAX_EXPERTS
+    if ids.max() >= limit:
+        raise MorayError(f"{path} routes to expert {ids.max()}, and the last can be {limit - 1}")
+    return _count_tokens(ids, experts or int(ids.max()) + 1)
+
+
+def _count_tokens(ids: NDArray[np.int64], experts: int) -> Trace:
+    """From `ids[tokens, layers, top_k]`."""
+    layers = ids.shape[1]
+    cells = ids + experts * np.arange(layers)[:, None]  # indices into a flat [layers, experts]
     parts = np.array_split(cells, min(len(ids), TOKEN_SAMPLES))
     return np.stack([np.bincount(part.ravel(), minlength=layers * experts).reshape(layers, -1) for part in parts])
 

@@ -80,7 +80,8 @@ def plan_rounds(old: Placement, new: Placement, staging: int, nodes: Sequence[ob
     """
     node_of = [0] * old.shape[1] if nodes is None else nodes
     rounds, sent, received = [Round()], Counter[int](), Counter[int]()
-    for layer in np.flatnonzero((np.sort(old) != np.sort(new)).any((1, 2))).tolist():
+    changed = (np.sort(old) != np.sort(new)).any((1, 2))  # the order of a rank's slots does not count
+    for layer in np.flatnonzero(changed).tolist():
         table = old[layer].copy()
         sources = table.copy()  # what really is in the slots while this round's copies travel
         for chain in _chains(table, new[layer]):
@@ -91,8 +92,11 @@ def plan_rounds(old: Placement, new: Placement, staging: int, nodes: Sequence[ob
                 sources = table.copy()
             for rank, slot, expert in chain:
                 holders = np.argwhere(sources == expert).tolist()
-                source, at = min(holders, key=lambda place: (node_of[place[0]] != node_of[rank], sent[place[0]]))
-                rounds[-1].copies.append(Copy(layer, source, at, rank, slot))
+                # From the same node if possible, and then from the rank that has sent least.
+                source, source_slot = min(
+                    holders, key=lambda place: (node_of[place[0]] != node_of[rank], sent[place[0]])
+                )
+                rounds[-1].copies.append(Copy(layer, source, source_slot, rank, slot))
                 table[rank, slot] = expert
                 sent[source] += 1
                 received[rank] += 1
@@ -125,7 +129,8 @@ def _chains(table: Placement, goal: Placement) -> Iterator[list[tuple[int, int, 
             rank = min(to for to, wanted in waiting if wanted == expert)
         else:  # a cycle: the rank takes this expert now, and the one it was first meant to take later
             links[rank] = (rank, links[rank][1], expert)
-            chain = list(links.values())[list(links).index(rank) :]
+            cycle_start = list(links).index(rank)
+            chain = list(links.values())[cycle_start:]
         for rank, slot, expert in chain:
             waiting.remove((rank, expert))
             leaving[rank, slot] = False

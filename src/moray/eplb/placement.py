@@ -1,5 +1,6 @@
 """The table `[layer, rank, slot] -> expert`: the one a group starts with, its rules, and its measures."""
 
+import math
 from itertools import islice
 
 import numpy as np
@@ -17,7 +18,7 @@ class PlacementError(MorayError, ValueError):
 
 def initial_placement(layers: int, experts: int, ranks: int, redundant: int = 0) -> Placement:
     """Consecutive experts on each rank, as evenly as they divide. Spare slots are empty."""
-    slots = -(-(experts + redundant) // ranks)
+    slots = math.ceil((experts + redundant) / ranks)
     table = np.full((layers, ranks, slots), -1, np.int64)
     for rank, own in enumerate(np.array_split(np.arange(experts), ranks)):
         table[:, rank, : len(own)] = own
@@ -29,14 +30,15 @@ def spread(table: Placement, ranks: int, redundant: int = 0) -> Placement:
     experts = int(table.max()) + 1
     new = initial_placement(len(table), experts, ranks, redundant)[..., :experts]
     for old, layer in zip(table.tolist(), new, strict=True):
-        quotas, homeless = (layer >= 0).sum(1).tolist(), dict.fromkeys(range(experts))
+        quotas = (layer >= 0).sum(1).tolist()  # how many experts each rank gets
+        unplaced = dict.fromkeys(range(experts))  # as an ordered set
         rows: list[list[int]] = []
         for rank, quota in enumerate(quotas):
             own = old[rank] if rank < len(old) else []
-            rows.append([expert for expert in own if expert in homeless][:quota])
+            rows.append([expert for expert in own if expert in unplaced][:quota])
             for expert in rows[-1]:
-                del homeless[expert]
-        rest = iter(homeless)
+                del unplaced[expert]
+        rest = iter(unplaced)
         for rank, (row, quota) in enumerate(zip(rows, quotas, strict=True)):
             layer[rank, :quota] = [*row, *islice(rest, quota - len(row))]
     return new
@@ -60,7 +62,9 @@ def as_table(values: ArrayLike, experts: int) -> Placement:
         raise PlacementError(f"a placement has the shape [layers, ranks, slots], and this one has {list(table.shape)}")
     if table.dtype.kind not in "iu":
         raise PlacementError(f"a placement holds whole numbers, and this one holds {table.dtype}")
-    for layer, rank, slot in np.argwhere((table < -1) | (table >= experts))[:1]:
+    unknown = np.argwhere((table < -1) | (table >= experts))
+    if len(unknown):
+        layer, rank, slot = unknown[0]
         raise PlacementError(
             f"layer {layer}, rank {rank} holds expert {table[layer, rank, slot]}: "
             f"experts go from 0 to {experts - 1}, and -1 is an empty slot"
@@ -72,9 +76,13 @@ def check_placement(values: ArrayLike, experts: int) -> Placement:
     """A table that a group can serve from: every expert is somewhere, and none is twice on a rank."""
     table = as_table(values, experts)
     ordered = np.sort(table, -1)
-    for layer, rank, slot in np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0))[:1]:
+    repeated = np.argwhere((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0))
+    if len(repeated):
+        layer, rank, slot = repeated[0]
         raise PlacementError(f"layer {layer}, rank {rank} holds expert {ordered[layer, rank, slot]} twice")
-    for layer, expert in np.argwhere(~holdings(table, experts).any(1))[:1]:
+    missing = np.argwhere(~holdings(table, experts).any(1))
+    if len(missing):
+        layer, expert = missing[0]
         raise PlacementError(f"no rank holds expert {expert} of layer {layer}")
     return table
 

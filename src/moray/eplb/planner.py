@@ -46,13 +46,20 @@ def plan_placement(load: ArrayLike, current: ArrayLike, *, nodes: ArrayLike | No
 
     # What must happen whatever it costs.
     start = old.copy()
-    forced = (held.sum(1) == 0).any(1) | (held.sum(2) == 0).any(1)
+    lacks_an_expert = (held.sum(1) == 0).any(1)
+    has_an_empty_rank = (held.sum(2) == 0).any(1)
+    forced = lacks_an_expert | has_an_empty_rank
     for layer in np.flatnonzero(forced):
         _restore_lost_experts(tokens[layer], start[layer])
         _fill(tokens[layer], start[layer], ~held[layer].any(1))
 
-    nearby = np.stack([held[:, node_ids == node].any(1) for node in range(node_ids.max() + 1)], 1)[:, node_ids]
-    prices = np.where(held, 0, np.where(nearby, 1, REMOTE)) * (PRICE * hedge[:, None, None] / (ranks * slots))
+    # What it costs to put each expert on each rank.
+    held_by_node = np.stack([held[:, node_ids == node].any(1) for node in range(node_ids.max() + 1)], 1)
+    on_same_node = held_by_node[:, node_ids]
+    copy_cost = np.where(held, 0, np.where(on_same_node, 1, REMOTE))
+    prices = copy_cost * (PRICE * hedge[:, None, None] / (ranks * slots))
+
+    # Search the uneven layers, at rising prices until the moves fit the budget.
     before = _balances(tokens, start)
     uneven = (forced | ~idle) & (before <= 1 - MIN_GAIN)
     filled = start.copy()
@@ -89,7 +96,9 @@ def _checked(load: ArrayLike, current: ArrayLike, nodes: ArrayLike | None) -> tu
     if names.shape != (ranks,):
         raise PlacementError(f"nodes must name one node for each of the {ranks} ranks")
     # A second copy on one rank shares no load, so its slot is as good as empty.
-    table[np.tril(table[..., None] == table[..., None, :], -1).any(-1)] = -1
+    same_expert = table[..., None] == table[..., None, :]
+    in_an_earlier_slot = np.tril(same_expert, -1).any(-1)
+    table[in_an_earlier_slot] = -1
     return tokens.reshape(-1, layers, experts), table, np.unique(names, return_inverse=True)[1]
 
 
@@ -109,7 +118,8 @@ def _noise(samples: Floats) -> tuple[Floats, Floats]:
 
 def _shares(load: Floats, table: Placement) -> tuple[Floats, Placement]:
     """One layer's load on each slot, and its copies of each expert. Both take -1 for an empty slot."""
-    copies = np.bincount(table.ravel() % (len(load) + 1), minlength=len(load) + 1)
+    columns = len(load) + 1  # the last is for -1
+    copies = np.bincount(table.ravel() % columns, minlength=columns)
     return (np.append(load, 0) / np.maximum(copies, 1))[table], copies
 
 
@@ -120,17 +130,24 @@ def _restore_lost_experts(load: Floats, table: Placement) -> None:
         shares, copies = _shares(load, table)
         spare = (table < 0) | (copies[table] > 1)
         # The load of an overwritten copy does not vanish, so it counts against the slot.
-        table.flat[np.where(spare, shares.sum(1, keepdims=True) + shares, np.inf).argmin()] = expert
+        cost = np.where(spare, shares.sum(1, keepdims=True) + shares, np.inf)
+        table.flat[cost.argmin()] = expert
 
 
 def _fill(load: Floats, table: Placement, ranks: NDArray[np.bool_]) -> None:
     """The empty slots of these ranks, least busy rank first, take copies of the experts with most load per copy."""
-    while (room := ranks & ((table >= 0).sum(1) < min(table.shape[1], len(load)))).any():
+    capacity = min(table.shape[1], len(load))  # a rank holds no expert twice
+    while True:
+        has_room = ranks & ((table >= 0).sum(1) < capacity)
+        if not has_room.any():
+            return
         shares, copies = _shares(load, table)
-        own = table[np.where(room, shares.sum(1), np.inf).argmin()]
-        each = load / copies[:-1]
-        each[own[own >= 0]] = -1
-        own[own.argmin()] = each.argmax()
+        rank = np.where(has_room, shares.sum(1), np.inf).argmin()
+        own = table[rank]
+        load_per_copy = load / copies[:-1]
+        load_per_copy[own[own >= 0]] = -1  # rules out the experts that it holds
+        empty_slot = own.argmin()
+        table[rank, empty_slot] = load_per_copy.argmax()
 
 
 def _balances(load: Floats, table: Placement) -> Floats:
@@ -144,5 +161,6 @@ def _in_old_slots(old: Placement, new: Placement) -> Placement:
     result = np.where(arrivals(new, old), -1, old)
     arrived = arrivals(old, new)
     free = result < 0
-    result[free & (free.cumsum(-1) <= arrived.sum(-1, keepdims=True))] = new[arrived]
+    first_free = free & (free.cumsum(-1) <= arrived.sum(-1, keepdims=True))  # on each rank, one for each arrival
+    result[first_free] = new[arrived]
     return result

@@ -32,7 +32,8 @@ def cut(name: str, trace: Trace, parts: int) -> list[tuple[str, Trace]]:
     edges = [0]
     for part in range(1, parts):
         nearest = int(np.abs(total - total[-1] * part / parts).argmin()) + 1
-        edges.append(min(max(nearest, edges[-1] + 1), len(trace) - (parts - part)))
+        earliest, latest = edges[-1] + 1, len(trace) - (parts - part)  # each window keeps at least one sample
+        edges.append(min(max(nearest, earliest), latest))
     return [(f"{name} {part + 1}/{parts}", load) for part, load in enumerate(np.split(trace, edges[1:]))]
 
 

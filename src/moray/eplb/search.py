@@ -53,11 +53,11 @@ def improve(load: Floats, noise: Floats, table: Placement, prices: Floats) -> Pl
         load=padded(load),
         variance=np.square(root).sum(1),
         covariance=root.swapaxes(1, 2).copy() @ root,
-        toll=np.exp(SHARPNESS * padded(prices)),
+        price_factor=np.exp(SHARPNESS * padded(prices)),
         table=table.reshape(layers, -1).copy(),
         held=held,
         portion=portion,
-        echo=portion @ root.swapaxes(1, 2) @ root,
+        rank_covariance=portion @ root.swapaxes(1, 2) @ root,
         stalls=np.zeros(layers, np.int64),
     )
     # b follows the busiest rank, so the objective shifts a little as it falls: the bound rules out a cycle.
@@ -74,11 +74,11 @@ class _Search:
     load: Reals  # [L, E + 1]
     variance: Reals  # [L, E + 1]
     covariance: Reals  # [L, E + 1, E + 1]
-    toll: Reals  # [L, R, E + 1], the prices as factors of the objective
+    price_factor: Reals  # [L, R, E + 1], the prices as factors of the objective
     table: Placement  # [L, N]
     held: Reals  # [L, R, E + 1], 0 or 1; always 0 for the empty slot
     portion: Reals  # [L, R, E + 1], held over the number of copies
-    echo: Reals  # [L, R, E + 1], the covariance of the rank's load with the expert's
+    rank_covariance: Reals  # [L, R, E + 1], the covariance of the rank's load with the expert's
     stalls: Indices  # [L], ranks tried in vain since the last change
 
     def step(self, layers: Indices) -> None:
@@ -102,13 +102,13 @@ class _Search:
         self.table[layers, slots] = experts
 
     def _share_out(self, layers: Indices, experts: Indices) -> None:
-        """Brings `portion` and `echo` up to date for an expert whose holders have changed."""
+        """Brings `portion` and `rank_covariance` up to date for an expert whose holders have changed."""
         held = self.held[layers, :, experts]
         portion = held / np.maximum(held.sum(1, keepdims=True), 1)
         change = portion - self.portion[layers, :, experts]
         self.portion[layers, :, experts] = portion
         at, ranks = change.nonzero()
-        self.echo[layers[at], ranks] += change[at, ranks, None] * self.covariance[layers[at], experts[at]]
+        self.rank_covariance[layers[at], ranks] += change[at, ranks, None] * self.covariance[layers[at], experts[at]]
 
 
 class _Exponent(NamedTuple):
@@ -160,14 +160,14 @@ class _Objective:
         b = SHARPNESS / busy.max(1, keepdims=True)
         self.bb = b * b
         self.load, self.variance = b * load, self.bb * search.variance[layers]
-        echo = self.bb * search.echo.take(places)
-        weight = np.exp(b * busy + per_rank(echo * self.portion) / 2)
+        rank_covariance = self.bb * search.rank_covariance.take(places)
+        weight = np.exp(b * busy + per_rank(rank_covariance * self.portion) / 2)
         weight /= weight.sum(1, keepdims=True)  # each rank's part of the objective
         self.busiest = np.argsort(-weight, axis=1, kind="stable")  # [L, R]
 
         # By slot, [L, N]: its rank's weight, and what becomes of that when its expert changes.
         self.weight = weight.repeat(slots, 1)
-        here = _Exponent(self.load.take(cells) + echo, self.variance.take(cells))
+        here = _Exponent(self.load.take(cells) + rank_covariance, self.variance.take(cells))
         self.emptied = self.weight * here.factor(-self.portion)
         less, more = self.thinner.take(cells) - self.portion, thicker.take(cells) - self.portion
         relief, burden = here.factor(less) - 1, here.factor(more) - 1  # when another copy appears, or goes
@@ -175,7 +175,7 @@ class _Objective:
         self.relief = per_expert(self.weight * relief)  # [L, E + 1], over all holders
         # All other ranks together, once the slot is overwritten.
         self.rest = 1 - self.weight * (1 + burden) + per_expert(self.weight * burden).take(cells)
-        self.refund = 1 / search.toll.take(places)
+        self.refund = 1 / search.price_factor.take(places)
         self.spare = np.where((table < 0) | (self.portion < 1), self.refund, np.inf)  # finite if it may be overwritten
 
 
@@ -191,13 +191,16 @@ class _Neighbourhood(_Objective):
         self.own_experts = own = table[row, self.own]
         # Its experts on any rank, [L, S, R], and any expert on it, [L, E + 1].
         load, variance, bb = self.load, self.variance, self.bb[..., None]
-        self.outward = _Exponent(load[row, own, None] + bb * search.echo[layer, :, own], variance[row, own, None])
-        self.inward = _Exponent(load + self.bb * search.echo[layers, pivot[:, 0]], variance)
+        self.outward = _Exponent(
+            load[row, own, None] + bb * search.rank_covariance[layer, :, own], variance[row, own, None]
+        )
+        self.inward = _Exponent(load + self.bb * search.rank_covariance[layers, pivot[:, 0]], variance)
         self.covariance = bb * search.covariance[layer, own]  # [L, S, E + 1]
-        # Tolls are infinite where the expert is already held.
+        # Prices are infinite where the expert is already held.
         own_held = search.held[layer, :, own]
-        self.toll_out = np.where(own_held, np.inf, search.toll[layer, :, own])  # [L, S, R]
-        self.toll_in = np.where(search.held[layer, pivot], np.inf, search.toll[layer, pivot])[:, 0]  # [L, E + 1]
+        self.price_out = np.where(own_held, np.inf, search.price_factor[layer, :, own])  # [L, S, R]
+        price_in = np.where(search.held[layer, pivot], np.inf, search.price_factor[layer, pivot])
+        self.price_in = price_in[:, 0]  # [L, E + 1]
 
         # Every pair of slots on one rank, the first with one of the pivot's experts: into [L, N], and [L, S, E + 1].
         at, mine, rank = (index[:, None] for index in np.unravel_index(np.flatnonzero(own_held > 0), own_held.shape))
@@ -216,9 +219,9 @@ class _Neighbourhood(_Objective):
         after += self.emptied[row, own, None] * self.inward.factor(self.now).take(cells)[:, None]
         after *= np.exp(_columns(self.covariance, self.column.take(at)) * -portion * self.portion.take(at)[:, None])
         after += (1 - self.weight.take(at) - self.weight[row, own[:, :1]])[:, None]
-        tolls = np.where(others // self.slots == own[:, :1] // self.slots, np.inf, self.toll_in.take(cells))
-        tolls = _columns(self.toll_out, ranks).repeat(self.slots, -1) * (tolls * self.refund.take(at))[:, None]
-        ratio, mine, theirs = _best(after, tolls, self.refund[row, own])
+        prices = np.where(others // self.slots == own[:, :1] // self.slots, np.inf, self.price_in.take(cells))
+        prices = _columns(self.price_out, ranks).repeat(self.slots, -1) * (prices * self.refund.take(at))[:, None]
+        ratio, mine, theirs = _best(after, prices, self.refund[row, own])
         rows = row[:, 0]
         other = others[rows, theirs]
         return Change(ratio, own[rows, mine], self.table[rows, other], other)
@@ -232,8 +235,8 @@ class _Neighbourhood(_Objective):
         after *= np.exp(-portion * self.portion[row, spare][:, None] * _columns(self.covariance, displaced))
         after += _columns(self._overlap(self.relieved, self.burdened), displaced)
         after += self.relief[row, experts, None] + self.rest[row, spare][:, None]
-        tolls = _columns(self.toll_out, ranks) * self.spare[row, spare][:, None]
-        ratio, mine, slot = _best(after, tolls, np.where(experts >= 0, 1, np.inf))
+        prices = _columns(self.price_out, ranks) * self.spare[row, spare][:, None]
+        ratio, mine, slot = _best(after, prices, np.where(experts >= 0, 1, np.inf))
         rows = row[:, 0]
         return Change(ratio, spare[rows, slot], experts[rows, mine], np.full_like(slot, -1))
 
@@ -244,7 +247,7 @@ class _Neighbourhood(_Objective):
         after *= self.emptied[row, own, None] * self.inward.factor(self.thinner)[:, None]
         after += self._overlap(self.burdened, self.relieved)
         after += self.relief[:, None] + self.rest[row, own, None]
-        ratio, mine, expert = _best(after[..., :-1], self.toll_in[:, None, :-1], self.spare[row, own])
+        ratio, mine, expert = _best(after[..., :-1], self.price_in[:, None, :-1], self.spare[row, own])
         return Change(ratio, own[row[:, 0], mine], expert, np.full_like(mine, -1))
 
     def _overlap(self, own: _Shift, other: _Shift) -> Reals:
@@ -264,11 +267,11 @@ def _columns(values: Reals, columns: Indices) -> Reals:
     return values.take(starts + columns[:, None])
 
 
-def _best(after: Reals, tolls: Reals, factor: Reals) -> tuple[Reals, Indices, Indices]:
-    """The least of `after[L, S, X] * tolls[L, S, X] * factor[L, S]` in each layer, and where it is."""
+def _best(after: Reals, prices: Reals, factor: Reals) -> tuple[Reals, Indices, Indices]:
+    """The least of `after[L, S, X] * prices[L, S, X] * factor[L, S]` in each layer, and where it is."""
     after = np.abs(after)
-    after += 1e-9  # rounding must not cancel an infinite toll
-    after *= tolls
+    after += 1e-9  # rounding must not cancel an infinite price
+    after *= prices
     second = after.argmin(2)
     least = np.take_along_axis(after, second[..., None], 2)[..., 0] * factor
     rows, first = np.arange(len(after)), least.argmin(1)

@@ -27,9 +27,16 @@ def register(benchmarks: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in ("hidden", "experts", "top_k", "streams", "tokens"):
-        if (least := min(arguments.tokens) if name == "tokens" else getattr(arguments, name)) < 1:
-            raise MorayError(f"--{name.replace('_', '-')} must be positive, not {least}")
+    sizes = {
+        "--hidden": arguments.hidden,
+        "--experts": arguments.experts,
+        "--top-k": arguments.top_k,
+        "--streams": arguments.streams,
+        "--tokens": min(arguments.tokens),
+    }
+    for flag, size in sizes.items():
+        if size < 1:
+            raise MorayError(f"{flag} must be positive, not {size}")
     if arguments.top_k > arguments.experts:
         raise MorayError(f"--top-k {arguments.top_k} is more than the {arguments.experts} experts")
     if arguments.streams > 8 or arguments.experts % arguments.streams:

@@ -12,6 +12,7 @@ from moray.errors import MorayError
 
 TIMES = {"first_token_ms": "first token", "inter_token_ms": "between tokens", "inter_chunk_ms": "between chunks"}
 BUSY = 0.8
+"""Beyond this share of a core, the client may be what limits the result."""
 
 
 def register(benchmarks: Any) -> None:
@@ -45,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not isinstance(extra, dict):
         raise MorayError("--extra-body must be a JSON object")
     with suppress(ValueError, OSError):  # each stream takes a file descriptor
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     client = Client(arguments.url, arguments.api_key or os.environ.get("MORAY_API_KEY"), arguments.timeout)
     method = Method(arguments.model, arguments.chat, arguments.vocab, arguments.repeats, arguments.concurrency, extra)
     row = bench_serve(client, workloads, method)
