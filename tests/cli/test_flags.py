@@ -140,7 +140,8 @@ def test_the_config_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (b"max-num-seqs: 1\nmax_num_seqs: 2", "--max-num-seqs is given twice"),
         (b"- port", "key: value"),
         (b"port: [", "not valid YAML.*line 1"),
-        (b"host: caf\xe9\n", "not valid YAML"),
+        (b"host: caf\xe9\n", "not valid YAML.*position 9; save it as plain text in UTF-8"),
+        ("port: 1".encode("utf-16-le"), "not valid YAML.*save it as plain text in UTF-8"),
         (b"a: &a [*a]", "not valid YAML"),
     ],
 )

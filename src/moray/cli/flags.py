@@ -122,6 +122,10 @@ def _read_file(path: Path, cls: type[EngineConfig]) -> dict[str, Any]:
         return {name: value for name, value in cls.flatten(values or {}).items() if value is not None}
     except OSError as error:
         raise MorayError(f"{path} cannot be read: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        raise MorayError(
+            f"{path} is not valid YAML: {error.reason} at position {error.position}; save it as plain text in UTF-8"
+        ) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise MorayError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     except MorayError as error:
