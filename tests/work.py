@@ -1,5 +1,6 @@
 """Counting the work that code does. Unlike a time, the count does not depend on what else the machine is doing."""
 
+import gc
 import sys
 import tracemalloc
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ def counting_work():
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # a collection would run the finalizers of other tests' garbage
     tracemalloc.start()
     sys.settrace(trace)
     try:
@@ -37,3 +39,4 @@ def counting_work():
     finally:
         sys.settrace(previous)
         tracemalloc.stop()
+        gc.enable()

@@ -125,8 +125,8 @@ def test_ten_times_the_batch_is_ten_times_the_work():
     assert large.allocated < 11 * small.allocated  # Python allocates no integer up to 256, which favours the smaller
 
 
-def test_ten_times_the_queue_adds_no_work():
-    short, long = work(SMALL), work(SMALL._replace(waiting=10 * SMALL.waiting))
+def test_a_hundred_times_the_queue_adds_no_work():
+    short, long = work(SMALL), work(SMALL._replace(waiting=100 * SMALL.waiting))
     assert long.lines < 1.01 * short.lines
     assert long.allocated < 1.1 * short.allocated
 
