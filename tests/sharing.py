@@ -4,14 +4,13 @@ Each collects all the tests, and then takes the next batch that no other has tak
 users of the `server` fixture, which is stopped after them: even idle, it would take a share of the cores.
 """
 
-import fcntl
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-ALONE, SERVER = "marked alone", "on the shared server"
+SERVER = "on the shared server"
 LONG = (
     "tests/faults",
     "tests/deploy",
@@ -20,7 +19,10 @@ LONG = (
     "tests/test_install",
     "tests/moe",
     "tests/kernels",
+    "tests/test_llm",
     "tests/api",
+    "tests/client",
+    "tests/frontend",
 )
 """These go first, so that the processes end at nearly the same time."""
 SECONDS = pytest.StashKey[dict[str, float]]()
@@ -31,9 +33,12 @@ def pytest_addoption(parser):
 
 
 def batch_of(item):
-    if item.get_closest_marker("alone"):
-        return ALONE
     return SERVER if "server" in item.fixturenames else item.nodeid.partition("::")[0]
+
+
+def long_first(batch):
+    places = [place for place, prefix in enumerate(LONG) if batch.startswith(prefix)]
+    return min(places, default=len(LONG)), batch
 
 
 def pytest_runtestloop(session):
@@ -46,7 +51,7 @@ def pytest_runtestloop(session):
     def run(name):
         try:
             (folder / name.replace("/", " ")).touch(exist_ok=False)
-        except FileExistsError:
+        except FileExistsError:  # another process has taken it
             return
         began, items = time.monotonic(), batches[name]
         for item, following in zip(items, [*items[1:], None], strict=True):
@@ -55,17 +60,8 @@ def pytest_runtestloop(session):
                 raise session.Failed(session.shouldfail or session.shouldstop)
         session.config.stash.setdefault(SECONDS, {})[name] = time.monotonic() - began
 
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        for name in sorted(batches.keys() - {ALONE}, key=lambda name: ([not name.startswith(s) for s in LONG], name)):
-            run(name)
-        fcntl.flock(lock, fcntl.LOCK_UN)
-        if ALONE in batches:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True  # the last process to finish runs them
-            run(ALONE)
+    for name in sorted(batches, key=long_first):
+        run(name)
     return True
 
 
