@@ -1,4 +1,4 @@
-"""`moray.LLM`: generation from Python, through the server's own gate and ranks but without HTTP."""
+"""`moray.LLM`: generation from Python, through the server's own frontend and ranks but without HTTP."""
 
 import asyncio
 import atexit
@@ -11,22 +11,20 @@ from dataclasses import dataclass
 from itertools import count, islice
 from numbers import Integral
 from os import PathLike, fspath
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from moray.actors.cluster.connection import connect
 from moray.actors.controller import Controller
-from moray.api.openai.replies import ranked
-from moray.api.openai.schema import Conversation
 from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 from moray.config.serve import ServeConfig
 from moray.errors import ErrorCode, MorayError
-from moray.frontend.detokenizer import Delta, Detokenizer, collect
-from moray.frontend.formats.scanner import Opening
-from moray.frontend.formats.think import opening_of
-from moray.frontend.frontend import Frontend
-from moray.frontend.grammar import output_rule, reply_grammar
-from moray.messages.requests import Logprobs, Request
+from moray.frontend.conversation import Conversation
+from moray.frontend.deltas import Delta, join_deltas
+from moray.frontend.frontend import Frontend, PreparedRequest
+from moray.frontend.grammar import output_rule
+from moray.frontend.request import ChatRequest, CompletionRequest
+from moray.messages.requests import Logprobs
 from moray.messages.sampling import SamplingParams
 from moray.messages.status import ModelInfo
 
@@ -34,6 +32,8 @@ T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 FRONTEND_FLAGS = ("chat_template", "reasoning_parser", "generation_config", "max_logprobs", "recovery_timeout")
+SEQUENCE_ERRORS = (ErrorCode.INVALID_REQUEST, ErrorCode.INTERNAL)
+"""These end one sequence and spoil no other. Any other error is raised."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +68,11 @@ class RequestOutput:
     finished: bool = True
 
 
-@dataclass(frozen=True)
-class _Input:
-    text: str | None
-    tokens: list[int]
-    opening: Opening = "answer"
+class _Settings(NamedTuple):
+    """Of one prompt."""
+
+    params: SamplingParams
+    output_rule: str | None
 
 
 class LLM:
@@ -81,7 +81,7 @@ class LLM:
     def __init__(self, model: str | PathLike[str], **flags: Any) -> None:
         own = {name: flags.pop(name) for name in FRONTEND_FLAGS if name in flags}
         config = EngineConfig.parse({"model": fspath(model), **flags})
-        # Only a server needs guarding against a large logprob count; the gate still holds it to the vocabulary.
+        # Only a server needs guarding against a large logprob count; the validator still holds it to the vocabulary.
         full = ServeConfig.parse(config.model_dump(exclude_unset=True), {"max_logprobs": 2**31}, own)
         self._frontend = Frontend(full)
         self._numbers = count()
@@ -120,8 +120,13 @@ class LLM:
         `data_parallel_rank` sends them all to that rank. `use_tqdm` is accepted and does nothing.
         """
         single = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        batch: Any = [prompts] if single else prompts
-        return self._complete([self._input(prompt) for prompt in batch], sampling_params, data_parallel_rank)
+        given: Any = [prompts] if single else prompts
+        batch = [_read_prompt(prompt) for prompt in given]
+        prepared = []
+        for prompt, (params, rule) in zip(batch, self._settings(sampling_params, len(batch)), strict=True):
+            request = CompletionRequest(prompts=[prompt], params=params, output_rule=rule)
+            prepared.append(self._frontend.prepare_completion(request, self._model))
+        return self._complete(prepared, data_parallel_rank)
 
     def chat(
         self,
@@ -136,15 +141,14 @@ class LLM:
 
         `template` takes the chat route's fields for the template, such as `tools` and `chat_template_kwargs`.
         """
-        inputs = []
-        for turns in [messages] if messages and isinstance(messages[0], Mapping) else messages:
-            chat = Conversation.read({"messages": list(turns), **template})
-            text = self._frontend.render(chat, chat.tools)
-            tokens = self._frontend.gate.encode(
-                text, self._model, "messages", add_special_tokens=chat.add_special_tokens
-            )
-            inputs.append(_Input(text, tokens, opening_of(text, continues_message=chat.continue_final_message)))
-        return self._complete(inputs, sampling_params, data_parallel_rank)
+        single = bool(messages) and isinstance(messages[0], Mapping)
+        given: Any = [messages] if single else messages
+        batch = [Conversation.read({"messages": list(turns), **template}) for turns in given]
+        prepared = []
+        for conversation, (params, rule) in zip(batch, self._settings(sampling_params, len(batch)), strict=True):
+            request = ChatRequest(conversation=conversation, raw=True, params=params, output_rule=rule)
+            prepared.append(self._frontend.prepare_chat(request, self._model))
+        return self._complete(prepared, data_parallel_rank)
 
     def close(self) -> None:
         """Stop the ranks, and the Ray that was started for them."""
@@ -165,66 +169,42 @@ class LLM:
         finally:
             future.cancel()  # after Ctrl-C, this frees the sequences
 
-    def _input(self, prompt: Any) -> _Input:
-        if isinstance(prompt, Mapping):
-            if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise MorayError(f"a prompt's dict takes `prompt` or `prompt_token_ids`, and this has {list(prompt)}")
-            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        if isinstance(prompt, str):
-            return _Input(prompt, self._frontend.gate.encode(prompt, self._model, "prompt", add_special_tokens=True))
-        try:
-            return _Input(None, list(map(operator.index, prompt)))
-        except TypeError:
-            raise MorayError("a prompt is a string, a list of token ids, or a dict that holds one of those") from None
+    def _settings(self, given: Params, prompts: int) -> list[_Settings]:
+        if given is None:
+            given = SamplingParams(**self._frontend.defaults)
+        each = [given] * prompts if isinstance(given, SamplingParams) else list(given)
+        if len(each) != prompts:
+            raise MorayError(f"there are {prompts} prompts and {len(each)} SamplingParams")
+        rules: dict[int, str] = {}  # by identity, so that a schema is checked once for all the prompts that share it
+        for params in each:
+            if params.structured_outputs and id(params) not in rules:
+                rules[id(params)] = output_rule(params.structured_outputs, "structured_outputs")
+        return [_Settings(params, rules.get(id(params))) for params in each]
 
-    def _complete(self, inputs: list[_Input], given: Params, rank: int | None) -> list[RequestOutput]:
+    def _complete(self, batch: list[PreparedRequest], rank: int | None) -> list[RequestOutput]:
         if self._closed:
             raise MorayError("this LLM has been closed")
-        given = SamplingParams(**self._frontend.defaults) if given is None else given
-        each = [given] * len(inputs) if isinstance(given, SamplingParams) else list(given)
-        if len(each) != len(inputs):
-            raise MorayError(f"there are {len(inputs)} prompts and {len(each)} SamplingParams")
-        forms = {id(params): params.structured_outputs for params in each}
-        rules = {key: output_rule(form, "structured_outputs") for key, form in forms.items() if form}
-        requests: list[Request] = []
-        decoders: list[Detokenizer] = []
-        for item, params in zip(inputs, each, strict=True):
-            constraint = (
-                reply_grammar(self._frontend.chat_format, item.opening, rules[id(params)])
-                if id(params) in rules
-                else None
-            )
-            admitted = self._frontend.gate.admit(item.tokens, params, self._model, constraint)
-            requests += admitted
-            decoders += [Detokenizer(self._frontend.tokenizer, params, request.stop_ids) for request in admitted]
-
-        async def run() -> list[Delta]:
-            await self._dispatcher.serving()
-            with self._dispatcher.start(requests, rank) as job:
-                return await collect(job, decoders, tolerated=(ErrorCode.INVALID_REQUEST, ErrorCode.INTERNAL))
-
-        deltas = self._run(run())
-        if errors := [delta.sequence.error for delta in deltas if delta.decoder.finish == "error"]:
+        deltas = self._run(self._generate(batch, rank))
+        if errors := [delta.sequence.error for delta in deltas if delta.detokenizer.finish == "error"]:
             warnings.warn(f"{len(errors)} sequences ended with an error, the first with: {errors[0]}", stacklevel=3)
-        rest = iter(deltas)
-        return [
-            self._result(item, params, list(islice(rest, params.n))) for item, params in zip(inputs, each, strict=True)
-        ]
+        remaining = iter(deltas)
+        return [self._result(prepared, list(islice(remaining, len(prepared.requests)))) for prepared in batch]
 
-    def _result(self, item: _Input, params: SamplingParams, deltas: list[Delta]) -> RequestOutput:
-        def table(tokens: list[int], scores: list[Logprobs]) -> list[dict[int, Logprob]]:
-            name = self._frontend.tokenizer.name
-            return [
-                {
-                    token: Logprob(logprob, rank, name(token) if params.detokenize else None)
-                    for token, (logprob, rank) in ranked(chosen, score, len(score.top)).items()
-                }
-                for chosen, score in zip(tokens, scores, strict=True)
-            ]
+    async def _generate(self, batch: list[PreparedRequest], rank: int | None) -> list[Delta]:
+        """The whole batch is one job."""
+        requests = [request for prepared in batch for request in prepared.requests]
+        detokenizers = [detokenizer for prepared in batch for detokenizer in prepared.detokenizers]
+        await self._dispatcher.serving()
+        with self._dispatcher.start(requests, rank) as job:
+            return await join_deltas(job, detokenizers, tolerated=SEQUENCE_ERRORS)
 
+    def _result(self, prepared: PreparedRequest, deltas: list[Delta]) -> RequestOutput:
+        """Of one prompt, with a delta for each of its choices."""
+        first = deltas[0].sequence
+        prompt, params = first.request.tokens, first.request.params
         outputs = []
-        for index, (sequence, decoder, events, _) in enumerate(deltas):
-            tokens, scores = sequence.tokens[: decoder.count], sequence.logprobs[: decoder.count]
+        for index, (sequence, detokenizer, events, _) in enumerate(deltas):
+            tokens, scores = sequence.tokens[: detokenizer.count], sequence.logprobs[: detokenizer.count]
             scored = params.logprobs is not None
             outputs.append(
                 CompletionOutput(
@@ -232,14 +212,36 @@ class LLM:
                     text="".join([event.text for event in events]),
                     token_ids=tokens,
                     cumulative_logprob=sum(score.chosen for score in scores) if scored else None,
-                    logprobs=table(tokens, scores) if scored else None,
-                    finish_reason=decoder.finish,
-                    stop_reason=str(sequence.error) if decoder.finish == "error" else decoder.stop_reason,
+                    logprobs=self._logprobs(tokens, scores, params) if scored else None,
+                    finish_reason=detokenizer.finish,
+                    stop_reason=str(sequence.error) if detokenizer.finish == "error" else detokenizer.stop_reason,
                 )
             )
-        first = deltas[0].sequence
-        scored_prompt = (
-            None if first.prompt_logprobs is None else [None, *table(item.tokens[1:], first.prompt_logprobs)]
-        )
-        number = str(next(self._numbers))
-        return RequestOutput(number, item.text, item.tokens, scored_prompt, outputs, first.cached_tokens)
+        prompt_logprobs = None
+        if first.prompt_logprobs is not None:  # nothing predicts the first token
+            prompt_logprobs = [None, *self._logprobs(prompt[1:], first.prompt_logprobs, params)]
+        request_id = str(next(self._numbers))
+        return RequestOutput(request_id, prepared.texts[0], prompt, prompt_logprobs, outputs, first.cached_tokens)
+
+    def _logprobs(self, tokens: list[int], scores: list[Logprobs], params: SamplingParams) -> list[dict[int, Logprob]]:
+        name = self._frontend.tokenizer.name
+        return [
+            {
+                token: Logprob(logprob, rank, name(token) if params.detokenize else None)
+                for token, (logprob, rank) in score.ranked(chosen, len(score.top)).items()
+            }
+            for chosen, score in zip(tokens, scores, strict=True)
+        ]
+
+
+def _read_prompt(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+            raise MorayError(f"a prompt's dict takes `prompt` or `prompt_token_ids`, and this has {list(prompt)}")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if isinstance(prompt, str):
+        return prompt
+    try:
+        return list(map(operator.index, prompt))
+    except TypeError:
+        raise MorayError("a prompt is a string, a list of token ids, or a dict that holds one of those") from None

@@ -4,10 +4,10 @@ from statistics import mean
 
 import pytest
 
-from moray.api.openai.schema import Conversation
 from moray.bench.vocabulary import main, write_tokenizer
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError
+from moray.frontend.conversation import Conversation
 from moray.frontend.frontend import Frontend
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from moray.api import middleware as http
+from moray.api import streaming
 from moray.client import dispatcher as dispatch
 from moray.client.rank_selector import RankSelector
 from moray.errors import MorayError
@@ -107,7 +107,7 @@ def test_a_stream_outlives_its_rank(stage_of, how):
 
 
 def test_requests_wait_out_a_recovery_with_keep_alives(stage, monkeypatch):
-    monkeypatch.setattr(http, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.05)
     stage.ranks[0].held = True
     stream = stage.open(COMPLETIONS, prompt="x", stream=True)
     until(lambda: stage.running)

@@ -119,8 +119,8 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
 def test_granites_tokens_and_template_agree_with_transformers(granite):
     from transformers import AutoTokenizer
 
-    from moray.api.openai.schema import Conversation
     from moray.config.serve import ServeConfig
+    from moray.frontend.conversation import Conversation
     from moray.frontend.frontend import Frontend
 
     check_against_the_library(granite, 49155)

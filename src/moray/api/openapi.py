@@ -1,30 +1,18 @@
-"""The OpenAPI document, generated from the table of routes and the models of their bodies."""
+"""The OpenAPI document, which FastAPI generates from the table of routes. FastAPI handles no request."""
 
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+import fastapi
 from starlette.requests import Request
 from starlette.responses import Response
 
-ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {
-        "error": {
-            "type": "object",
-            "required": ["message", "type", "param", "code"],
-            "properties": {
-                "message": {"type": "string"},
-                "type": {"type": "string"},
-                "param": {"type": ["string", "null"]},
-                "code": {"type": ["string", "null"]},
-            },
-        }
-    },
-}
+from moray.api.errors import ErrorBody
+
+JSON: dict[str, Any] = {"application/json": {"schema": {"type": "object"}}}
+JSON_OR_STREAM: dict[str, Any] = JSON | {"text/event-stream": {}}
+TEXT: dict[str, Any] = {"text/plain": {}}
 
 
 class Operation(NamedTuple):
@@ -32,40 +20,45 @@ class Operation(NamedTuple):
     path: str
     handler: Callable[[Request], Awaitable[Response]]
     """Its docstring is the operation's summary."""
-    bodies: tuple[type[BaseModel], ...] = ()
+    body: Any = None
+    """The pydantic model of the request's body, or a union of several."""
+    content: dict[str, Any] = JSON
+    """What it answers with."""
 
 
 def document(operations: list[Operation]) -> dict[str, Any]:
-    references, schemas = models_json_schema(
-        [(body, "validation") for operation in operations for body in operation.bodies],
-        ref_template="#/components/schemas/{model}",
-    )
-    paths: dict[str, dict[str, Any]] = {}
-    for method, path, handler, bodies in operations:
-        content: dict[str, Any] = {"application/json": {"schema": {"type": "object"}}}
-        if any("stream" in body.model_fields for body in bodies):
-            content["text/event-stream"] = {}
-        if path == "/metrics":
-            content = {"text/plain": {}}
-        entry: dict[str, Any] = {
-            "operationId": handler.__name__,
-            "summary": handler.__doc__,
-            "responses": {
-                "200": {"description": "Done", "content": content},
-                "4XX": {"description": "Refused", "content": {"application/json": {"schema": ERROR}}},
-                "503": {"description": "No rank serves"},
+    app = fastapi.FastAPI(title="Moray", version=version("moray-serve"))
+    for operation in operations:
+        app.add_api_route(
+            operation.path,
+            _signature_of(operation),
+            methods=[operation.method],
+            operation_id=operation.handler.__name__,
+            summary=operation.handler.__doc__,
+            response_model=None,
+            response_class=Response,
+            responses={
+                200: {"description": "Done", "content": operation.content},
+                "4XX": {"description": "Refused", "model": ErrorBody},
+                503: {"description": "No rank serves"},
             },
-        }
-        if bodies:
-            schema = {"anyOf": [references[body, "validation"] for body in bodies]}
-            entry["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        if "{name:path}" in path:
-            entry["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
-        paths.setdefault(path.replace(":path", ""), {})[method.lower()] = entry
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "Moray", "version": version("moray-serve")},
-        "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{}, {"key": []}],
-    }
+        )
+    result = app.openapi()
+    # AuthMiddleware checks the key, out of FastAPI's sight, and only if the server has one.
+    result["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    result["security"] = [{}, {"key": []}]
+    return result
+
+
+def _signature_of(operation: Operation) -> Callable[..., None]:
+    """FastAPI learns a route's inputs from a function's parameters, and our handlers take the raw request."""
+
+    def with_body(body: Annotated[operation.body, fastapi.Body()]) -> None: ...  # type: ignore[name-defined]
+
+    def with_name(name: str) -> None: ...
+
+    def with_nothing() -> None: ...
+
+    if operation.body is not None:
+        return with_body
+    return with_name if "{name" in operation.path else with_nothing

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from moray.api.openai.schema import Conversation, Message
 from moray.errors import MorayError, RequestError
+from moray.frontend.conversation import Conversation, Message
 from moray.frontend.formats.base import ChatFormat
 from moray.frontend.jsontext import read_object
 from moray.frontend.tokenizer import Tokenizer

@@ -1,11 +1,7 @@
 """Tokens to events: bytes, then characters, then stop strings, then the chat parser."""
 
 import codecs
-from collections.abc import AsyncIterator, Container
-from typing import NamedTuple
 
-from moray.client.request_state import Job, RequestState
-from moray.errors import ErrorCode
 from moray.frontend.formats.base import Parser
 from moray.frontend.formats.markers import SPELLING
 from moray.frontend.formats.scanner import Event
@@ -133,40 +129,3 @@ class Detokenizer:
             if whole and finish == "stop" and parser.has_whole_calls:
                 finish = "tool_calls"
         self.finish = finish
-
-
-class Delta(NamedTuple):
-    """What one sequence has added to its reply."""
-
-    sequence: RequestState
-    decoder: Detokenizer
-    events: list[Event]
-    start: int
-    """It covers the tokens from this one up to `decoder.count`."""
-
-
-async def decode(job: Job, decoders: list[Detokenizer]) -> AsyncIterator[list[Delta]]:
-    """Deltas as they come, until every sequence has finished. A list may be empty."""
-    running = len(decoders)
-    while running:
-        deltas = []
-        for sequence in await job.changes():
-            decoder = decoders[sequence.index]
-            if decoder.finish is None:
-                start = decoder.count
-                deltas.append(Delta(sequence, decoder, decoder.read(job.take(sequence), sequence.finish), start))
-                if decoder.finish is not None:
-                    job.finish(sequence, decoder.finish, decoder.count)
-                    running -= 1
-        yield deltas
-
-
-async def collect(job: Job, decoders: list[Detokenizer], tolerated: Container[ErrorCode] = ()) -> list[Delta]:
-    """The whole replies: each sequence's deltas, joined. Raises a sequence's error, unless its code is tolerated."""
-    wholes = [Delta(sequence, decoders[sequence.index], [], 0) for sequence in job.sequences]
-    async for deltas in decode(job, decoders):
-        for sequence, decoder, events, _ in deltas:
-            if sequence.error and decoder.finish == "error" and sequence.error.code not in tolerated:
-                raise sequence.error
-            wholes[sequence.index].events.extend(events)
-    return wholes

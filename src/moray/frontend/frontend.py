@@ -1,41 +1,38 @@
-"""From a request's body to sequences that the ranks can run."""
+"""From a request to the sequences that the ranks run, and to what turns their tokens back into text."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import ValidationError
-
-from moray.api import limits
-from moray.api.openai.schema import ChatBody, CompletionBody, Conversation, Generation, Tool, explain
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError, RequestError
+from moray.frontend.body import validate
 from moray.frontend.chat_template import ChatTemplate
+from moray.frontend.conversation import Conversation, Tool
 from moray.frontend.detokenizer import Detokenizer
-from moray.frontend.formats.base import ChatFormat, Parser
+from moray.frontend.formats.base import Parser
 from moray.frontend.formats.table import choose_format
 from moray.frontend.formats.think import opening_of
-from moray.frontend.grammar import AllowedCalls, output_rule, reply_grammar
+from moray.frontend.grammar import AllowedCalls, reply_grammar
+from moray.frontend.request import ChatRequest, CompletionRequest, GenerationRequest, NamedTool
 from moray.frontend.tokenizer import HubTokenizer, Tokenizer
 from moray.frontend.validation import Validator
 from moray.hub import fetch, read_json
 from moray.messages.requests import Request
-from moray.messages.sampling import SamplingParams, StructuredOutputs
+from moray.messages.sampling import SamplingParams
 from moray.messages.status import ModelInfo
 
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-SAMPLING_FIELDS = set(SamplingParams.model_fields) - {"max_tokens", "logprobs", "prompt_logprobs", "structured_outputs"}
-COSTLY_FIELDS = (
-    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "tools"),  # grammars
-    "chat_template_kwargs",  # a template may loop as often as these say
-)
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """The sequences of one HTTP request, prompt by prompt and `n` to each."""
+    """The sequences of one request, prompt by prompt and `n` to each."""
 
     requests: list[Request]
-    decoders: list[Detokenizer]
+    detokenizers: list[Detokenizer]
+    """One for each sequence."""
+    texts: list[str | None]
+    """Each prompt as text, before any truncation. None for one that came as token ids."""
     echoes: list[str]
     """What each prompt puts before its replies."""
 
@@ -48,73 +45,68 @@ class Frontend:
         self.tokenizer = Tokenizer() if config.skip_tokenizer_init else HubTokenizer(folder)
         self.chat_format = choose_format(self.tokenizer, config.tool_call_parser, config.reasoning_parser)
         self.template = ChatTemplate(folder, self.tokenizer, self.chat_format, config.chat_template)
-        self.gate = Validator(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
+        self.validator = Validator(self.tokenizer, f"{config.seed}/{replica}", config.max_logprobs)
         path = folder / "generation_config.json"
         saved = read_json(path) if config.generation_config == "auto" and path.exists() else {}
         self.defaults = {name: saved[name] for name in MODEL_DEFAULTS if saved.get(name) is not None}
-        self._max_new_tokens: int | None = saved.get("max_new_tokens")
+        """The model's own sampling parameters."""
+        self.max_new_tokens: int | None = saved.get("max_new_tokens")
+        """The model's own limit on the length of a chat's reply."""
         try:
-            _sampling(self.defaults | {"max_tokens": self._max_new_tokens})
+            validate(SamplingParams, self.defaults | {"max_tokens": self.max_new_tokens})
         except RequestError as error:
             raise MorayError(f"{path}: {error}; --generation-config vllm ignores this file") from None
 
-    def completion(self, body: CompletionBody, model: ModelInfo) -> PreparedRequest:
-        given: Any = body.prompt
-        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-        if len(prompts) > limits.PROMPTS:
-            raise RequestError(f"holds {len(prompts)} prompts, and the limit is {limits.PROMPTS}", "prompt")
-        if len(prompts) * body.n > limits.SEQUENCES:
-            raise RequestError(f"prompts times n is {len(prompts) * body.n}, and the limit is {limits.SEQUENCES}", "n")
-        self.gate.check_logprobs(body.logprobs, model, "logprobs")
-        scored = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
-        params = self._params(body, logprobs=body.logprobs, prompt_logprobs=max(scored, default=None))
-        answer = _answer(body)
-        constraint = answer and reply_grammar(ChatFormat({}), "answer", answer)
-        requests, echoes = [], []
-        for prompt in prompts:
-            tokens = self._tokens(prompt, body, model, "prompt")
-            limited = _limited(params, body.max_tokens, 16, model.max_model_len - len(tokens))
-            requests += self.gate.admit(tokens, limited, model, constraint)
-            verbatim = isinstance(prompt, str) and body.truncate_prompt_tokens is None
-            echoes.append("" if not body.echo else prompt if verbatim else self.tokenizer.decode(tokens))
-        _check_scoring(requests)
-        return PreparedRequest(
-            requests, [Detokenizer(self.tokenizer, params, request.stop_ids) for request in requests], echoes
-        )
+    def prepare_completion(self, request: CompletionRequest, model: ModelInfo) -> PreparedRequest:
+        grammar = None
+        if request.output_rule:
+            grammar = reply_grammar(self.chat_format, "answer", request.output_rule)
+        sequences: list[Request] = []
+        echoes = []
+        for prompt in request.prompts:
+            tokens = self._tokenize(prompt, request, model, "prompt", add_special_tokens=request.add_special_tokens)
+            params = _with_max_tokens(request, room=model.max_model_len - len(tokens))
+            sequences += self.validator.admit(tokens, params, model, grammar)
+            if not request.echo:
+                echoes.append("")
+            elif isinstance(prompt, str) and request.truncate_prompt_tokens is None:
+                echoes.append(prompt)
+            else:
+                echoes.append(self.tokenizer.decode(tokens))
+        detokenizers = [Detokenizer(self.tokenizer, request.params, sequence.stop_ids) for sequence in sequences]
+        texts = [prompt if isinstance(prompt, str) else None for prompt in request.prompts]
+        return PreparedRequest(sequences, detokenizers, texts, echoes)
 
-    def chat(self, body: ChatBody, model: ModelInfo) -> PreparedRequest:
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("needs logprobs set to true", "top_logprobs")
-        self.gate.check_logprobs(body.top_logprobs, model, "top_logprobs")
-        logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        params = self._params(body, logprobs=logprobs, prompt_logprobs=body.prompt_logprobs)
-        tools = [] if body.tool_choice == "none" else body.tools
-        answer = _answer(body)
-        calls = self._calls(body, tools, constrained=answer is not None)
-        text = self.render(body, tools)
-        opening = opening_of(text, continues_message=body.continue_final_message)
-        constraint = reply_grammar(self.chat_format, opening, answer, calls) if answer or calls else None
-        tokens = self._tokens(text, body, model, "messages")
-        wanted = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        limited = _limited(params, wanted, self._max_new_tokens, model.max_model_len - len(tokens))
-        model = replace(model, eos_ids=model.eos_ids | self.chat_format.stop_ids)
-        requests = self.gate.admit(tokens, limited, model, constraint, "messages")
-        _check_scoring(requests)
-        offered = {tool.function.name: tool.function.parameters or {} for tool in tools}
-        parsed = bool(offered) or self.chat_format.always_parsed
-        parsers = [
-            Parser(self.chat_format, opening, offered, body.parallel_tool_calls) if parsed else None for _ in requests
-        ]
-        decoders = [Detokenizer(self.tokenizer, params, requests[0].stop_ids, parser) for parser in parsers]
-        last = body.messages[-1]
-        return PreparedRequest(requests, decoders, [last.text if body.echo and last.role == "assistant" else ""])
+    def prepare_chat(self, request: ChatRequest, model: ModelInfo) -> PreparedRequest:
+        chat = request.conversation
+        tools = [] if request.tool_choice == "none" else chat.tools
+        calls = None if request.raw else self._allowed_calls(request, tools)
+        text = self.render(chat, tools)
+        opening = opening_of(text, continues_message=chat.continue_final_message)
+        grammar = None
+        if request.output_rule or calls:
+            grammar = reply_grammar(self.chat_format, opening, request.output_rule, calls)
+
+        tokens = self._tokenize(text, request, model, "messages", add_special_tokens=chat.add_special_tokens)
+        params = _with_max_tokens(request, room=model.max_model_len - len(tokens))
+        if not request.raw and self.chat_format.stop_ids:
+            model = replace(model, eos_ids=model.eos_ids | self.chat_format.stop_ids)
+        sequences = self.validator.admit(tokens, params, model, grammar, "prompt" if request.raw else "messages")
+
+        schemas = {tool.function.name: tool.function.parameters or {} for tool in tools}
+        parsed = not request.raw and (bool(schemas) or self.chat_format.always_parsed)
+        detokenizers = []
+        for sequence in sequences:
+            parser = Parser(self.chat_format, opening, schemas, request.parallel_tool_calls) if parsed else None
+            detokenizers.append(Detokenizer(self.tokenizer, request.params, sequence.stop_ids, parser))
+        last = chat.messages[-1]
+        echo = last.text if request.echo and last.role == "assistant" else ""
+        return PreparedRequest(sequences, detokenizers, [text], [echo])
 
     def render(self, chat: Conversation, tools: list[Tool]) -> str:
-        if (
-            chat.continue_final_message
-            and chat.add_generation_prompt
-            and "add_generation_prompt" in chat.model_fields_set
-        ):
+        """The prompt of a conversation in which these tools are on offer."""
+        asks_for_new_turn = chat.add_generation_prompt and "add_generation_prompt" in chat.model_fields_set
+        if chat.continue_final_message and asks_for_new_turn:
             raise RequestError("cannot be combined with add_generation_prompt", "continue_final_message")
         fields = {"name", "description", "parameters"}
         offered = [
@@ -123,105 +115,56 @@ class Frontend:
         ]
         return self.template.render(chat, offered, self.config.default_chat_template_kwargs | chat.chat_template_kwargs)
 
-    def _params(self, body: Generation, **logprobs: int | None) -> SamplingParams:
-        if body.stream and body.prompt_logprobs is not None:
-            raise RequestError("cannot be streamed; use echo with logprobs", "prompt_logprobs")
-        given = {name: value for name, value in body if name in SAMPLING_FIELDS and value is not None}
-        return _sampling(self.defaults | given | logprobs)
-
-    def _tokens(
-        self, prompt: str | list[int], body: CompletionBody | ChatBody, model: ModelInfo, param: str
+    def _tokenize(
+        self,
+        prompt: str | list[int],
+        request: GenerationRequest,
+        model: ModelInfo,
+        param: str,
+        *,
+        add_special_tokens: bool,
     ) -> list[int]:
-        keep, special = body.truncate_prompt_tokens, body.add_special_tokens
+        keep = request.truncate_prompt_tokens
         if keep is None:
-            return (
-                self.gate.encode(prompt, model, param, add_special_tokens=special)
-                if isinstance(prompt, str)
-                else prompt
-            )
+            if isinstance(prompt, str):
+                return self.validator.encode(prompt, model, param, add_special_tokens=add_special_tokens)
+            return prompt
         if keep == 0:
             raise RequestError("must be positive, or -1", "truncate_prompt_tokens")
         if keep == -1:
-            keep = max(model.max_model_len - (getattr(body, "max_completion_tokens", 0) or body.max_tokens or 1), 1)
-        tokens = self.tokenizer.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
-        return tokens[max(len(tokens) - keep, 0) :]
+            keep = max(model.max_model_len - (request.params.max_tokens or 1), 1)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        return prompt[max(len(prompt) - keep, 0) :]
 
-    def _calls(self, body: ChatBody, tools: list[Tool], *, constrained: bool) -> AllowedCalls | None:
+    def _allowed_calls(self, request: ChatRequest, tools: list[Tool]) -> AllowedCalls | None:
         """The calls that a grammar has to allow or demand. None leaves the model free."""
-        choice = body.tool_choice
-        functions = [tool.function.model_dump() for tool in tools]
+        choice = request.tool_choice
+        functions: list[dict[str, Any]] = [tool.function.model_dump() for tool in tools]
         if len({function["name"] for function in functions}) < len(functions):
             raise RequestError("two tools have the same name", "tools")
-        if isinstance(choice, Tool):
-            functions = [function for function in functions if function["name"] == choice.function.name]
+        if isinstance(choice, NamedTool):
+            functions = [function for function in functions if function["name"] == choice.name]
             if not functions:
-                raise RequestError(f"{choice.function.name} is not among the tools", "tool_choice")
+                raise RequestError(f"{choice.name} is not among the tools", "tool_choice")
             return AllowedCalls(functions, required=True, parallel=False)
-        if choice == "required" and not tools:
-            raise RequestError("`required` needs tools", "tool_choice")
-        if (
-            choice == "auto"
-            and tools
-            and (self.chat_format.tool_parser == "none" or not self.config.enable_auto_tool_choice)
-        ):
-            lack = "--tool-call-parser" if self.chat_format.tool_parser == "none" else "--enable-auto-tool-choice"
-            raise RequestError(f"`auto` needs {lack}; `required` and a named tool work without it", "tool_choice")
-        if tools and (choice == "required" or constrained or any(tool.function.strict for tool in tools)):
-            return AllowedCalls(functions, required=choice == "required", parallel=body.parallel_tool_calls)
+        if choice == "required":
+            if not tools:
+                raise RequestError("`required` needs tools", "tool_choice")
+            return AllowedCalls(functions, required=True, parallel=request.parallel_tool_calls)
+        if not tools:
+            return None
+        if self.chat_format.tool_parser == "none" or not self.config.enable_auto_tool_choice:
+            flag = "--tool-call-parser" if self.chat_format.tool_parser == "none" else "--enable-auto-tool-choice"
+            raise RequestError(f"`auto` needs {flag}; `required` and a named tool work without it", "tool_choice")
+        if request.output_rule is not None or any(tool.function.strict for tool in tools):
+            return AllowedCalls(functions, required=False, parallel=request.parallel_tool_calls)
         return None
 
 
-def is_light(values: dict[str, Any]) -> bool:
-    """Whether the work for a body, not yet validated, is only in proportion to its size."""
-    prompt = values.get("prompt")
-    several = isinstance(prompt, list) and not all(isinstance(token, int) for token in prompt)
-    return not several and values.get("n") in (None, 1) and not any(map(values.get, COSTLY_FIELDS))
-
-
-def _sampling(values: dict[str, Any]) -> SamplingParams:
-    try:
-        return SamplingParams.model_validate(values)
-    except ValidationError as error:
-        raise explain(error, values, SamplingParams) from None
-
-
-def _limited(params: SamplingParams, wanted: int | None, default: int | None, room: int) -> SamplingParams:
-    """A default shrinks to fit the context; a limit that the client set does not."""
-    if wanted is not None and wanted < 0:
-        raise RequestError("must not be negative", "max_tokens")
-    if wanted is None and default is not None and default <= room:
-        wanted = default
-    return params.model_copy(update={"max_tokens": wanted})
-
-
-def _answer(body: Generation) -> str | None:
-    """The rule for the reply's form, from whichever field gives one."""
-    forms: dict[str, StructuredOutputs] = {}
-    if body.response_format and body.response_format.type == "json_object":
-        forms["response_format"] = StructuredOutputs(json_object=True)
-    elif body.response_format and body.response_format.type == "json_schema":
-        if body.response_format.json_schema is None:
-            raise RequestError("is required when the type is json_schema", "response_format.json_schema")
-        forms["response_format"] = StructuredOutputs(json=body.response_format.json_schema.definition)
-    if body.structured_outputs:
-        forms["structured_outputs"] = body.structured_outputs
-    for kind in ("json", "regex", "choice"):
-        if (value := getattr(body, f"guided_{kind}")) is not None:
-            forms[f"guided_{kind}"] = StructuredOutputs.model_validate({kind: value})
-    if not forms:
-        return None
-    param, *others = forms
-    if others:
-        raise RequestError(f"cannot be combined with {others[0]}", param)
-    return output_rule(forms[param], param)
-
-
-def _check_scoring(requests: list[Request]) -> None:
-    top = requests[0].params.prompt_logprobs
-    if (
-        top is not None
-        and (total := (top + 1) * sum(request.prompt_len for request in requests)) > limits.PROMPT_LOGPROBS
-    ):
-        raise RequestError(
-            f"the prompts would have {total} logprobs, and the limit is {limits.PROMPT_LOGPROBS}", "logprobs"
-        )
+def _with_max_tokens(request: GenerationRequest, room: int) -> SamplingParams:
+    """`room` is what the prompt leaves of the context. A `max_tokens` that stays None fills it."""
+    params, default = request.params, request.default_max_tokens
+    if params.max_tokens is None and default is not None and default <= room:
+        return params.model_copy(update={"max_tokens": default})
+    return params

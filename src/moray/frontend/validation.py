@@ -1,4 +1,4 @@
-"""The one gate between clients and ranks. Ranks trust a Request, so every id, length and number is checked here."""
+"""The checks between clients and ranks. Ranks trust a Request, so every id, length and number is checked here."""
 
 import random
 from collections.abc import Collection

@@ -37,6 +37,12 @@ class Logprobs(NamedTuple):
 
     chosen: float
     top: list[tuple[int, float]]
+    """The likeliest tokens with their logprobs, likeliest first."""
+
+    def ranked(self, token: int, count: int) -> dict[int, tuple[float, int | None]]:
+        """Logprob and rank of the chosen `token`, then of the `count` likeliest. Outside those, the rank is unknown."""
+        top = {other: (logprob, rank) for rank, (other, logprob) in enumerate(self.top[:count], 1)}
+        return {token: (self.chosen, None), **top}
 
 
 class Output(NamedTuple):

@@ -92,7 +92,7 @@ def test_bad_requests_disturb_no_stream(server):
         {"logprobs": True, "top_logprobs": 20, "prompt_logprobs": 20, "guided_choice": [""]},
     ],
 )
-def test_the_extremes_that_the_gate_allows_harm_no_rank(server, fields):
+def test_the_extremes_that_the_validator_allows_harm_no_rank(server, fields):
     choice = Client(server.url).post(CHAT, messages=HI, max_tokens=4, **fields)["choices"][0]
     assert choice["finish_reason"] in ("stop", "length")
 

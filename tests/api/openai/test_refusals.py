@@ -185,7 +185,7 @@ def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
     (CHAT, {"messages": HI, "chat_template_kwargs": {"repeats": 10**6}}),
 ])  # fmt: skip
 def test_a_request_that_may_be_slow_to_prepare_holds_up_no_other(stage, monkeypatch, path, body):
-    admit, begun, overtaken = stage.frontend.gate.admit, threading.Event(), threading.Event()
+    admit, begun, overtaken = stage.frontend.validator.admit, threading.Event(), threading.Event()
 
     def slow_the_first_time(*given):
         if not begun.is_set():
@@ -193,7 +193,7 @@ def test_a_request_that_may_be_slow_to_prepare_holds_up_no_other(stage, monkeypa
             assert overtaken.wait(10)
         return admit(*given)
 
-    monkeypatch.setattr(stage.frontend.gate, "admit", slow_the_first_time)
+    monkeypatch.setattr(stage.frontend.validator, "admit", slow_the_first_time)
     connection = stage.open(path, max_tokens=1, **body)
     assert begun.wait(10)
     stage.post(COMPLETIONS, prompt="x", max_tokens=1)

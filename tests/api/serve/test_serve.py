@@ -15,7 +15,7 @@ from ray import serve
 
 from moray.actors.cluster.connection import connect
 from moray.api import build_app
-from moray.api.middleware import DrainMiddleware
+from moray.api.middleware import DrainMiddleware, DrainState
 from moray.api.serve.deployments import QUIET, Home
 from moray.api.serve.launch import Server
 from moray.api.serve.listener import bind
@@ -112,7 +112,7 @@ def test_the_first_request_of_a_burst_does_not_wait_for_the_last():
         begun_at_end.append(len(begun))
 
     async def burst():
-        enter = DrainMiddleware().around(route)
+        enter = DrainMiddleware(route, DrainState())
         await asyncio.gather(*(enter({"method": "POST", "number": number}, None, None) for number in range(256)))
 
     asyncio.run(burst())
@@ -204,7 +204,7 @@ def test_the_ingress_does_not_import_torch(folder):
     program = f"""
 import sys
 from moray.api.serve.deployments import Frontend, ServeConfig
-from moray.api.openai.schema import Conversation
+from moray.frontend.conversation import Conversation
 Frontend(ServeConfig(model={str(folder)!r})).render(Conversation(messages={HI}), [])
 assert "torch" not in sys.modules
 """

@@ -2,19 +2,24 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from typing import Any
 
 from pydantic_core import to_json
 
+from moray.api.errors import error_body
 from moray.api.openai.schema import ChatBody, CompletionBody, Generation
-from moray.frontend.detokenizer import Delta, Utf8
+from moray.api.reply import Reply
+from moray.errors import RequestError
+from moray.frontend.deltas import Delta
+from moray.frontend.detokenizer import Utf8
 from moray.frontend.frontend import PreparedRequest
 from moray.frontend.tokenizer import Tokenizer
 from moray.messages.requests import LEAST_LOGPROB, Logprobs
 
 Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
 USAGE = (
     b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
     b'"prompt_tokens_details":{"cached_tokens":%d}}'
@@ -30,66 +35,82 @@ def event(value: Any) -> bytes:
     return b"data: " + to_json(value) + b"\n\n"
 
 
-class Reply(ABC):
-    prefix: str
+class OpenAIReply(Reply):
+    """What the replies of completions and of chat share."""
+
+    id_prefix: str
     whole_object: str
     chunk_object: str
     text_field: bytes
+    """How a choice holds text alone, with %b for the text."""
 
-    def __init__(self, body: Generation, plan: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
-        self.options = body
-        self.plan = plan
+    def __init__(self, body: Generation, prepared: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
+        super().__init__(prepared, streamed=body.stream)
+        self.body = body
         self._tokenizer = tokenizer
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
-        self._prompt_tokens = sum(request.prompt_len for request in plan.requests[:: body.n])
-        self._completion_tokens = self._cached_tokens = 0
-        self._counts = body.stream_options.include_usage
-        self._counts_always = self._counts and body.stream_options.continuous_usage_stats
-        head = to_json(self._head | {"object": self.chunk_object})[:-1].replace(b"%", b"%%")
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
+        first_choices = prepared.requests[:: body.n]  # a prompt counts once, however many choices it has
+        self._prompt_tokens = sum(request.prompt_len for request in first_choices)
+        self._completion_tokens = 0
+        self._cached_tokens = 0
+        self._usage_at_end = body.stream_options.include_usage
+        self._usage_in_chunks = self._usage_at_end and body.stream_options.continuous_usage_stats
+        head = to_json(self._head | {"object": self.chunk_object}).removesuffix(b"}").replace(b"%", b"%%")
         choice = b'{"index":%d,' + self.text_field + b',"logprobs":null,"finish_reason":null,"stop_reason":null}'
-        self._pattern = b"data: " + head + b',"choices":[' + choice + b"]%b}\n\n"
+        self._text_chunk_template = b"data: " + head + b',"choices":[' + choice + b"]%b}\n\n"
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        return self._render(deltas, self.whole_object) | {"usage": self._usage()}
+    def start(self) -> bytes:
+        """OpenAI's streams have no opening event: each choice's first chunk brings the role and the echo."""
+        return b""
 
     def chunk(self, delta: Delta) -> bytes:
-        """A server-sent event. Empty when the tokens have added nothing to show, as half of a character does."""
-        sequence, decoder, events, start = delta
-        per_token = sequence.logprobs or self.options.return_token_ids
-        if start and not (per_token or decoder.finish) and len(events) == 1 and events[0].kind == "content":
-            self._completion_tokens += decoder.count - start
+        """Empty when the tokens have added nothing to show, as half of a character does."""
+        sequence, detokenizer, events, start = delta
+        reports_tokens = sequence.logprobs or self.body.return_token_ids
+        first_or_last = start == 0 or detokenizer.finish
+        if not (reports_tokens or first_or_last) and len(events) == 1 and events[0].kind == "content":
+            self._completion_tokens += detokenizer.count - start
             return self._text_chunk(sequence.index, events[0].text)
-        chunk = self._render([delta], self.chunk_object)
-        if not (events or decoder.finish or start == 0 or per_token):
+        chunk = self._render([delta], self.chunk_object)  # even if it is not sent, for this counts its tokens
+        if not (events or first_or_last or reports_tokens):
             return b""
-        if self._counts:
-            chunk["usage"] = self._usage() if self._counts_always else None
+        if self._usage_at_end:
+            chunk["usage"] = self._usage() if self._usage_in_chunks else None
         return event(chunk)
+
+    def end(self) -> bytes:
+        if not self._usage_at_end:
+            return DONE
+        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}) + DONE
+
+    def error(self, error: RequestError) -> bytes:
+        return event(error_body(error)) + DONE
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        reply = self._render(deltas, self.whole_object)
+        return to_json(reply | {"usage": self._usage()})
 
     def _text_chunk(self, index: int, text: str) -> bytes:
         """Nearly all chunks hold text alone. This gives the same bytes as `_render` does, with less work."""
-        usage = b',"usage":null' if self._counts else b""
-        if self._counts_always:
+        usage = b',"usage":null' if self._usage_at_end else b""
+        if self._usage_in_chunks:
             prompt, output = self._prompt_tokens, self._completion_tokens
             usage = USAGE % (prompt, output, prompt + output, self._cached_tokens)
-        return self._pattern % (index, to_json(text), usage)
-
-    def usage_chunk(self) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return self._text_chunk_template % (index, to_json(text), usage)
 
     def _render(self, deltas: list[Delta], kind: str) -> Json:
         reply: Json = self._head | {"object": kind, "choices": []}
         for delta in deltas:
-            sequence, decoder, _, start = delta
-            self._completion_tokens += decoder.count - start
-            if start == 0 and sequence.index % self.options.n == 0:
+            sequence, detokenizer, _, start = delta
+            self._completion_tokens += detokenizer.count - start
+            if start == 0 and sequence.index % self.body.n == 0:
                 self._cached_tokens += sequence.cached_tokens
             choice = {"index": sequence.index, **self._choice(delta)}
-            choice |= {"finish_reason": decoder.finish, "stop_reason": decoder.stop_reason}
-            if self.options.return_token_ids:
-                choice["token_ids"] = sequence.tokens[start : decoder.count]
+            choice |= {"finish_reason": detokenizer.finish, "stop_reason": detokenizer.stop_reason}
+            if self.body.return_token_ids:
+                choice["token_ids"] = sequence.tokens[start : detokenizer.count]
             if start == 0:  # vLLM reports on a chat's prompt beside the choices, and on a completion's inside them
-                self._describe_prompt(delta, reply if isinstance(self.options, ChatBody) else choice)
+                self._describe_prompt(delta, reply if isinstance(self.body, ChatBody) else choice)
             reply["choices"].append(choice)
         return reply
 
@@ -97,8 +118,8 @@ class Reply(ABC):
     def _choice(self, delta: Delta) -> Json: ...
 
     def _describe_prompt(self, delta: Delta, into: Json) -> None:
-        prompt, count = delta.sequence.request.tokens, self.options.prompt_logprobs
-        if self.options.return_token_ids:
+        prompt, count = delta.sequence.request.tokens, self.body.prompt_logprobs
+        if self.body.return_token_ids:
             into["prompt_token_ids"] = prompt
         if count is not None:
             scores = zip(prompt[1:], delta.sequence.prompt_logprobs or [], strict=True)
@@ -107,14 +128,14 @@ class Reply(ABC):
     def _ranked(self, chosen: int, score: Logprobs, count: int) -> Json:
         return {
             str(token): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._name(token)}
-            for token, (logprob, rank) in ranked(chosen, score, count).items()
+            for token, (logprob, rank) in score.ranked(chosen, count).items()
         }
 
     def _name(self, token: int) -> str:
-        return f"token_id:{token}" if self.options.return_tokens_as_token_ids else self._tokenizer.name(token)
+        return f"token_id:{token}" if self.body.return_tokens_as_token_ids else self._tokenizer.name(token)
 
     def _echo(self, delta: Delta) -> str:
-        return self.plan.echoes[delta.sequence.index // self.options.n]
+        return self.prepared.echoes[delta.sequence.index // self.body.n]
 
     def _usage(self) -> Json:
         return {
@@ -125,44 +146,42 @@ class Reply(ABC):
         }
 
 
-def ranked(chosen: int, score: Logprobs, count: int) -> dict[int, tuple[float, int | None]]:
-    """Logprob and rank of the chosen token, then of the `count` likeliest. Outside those, the rank is unknown."""
-    top = {token: (logprob, rank) for rank, (token, logprob) in enumerate(score.top[:count], 1)}
-    return {chosen: (score.chosen, None), **top}
-
-
-class CompletionReply(Reply):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     text_field = b'"text":%b'
-    options: CompletionBody
+    body: CompletionBody
 
     def _choice(self, delta: Delta) -> Json:
         text = "".join([event.text for event in delta.events])
-        logprobs = None if self.options.logprobs is None else self._logprobs(delta, self.options.logprobs)
+        logprobs = None if self.body.logprobs is None else self._logprobs(delta, self.body.logprobs)
         return {"text": self._echo(delta) + text if delta.start == 0 else text, "logprobs": logprobs}
 
     def _logprobs(self, delta: Delta, count: int) -> Json:
-        sequence, span = delta.sequence, slice(delta.start, delta.decoder.count)
+        sequence, span = delta.sequence, slice(delta.start, delta.detokenizer.count)
         tokens = sequence.tokens[span]
         scores: list[Logprobs | None] = [*sequence.logprobs[span]]
         echo = self._echo(delta)
-        offsets = [len(echo) + offset for offset in delta.decoder.offsets[span]]
-        if self.options.echo and delta.start == 0:
+        offsets = [len(echo) + offset for offset in delta.detokenizer.offsets[span]]
+        if self.body.echo and delta.start == 0:
             prompt = sequence.request.tokens
             tokens = prompt + tokens
             scores = [None, *(sequence.prompt_logprobs or []), *scores]
             offsets = self._offsets(prompt, echo) + offsets
         return {
             "tokens": [self._name(token) for token in tokens],
-            "token_logprobs": [score and finite(score.chosen) for score in scores],
+            "token_logprobs": [finite(score.chosen) if score else None for score in scores],
             "top_logprobs": [
-                score and {self._name(t): finite(logprob) for t, (logprob, _) in ranked(token, score, count).items()}
+                self._top_logprobs(token, score, count) if score else None
                 for token, score in zip(tokens, scores, strict=True)
             ],
             "text_offset": offsets,
         }
 
+    def _top_logprobs(self, chosen: int, score: Logprobs, count: int) -> dict[str, float]:
+        return {self._name(token): finite(logprob) for token, (logprob, _) in score.ranked(chosen, count).items()}
+
     def _offsets(self, prompt: list[int], echo: str) -> list[int]:
+        """Where in the echoed text each token of the prompt starts."""
         utf8, offsets, length = Utf8("replace"), [], 0
         for token in prompt:
             offsets.append(length)
@@ -173,18 +192,19 @@ class CompletionReply(Reply):
         return offsets
 
 
-class ChatReply(Reply):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     text_field = b'"delta":{"content":%b}'
-    options: ChatBody
+    body: ChatBody
 
-    def __init__(self, body: ChatBody, plan: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
-        super().__init__(body, plan, tokenizer, model)
+    def __init__(self, body: ChatBody, prepared: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
+        super().__init__(body, prepared, tokenizer, model)
         self._calls: Counter[int] = Counter()
+        """How many tool calls each choice has opened."""
 
     def _choice(self, delta: Delta) -> Json:
-        logprobs = {"content": self._logprobs(delta)} if self.options.logprobs else None
-        return {"delta" if self.options.stream else "message": self._message(delta), "logprobs": logprobs}
+        logprobs = {"content": self._logprobs(delta)} if self.body.logprobs else None
+        return {"delta" if self.body.stream else "message": self._message(delta), "logprobs": logprobs}
 
     def _message(self, delta: Delta) -> Json:
         index, first = delta.sequence.index, delta.start == 0
@@ -196,23 +216,26 @@ class ChatReply(Reply):
                 calls.append(head | {"function": {"name": text, "arguments": ""}})
                 self._calls[index] += 1
             elif kind == "arguments":
-                calls = calls or [{"index": self._calls[index] - 1, "function": {"arguments": ""}}]
+                if not calls:  # they belong to a call that an earlier chunk opened
+                    calls.append({"index": self._calls[index] - 1, "function": {"arguments": ""}})
                 calls[-1]["function"]["arguments"] += text
             else:
                 texts[kind].append(text)
         content, reasoning = "".join(texts["content"]), "".join(texts["reasoning"])
         message: Json = {"role": "assistant"} if first else {}
-        if not self.options.stream:
-            message["content"] = content or (None if calls or reasoning else "")
+        if not self.body.stream:
+            message["content"] = None if not content and (calls or reasoning) else content
             calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
         elif content or first:
             message["content"] = content
-        if reasoning and self.options.include_reasoning:  # vLLM has used both names, and clients read either
+        if reasoning and self.body.include_reasoning:  # vLLM has used both names, and clients read either
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        return message | {"tool_calls": calls} if calls else message
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
     def _logprobs(self, delta: Delta) -> list[Json]:
-        span = slice(delta.start, delta.decoder.count)
+        span = slice(delta.start, delta.detokenizer.count)
         return [
             self._entry(token, score.chosen) | {"top_logprobs": [self._entry(*other) for other in score.top]}
             for token, score in zip(delta.sequence.tokens[span], delta.sequence.logprobs[span], strict=True)

@@ -1,73 +1,14 @@
-"""The bodies of requests. A field that is not listed here is refused by name, and null means absent."""
+"""The bodies of OpenAI's requests. Their messages and tools have the shape of the frontend's own."""
 
-from collections.abc import Mapping
-from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt
 
 from moray.api.limits import CHOICES
-from moray.errors import RequestError
 from moray.frontend import limits
+from moray.frontend.body import Body, Harmless, Items
+from moray.frontend.conversation import Conversation, Tool
 from moray.messages.sampling import StructuredOutputs
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one error
-Harmless = Annotated[Any, Field(description="Accepted, and has no effect.")]
-Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
-MOST_FIELDS = 128
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        """Also reads 16.0 as 16, since JSON has only one kind of number."""
-        if not isinstance(values, dict):
-            return values
-        if len(values) > MOST_FIELDS:
-            raise ValueError(f"has {len(values)} fields, which is more than exist")
-        return {
-            key: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
-            for key, value in values.items()
-            if value is not None
-        }
-
-    @classmethod
-    def read(cls, values: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise explain(error, values, cls) from None
-
-
-def explain(error: ValidationError, values: dict[str, Any], model: type[BaseModel]) -> RequestError:
-    """The problem that lies deepest: of a union's alternatives, that is the one that the client meant."""
-    problems = error.errors(include_url=False)
-    first = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
-    problem = max(first, key=lambda p: (len(_path(p, values)), not p["type"].endswith("_type")))
-    path = _path(problem, values)
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "extra_forbidden":
-        close = get_close_matches(str(path[0])[:64], model.model_fields, n=1, cutoff=0.8) if len(path) == 1 else []
-        message = "is not supported" + "".join(f" (did you mean {name}?)" for name in close)
-    elif problem["type"] == "literal_error":
-        message = f"only {problem['ctx']['expected']} is supported"
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
-    return RequestError(message, param or None)
-
-
-def _path(problem: Mapping[str, Any], value: Any) -> list[str | int]:
-    """The problem's location without the names of union members."""
-    path = []
-    missing = problem["type"] == "missing"
-    for part in problem["loc"][: -1 if missing else None]:
-        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
-            path.append(part)
-            value = value[part]
-    return [*path, problem["loc"][-1]] if missing else path
 
 
 class StreamOptions(Body):
@@ -89,6 +30,8 @@ class ResponseFormat(Body):
 
 
 class Addressed(Body):
+    """A request that may name the model."""
+
     model: str | None = None
 
 
@@ -151,80 +94,7 @@ class CompletionBody(Generation):
     suffix: Literal[""] = ""
 
 
-class Part(Body):
-    type: Literal["text", "refusal"]
-    text: str = ""
-    refusal: str = ""
-    cache_control: Harmless = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_media(cls, values: Any) -> Any:
-        kind = values.get("type") if isinstance(values, dict) else None
-        if isinstance(kind, str) and kind.startswith(("image", "input_", "audio", "video", "file")):
-            raise ValueError(f"{kind[:50]} is not supported: Moray serves text only")
-        return values
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-    parsed_arguments: Harmless = None
-
-
-class ToolCall(Body):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-    index: Harmless = None
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Part] = ""
-    name: str | None = None
-    refusal: str = ""
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = Field([], max_length=limits.TOOLS)
-    tool_call_id: str | None = None
-    annotations: Harmless = None
-    parsed: Harmless = None
-    cache_control: Harmless = None
-
-    @property
-    def text(self) -> str:
-        parts = self.content
-        return (parts if isinstance(parts, str) else "\n".join(p.text or p.refusal for p in parts)) or self.refusal
-
-
-class Function(Body):
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-    cache_control: Harmless = None
-
-
-class Conversation(Addressed):
-    """What the chat template needs."""
-
-    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    tools: Items[Tool] = Field([], max_length=limits.TOOLS)
-    documents: Items[dict[str, Any]] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-
-
-class ChatBody(Generation, Conversation):
+class ChatBody(Generation, Conversation, Addressed):
     max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: NonNegativeInt | None = None
@@ -241,7 +111,7 @@ class TokenizeText(Addressed):
     return_token_strs: bool = False
 
 
-class TokenizeChat(Conversation):
+class TokenizeChat(Conversation, Addressed):
     return_token_strs: bool = False
 
 

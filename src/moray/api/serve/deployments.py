@@ -134,7 +134,7 @@ class Ingress:
             self._dispatcher.spawn(_delete_after(psutil.Process(owner), context.app_name))
         api = Api(frontend, self._dispatcher, controller)
         node = ray.get_runtime_context().get_node_id()
-        self._dispatcher.spawn(keep_reporting(controller, self._dispatcher, api.door, node, digest(config)))
+        self._dispatcher.spawn(keep_reporting(controller, self._dispatcher, api.drain, node, digest(config)))
         self._routes = api.asgi()
         self._listener = Listener(self._routes, bind(config.host, config.port, shared=True)) if listen else None
         gc.freeze()  # or each full collection walks all that was imported, and every stream waits

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple, NoReturn, Protocol
 
-from moray.api.middleware import DrainMiddleware
+from moray.api.middleware import DrainState
 from moray.client.dispatcher import Dispatcher
 from moray.config.serve import ServeConfig
 from moray.metrics.requests import RequestMetrics, Tally
@@ -80,11 +80,11 @@ class HeartbeatCalls(Protocol):
 
 
 async def keep_reporting(
-    controller: HeartbeatCalls, dispatcher: Dispatcher, door: DrainMiddleware, node: str, settings: str
+    controller: HeartbeatCalls, dispatcher: Dispatcher, drain: DrainState, node: str, settings: str
 ) -> NoReturn:
     while True:
         tallies, dispatcher.tallies = dispatcher.tallies, defaultdict(Tally)
-        heartbeat = IngressHeartbeat(dispatcher.client, node, settings, door.closed, door.open_requests)
+        heartbeat = IngressHeartbeat(dispatcher.client, node, settings, drain.closed, drain.open_requests)
         with suppress(Exception):  # the controller is restarting, and its counters start again from zero
-            door.closed = await controller.report(heartbeat, dict(tallies))
+            drain.closed = await controller.report(heartbeat, dict(tallies))
         await asyncio.sleep(REPORT_SECONDS)

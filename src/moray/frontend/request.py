@@ -1,0 +1,46 @@
+"""The requests that the frontend takes. Each protocol translates into these, and `moray.LLM` builds them too."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from moray.frontend.conversation import Conversation
+from moray.messages.sampling import SamplingParams
+
+
+class NamedTool(NamedTuple):
+    """The model must call this tool, once."""
+
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """What completions and chat share."""
+
+    params: SamplingParams
+    default_max_tokens: int | None = None
+    """Stands in when `params.max_tokens` is None. Unlike a limit that the client set, it shrinks to fit the context."""
+    output_rule: str | None = None
+    """The form that the answer must take, from `grammar.output_rule`. `params.structured_outputs` is not read."""
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many of the prompt's last tokens; -1 keeps as many as fit."""
+    echo: bool = False
+    """Put the prompt, or in a chat the assistant's last message, before the reply."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest(GenerationRequest):
+    prompts: list[str | list[int]]
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest(GenerationRequest):
+    conversation: Conversation
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    raw: bool = False
+    """The reply is the model's own text: the tools are shown to it, but no call or reasoning is parsed or enforced."""
