@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from moray.client.quarantine import GUILTY_AFTER, hold_trial
+from moray.client.quarantine import GIVE_UP_AFTER, Isolation
 from moray.client.rank_selector import RankSelector
 from moray.client.request_state import Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
@@ -40,27 +40,31 @@ UNAVAILABLE_CODES: dict[State, ErrorCode] = {
 
 
 class Dispatcher:
-    def __init__(self, topologies: Callable[[int], Awaitable[Topology]], config: EngineConfig, patience: float) -> None:
-        """`topologies` is the controller's long poll. A sequence waits `patience` seconds for a rank to serve."""
+    def __init__(
+        self, topologies: Callable[[int], Awaitable[Topology]], config: EngineConfig, recovery_timeout: float
+    ) -> None:
+        """`topologies` is the controller's long poll. A sequence waits `recovery_timeout` seconds for a rank."""
         self.topology = Topology(-1, "loading", {}, None)
         self.selector = RankSelector()
         self.client = secrets.token_hex(6)
+        """This dispatcher's name on the ranks."""
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         """By rank, since they were last taken away."""
         self.down_since: float | None = time.monotonic()
+        """Since when no group has served."""
         self._topologies = topologies
-        self._patience = patience
+        self._recovery_timeout = recovery_timeout
         self._caching = config.enable_prefix_caching
         self._rank_count = config.data_parallel_size or 0
-        self._links: dict[int, RankConnection] = {}
-        self._stranded: dict[RequestState, None] = {}
+        self._connections: dict[int, RankConnection] = {}
+        self._waiting: dict[RequestState, None] = {}  # those that wait for a rank, in order
         self._unsent: dict[RankConnection, None] = {}
         self._epoch = 0  # counts changes of the ranks and their state; a new controller starts its versions afresh
-        self._news = asyncio.Event()
+        self._topology_changed = asyncio.Event()
         self._numbers = count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
-        self._judging = False
+        self._isolating = False
 
     def open(self) -> None:
         self.spawn(self._watch())
@@ -79,18 +83,18 @@ class Dispatcher:
 
     @property
     def load(self) -> int:
-        return len(self._stranded) + sum(len(link.live) for link in self._links.values())
+        return len(self._waiting) + sum(len(connection.live) for connection in self._connections.values())
 
     async def serving(self, *, through_loading: bool = False) -> ModelInfo:
         """Wait out a recovery. Raises if nothing serves by the deadline, or if nothing is going to."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._recovery_timeout
         while (topology := self.topology).state != "serving" or topology.model is None:
             loading = topology.state == "loading" and topology.model is None
             if topology.state in ("failed", "stopped") or (loading and not through_loading):
                 raise self.unavailable()
             try:
                 async with asyncio.timeout(None if loading else deadline - time.monotonic()):
-                    await self._news.wait()
+                    await self._topology_changed.wait()
             except TimeoutError:
                 raise self.unavailable() from None
         return topology.model
@@ -98,7 +102,7 @@ class Dispatcher:
     def unavailable(self) -> RequestError:
         state = self.topology.state
         reasons = {"loading": "the model is still loading", "stopped": "the server is shutting down"}
-        reason = self.topology.error or reasons.get(state, f"no rank has recovered within {self._patience:g} s")
+        reason = self.topology.error or reasons.get(state, f"no rank has recovered within {self._recovery_timeout:g} s")
         return RequestError(reason, code=UNAVAILABLE_CODES[state])
 
     def start(self, requests: list[Request], rank: int | None = None, param: str = "data_parallel_rank") -> Job:
@@ -108,6 +112,7 @@ class Dispatcher:
         job = Job(self, rank)
         prompt, pages = None, []
         for index, request in enumerate(requests):
+            # The choices of one prompt share its list of tokens, which is hashed once.
             if request.tokens is not prompt and self._caching and self._rank_count > 1:
                 prompt, pages = request.tokens, page_hashes(request.tokens)
             job.sequences.append(RequestState(job, index, request, pages))
@@ -116,135 +121,173 @@ class Dispatcher:
 
     def resume(self, sequence: RequestState) -> None:
         sequence.paused = False
-        sequence.deadline = time.monotonic() + self._patience
+        sequence.deadline = time.monotonic() + self._recovery_timeout
         self._place(sequence)
 
     def end(self, sequence: RequestState) -> None:
         """Take it off its rank, if it is on one."""
-        self._stranded.pop(sequence, None)
-        link, sequence.link, sequence.paused = sequence.link, None, False
-        if link is not None:
-            del link.live[sequence.id]
-            if link.submits.pop(sequence.id, None) is None:
-                link.aborts.append(sequence.id)
-                self._send_soon(link)
+        self._waiting.pop(sequence, None)
+        connection, sequence.connection = sequence.connection, None
+        sequence.paused = False
+        if connection is not None:
+            del connection.live[sequence.id]
+            if connection.submits.pop(sequence.id, None) is None:
+                connection.aborts.append(sequence.id)
+                self._send_soon(connection)
 
-    def _open_links(self) -> list[RankConnection]:
+    def _open_connections(self) -> list[RankConnection]:
+        """Those that may be sent sequences now."""
         now = time.monotonic()
-        return [link for link in self._links.values() if link.rests_until <= now and link.paused_since is None]
+        return [
+            connection
+            for connection in self._connections.values()
+            if connection.avoid_until <= now and connection.paused_since is None
+        ]
 
     def _place(self, sequence: RequestState) -> None:
-        loads = {link.rank: len(link.live) + link.others for link in self._open_links()}
+        """Send it to a rank, or let it wait for one, or fail it."""
+        loads = {
+            connection.rank: len(connection.live) + connection.other_clients_load
+            for connection in self._open_connections()
+        }
         if loads and not sequence.suspect:
             rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)
-            self._submit(sequence, self._links[rank], self._new_id())
-        elif not loads and (self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline):
+            self._submit(sequence, self._connections[rank], self._new_id())
+        elif loads:  # a suspect waits for its turn alone, not for a recovery, so its deadline moves on
+            sequence.deadline = time.monotonic() + self._recovery_timeout
+            self._waiting[sequence] = None
+            self._retry_soon()
+            if not self._isolating:
+                self._isolating = True
+                self.spawn(self._isolate_suspects())
+        elif self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline:
             self._fail(sequence, self.unavailable())
         else:
-            self._stranded[sequence] = None
+            self._waiting[sequence] = None
             self._retry_soon()
-            if loads:  # it waits for its trial, not for a recovery
-                sequence.deadline = time.monotonic() + self._patience
-                if not self._judging:
-                    self._judging = True
-                    self.spawn(self._judge())
 
     def _new_id(self) -> str:
         return f"{self.client}-{next(self._numbers)}"
 
-    def _submit(self, sequence: RequestState, link: RankConnection, name: str) -> None:
-        sequence.link, sequence.id, sequence.engine = link, name, link.rank
-        sequence.record.on_trial = sequence.suspect
+    def _submit(self, sequence: RequestState, connection: RankConnection, request_id: str) -> None:
+        sequence.connection = connection
+        sequence.id = request_id
+        sequence.last_rank = connection.rank
+        sequence.record.isolated = sequence.suspect
         request = replace(sequence.request, id=sequence.id)
         if sequence.tokens:  # the prompt has been scored already
             params = request.params.model_copy(update={"prompt_logprobs": None})
             request = replace(request, tokens=request.tokens + sequence.tokens, params=params)
-        link.live[sequence.id] = sequence
-        link.submits[sequence.id] = request
-        self._send_soon(link)
+        connection.live[sequence.id] = sequence
+        connection.submits[sequence.id] = request
+        self._send_soon(connection)
 
     def _retry_soon(self) -> None:
-        self._retry = self._retry or asyncio.get_running_loop().call_later(RETRY_SECONDS, self._place_stranded)
+        if self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(RETRY_SECONDS, self._place_waiting)
 
-    def _place_stranded(self) -> None:
-        """And those that have waited long enough on a paused rank."""
+    def _place_waiting(self) -> None:
+        """Place the sequences that have no rank, and those that have waited long enough on a paused one."""
         if self._retry:
             self._retry.cancel()
-        stranded, self._stranded, self._retry = list(self._stranded), {}, None
-        now, elsewhere = time.monotonic(), bool(self._open_links())
-        for link in self._links.values():
-            if link.paused_since is not None and link.live:
-                self._retry_soon()
-                moving = elsewhere and now - link.paused_since >= STAY_SECONDS
-                for sequence in [one for one in link.live.values() if moving or now >= one.deadline]:
+            self._retry = None
+        waiting = list(self._waiting)
+        self._waiting = {}
+        now = time.monotonic()
+        another_serves = bool(self._open_connections())
+        for connection in self._connections.values():
+            if connection.paused_since is None or not connection.live:
+                continue
+            self._retry_soon()
+            move_all = another_serves and now - connection.paused_since >= STAY_SECONDS
+            for sequence in list(connection.live.values()):
+                if move_all or now >= sequence.deadline:
                     self.end(sequence)
-                    stranded.append(sequence)
-        for sequence in stranded:
+                    waiting.append(sequence)
+        for sequence in waiting:
             self._place(sequence)
 
-    async def _judge(self) -> None:
+    async def _isolate_suspects(self) -> None:
         """One suspect after another gets an expert group to itself, until it makes progress or a rank is lost."""
-        while (links := self._open_links()) and (sequence := next((s for s in self._stranded if s.suspect), None)):
-            if not await self._try(sequence, links[-1]):
+        while connections := self._open_connections():
+            suspect = next((sequence for sequence in self._waiting if sequence.suspect), None)
+            if suspect is None:
+                break
+            if not await self._run_alone(suspect, connections[-1]):
                 await asyncio.sleep(RETRY_SECONDS)
-        self._judging = False
+        self._isolating = False
 
-    async def _try(self, sequence: RequestState, link: RankConnection) -> bool:
-        name, epoch, size = self._new_id(), self._epoch, self.topology.group_size
-
-        def begin() -> None:
-            if sequence in self._stranded and self._epoch == epoch:
-                del self._stranded[sequence]
-                self._submit(sequence, link, name)
-
-        group = [peer.handle for rank, peer in sorted(self._links.items()) if rank // size == link.rank // size]
-        return await hold_trial(group, name, begin, lambda: name in link.live and sequence.suspect)
+    async def _run_alone(self, sequence: RequestState, connection: RankConnection) -> bool:
+        """False if the ranks of that group could not be had."""
+        request_id, epoch, size = self._new_id(), self._epoch, self.topology.group_size
+        group = [
+            peer.handle for rank, peer in sorted(self._connections.items()) if rank // size == connection.rank // size
+        ]
+        isolation = Isolation(group, request_id)
+        try:
+            if not await isolation.claim():
+                return False
+            if sequence in self._waiting and self._epoch == epoch:  # nothing has changed meanwhile
+                del self._waiting[sequence]
+                self._submit(sequence, connection, request_id)
+            while request_id in connection.live and sequence.suspect:
+                await isolation.hold()
+            return True
+        except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
+            return False
+        finally:
+            await isolation.release()
 
     def _fail(self, sequence: RequestState, error: RequestError) -> None:
         sequence.finish, sequence.error = "error", error
-        sequence.touch()
+        sequence.notify_reader()
 
-    def _send_soon(self, link: RankConnection) -> None:
+    def _send_soon(self, connection: RankConnection) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
-        self._unsent[link] = None
+        self._unsent[connection] = None
 
     def _send(self) -> None:
         """One submit and one abort per rank, for all that came up in this turn of the loop."""
         unsent, self._unsent = self._unsent, {}
-        for link in unsent:
-            aborts, link.aborts = link.aborts, []
-            submits, link.submits = list(link.submits.values()), {}
+        for connection in unsent:
+            aborts, connection.aborts = connection.aborts, []
+            submits, connection.submits = list(connection.submits.values()), {}
             try:
                 if aborts:
-                    self.spawn(self._confirm(link.handle.abort.remote(aborts), link, []))
+                    self.spawn(self._confirm(connection.handle.abort.remote(aborts), connection, []))
                 if submits:
-                    self.spawn(self._confirm(link.handle.submit.remote(self.client, submits), link, submits))
+                    self.spawn(
+                        self._confirm(connection.handle.submit.remote(self.client, submits), connection, submits)
+                    )
             except Exception as error:
-                self._lose(link, error)
-            if link.live and not link.polling:
-                link.polling = True
-                self.spawn(self._poll(link))
+                self._lose(connection, error)
+            if connection.live and not connection.polling:
+                connection.polling = True
+                self.spawn(self._poll(connection))
 
-    async def _confirm(self, call: Awaitable[object], link: RankConnection, submitted: list[Request]) -> None:
+    async def _confirm(self, call: Awaitable[object], connection: RankConnection, submitted: list[Request]) -> None:
         try:
             await call
         except Exception as error:
-            if any(request.id in link.live for request in submitted):
-                self._lose(link, error)
+            if any(request.id in connection.live for request in submitted):
+                self._lose(connection, error)
 
-    async def _poll(self, link: RankConnection) -> None:
+    async def _poll(self, connection: RankConnection) -> None:
         try:
-            while link.live:
-                self._deliver(link, await link.handle.poll.remote(self.client))
+            while connection.live:
+                self._deliver(connection, await connection.handle.poll.remote(self.client))
                 await asyncio.sleep(0)  # the readers go first: while they are busy, the rank gathers one fuller report
         except Exception as error:  # whatever Ray raises, the remedy is the same
-            self._lose(link, error)
+            self._lose(connection, error)
         finally:
-            link.polling, link.others = False, 0
+            connection.polling, connection.other_clients_load = False, 0
 
-    def _deliver(self, link: RankConnection, report: Report) -> None:
-        live, now, tally, tokens = link.live, time.monotonic(), self.tallies[link.rank], 0
+    def _deliver(self, connection: RankConnection, report: Report) -> None:
+        """Give each output to its sequence, and measure TTFT and inter-token latency. This runs for every token."""
+        live, tally = connection.live, self.tallies[connection.rank]
+        now = time.monotonic()
+        tokens = 0
         observe_gap = tally.histograms["inter_token_latency_seconds"].observe
         for output in report.outputs:
             sequence = live.get(output.id)
@@ -258,13 +301,14 @@ class Dispatcher:
             elif output.token is not None:
                 observe_gap(now - sequence.token_at)
             if output.token is not None:
-                sequence.token_at, tokens = now, tokens + 1
+                sequence.token_at = now
+                tokens += 1
                 sequence.tokens.append(output.token)
                 if output.logprobs is not None:
                     sequence.logprobs.append(output.logprobs)
             if output.finish is not None:
                 del live[output.id]
-                sequence.link, sequence.finish = None, output.finish
+                sequence.connection, sequence.finish = None, output.finish
                 if output.finish == "error":
                     reason = output.error or "the rank failed the request"
                     own_fault = sequence.request.grammar is not None and "grammar" in reason
@@ -273,34 +317,38 @@ class Dispatcher:
             elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
                 self.end(sequence)
                 sequence.paused = True
-            sequence.touch()
+            sequence.notify_reader()
         tally.counts["generation_tokens"] += tokens
-        for sequence in filter(None, [live.pop(name, None) for name in report.dropped]):
-            sequence.link = None
+        dropped = [live.pop(request_id) for request_id in report.dropped if request_id in live]
+        for sequence in dropped:
+            sequence.connection = None
             self.resume(sequence)
-        link.others = max(report.load.running + report.load.waiting - len(live), 0)
+        connection.other_clients_load = max(report.load.running + report.load.waiting - len(live), 0)
 
-    def _lose(self, link: RankConnection, error: Exception | None = None) -> None:
+    def _lose(self, connection: RankConnection, error: Exception | None = None) -> None:
         """Move the rank's sequences elsewhere, and leave the rank alone for a moment."""
-        link.rests_until = time.monotonic() + RETRY_SECONDS
-        lost = list(link.live.values())
-        struck = sum(map(self._strike, lost))  # while the controller is away, they come back to dead ranks
-        if struck and self.topology.state not in ("failed", "stopped"):
+        connection.avoid_until = time.monotonic() + RETRY_SECONDS
+        lost = list(connection.live.values())
+        # While the controller is away, sequences come back to dead ranks. Count and log only the first time.
+        moved = sum(map(self._record_crash, lost))
+        if moved and self.topology.state not in ("failed", "stopped"):
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
-            log.warning("Moving %d sequences from rank %d: %s", struck, link.rank, cause)
-            self.tallies[link.rank].counts["moved"] += struck
+            log.warning("Moving %d sequences from rank %d: %s", moved, connection.rank, cause)
+            self.tallies[connection.rank].counts["moved"] += moved
         for sequence in lost:
             self._move(sequence)
 
-    def _strike(self, sequence: RequestState) -> bool:
-        if news := sequence.record.strike(self._epoch, len(sequence.tokens)):
-            sequence.deadline = time.monotonic() + self._patience
-        return news
+    def _record_crash(self, sequence: RequestState) -> bool:
+        """Whether this crash is a new one to the sequence. If so, its wait for a recovery starts afresh."""
+        is_new = sequence.record.add_crash(self._epoch, len(sequence.tokens))
+        if is_new:
+            sequence.deadline = time.monotonic() + self._recovery_timeout
+        return is_new
 
     def _move(self, sequence: RequestState) -> None:
         self.end(sequence)  # in case the rank is alive after all
-        if sequence.record.guilty:
-            message = f"a rank was lost {GUILTY_AFTER} times while this request ran alone"
+        if sequence.record.causes_crashes:
+            message = f"a rank was lost {GIVE_UP_AFTER} times while this request ran alone"
             log.warning("Failing a request: %s", message)
             self._fail(sequence, RequestError(message, code=ErrorCode.INTERNAL))
         elif time.monotonic() >= sequence.deadline:
@@ -308,10 +356,10 @@ class Dispatcher:
         else:
             self._place(sequence)
 
-    def _pause(self, link: RankConnection) -> None:
+    def _pause(self, connection: RankConnection) -> None:
         """The rank has lost a peer, perhaps through one of its own sequences. They stay, unless they are suspects."""
-        for sequence in list(link.live.values()):
-            self._strike(sequence)
+        for sequence in list(connection.live.values()):
+            self._record_crash(sequence)
             if sequence.suspect:
                 self._move(sequence)
 
@@ -328,25 +376,34 @@ class Dispatcher:
                 self._apply(topology)
 
     def _apply(self, topology: Topology) -> None:
-        old = self._links
-        self.down_since = None if topology.state == "serving" else self.down_since or time.monotonic()
+        """Follow the controller's new topology: connect to new ranks, and move sequences off those that have gone."""
+        if topology.state == "serving":
+            self.down_since = None
+        elif self.down_since is None:
+            self.down_since = time.monotonic()
         self.topology = replace(topology, model=topology.model or self.topology.model)
-        self._links = {
-            rank: old[rank] if rank in old and old[rank].handle == handle else RankConnection(rank, handle)
-            for rank, handle in topology.ranks.items()
-        }
-        self._rank_count = topology.size or max(self._rank_count, max(self._links, default=-1) + 1)
-        flipped = [link for rank, link in self._links.items() if (rank in topology.paused) == (not link.paused_since)]
-        for link in flipped:
-            link.paused_since = None if link.paused_since else time.monotonic()
-        for rank, link in old.items():
-            if self._links.get(rank) is not link:
+
+        old, self._connections = self._connections, {}
+        for rank, handle in topology.ranks.items():
+            same_actor = rank in old and old[rank].handle == handle
+            self._connections[rank] = old[rank] if same_actor else RankConnection(rank, handle)
+        self._rank_count = topology.size or max(self._rank_count, max(self._connections, default=-1) + 1)
+
+        paused_or_resumed = []
+        for rank, connection in self._connections.items():
+            was_paused, is_paused = connection.paused_since is not None, rank in topology.paused
+            if is_paused != was_paused:
+                connection.paused_since = time.monotonic() if is_paused else None
+                paused_or_resumed.append(connection)
+        for rank, connection in old.items():
+            if self._connections.get(rank) is not connection:
                 self.selector.forget(rank)
-                self._lose(link)
-        for link in flipped:
-            if link.paused_since:
-                self._pause(link)
-        self._epoch += bool(flipped) or self._links != old
-        self._place_stranded()
-        self._news.set()
-        self._news = asyncio.Event()
+                self._lose(connection)
+        for connection in paused_or_resumed:
+            if connection.paused_since is not None:
+                self._pause(connection)
+        if paused_or_resumed or self._connections != old:
+            self._epoch += 1
+        self._place_waiting()
+        self._topology_changed.set()
+        self._topology_changed = asyncio.Event()

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 SUSPECT_AFTER = 2
-GUILTY_AFTER = 3
-PROOF_TOKENS = 4
-"""A sequence that gains this many is cleared. With 1, a crash in each decode step would never be caught."""
+"""After this many crashes without progress, a sequence runs only alone."""
+GIVE_UP_AFTER = 3
+"""After this many crashes while it ran alone, it fails."""
+PROGRESS_TOKENS = 4
+"""A sequence that gains this many is no suspect. With 1, a crash in each decode step would never be caught."""
 RENEW_SECONDS = 1.0
 CHECK_SECONDS = 0.02
 
@@ -20,53 +22,60 @@ class CrashRecord:
     """The crashes that a sequence has been through since it last made progress."""
 
     crashes: int = 0
-    alone: int = 0
+    crashes_alone: int = 0
     """Those in which it had its expert group to itself."""
-    on_trial: bool = False
+    isolated: bool = False
+    """It has its expert group to itself now."""
     epoch: int = -1
     length: int = 0
     """The dispatcher's epoch and the length of the output at the last of them."""
 
-    def strike(self, epoch: int, length: int) -> bool:
-        """Whether this is news: a group's ranks go one after another, and within an epoch that is all one crash."""
-        if length >= self.length + PROOF_TOKENS:
-            self.crashes, self.alone, self.on_trial = 0, 0, False
+    def add_crash(self, epoch: int, length: int) -> bool:
+        """Whether it is a new one: a group's ranks go one after another, and within an epoch that is all one crash."""
+        if length >= self.length + PROGRESS_TOKENS:
+            self.crashes = self.crashes_alone = 0
         elif epoch == self.epoch:
             return False
-        self.crashes, self.alone = self.crashes + 1, self.alone + self.on_trial
-        self.epoch, self.length, self.on_trial = epoch, length, False
+        elif self.isolated:
+            self.crashes_alone += 1
+        self.crashes += 1
+        self.epoch, self.length, self.isolated = epoch, length, False
         return True
 
     def suspect(self, length: int) -> bool:
-        return self.crashes >= SUSPECT_AFTER and length < self.length + PROOF_TOKENS
+        return self.crashes >= SUSPECT_AFTER and length < self.length + PROGRESS_TOKENS
 
     @property
-    def guilty(self) -> bool:
-        return self.alone >= GUILTY_AFTER
+    def causes_crashes(self) -> bool:
+        return self.crashes_alone >= GIVE_UP_AFTER
 
 
-async def hold_trial(ranks: Sequence[Any], name: str, begin: Callable[[], None], lasts: Callable[[], bool]) -> bool:
-    """Clear the ranks of a group for the request `name`, call `begin`, and keep them clear while the trial `lasts`.
+class Isolation:
+    """Keeps the ranks of one expert group for one request. A rank reopens by itself unless the claim is renewed."""
 
-    False if they could not be had. Every ingress claims them in the same order, so one of two always wins.
-    """
-    claimed = []
-    try:
-        for rank in ranks:
-            claimed.append(rank)
-            if not await rank.isolate.remote(name):
+    def __init__(self, ranks: Sequence[Any], request_id: str) -> None:
+        self._ranks = ranks
+        self._request_id = request_id
+        self._claimed: list[Any] = []
+        self._renewed = 0.0
+
+    async def claim(self) -> bool:
+        """False if another request has them. Every ingress claims them in the same order, so one of two always wins."""
+        for rank in self._ranks:
+            self._claimed.append(rank)
+            if not await rank.isolate.remote(self._request_id):
                 return False
-        begin()
-        renewed = time.monotonic()
-        while lasts():
-            await asyncio.sleep(CHECK_SECONDS)
-            if time.monotonic() - renewed > RENEW_SECONDS:
-                await asyncio.gather(*(rank.isolate.remote(name) for rank in ranks))
-                renewed = time.monotonic()
+        self._renewed = time.monotonic()
         return True
-    except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
-        return False
-    finally:
-        for rank in claimed:
-            with suppress(Exception):
-                await rank.reopen.remote(name)
+
+    async def hold(self) -> None:
+        """Wait a moment, and renew the claim if that is due."""
+        await asyncio.sleep(CHECK_SECONDS)
+        if time.monotonic() - self._renewed > RENEW_SECONDS:
+            await asyncio.gather(*(rank.isolate.remote(self._request_id) for rank in self._ranks))
+            self._renewed = time.monotonic()
+
+    async def release(self) -> None:
+        for rank in self._claimed:
+            with suppress(Exception):  # the rank is lost
+                await rank.reopen.remote(self._request_id)

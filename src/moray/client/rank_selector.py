@@ -54,9 +54,12 @@ class RankSelector:
         overload = min(1.5 * sum(loads.values()) / len(loads) + 2, 2 * min(loads.values()) + 6)
         cached = {rank: self._cached(rank, pages) for rank, load in loads.items() if load <= overload}
         longest = max(cached.values())
-        sharers = 1 + sum(self._pages[rank].get(pages[longest - 1], 0) for rank in loads if longest)
+        sharers = 1
+        if longest:
+            sharers += sum(self._pages[rank].get(pages[longest - 1], 0) for rank in loads)
         return min(cached, key=lambda rank: (loads[rank] - cached[rank] / sharers, len(self._pages[rank])))
 
     def _cached(self, rank: int, pages: list[bytes]) -> int:
+        """How many leading pages the rank is thought to have. A prompt is forgotten from its end, so bisect."""
         known = self._pages[rank]
         return bisect_left(pages, True, key=lambda page: page not in known)

@@ -20,6 +20,7 @@ class RequestState:
     index: int
     request: Request
     pages: list[bytes]
+    """The hashes of its prompt's pages, for choosing a rank."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
@@ -29,21 +30,24 @@ class RequestState:
     taken: int = 0
     """How many of the tokens the reader has had."""
     paused: bool = False
-    link: "RankConnection | None" = None
+    """It has left its rank until its reader catches up."""
+    connection: "RankConnection | None" = None
     id: str = ""
-    """Its name on that link: each submission has a new one, so late outputs of an old one match nothing."""
+    """Its name on that connection: each submission has a new one, so late outputs of an old one match nothing."""
     record: CrashRecord = field(default_factory=CrashRecord)
     deadline: float = 0.0
-    engine: int = 0
-    """The rank that had it last."""
+    """If no rank serves by then, it fails."""
+    last_rank: int = 0
     token_at: float = 0.0
+    """When its latest token arrived."""
     counted: bool = False
+    """Its end is in the metrics."""
 
     @property
     def suspect(self) -> bool:
         return self.record.suspect(len(self.tokens))
 
-    def touch(self) -> None:
+    def notify_reader(self) -> None:
         self.job.changed[self] = None
         self.job.wake.set()
 
@@ -57,15 +61,17 @@ class RankConnection:
     live: dict[str, RequestState] = field(default_factory=dict)
     submits: dict[str, Request] = field(default_factory=dict)
     aborts: list[str] = field(default_factory=list)
-    others: int = 0
+    """This and `submits` have yet to be sent."""
+    other_clients_load: int = 0
     """Sequences of other clients, as of the last report."""
     polling: bool = False
-    rests_until: float = 0.0
+    avoid_until: float = 0.0
+    """After a failed call, it gets no new sequences until then."""
     paused_since: float | None = None
     """While its group recovers."""
 
 
-class Carrier(Protocol):
+class JobOwner(Protocol):
     """What a job needs of the dispatcher."""
 
     tallies: defaultdict[int, Tally]
@@ -78,7 +84,7 @@ class Carrier(Protocol):
 class Job:
     """The sequences of one call. Leaving its `with` block, for any reason, frees whatever still runs."""
 
-    def __init__(self, dispatcher: Carrier, rank: int | None) -> None:
+    def __init__(self, dispatcher: JobOwner, rank: int | None) -> None:
         self.dispatcher = dispatcher
         self.rank = rank
         self.arrived = time.monotonic()
@@ -98,12 +104,14 @@ class Job:
         """The reader is done with it, after `length` tokens."""
         self.dispatcher.end(sequence)
         if not sequence.counted:
-            sequence.counted, reason = True, reason if reason in REASONS else "stop"
-            tally = self.dispatcher.tallies[sequence.engine]
+            sequence.counted = True
+            if reason not in REASONS:  # tool_calls
+                reason = "stop"
+            tally = self.dispatcher.tallies[sequence.last_rank]
             tally.finish(reason, sequence.request.prompt_len, length, time.monotonic() - self.arrived)
 
     async def changes(self) -> list[RequestState]:
-        """Those that have news. Empty if something else has set `wake`."""
+        """The sequences that have new tokens or have ended. Empty if something else has set `wake`."""
         await self.wake.wait()
         self.wake.clear()
         changed, self.changed = list(self.changed), {}
