@@ -31,13 +31,13 @@ class Controller:
     """Lives on one event loop. Its ranks end with its process."""
 
     def __init__(self, config: EngineConfig, name: str | None = None, *, checked: bool = False) -> None:
-        """A controller goes on where a lost one of the same `name` left off. `checked` is said of the checkpoint."""
+        """It goes on where a lost controller of the same `name` left off. `checked` skips the checkpoint's checks."""
         # Ranks get the engine's settings alone: an API key has no business there.
         self.config = EngineConfig.parse(config.model_dump(include=set(EngineConfig.model_fields)))
         self.groups: list[ExpertGroup] = []
         self._fixed_groups = config.expert_parallel_size is not None
         self._store, self._checked = StateStore(name), checked
-        self._shared = SharedState(self._census, self._announce)
+        self._shared = SharedState(self._ranks_by_machine, self._update_topology)
         self._recorder: Recorder | None = None
         self._topology = Topology(0, "loading", {}, None)
         self._changed = asyncio.Event()
@@ -80,7 +80,7 @@ class Controller:
 
     async def scale(self, replicas: int) -> None:
         """Answers once that many attention replicas serve. It is seen through even if the caller goes away."""
-        if self._scaling and not self._scaling.done():
+        if self._is_scaling:
             raise MorayError("the deployment is already being resized")
         if self._topology.state != "serving":
             raise MorayError(f"the deployment cannot be resized now: its state is {self._topology.state}")
@@ -93,16 +93,20 @@ class Controller:
         registry.register(EplbMetrics([group.balancer.status() for group in self.groups]))
         return generate_latest(registry).decode()
 
+    @property
+    def _is_scaling(self) -> bool:
+        return self._scaling is not None and not self._scaling.done()
+
     async def _run(self) -> None:
         try:
             self._begin()
             while True:
                 await wait_at_most(SAVE_SECONDS, self._changed)
-                if not (self._scaling and not self._scaling.done()):
+                if not self._is_scaling:
                     for task in self._running.values():
                         if task.done():
-                            task.result()
-                    self._remember()
+                            task.result()  # raises if the group has failed for good
+                    self._save_state()
         except Exception as error:
             if not isinstance(error, MorayError):
                 logger.exception("the controller failed")
@@ -114,15 +118,17 @@ class Controller:
 
     def _begin(self) -> None:
         config = self.config = self.config.settle(cluster_gpus())
-        self._recorder = Recorder(path) if (path := config.eplb_config.trace_file) else None
-        if memory := self._store.recall():
-            logger.warning("the controller was lost; starting its %d ranks again", sum(s.size for s in memory.layouts))
-            self._topology = replace(self._topology, state="recovering", model=memory.model)
-            for layout in memory.layouts:
+        if config.eplb_config.trace_file:
+            self._recorder = Recorder(config.eplb_config.trace_file)
+        if saved := self._store.recall():
+            ranks = sum(layout.size for layout in saved.layouts)
+            logger.warning("the controller was lost; starting its %d ranks again", ranks)
+            self._topology = replace(self._topology, state="recovering", model=saved.model)
+            for layout in saved.layouts:
                 group = self._add(layout)
                 group.state, group.history.last_failure = "recovering", "the controller was lost"
                 group.history.pause()
-            self._announce()
+            self._update_topology()
         else:
             layout = GroupLayout(config.group_size, saved_placement(config.eplb_config, config.group_size))
             for _ in range(config.ranks // config.group_size):
@@ -135,7 +141,7 @@ class Controller:
         self.groups.append(group)
         self._running[group] = asyncio.create_task(group.run())
         self._running[group].add_done_callback(lambda _: self._wake())
-        self._promise()
+        self._pin_max_model_len()
         return group
 
     async def _remove(self, groups: list[ExpertGroup]) -> None:
@@ -161,48 +167,50 @@ class Controller:
                 raise
             finally:
                 self.groups, surplus = self.groups[:count], self.groups[count:]
-                self._announce()
+                self._update_topology()
                 await self._remove(surplus)
-        self._remember()
+        self._save_state()
 
     async def _grow(self, count: int) -> None:
         new = [self._add(replace(self.groups[0].layout, backends=None)) for _ in range(len(self.groups), count)]
         while any(group.state == "loading" for group in new):
             await wait_at_most(SAVE_SECONDS, self._changed)
-            for task in filter(asyncio.Task.done, map(self._running.__getitem__, new)):
-                task.result()
+            for group in new:
+                if self._running[group].done():
+                    self._running[group].result()  # raises why it did not start
 
-    def _remember(self) -> None:
+    def _save_state(self) -> None:
         if self._topology.model:
             self._store.keep(SavedState(self._topology.model, [group.layout for group in self.groups]))
 
-    def _promise(self) -> None:
+    def _pin_max_model_len(self) -> None:
         """Requests have been admitted under this limit, so a rank that has no room for it must not serve."""
         if model := self._topology.model:
             for group in self.groups:
                 group.config = self.config.model_copy(update={"max_model_len": model.max_model_len})
 
-    def _census(self) -> Counter[str]:
-        return Counter(member.where.machine for group in self.groups for member in group.pool.members.values())
+    def _ranks_by_machine(self) -> Counter[str]:
+        return Counter(actor.where.machine for group in self.groups for actor in group.pool.members.values())
 
-    def _announce(self) -> None:
+    def _update_topology(self) -> None:
+        """Publish the groups' present state. The first time waits until every group has loaded."""
         now, groups = self._topology, self.groups
         if now.state in ("failed", "stopped") or (not now.model and any(g.state == "loading" for g in groups)):
             return
         model = now.model or min((g.info.model for g in groups if g.info), key=lambda model: model.max_model_len)
-        parts = self.config.tensor_parallel_size  # only a replica's first rank takes requests
-        leaders = {member: group for group in groups for member in group.holders if member.rank % parts == 0}
+        tp_size = self.config.tensor_parallel_size  # only a TP group's first rank takes requests
+        leaders = {actor: group for group in groups for actor in group.holders if actor.rank % tp_size == 0}
         self._publish(
             state="serving" if any(group.state == "serving" for group in groups) else "recovering",
-            ranks={member.rank // parts: member.handle for member in leaders},
-            paused=frozenset(member.rank // parts for member, group in leaders.items() if group.state != "serving"),
+            ranks={actor.rank // tp_size: actor.handle for actor in leaders},
+            paused=frozenset(actor.rank // tp_size for actor, group in leaders.items() if group.state != "serving"),
             model=model,
-            size=sum(group.layout.size for group in groups) // parts,
-            group_size=groups[0].layout.size // parts,
+            size=sum(group.layout.size for group in groups) // tp_size,
+            group_size=groups[0].layout.size // tp_size,
         )
         if not now.model:
-            self._promise()
-            self._remember()
+            self._pin_max_model_len()
+            self._save_state()
 
     def _end(self, state: State, error: str | None = None) -> None:
         for group in self.groups:

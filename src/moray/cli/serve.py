@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         dry_run.run(config, arguments)
         return
-    if misplaced := ["--json"] * arguments.json + dry_run.cluster_flags(arguments):
+    misplaced = ["--json"] if arguments.json else dry_run.cluster_flags(arguments)
+    if misplaced:
         raise MorayError(f"{misplaced[0]} goes with --dry-run")
     from moray.actors.cluster.connection import connect
     from moray.api.serve.launch import Server
@@ -55,7 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt as end:
-            if end.args == (signal.SIGTERM,) and (left := server.drain()):
+            left = server.drain() if end.args == (signal.SIGTERM,) else 0
+            if left:
                 console.print(f"Ending {left} requests that are still open at --shutdown-timeout.")
 
 

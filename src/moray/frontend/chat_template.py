@@ -34,16 +34,7 @@ def read_template(source: str) -> str:
 
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, chat_format: ChatFormat, override: str | None) -> None:
-        found = tokenizer.settings.get("chat_template")
-        if override is not None:
-            found = read_template(override)
-        elif (folder / "chat_template.jinja").exists():
-            found = read_template(str(folder / "chat_template.jinja"))
-        self._texts: dict[str, str] = {}
-        for item in found if isinstance(found, list) else [{"name": "default", "template": found}] * bool(found):
-            if not (isinstance(item, dict) and isinstance(item.get("template"), str)):
-                raise MorayError("the chat_template in tokenizer_config.json is neither text nor a list of templates")
-            self._texts[str(item.get("name"))] = item["template"]
+        self._texts = _find_templates(folder, tokenizer, override)
         self._format = chat_format
         self._tokens = {
             name: value["content"] if isinstance(value, dict) else value
@@ -59,7 +50,9 @@ class ChatTemplate:
                 raise MorayError("the chat template never uses `messages`")
 
     def render(self, chat: Conversation, tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        text = (self._texts.get("tool_use") if tools else None) or self._texts.get("default")
+        text = self._texts.get("default")
+        if tools and self._texts.get("tool_use"):
+            text = self._texts["tool_use"]
         if text is None:
             raise RequestError("the model has no chat template; start the server with --chat-template", "messages")
         for param, given in {"tools": bool(tools), "documents": bool(chat.documents)}.items():
@@ -93,20 +86,41 @@ class ChatTemplate:
             plain["role"] = "system"
         if reasoning := message.reasoning or message.reasoning_content:
             plain |= {"reasoning_content": reasoning, "thinking": reasoning}
-        calls = [{"name": c.function.name, "arguments": _arguments(c.function.arguments)} for c in message.tool_calls]
         if message.tool_call_id:
             plain["tool_call_id"] = self._format.call_id(message.tool_call_id)
-        if calls and _mentions(template, "tool_calls"):
-            plain["tool_calls"] = []
-            for call, body in zip(message.tool_calls, calls, strict=True):
-                if re.search(r"""\['arguments'\] *\+""", template):  # DeepSeek's joins them to text as they are
-                    body["arguments"] = json.dumps(body["arguments"], ensure_ascii=False)
-                plain["tool_calls"].append(
-                    {"id": call.id and self._format.call_id(call.id), "type": "function", "function": body}
-                )
-        elif calls:  # the template would drop them, as Granite's does
-            plain["content"] += self._format.calls_as_text(calls)
+        if not message.tool_calls:
+            return plain
+        functions = [
+            {"name": call.function.name, "arguments": _arguments(call.function.arguments)}
+            for call in message.tool_calls
+        ]
+        if not _mentions(template, "tool_calls"):  # it would drop them, as Granite's does
+            plain["content"] += self._format.calls_as_text(functions)
+            return plain
+        plain["tool_calls"] = []
+        for call, function in zip(message.tool_calls, functions, strict=True):
+            if re.search(r"""\['arguments'\] *\+""", template):  # it joins them to text as they are, as DeepSeek's does
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            call_id = self._format.call_id(call.id) if call.id else call.id
+            plain["tool_calls"].append({"id": call_id, "type": "function", "function": function})
         return plain
+
+
+def _find_templates(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+    """By name. Most models have only `default`; some have another, `tool_use`, for when tools are on offer."""
+    found = tokenizer.settings.get("chat_template")
+    if override is not None:
+        found = read_template(override)
+    elif (folder / "chat_template.jinja").exists():
+        found = read_template(str(folder / "chat_template.jinja"))
+    if not found:
+        return {}
+    texts = {}
+    for item in found if isinstance(found, list) else [{"name": "default", "template": found}]:
+        if not (isinstance(item, dict) and isinstance(item.get("template"), str)):
+            raise MorayError("the chat_template in tokenizer_config.json is neither text nor a list of templates")
+        texts[str(item.get("name"))] = item["template"]
+    return texts
 
 
 def _render(conversations: list[Any], **arguments: Any) -> Any:
@@ -129,6 +143,7 @@ def _arguments(arguments: str | dict[str, Any]) -> Any:
 
 
 def _effort(effort: str | None, template: str) -> dict[str, Any]:
+    """The variables by which this template takes a `reasoning_effort`."""
     if effort is None:
         return {}
     if _mentions(template, "reasoning_effort"):

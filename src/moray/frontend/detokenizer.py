@@ -12,7 +12,7 @@ from moray.messages.sampling import SamplingParams
 Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-class Stops:
+class StopMatcher:
     """Lets text through up to the first stop string, holding back whatever may be the start of one."""
 
     def __init__(self, strings: dict[str, str], include: bool) -> None:
@@ -27,8 +27,13 @@ class Stops:
         text, self._held = self._held + text, ""
         if self._starts.isdisjoint(text):
             return text
-        if hits := [(at + len(string), at, string) for string in self._strings if (at := text.find(string)) >= 0]:
-            end, start, string = min(hits)
+        hits = []
+        for string in self._strings:
+            start = text.find(string)
+            if start >= 0:
+                hits.append((start + len(string), start, string))
+        if hits:
+            end, start, string = min(hits)  # the first to be complete
             self.found = self._strings[string]
             return text[: end if self._include else start]
         for at, char in enumerate(text):
@@ -61,58 +66,63 @@ class Detokenizer:
         self._utf8 = Utf8("replace")
         self._length = 0
         self._hidden = tokenizer.special if params.skip_special_tokens else frozenset()
-        self._marks = {token: mark for mark, token in parser.marker_ids.items()} if parser else {}
+        self._markers = {token: marker for marker, token in parser.marker_ids.items()} if parser else {}
+        # What a marker that is left in an event becomes: its token's text, or nothing if that is hidden.
         self._shown = {
-            ord(mark): "" if token in self._hidden else SPELLING[mark] for token, mark in self._marks.items()
+            ord(marker): "" if token in self._hidden else SPELLING[marker] for token, marker in self._markers.items()
         }
         strings = {string: string for string in params.stop}
-        for marked in params.stop:
-            string = marked
-            for mark in self._marks.values():
-                marked = marked.replace(SPELLING[mark], mark)
-            strings[marked] = string
-        self._stops = Stops(strings, params.include_stop_str_in_output)
-        self._plain = params.detokenize and params.logprobs is None and not strings and parser is None
+        strings |= {self._with_markers(string): string for string in params.stop}
+        self._stops = StopMatcher(strings, params.include_stop_str_in_output)
+        self._text_only = params.detokenize and params.logprobs is None and not strings and parser is None
 
     def read(self, tokens: list[int], finish: Finish | None) -> list[Event]:
         """The events that `tokens` complete. `finish` comes with the rank's last ones."""
-        if self._plain and finish is None:  # nothing here looks at single tokens
+        if self._text_only and finish is None:  # the fast path: nothing here looks at single tokens
             self.count += len(tokens)
             piece, hidden = self._tokenizer.piece, self._hidden
             text = self._utf8.decode(b"".join([piece(token) for token in tokens if token not in hidden]))
             return [Event("content", text)] if text else []
         events: list[Event] = []
-        last = self.count + len(tokens)
-        stopped = finish == "stop" and bool(tokens) and tokens[-1] in self._stop_ids
-        if not self._params.detokenize:
-            self.count = last
-        for token in tokens if self._params.detokenize else ():
-            self.count += 1
-            self.offsets.append(self._length)
-            if stopped and self.count == last and not self._params.include_stop_str_in_output:
-                break
-            self._pass(self._characters(token), events)
-            if self._stops.found is not None or (self._parser and self._parser.done):
-                finish, stopped = "stop", False
-                break
+        final_count = self.count + len(tokens)
+        ends_on_stop_token = finish == "stop" and bool(tokens) and tokens[-1] in self._stop_ids
+        if self._params.detokenize:
+            for token in tokens:
+                self.count += 1
+                self.offsets.append(self._length)
+                if ends_on_stop_token and self.count == final_count and not self._params.include_stop_str_in_output:
+                    break
+                text = self._characters(token)
+                if self.count > self._params.min_tokens:
+                    text = self._stops.feed(text)
+                self._parse(text, events)
+                if self._stops.found is not None or (self._parser and self._parser.done):
+                    finish, ends_on_stop_token = "stop", False
+                    break
+        else:
+            self.count = final_count
         if finish is not None:
-            if stopped and tokens[-1] in self._params.stop_token_ids:
+            if ends_on_stop_token and tokens[-1] in self._params.stop_token_ids:
                 self.stop_reason = tokens[-1]
             self._close(finish, events)
         if self._shown:
-            events = [Event(kind, shown) for kind, text in events if (shown := text.translate(self._shown))]
+            events = [Event(kind, text.translate(self._shown)) for kind, text in events]
+            events = [event for event in events if event.text]
         return events
 
+    def _with_markers(self, string: str) -> str:
+        """A stop string as it appears here if the model writes the markers in it as their own tokens."""
+        for marker in self._markers.values():
+            string = string.replace(SPELLING[marker], marker)
+        return string
+
     def _characters(self, token: int) -> str:
-        if token in self._marks:
-            text = self._utf8.decode(b"", final=True) + self._marks[token]
+        if token in self._markers:
+            text = self._utf8.decode(b"", final=True) + self._markers[token]
         else:
             text = "" if token in self._hidden else self._utf8.decode(self._tokenizer.piece(token))
         self._length += len(text)
         return text
-
-    def _pass(self, text: str, events: list[Event]) -> None:
-        self._parse(self._stops.feed(text) if self.count > self._params.min_tokens else text, events)
 
     def _parse(self, text: str, events: list[Event]) -> None:
         if text:

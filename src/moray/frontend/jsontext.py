@@ -21,7 +21,7 @@ def read_object(data: bytes, param: str | None = None) -> dict[str, Any]:
         raise RequestError(f"{subject}is not valid JSON: {error}", param) from None
     if not isinstance(value, dict):
         raise RequestError(f"{subject}must be a JSON object", param)
-    level: list[Any] = [value]
+    level: list[Any] = [value]  # the objects and arrays at one depth
     for _ in range(limits.JSON_DEPTH):
         level = [
             child

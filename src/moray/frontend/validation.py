@@ -38,11 +38,12 @@ class Validator:
 
     def encode(self, text: str, model: ModelInfo, param: str, *, add_special_tokens: bool) -> list[int]:
         """Tokenising takes a second and 140 MiB for each MiB of text, so text far past the context is only begun."""
-        count = 0
-        for start in range(0, len(text), SLICE) if len(text) > max(8 * model.max_model_len, SLICE) else ():
-            count += len(self._tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
-            if count > 2 * model.max_model_len:  # far more than the cuts between slices can have added
-                raise too_long(f"the prompt has over {count}", model, param)
+        if len(text) > max(8 * model.max_model_len, SLICE):
+            count = 0
+            for start in range(0, len(text), SLICE):
+                count += len(self._tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
+                if count > 2 * model.max_model_len:  # far more than the cuts between slices can have added
+                    raise too_long(f"the prompt has over {count}", model, param)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def admit(
@@ -53,7 +54,7 @@ class Validator:
             raise RequestError("is empty", param)
         room = model.max_model_len - len(prompt)
         max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
-        if room < min(max_tokens, 1):
+        if room < min(max_tokens, 1):  # a prompt that is only scored may fill the context
             raise too_long(f"the prompt has {len(prompt)}, which leaves no room for a reply", model, param)
         if max_tokens > room:
             raise too_long(f"the prompt's {len(prompt)} leave room for only {room} more", model, "max_tokens")
@@ -66,6 +67,7 @@ class Validator:
             raise RequestError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
         if grammar is not None:
             self._check_with_grammar(params)
+        # What ranks get: extremes that would overflow are clamped, and what the ingress handles is left out.
         safe = params.model_copy(
             update={
                 "temperature": params.temperature if params.temperature >= COLDEST else 0.0,

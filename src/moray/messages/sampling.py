@@ -17,7 +17,8 @@ class StructuredOutputs(BaseModel):
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if sum(form is not None for form in (self.json_schema, self.regex, self.choice, self.json_object or None)) != 1:
+        given = [self.json_schema is not None, self.regex is not None, self.choice is not None, bool(self.json_object)]
+        if given.count(True) != 1:
             raise ValueError("give exactly one of json, regex, choice and json_object")
         return self
 
@@ -55,4 +56,6 @@ class SamplingParams(BaseModel):
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
     def _accept_one_or_none(cls, value: Any) -> Any:
-        return [] if value is None else [value] if isinstance(value, str) else value
+        if value is None:
+            return []
+        return [value] if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """The metrics that follow from the groups' entries in the controller's status."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ RANK_COUNTERS = {
 
 
 def engine_families(groups: Groups, prefix: str, model_name: str, tensor_parallel_size: int) -> Iterator[Metric]:
-    """Under vLLM's names. The first rank of an attention replica speaks for it."""
+    """Under vLLM's names. A TP group is one engine, and its first rank has the numbers."""
     families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
         "running": GaugeMetricFamily(f"{prefix}num_requests_running", "Sequences in the batch.", labels=LABELS),
         "waiting": GaugeMetricFamily(f"{prefix}num_requests_waiting", "Sequences in the queue.", labels=LABELS),
@@ -28,8 +29,9 @@ def engine_families(groups: Groups, prefix: str, model_name: str, tensor_paralle
     }
     for rank in (rank for group in groups for rank in group["ranks"]):
         engine, part = divmod(rank["rank"], tensor_parallel_size)
-        for key, family in families.items() if part == 0 else ():
-            family.add_metric([model_name, str(engine)], rank[key])
+        if part == 0:
+            for key, family in families.items():
+                family.add_metric([model_name, str(engine)], rank[key])
     yield from families.values()
 
 
@@ -76,9 +78,13 @@ def expert_heat(groups: Groups) -> Metric:
     text = "An expert's tokens in the window, over the mean of its layer."
     heat = GaugeMetricFamily("moray_expert_heat", text, labels=["layer", "experts"])
     loads = [group["eplb"]["expert_load"] for group in groups if group["eplb"]]
-    for layer, load in enumerate(np.sum(loads, 0) if loads else ()):
-        run = -(-len(load) // HEAT_COLUMNS)
-        for first in range(0, len(load), run) if load.any() else ():
+    if not loads:
+        return heat
+    for layer, load in enumerate(np.sum(loads, 0)):
+        if not load.any():
+            continue
+        run = math.ceil(len(load) / HEAT_COLUMNS)
+        for first in range(0, len(load), run):
             part = load[first : first + run]
             name = f"{first:03}" if len(part) == 1 else f"{first:03}-{first + len(part) - 1:03}"  # so that they sort
             heat.add_metric([f"{layer:02}", name], part.max() / load.mean())

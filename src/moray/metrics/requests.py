@@ -11,8 +11,28 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 LABELS = ["model_name", "engine"]
 REASONS = ("stop", "length", "abort", "error")
 SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640)
-GAPS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 80)
-LIVES = (0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+INTER_TOKEN_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.0075,
+    0.01,
+    0.015,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    80,
+)
+REQUEST_SECONDS = (0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 COUNTERS = {
@@ -23,8 +43,8 @@ COUNTERS = {
 }
 HISTOGRAMS: dict[str, tuple[tuple[float, ...], str]] = {
     "time_to_first_token_seconds": (SECONDS, "From a request's arrival to its first token."),
-    "inter_token_latency_seconds": (GAPS, "From one token's arrival at the ingress to the next one's."),
-    "e2e_request_latency_seconds": (LIVES, "From a request's arrival to its last token."),
+    "inter_token_latency_seconds": (INTER_TOKEN_SECONDS, "From one token's arrival at the ingress to the next one's."),
+    "e2e_request_latency_seconds": (REQUEST_SECONDS, "From a request's arrival to its last token."),
     "request_queue_time_seconds": (SECONDS, "How long a request waited on its rank before it first ran."),
     "request_prompt_tokens": (TOKENS, "The prompt lengths of finished requests."),
     "request_generation_tokens": (TOKENS, "The output lengths of finished requests."),

@@ -1,4 +1,4 @@
-"""How many pages a sequence holds, when some groups of layers keep only a window of it."""
+"""How many pages a sequence holds, when some KV cache groups keep only a window of it."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -18,10 +18,8 @@ class Demand:
 
     def pages(self, tokens: int) -> int:
         """The most that a sequence holds at once on its way to this length."""
-        beside = self.token_budget + SPARE_TOKENS + PAGE_SIZE
-        return sum(
-            pages_for(min(tokens, attention_window.tokens + beside)) for attention_window in self.attention_windows
-        )
+        beyond_window = self.token_budget + SPARE_TOKENS + PAGE_SIZE
+        return sum(pages_for(min(tokens, window.tokens + beyond_window)) for window in self.attention_windows)
 
     def tokens(self, pages: int) -> int:
         """The longest sequence that these pages hold."""

@@ -35,6 +35,7 @@ class AttentionWindow(NamedTuple):
         """The oldest token that a query sees."""
         if self.blocks:
             return position - position % self.tokens
+        # max(position - tokens + 1, 0), in a form that serves both an int and an array
         return (position - self.tokens + 1) * (position >= self.tokens)
 
 

@@ -21,7 +21,7 @@ class Scheduler:
         prefix_caching: bool,
         attention_windows: tuple[AttentionWindow, ...] = (AttentionWindow(),),
     ) -> None:
-        """A sequence has a page table for each of `attention_windows`, and all tables draw on one pool."""
+        """Each of `attention_windows` is a KV cache group, with a page table a sequence. All draw on one pool."""
         self.pool = PagePool(pages)
         self.token_budget, self.attention_windows = token_budget, attention_windows
         self.max_sequences = min(max_sequences, token_budget)
@@ -74,32 +74,33 @@ class Scheduler:
 
     def rewind(self, chunks: list[Chunk]) -> None:
         """Take back the latest steps, given as all their chunks: they did not run, or ran without a peer."""
-        spoiled = set()
+        spoiled: set[int | None] = set()
         for sequence, start, end, _ in chunks:
             for index in range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE):
-                spoiled |= {
-                    self.pool.retract((table, sequence.key(index))) for table in range(len(self.attention_windows))
-                }
+                for table in range(len(self.attention_windows)):
+                    spoiled.add(self.pool.retract((table, sequence.key(index))))
             sequence.unknown, sequence.computed = 0, min(sequence.computed, start)
             sequence.published = min(sequence.published, start // PAGE_SIZE)
             if sequence.prompt_logprobs:
                 del sequence.prompt_logprobs[start:]
         for sequence in reversed(list(self.running.values())):
-            if any(
-                attention_window.first(sequence.computed) < dropped * PAGE_SIZE
-                or not spoiled.isdisjoint(pages[: sequence.computed // PAGE_SIZE - dropped])  # reused from another
-                for attention_window, pages, dropped in zip(
-                    self.attention_windows, sequence.tables, sequence.dropped, strict=True
-                )
-            ):
+            if not self._has_its_cache(sequence, spoiled):
                 self._preempt(sequence)
+
+    def _has_its_cache(self, sequence: Sequence, spoiled: set[int | None]) -> bool:
+        """After a rewind, whether it still holds every page that its next token attends to, and all are sound."""
+        for window, pages, dropped in zip(self.attention_windows, sequence.tables, sequence.dropped, strict=True):
+            if window.first(sequence.computed) < dropped * PAGE_SIZE:
+                return False
+            full_pages = pages[: sequence.computed // PAGE_SIZE - dropped]
+            if not spoiled.isdisjoint(full_pages):  # it reused a page that another sequence's lost step was to fill
+                return False
+        return True
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start a sequence if all its known tokens fit: half a prompt would only be preempted again."""
         reused = self._cached_pages(sequence) if self.prefix_caching else 0
-        sequence.dropped = [
-            attention_window.first(reused * PAGE_SIZE) // PAGE_SIZE for attention_window in self.attention_windows
-        ]
+        sequence.dropped = [window.first(reused * PAGE_SIZE) // PAGE_SIZE for window in self.attention_windows]
         sequence.tables = [
             array("i", [self.pool.reuse((table, sequence.key(index))) for index in range(dropped, reused)])
             for table, dropped in enumerate(sequence.dropped)
@@ -116,30 +117,29 @@ class Scheduler:
 
     def _cached_pages(self, sequence: Sequence) -> int:
         """The most leading pages that need not be computed: every table has what the next token would see."""
-        best, gaps = 0, {}  # by reach, the end of the last page that is missing
+        best, gaps = 0, {}  # by window, the end of the last page that is missing
         for index in range(sequence.reusable // PAGE_SIZE):
             key, end = sequence.key(index), (index + 1) * PAGE_SIZE
-            for table, attention_window in enumerate(self.attention_windows):
+            for table, window in enumerate(self.attention_windows):
                 if not self.pool.holds((table, key)):
-                    if attention_window.tokens == ENDLESS:
+                    if window.tokens == ENDLESS:
                         return best
-                    gaps[attention_window] = end
-            if all(gap <= attention_window.first(end) for attention_window, gap in gaps.items()):
+                    gaps[window] = end
+            if all(gap <= window.first(end) for window, gap in gaps.items()):
                 best = index + 1
         return best
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Free what the windows have passed, and grow to `end` tokens, preempting the newest sequences for that."""
         missing = []
-        for table, (attention_window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
-            passed = (
-                attention_window.first(max(sequence.computed - SPARE_TOKENS, 0)) // PAGE_SIZE - sequence.dropped[table]
-            )
+        for table, (window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
+            oldest_needed = window.first(max(sequence.computed - SPARE_TOKENS, 0))
+            passed = oldest_needed // PAGE_SIZE - sequence.dropped[table]
             if passed > 0:
                 self.pool.release(pages[:passed])
                 del pages[:passed]
                 sequence.dropped[table] += passed
-            wanted = pages_for(sequence.length if attention_window.tokens == ENDLESS else end)
+            wanted = pages_for(sequence.length if window.tokens == ENDLESS else end)
             missing.append(max(wanted - sequence.dropped[table] - len(pages), 0))
         while sum(missing) > self.pool.free:
             victim = next(reversed(self.running.values()))
@@ -157,7 +157,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end
         samples = end == sequence.length
-        sequence.unknown += samples
+        if samples:
+            sequence.unknown += 1
         # Even this step may reuse these pages: each layer writes its keys before it attends. Not so a lone row's,
         # which is written while the others attend.
         if self.prefix_caching and (sequence.published + 1) * PAGE_SIZE <= end:

@@ -15,7 +15,7 @@ class Sequence:
         self.request = request
         self.tokens = list(request.tokens)
         self.tables: list[array[int]] = []
-        """While it runs, the pages for each group of layers."""
+        """While it runs, the pages for each KV cache group."""
         self.dropped: list[int] = []
         """For each table, the leading pages that it lacks because its window has passed them."""
         self.room = 0
