@@ -27,14 +27,15 @@ def replace_rank(stage, script=letters):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "decoding", "recovering"])
-def test_a_client_that_leaves_frees_its_sequences_within_a_second(stage, stream, phase):
+def test_a_client_that_leaves_frees_its_sequences(stage, stream, phase):
     stage.ranks[0].step_seconds, stage.ranks[0].held = 0.01, phase == "queued"
     with stage.open(COMPLETIONS, prompt="x", n=2, max_tokens=8000, stream=stream):
         until(lambda: stage.running == 2)
         if phase == "recovering":
             stage.on_loop(stage.controller.publish, state="recovering", ranks={})
         assert stage.dispatcher.load == 2
-    until(lambda: stage.running == stage.dispatcher.load == 0, seconds=1)
+    until(lambda: stage.running == stage.dispatcher.load == 0)
+    assert stage.ranks[0].calls["abort"] == 1
 
 
 def test_a_slow_reader_holds_a_bounded_buffer_and_loses_nothing(stage_of, monkeypatch):
@@ -135,11 +136,11 @@ def test_without_a_recovery_requests_get_a_503(stage_of, state, message):
 
 
 class FragileRank(ScriptedRank):
-    """Dies at the third token of the prompt "!". It can be cleared for a trial, as a real rank can."""
+    """Dies at the third token of the prompt "!". It can be isolated for one request, as a real rank can."""
 
     def __init__(self, on_crash):
         super().__init__(self._write, 0.002)
-        self.on_crash, self.trial, self.kept, self.dropped = on_crash, None, [], []
+        self.on_crash, self.isolated_for, self.kept, self.dropped = on_crash, None, [], []
 
     def _write(self, request, output):
         if request.tokens[0] == ord("!") and len(output) >= 2 and not self.dead:
@@ -147,20 +148,20 @@ class FragileRank(ScriptedRank):
         return letters(request, output)
 
     async def submit(self, client, requests):
-        self.kept += [(client, request) for request in requests if self.trial not in (None, request.id)]
-        await super().submit(client, [request for request in requests if self.trial in (None, request.id)])
+        self.kept += [(client, request) for request in requests if self.isolated_for not in (None, request.id)]
+        await super().submit(client, [request for request in requests if self.isolated_for in (None, request.id)])
 
     async def poll(self, client):
         report, dropped, self.dropped = await super().poll(client), self.dropped, []
         return report._replace(dropped=dropped)
 
-    async def isolate(self, trial):
-        if self.trial is None:
-            self.trial, self.dropped, self.running = trial, [*self.dropped, *self.running], {}
-        return self.trial == trial
+    async def isolate(self, isolated_for):
+        if self.isolated_for is None:
+            self.isolated_for, self.dropped, self.running = isolated_for, [*self.dropped, *self.running], {}
+        return self.isolated_for == isolated_for
 
-    async def reopen(self, trial):
-        kept, self.trial, self.kept = self.kept, None, []
+    async def reopen(self, isolated_for):
+        kept, self.isolated_for, self.kept = self.kept, None, []
         for client, request in kept:
             await self.submit(client, [request])
 
@@ -195,12 +196,12 @@ def test_only_a_request_that_crashes_ranks_while_alone_is_given_up(stage_of, vic
 
     handles = {}
     stage.on_loop(recover)
-    innocent = stage.open(COMPLETIONS, **fields)
+    bystander = stage.open(COMPLETIONS, **fields)
     until(lambda: stage.running == 6)
     answer = stage.send(COMPLETIONS, {"prompt": "!", "max_tokens": 100})
     assert answer.status == 500 and "3 times while this request ran alone" in answer.json["error"]["message"]
     assert company[0] > 0 and company[-3:] == [0, 0, 0]
-    assert finish_reading(innocent).json["choices"] == expected
+    assert finish_reading(bystander).json["choices"] == expected
 
 
 def test_sequences_stay_on_a_paused_rank_unless_another_serves_or_the_deadline_passes(stage_of, monkeypatch):
@@ -242,20 +243,20 @@ def test_a_shared_prefix_does_not_pile_a_burst_on_one_rank(stage_of):
 
 
 def test_a_conversation_returns_to_its_cache_unless_that_rank_is_overloaded():
-    router, first = RankSelector(), list(range(400))
-    assert router.choose({0: 1, 1: 0}, page_hashes(first)) == 1
-    assert router.choose({0: 8, 1: 12}, page_hashes(first + [1] * 50)) == 1
-    assert router.choose({0: 2, 1: 20}, page_hashes(first + [1] * 99)) == 0
-    router.forget(0)
-    assert router.choose({0: 0, 1: 1}, page_hashes(first + [1] * 99)) == 1
+    selector, first = RankSelector(), list(range(400))
+    assert selector.choose({0: 1, 1: 0}, page_hashes(first)) == 1
+    assert selector.choose({0: 8, 1: 12}, page_hashes(first + [1] * 50)) == 1
+    assert selector.choose({0: 2, 1: 20}, page_hashes(first + [1] * 99)) == 0
+    selector.forget(0)
+    assert selector.choose({0: 0, 1: 1}, page_hashes(first + [1] * 99)) == 1
 
 
 def test_a_system_prompt_reaches_every_rank_even_under_light_load():
-    router, loads = RankSelector(), dict.fromkeys(range(4), 0)
+    selector, loads = RankSelector(), dict.fromkeys(range(4), 0)
     for user in range(100):
-        router.choose(loads, page_hashes([0] * 320 + [user] * 32))
+        selector.choose(loads, page_hashes([0] * 320 + [user] * 32))
     for user in range(4):
-        loads[router.choose(loads, page_hashes([0] * 320 + [1000 + user] * 32))] += 1
+        loads[selector.choose(loads, page_hashes([0] * 320 + [1000 + user] * 32))] += 1
     assert list(loads.values()) == [1] * 4
 
 

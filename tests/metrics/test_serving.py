@@ -71,16 +71,25 @@ def test_every_way_to_end_is_counted_once_and_replicas_add_up(stage):
     assert (firsts, firsts + gaps) == (2 * 6, total(found, "moray_generation_tokens_total"))
 
 
-def test_latencies_are_those_that_the_client_has(stage):
+def latencies(stage):
+    """Of one request of four tokens, 0.1 s apart: TTFT, the sum of the gaps, and the whole."""
     stage.say(lambda request, output: 5)
     for rank in stage.ranks:
         rank.step_seconds = 0.1
     stage.post(COMPLETIONS, prompt=[5], max_tokens=4)
     found = samples(stage.config, [stage.dispatcher.tallies])
-    first, gaps, whole = (
-        total(found, f"moray_{name}_seconds_sum")
-        for name in ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
-    )
+    names = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
+    return [total(found, f"moray_{name}_seconds_sum") for name in names]
+
+
+def test_ttft_and_the_gaps_lie_within_the_whole_latency(stage):
+    first, gaps, whole = latencies(stage)
+    assert 0 < first < first + gaps <= whole
+
+
+@pytest.mark.slow
+def test_latencies_are_those_that_the_client_has(stage):
+    first, gaps, whole = latencies(stage)
     assert 0.29 <= first + gaps <= whole < first + gaps + 0.5 and gaps > 0.1
 
 

@@ -139,11 +139,18 @@ def nested(depth):
         pytest.param(json.dumps({"prompt": [None] * 10**6}).encode(), "prompt[0]", id="many faults"),
     ],
 )
-def test_a_malformed_body_gets_a_quick_400(stage, body, message):
-    start = time.monotonic()
+def test_a_malformed_body_gets_a_400_before_much_is_tokenised(stage, monkeypatch, body, message):
+    encode, lengths = stage.frontend.tokenizer.encode, []
+
+    def counting(text, **options):
+        lengths.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(stage.frontend.tokenizer, "encode", counting)
     answer = stage.send(COMPLETIONS, body)
     assert (answer.status, message in answer.json["error"]["message"]) == (400, True), answer.data
-    assert time.monotonic() - start < 3
+    assert sum(lengths) <= 2**16
+    assert len(answer.data) < 2000
 
 
 def test_what_lies_at_the_limits_is_served(stage):
@@ -161,6 +168,7 @@ def test_a_large_body_gets_a_413_whether_or_not_it_declares_its_length(stage_of)
     assert stage.send(COMPLETIONS, iter([body[:600], body[600:]])).status == 413
 
 
+@pytest.mark.slow
 def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
     stage.ranks[0].step_seconds = 0.01
     body = json.dumps({"prompt": "many words " * 200_000}).encode()
@@ -171,6 +179,23 @@ def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
             times.append(time.monotonic())
     assert huge.result().json["count"] == 2_200_000
     assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3
+
+
+def test_a_stream_goes_on_while_a_huge_prompt_is_tokenised(stage, monkeypatch):
+    encode, begun, overtaken = stage.frontend.tokenizer.encode, threading.Event(), threading.Event()
+
+    def held_if_huge(text, **options):
+        if len(text) > 1:
+            begun.set()
+            assert overtaken.wait(60)
+        return encode(text, **options)
+
+    monkeypatch.setattr(stage.frontend.tokenizer, "encode", held_if_huge)
+    huge = stage.open("/tokenize", prompt="many words " * 10_000)
+    assert begun.wait(60)
+    assert len(joined(stage.post(COMPLETIONS, prompt="x", stream=True, max_tokens=50))["choices"][0]["text"]) == 50
+    overtaken.set()
+    assert finish_reading(huge).json["count"] == 110_000
 
 
 @pytest.mark.parametrize(("path", "body"), [

@@ -67,7 +67,20 @@ def measure(client, streams, tokens=200):
     }
 
 
-@pytest.mark.alone
+def test_a_step_costs_one_call_however_many_streams_it_serves(cluster, folder):
+    config = ServeConfig.parse({"model": str(folder), "dp": 2, "port": free_port()})
+    with Server(config, controller_of_actors) as server:
+        server.wait_ready()
+        for streams in (1, 32, 256):
+            run = measure(Client(config.url), streams, tokens=50)
+            assert run["poll"] <= run["step"] + 2
+            assert run["submit"] <= streams
+            assert run["abort"] == 0
+    assert not serve.status().applications
+    socket.create_server(("127.0.0.1", config.port)).close()
+
+
+@pytest.mark.slow
 def test_the_cost_of_a_token(cluster, folder):
     config = ServeConfig.parse({"model": str(folder), "dp": 2, "port": free_port()})
     with Server(config, controller_of_actors) as server:
@@ -80,13 +93,7 @@ def test_the_cost_of_a_token(cluster, folder):
             while len(runs) < 10 and min(run["added_ms"] for run in runs) >= BUDGET_MS:
                 runs.append(measure(client, streams))
             print(f"{streams} streams:", *runs, sep="\n  ")
-            for run in runs:
-                assert run["poll"] <= run["step"] + 2
-                assert run["submit"] <= streams
-                assert run["abort"] == 0
             added[streams] = min(run["added_ms"] for run in runs)  # the best, since other programs share the machine
-    assert not serve.status().applications
-    socket.create_server(("127.0.0.1", config.port)).close()
     assert max(added.values()) < BUDGET_MS, added
 
 
@@ -98,9 +105,11 @@ def test_a_port_that_another_server_shares_among_its_replicas_is_in_use(folder):
 
 
 def test_the_first_token_waits_for_nothing(stage):
-    stage.ranks[0].step_seconds = 0.5
-    [(first, rest, _)] = stream(stage.url, 1, 2)
-    assert first < 0.25 < rest
+    stage.ranks[0].step_seconds = 3600  # there is no second step
+    with stage.open(COMPLETIONS, prompt="x", stream=True) as connection, connection.makefile("rb") as lines:
+        first = next(line for line in lines if line.startswith(b"data: "))
+    assert len(json.loads(first.removeprefix(b"data: "))["choices"][0]["text"]) == 1
+    assert stage.ranks[0].calls["step"] == 1
 
 
 def test_the_first_request_of_a_burst_does_not_wait_for_the_last():
