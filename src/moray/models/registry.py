@@ -31,7 +31,9 @@ def read_spec(folder: Path) -> ModelSpec:
     named = values.get("architectures")
     if family is None:
         kind = f"model_type {values.get('model_type')!r}"
-        refusal = f"the architecture {named} is not supported with {kind}" if named else f"{kind} is not supported"
+        refusal = f"{kind} is not supported"
+        if named:
+            refusal = f"the architecture {named} is not supported with {kind}"
         raise MorayError(f"{refusal}. These model types are: {', '.join(FAMILIES)}")
     if named and named not in [[name] for name in family.architectures]:
         raise MorayError(f"the architecture {named} is not supported. These are: {', '.join(family.architectures)}")
@@ -41,8 +43,10 @@ def read_spec(folder: Path) -> ModelSpec:
         problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
         raise MorayError(f"{folder / 'config.json'} is invalid or not supported: {problems}") from None
     generation = folder / "generation_config.json"
-    ends = spec.eos_ids | token_ids(read_json(generation).get("eos_token_id") if generation.exists() else None)
-    return replace(spec, eos_ids=frozenset(token for token in ends if 0 <= token < spec.vocab))
+    eos_ids = spec.eos_ids
+    if generation.exists():
+        eos_ids |= token_ids(read_json(generation).get("eos_token_id"))
+    return replace(spec, eos_ids=frozenset(token for token in eos_ids if 0 <= token < spec.vocab))
 
 
 def open_weights(folder: Path, spec: ModelSpec, *, dummy_seed: int | None = None) -> Weights:

@@ -18,18 +18,18 @@ from moray.moe.experts.base import ExpertSpec
 from moray.moe.routing import RoutingSpec
 
 
-class Latent(NamedTuple):
-    """The sizes of latent attention. The last three are per head."""
+class MlaDims(NamedTuple):
+    """The sizes of multi-head latent attention (MLA), named as in config.json. The last three are per head."""
 
-    query_rank: int
-    kv_rank: int
+    q_lora_rank: int
+    kv_lora_rank: int
     qk_nope_head_dim: int
-    rotary_dim: int
-    value_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
 
 
-class QueryGrowth(NamedTuple):
-    """Queries of layers that do not rotate are scaled by 1 + rate * log(1 + whole runs of `tokens` so far)."""
+class TemperatureTuning(NamedTuple):
+    """Llama 4 scales the queries of its NoPE layers by 1 + rate * log(1 + floor((position + 1) / tokens))."""
 
     tokens: int
     rate: float
@@ -48,18 +48,24 @@ class ModelSpec:
     routing: RoutingSpec
     experts: ExpertSpec
     unquantised: tuple[re.Pattern[str], ...] = ()
+    """Patterns for the modules that a quantised checkpoint leaves in 16 bits."""
     attention_bias: bool = False
-    head_norms: Literal["learned", "unit"] | None = None
-    paired_rope: bool = False
-    """Neighbouring columns rotate together, rather than a head's two halves."""
-    unrotated_layers: frozenset[int] = frozenset()
-    query_growth: QueryGrowth | None = None
-    latent: Latent | None = None
+    qk_norm: Literal["learned", "unit"] | None = None
+    """An RMS norm on each query and key head, with learned weights or with weights of one."""
+    rope_interleave: bool = False
+    """RoPE rotates neighbouring columns together, rather than a head's two halves."""
+    nope_layers: frozenset[int] = frozenset()
+    """Those without RoPE."""
+    query_growth: TemperatureTuning | None = None
+    latent: MlaDims | None = None
+    """None for GQA."""
     dense_layers: frozenset[int] = frozenset()
-    dense_inner: int = 0
-    shared_inner: int = 0
-    """The shared expert's inner size; 0 for none."""
+    """Those with a plain MLP in place of experts."""
+    dense_intermediate_size: int = 0
+    shared_intermediate_size: int = 0
+    """Of the shared expert; 0 for none."""
     sinks: bool = False
+    """Attention sinks: each head has a learned logit that joins its softmax."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
@@ -114,15 +120,15 @@ class HubConfig(BaseModel):
         return values | {"rope_parameters": older | rope}
 
     def attention(self, windows: list[int | None] | None = None, scale: float | None = None) -> AttentionSpec:
+        """GQA. `windows` has each layer's sliding window, or None for full attention."""
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
         dim = self.head_dim or self.hidden_size // heads
         if heads % kv_heads or dim % 2 or not dim:
             raise MorayError(f"config.json: {heads} heads of size {dim} over {kv_heads} KV heads is not a valid shape")
         if windows is not None and len(windows) != self.num_hidden_layers:
             raise MorayError(f"config.json: layer_types has {len(windows)} entries for {self.num_hidden_layers} layers")
-        return AttentionSpec(
-            heads, kv_heads, dim, scale or dim**-0.5, tuple(windows or [None] * self.num_hidden_layers)
-        )
+        windows = windows or [None] * self.num_hidden_layers
+        return AttentionSpec(heads, kv_heads, dim, scale=scale or dim**-0.5, windows=tuple(windows))
 
     def experts(self, inner: int, **extras: Any) -> ExpertSpec:
         declared = declared_formats(self.quantization_config)._asdict()
@@ -155,7 +161,9 @@ class HubConfig(BaseModel):
 
 
 def token_ids(value: object) -> frozenset[int]:
-    return frozenset(item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int))
+    """A config gives one id, a list of them, or none."""
+    items = value if isinstance(value, list) else [value]
+    return frozenset(item for item in items if isinstance(item, int))
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -81,8 +81,8 @@ class QuantTensor:
         else:
             codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
         scales = torch.empty(scale_shape(format, shape), dtype=_SCALE_TYPES.get(format, torch.float32), device=device)
-        overall = torch.empty((*shape[:-2], 1, 1), device=device) if format is Format.NVFP4 else None
-        return QuantTensor(format, codes, scales, overall)
+        global_scale = torch.empty((*shape[:-2], 1, 1), device=device) if format is Format.NVFP4 else None
+        return QuantTensor(format, codes, scales, global_scale)
 
     @property
     def shape(self) -> tuple[int, ...]:

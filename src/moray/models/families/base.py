@@ -20,6 +20,7 @@ class Family:
     architectures: tuple[str, ...]
     """As in config.json."""
     spec: Callable[[dict[str, Any]], ModelSpec]
+    """Reads config.json."""
     expert: Callable[[Source, ModelSpec, str, int], ExpertWeights]
     """Reads one expert, given the name of its layer's block."""
     block: str = "mlp"
@@ -35,15 +36,16 @@ def read_expert(
     """From experts that are stored one by one, or stacked as transformers 5 holds them."""
     if source.has(f"{block}.experts.gate_up_proj"):
         return read_stacked(source, spec, (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"), index)
-    experts, (gate, up, down) = spec.experts, (f"{block}.experts.{index}.{name}" for name in names)
-    shape = experts.inner, experts.hidden
+    experts = spec.experts
+    gate, up, down = (f"{block}.experts.{index}.{name}" for name in names)
     weights = ExpertWeights(
-        read_matrix(source, gate, shape, experts.weights),
-        read_matrix(source, up, shape, experts.weights),
-        read_matrix(source, down, shape[::-1], experts.weights),
+        read_matrix(source, gate, (experts.inner, experts.hidden), experts.weights),
+        read_matrix(source, up, (experts.inner, experts.hidden), experts.weights),
+        read_matrix(source, down, (experts.hidden, experts.inner), experts.weights),
     )
     if not (experts.static_scales or has_input_scale(source, gate)):
         return weights
+    # gate_proj and up_proj run as one GEMM, so their input gets the larger of their two scales.
     shared = torch.maximum(read_input_scale(source, gate), read_input_scale(source, up))
     return replace(weights, input_scale=shared, inner_scale=read_input_scale(source, down))
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, grouped routing, a shared expert, and some dense layers first."""
+"""DeepSeek-V3 and R1: MLA, group-limited top-k routing, a shared expert, and some dense layers first."""
 
 from typing import Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from moray.attention.cache import AttentionSpec
 from moray.models.families.base import Family, read_expert
-from moray.models.spec import HubConfig, Latent, ModelSpec
+from moray.models.spec import HubConfig, MlaDims, ModelSpec
 from moray.moe.routing import RoutingSpec
 
 
@@ -33,21 +33,50 @@ class DeepseekConfig(HubConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = DeepseekConfig.model_validate(values)
-    rope, rank, layers = config.rope_parameters, config.kv_lora_rank, config.num_hidden_layers
-    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * rope.magnitude(rope.mscale_all_dim) ** 2
-    grouping = config.norm_topk_prob, config.n_group, config.topk_group, config.routed_scaling_factor
+    rope = config.rope_parameters
+    qk_head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+    mscale = rope.magnitude(rope.mscale_all_dim)
+    # With kv_b_proj absorbed, MLA is attention over one KV head: the compressed KV, followed by the RoPE key.
+    attention = AttentionSpec(
+        heads=config.num_attention_heads,
+        kv_heads=1,
+        head_dim=config.kv_lora_rank + config.qk_rope_head_dim,
+        scale=qk_head_dim**-0.5 * mscale**2,
+        windows=(None,) * config.num_hidden_layers,
+        latent=config.kv_lora_rank,
+    )
+    mla = MlaDims(
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        qk_rope_head_dim=config.qk_rope_head_dim,
+        v_head_dim=config.v_head_dim,
+    )
+    routing = RoutingSpec(
+        experts=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        rule="grouped",
+        renormalise=config.norm_topk_prob,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )
+    num_dense_layers = min(config.first_k_dense_replace, config.num_hidden_layers)
     return config.spec(
-        AttentionSpec(
-            config.num_attention_heads, 1, rank + config.qk_rope_head_dim, scale, (None,) * layers, latent=rank
-        ),
-        RoutingSpec(config.n_routed_experts, config.num_experts_per_tok, "grouped", *grouping),
-        config.experts(config.moe_intermediate_size),
-        latent=Latent(config.q_lora_rank, rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim),
-        paired_rope=config.rope_interleave,
-        dense_layers=frozenset(range(min(config.first_k_dense_replace, layers))),
-        dense_inner=config.intermediate_size,
-        shared_inner=config.n_shared_experts * config.moe_intermediate_size,
+        attention=attention,
+        routing=routing,
+        experts=config.experts(config.moe_intermediate_size),
+        latent=mla,
+        rope_interleave=config.rope_interleave,
+        dense_layers=frozenset(range(num_dense_layers)),
+        dense_intermediate_size=config.intermediate_size,
+        shared_intermediate_size=config.n_shared_experts * config.moe_intermediate_size,
     )
 
 
-FAMILY = Family(("DeepseekV3ForCausalLM",), spec, read_expert, router_bias="gate.e_score_correction_bias")
+FAMILY = Family(
+    architectures=("DeepseekV3ForCausalLM",),
+    spec=spec,
+    expert=read_expert,
+    router_bias="gate.e_score_correction_bias",
+)

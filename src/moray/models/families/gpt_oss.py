@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, alternating windows, biases throughout, and a clamped activation."""
+"""gpt-oss: attention sinks, a sliding window in every other layer, biases throughout, and a clamped SwiGLU."""
 
 from typing import Any, Literal
 
@@ -24,12 +24,11 @@ class GptOssConfig(HubConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = GptOssConfig.model_validate(values)
+    windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
     return config.spec(
-        config.attention(
-            [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
-        ),
-        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),
-        config.experts(config.intermediate_size, bias=True, clamp=config.swiglu_limit),
+        attention=config.attention(windows),
+        routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
+        experts=config.experts(config.intermediate_size, bias=True, clamp=config.swiglu_limit),
         sinks=True,
     )
 
@@ -38,23 +37,31 @@ def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWei
     count, hidden, inner = spec.routing.experts, spec.hidden, spec.experts.inner
 
     def matrix(name: str, rows: int, cols: int, keep: slice) -> QuantTensor:
+        """The rows `keep` of this expert's `[rows, cols]` matrix. Unquantised, it is stored transposed."""
         if spec.experts.weights is not Format.MXFP4:
             return QuantTensor.plain(source.read(name, (count, cols, rows), row=index).T[keep])
         codes = source.read(f"{name}_blocks", (count, rows, cols // 32, 16), torch.uint8, row=index)
         scales = source.read(f"{name}_scales", (count, rows, cols // 32), torch.uint8, row=index)
         return QuantTensor(Format.MXFP4, codes.flatten(1)[keep], scales[keep])
 
-    first, second = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
-    gate, up = slice(0, None, 2), slice(1, None, 2)  # their rows alternate
-    bias = source.read(f"{first}_bias", (count, 2 * inner), row=index)
+    gate_up_proj = f"{block}.experts.gate_up_proj"
+    down_proj = f"{block}.experts.down_proj"
+    gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)  # they alternate in gate_up_proj
+    gate_up_bias = source.read(f"{gate_up_proj}_bias", (count, 2 * inner), row=index)
     return ExpertWeights(
-        matrix(first, 2 * inner, hidden, gate),
-        matrix(first, 2 * inner, hidden, up),
-        matrix(second, hidden, inner, slice(None)),
-        bias[gate],
-        bias[up],
-        source.read(f"{second}_bias", (count, hidden), row=index),
+        gate=matrix(gate_up_proj, 2 * inner, hidden, gate_rows),
+        up=matrix(gate_up_proj, 2 * inner, hidden, up_rows),
+        down=matrix(down_proj, hidden, inner, slice(None)),
+        gate_bias=gate_up_bias[gate_rows],
+        up_bias=gate_up_bias[up_rows],
+        down_bias=source.read(f"{down_proj}_bias", (count, hidden), row=index),
     )
 
 
-FAMILY = Family(("GptOssForCausalLM",), spec, expert, router="router", router_bias="router.bias")
+FAMILY = Family(
+    architectures=("GptOssForCausalLM",),
+    spec=spec,
+    expert=expert,
+    router="router",
+    router_bias="router.bias",
+)

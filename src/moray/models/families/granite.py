@@ -24,9 +24,9 @@ class GraniteConfig(HubConfig):
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = GraniteConfig.model_validate(values)
     return config.spec(
-        config.attention(scale=config.attention_multiplier),
-        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),
-        config.experts(config.intermediate_size),
+        attention=config.attention(scale=config.attention_multiplier),
+        routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
+        experts=config.experts(config.intermediate_size),
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_divisor=config.logits_scaling,
@@ -37,4 +37,10 @@ def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWei
     return read_stacked(source, spec, (f"{block}.input_linear.weight", f"{block}.output_linear.weight"), index)
 
 
-FAMILY = Family(("GraniteMoeForCausalLM",), spec, expert, "block_sparse_moe", "router.layer")
+FAMILY = Family(
+    architectures=("GraniteMoeForCausalLM",),
+    spec=spec,
+    expert=expert,
+    block="block_sparse_moe",
+    router="router.layer",
+)

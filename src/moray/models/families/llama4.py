@@ -1,4 +1,4 @@
-"""Llama 4's text model: attention in blocks, every fourth layer global and unrotated, and a shared expert."""
+"""Llama 4's text model: chunked attention, a global NoPE layer in every four, and a shared expert."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE
 from moray.models.families.base import Family, read_expert, read_stacked
 from moray.models.loader.checkpoint import Source
-from moray.models.spec import HubConfig, ModelSpec, QueryGrowth
+from moray.models.spec import HubConfig, ModelSpec, TemperatureTuning
 from moray.moe.experts.base import ExpertWeights
 from moray.moe.routing import RoutingSpec
 
@@ -21,7 +21,7 @@ class Llama4Config(HubConfig):
     interleave_moe_layer_step: PositiveInt = 1
     moe_layers: list[int] | None = None
     attention_chunk_size: int | None = Field(8192, gt=0, multiple_of=PAGE_SIZE)
-    no_rope_layers: list[bool] | None = None  # despite its name, true for a layer that rotates
+    no_rope_layers: list[bool] | None = None  # despite its name, true for a layer with RoPE
     no_rope_layer_interval: PositiveInt = 4
     use_qk_norm: bool = True
     attn_temperature_tuning: int = 1
@@ -32,23 +32,31 @@ class Llama4Config(HubConfig):
 def spec(values: dict[str, Any]) -> ModelSpec:
     text = values.get("text_config")
     config = Llama4Config.model_validate(values | text if isinstance(text, dict) else values)
-    layers, step = range(config.num_hidden_layers), config.interleave_moe_layer_step
-    rotates = config.no_rope_layers or [(layer + 1) % config.no_rope_layer_interval != 0 for layer in layers]
-    if len(rotates) < len(layers):
-        raise MorayError(f"config.json: no_rope_layers has {len(rotates)} entries for {len(layers)} layers")
-    attention = config.attention([config.attention_chunk_size if rotates[layer] else None for layer in layers])
+    layers = range(config.num_hidden_layers)
+
+    use_rope = config.no_rope_layers or [(layer + 1) % config.no_rope_layer_interval != 0 for layer in layers]
+    if len(use_rope) < len(layers):
+        raise MorayError(f"config.json: no_rope_layers has {len(use_rope)} entries for {len(layers)} layers")
+    chunk_sizes = [config.attention_chunk_size if use_rope[layer] else None for layer in layers]
+    tuning = None
+    if config.attn_temperature_tuning:
+        tuning = TemperatureTuning(tokens=config.floor_scale, rate=config.attn_scale)
+
+    moe_layers = config.moe_layers
+    if moe_layers is None:
+        moe_layers = [layer for layer in layers if (layer + 1) % config.interleave_moe_layer_step == 0]
+
     return config.spec(
-        replace(attention, blocks=True),
-        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "sigmoid"),
-        config.experts(config.intermediate_size, weight_on_input=True),
-        paired_rope=True,
-        head_norms="unit" if config.use_qk_norm else None,
-        unrotated_layers=frozenset(layer for layer in layers if not rotates[layer]),
-        query_growth=QueryGrowth(config.floor_scale, config.attn_scale) if config.attn_temperature_tuning else None,
-        dense_layers=frozenset(layers)
-        - set(layers[step - 1 :: step] if config.moe_layers is None else config.moe_layers),
-        dense_inner=config.intermediate_size_mlp,
-        shared_inner=config.intermediate_size,
+        attention=replace(config.attention(chunk_sizes), blocks=True),
+        routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="sigmoid"),
+        experts=config.experts(config.intermediate_size, weight_on_input=True),
+        rope_interleave=True,
+        qk_norm="unit" if config.use_qk_norm else None,
+        nope_layers=frozenset(layer for layer in layers if not use_rope[layer]),
+        query_growth=tuning,
+        dense_layers=frozenset(layer for layer in layers if layer not in moe_layers),
+        dense_intermediate_size=config.intermediate_size_mlp,
+        shared_intermediate_size=config.intermediate_size,
     )
 
 
@@ -59,5 +67,11 @@ def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWei
     return read_expert(source, spec, block, index)
 
 
-ARCHITECTURES = ("Llama4ForConditionalGeneration", "Llama4ForCausalLM")
-FAMILY = Family(ARCHITECTURES, spec, expert, "feed_forward", "router", shared_expert="shared_expert")
+FAMILY = Family(
+    architectures=("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
+    spec=spec,
+    expert=expert,
+    block="feed_forward",
+    router="router",
+    shared_expert="shared_expert",
+)

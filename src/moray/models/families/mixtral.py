@@ -19,10 +19,15 @@ class MixtralConfig(HubConfig):
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = MixtralConfig.model_validate(values)
     return config.spec(
-        config.attention([config.sliding_window] * config.num_hidden_layers),
-        RoutingSpec(config.num_local_experts, config.num_experts_per_tok, "topk_softmax"),
-        config.experts(config.intermediate_size),
+        attention=config.attention([config.sliding_window] * config.num_hidden_layers),
+        routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
+        experts=config.experts(config.intermediate_size),
     )
 
 
-FAMILY = Family(("MixtralForCausalLM",), spec, partial(read_expert, names=("w1", "w3", "w2")), "block_sparse_moe")
+FAMILY = Family(
+    architectures=("MixtralForCausalLM",),
+    spec=spec,
+    expert=partial(read_expert, names=("w1", "w3", "w2")),  # gate, up and down
+    block="block_sparse_moe",
+)

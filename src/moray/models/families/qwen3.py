@@ -1,4 +1,4 @@
-"""Qwen3-MoE: a norm on each query and key head."""
+"""Qwen3-MoE: GQA with QK norm."""
 
 from typing import Any, Literal
 
@@ -21,8 +21,18 @@ class Qwen3Config(HubConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = Qwen3Config.model_validate(values)
-    routing = RoutingSpec(config.num_experts, config.num_experts_per_tok, "softmax_topk", config.norm_topk_prob)
-    return config.spec(config.attention(), routing, config.experts(config.moe_intermediate_size), head_norms="learned")
+    routing = RoutingSpec(
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        rule="softmax_topk",
+        renormalise=config.norm_topk_prob,
+    )
+    return config.spec(
+        attention=config.attention(),
+        routing=routing,
+        experts=config.experts(config.moe_intermediate_size),
+        qk_norm="learned",
+    )
 
 
-FAMILY = Family(("Qwen3MoeForCausalLM",), spec, read_expert)
+FAMILY = Family(architectures=("Qwen3MoeForCausalLM",), spec=spec, expert=read_expert)

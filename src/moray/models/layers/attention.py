@@ -1,4 +1,4 @@
-"""The dense parts of a layer. Under tensor parallelism each rank has some heads, and yields a partial sum."""
+"""GQA and MLA layers. Under tensor parallelism each rank has some heads, and yields a partial sum."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,66 +10,70 @@ from moray.attention.cache import Attention, Heads
 from moray.kernels.dense.matmul import invariant_matmul
 from moray.kernels.ops import Ops, rotate
 from moray.models.layers.linear import Linear
-from moray.models.spec import Latent
+from moray.models.spec import MlaDims
 
 LATENT_EPS = 1e-6  # DeepSeek's inner norms do not follow the config
 
 
 class PositionInputs(NamedTuple):
-    """Where one step's rows stand, in the forms that attention needs."""
+    """What attention needs of the positions of one step's rows."""
 
-    rotations: Tensor  # float32 [rows, cos or sin, pairs]
-    slot_mapping: Tensor  # int32 [page tables, rows]
-    query_scales: Tensor | None  # [rows, 1, 1], for the layers that do not rotate
+    rotations: Tensor  # RoPE's table: float32 [rows, cos or sin, pairs]
+    slot_mapping: Tensor  # int32 [KV cache groups, rows]
+    query_scales: Tensor | None  # [rows, 1, 1], for NoPE layers
 
 
 @dataclass(frozen=True)
 class GroupedAttention:
-    """Groups of query heads share a key and a value head."""
+    """GQA: groups of query heads share a key and a value head."""
 
     ops: Ops
     layer: int
-    qkv: Linear
-    output: Linear
-    head_norms: Tensor | None
+    qkv_proj: Linear
+    o_proj: Linear
+    qk_norm: Tensor | None
     eps: float
     sinks: Tensor | None
-    rotates: bool
+    use_rope: bool
 
     def __call__(self, x: Tensor, position_inputs: PositionInputs, attention: Attention) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, 2 * position_inputs.rotations.shape[2])
-        rotations, scales = (position_inputs.rotations, None) if self.rotates else (None, position_inputs.query_scales)
-        heads = Heads(self.head_norms, self.eps, rotations, scales, self.sinks)
-        return self.output(attention(self.layer, qkv, position_inputs.slot_mapping, heads).flatten(1))
+        head_dim = 2 * position_inputs.rotations.shape[2]
+        qkv = self.qkv_proj(x).view(x.shape[0], -1, head_dim)
+        if self.use_rope:
+            heads = Heads(self.qk_norm, self.eps, position_inputs.rotations, None, self.sinks)
+        else:
+            heads = Heads(self.qk_norm, self.eps, None, position_inputs.query_scales, self.sinks)
+        return self.o_proj(attention(self.layer, qkv, position_inputs.slot_mapping, heads).flatten(1))
 
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """All heads attend to one compressed row a token: its expansion is applied to the queries and results instead."""
+    """MLA with `kv_b_proj` absorbed: it is applied to the queries and the results, so the cache stays compressed."""
 
     ops: Ops
     layer: int
-    sizes: Latent
-    compress: Linear  # to the query's latent, the shared latent, and the rotary key
-    query_norm: Tensor
-    latent_norm: Tensor
-    queries: Linear
-    to_latent: Tensor  # [heads, plain_dim, kv_rank]
-    from_latent: Tensor  # [heads, kv_rank, value_dim]
-    output: Linear
+    sizes: MlaDims
+    qkv_a_proj: Linear  # q_a_proj and kv_a_proj_with_mqa as one
+    q_a_layernorm: Tensor
+    kv_a_layernorm: Tensor
+    q_b_proj: Linear
+    k_b_proj: Tensor  # the keys' part of kv_b_proj: [heads, qk_nope_head_dim, kv_lora_rank]
+    v_b_proj: Tensor  # the values' part: [heads, kv_lora_rank, v_head_dim]
+    o_proj: Linear
 
     def __call__(self, x: Tensor, position_inputs: PositionInputs, attention: Attention) -> Tensor:
-        sizes = self.sizes
-        query, latent, key = self.compress(x).split([sizes.query_rank, sizes.kv_rank, sizes.rotary_dim], 1)
-        heads = self.queries(self._norm(query, self.query_norm)).view(len(x), len(self.to_latent), -1)
-        plain, rotary = heads.split([sizes.qk_nope_head_dim, sizes.rotary_dim], 2)
+        sizes, num_heads = self.sizes, len(self.k_b_proj)
+        rank, rope_dim = sizes.kv_lora_rank, sizes.qk_rope_head_dim
+        compressed_q, compressed_kv, k_rot = self.qkv_a_proj(x).split([sizes.q_lora_rank, rank, rope_dim], 1)
+        q = self.q_b_proj(self._norm(compressed_q, self.q_a_layernorm)).view(len(x), num_heads, -1)
+        q_pass, q_rot = q.split([sizes.qk_nope_head_dim, rope_dim], 2)
 
-        rows = x.new_empty(len(x), len(self.to_latent) + 1, sizes.kv_rank + sizes.rotary_dim)  # the key comes last
-        rows[:, :-1, : sizes.kv_rank] = self._per_head(plain, self.to_latent)
-        rows[:, -1, : sizes.kv_rank] = self._norm(latent, self.latent_norm)
-        rows[..., sizes.kv_rank :] = rotate(torch.cat([rotary, key[:, None]], 1), position_inputs.rotations)
-        mixed = attention(self.layer, rows, position_inputs.slot_mapping, Heads())
-        return self.output(self._per_head(mixed, self.from_latent).flatten(1))
+        qk = x.new_empty(len(x), num_heads + 1, rank + rope_dim)  # the query heads, and then the one key head
+        qk[:, :-1, :rank] = self._per_head(q_pass, self.k_b_proj)
+        qk[:, -1, :rank] = self._norm(compressed_kv, self.kv_a_layernorm)
+        qk[..., rank:] = rotate(torch.cat([q_rot, k_rot[:, None]], 1), position_inputs.rotations)
+        attended = attention(self.layer, qk, position_inputs.slot_mapping, Heads())
+        return self.o_proj(self._per_head(attended, self.v_b_proj).flatten(1))
 
     def _per_head(self, x: Tensor, weights: Tensor) -> Tensor:
         if not self.ops.deterministic:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, or stretched by YaRN or by Llama 3's rule."""
+"""RoPE: plain, or scaled to a longer context by YaRN or by Llama 3's rule."""
 
 import math
 from typing import Literal, Self
@@ -37,12 +37,14 @@ class Rope(BaseModel):
         return int(self.factor * (self.original_max_position_embeddings or 0)) if self.rope_type == "yarn" else 0
 
     def magnitude(self, weight: float | None) -> float:
-        """YaRN's correction for the flatter attention of a stretched context."""
-        return 1 + 0.1 * weight * math.log(max(self.factor, 1)) if weight and self.rope_type == "yarn" else 1.0
+        """YaRN's mscale: its correction for the flatter attention of a stretched context."""
+        if not weight or self.rope_type != "yarn":
+            return 1.0
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
 
     @property
     def gain(self) -> float:
-        """Multiplies the rotated queries and keys."""
+        """transformers' `attention_factor`, which multiplies the rotated queries and keys."""
         if self.attention_factor and self.rope_type == "yarn":
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
@@ -50,7 +52,7 @@ class Rope(BaseModel):
         return self.magnitude(1)
 
     def frequencies(self, dim: int) -> Tensor:
-        """Radians a token for each of the `dim / 2` pairs.
+        """transformers' `inv_freq`: radians a token for each of the `dim / 2` pairs.
 
         Both stretches keep the pairs that turn often within the trained length, and slow those that turn rarely.
         """

@@ -13,7 +13,7 @@ from moray.models.decoder import Decoder, Layer
 from moray.models.layers.attention import GroupedAttention, LatentAttention
 from moray.models.layers.linear import Linear, Mlp
 from moray.models.loader.weights import LayerWeights, Weights
-from moray.models.spec import Latent
+from moray.models.spec import MlaDims
 from moray.moe.experts.base import Experts, ExpertSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.routing import Router
@@ -34,7 +34,8 @@ class Shard:
 
 
 def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], None]) -> Decoder:
-    build, layers = Builder(weights, shard, Ops.on(shard.device, deterministic=shard.deterministic)), []
+    build = Builder(weights, shard, Ops.on(shard.device, deterministic=shard.deterministic))
+    layers = []
     for index in range(weights.spec.num_layers):
         layers.append(build.layer(index))
         progress(len(layers) / (weights.spec.num_layers + 1))
@@ -43,8 +44,8 @@ def load_decoder(weights: Weights, shard: Shard, progress: Callable[[float], Non
     return decoder
 
 
-def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
-    """Reorder each head's last rows from neighbouring pairs to two halves, which is what the kernel rotates."""
+def _deinterleave(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
+    """Reorder each head's last rows from interleaved RoPE to the two halves that the kernels rotate."""
     order = torch.arange(head_dim, device=rows.device)
     order[head_dim - rotary_dim :] = order[head_dim - rotary_dim :].view(-1, 2).T.flatten()
     return torch.unflatten(rows, 0, (-1, head_dim))[:, order].flatten(0, 1)
@@ -53,7 +54,8 @@ def _unpair(rows: Tensor, head_dim: int, rotary_dim: int) -> Tensor:
 class Builder:
     def __init__(self, weights: Weights, shard: Shard, ops: Ops) -> None:
         self.weights, self.spec, self.shard, self.ops = weights, weights.spec, shard, ops
-        self.parts, self.part = shard.tp_size, shard.rank % shard.tp_size
+        self.tp_size = shard.tp_size
+        self.tp_rank = shard.rank % shard.tp_size
 
     def decoder(self, layers: list[Layer]) -> Decoder:
         spec, ends = self.spec, self.weights.ends(self.shard.device)
@@ -61,7 +63,7 @@ class Builder:
         tied = Linear(self.ops.project, Matrix.plain(embedding))
         head = tied if ends.head is None else self.linear(Matrix.of(ends.head))
         self.weights.source.release()
-        frequencies = spec.rope.frequencies(spec.latent.rotary_dim if spec.latent else spec.attention.head_dim)
+        frequencies = spec.rope.frequencies(spec.latent.qk_rope_head_dim if spec.latent else spec.attention.head_dim)
         return Decoder(spec, self.ops, embedding, frequencies.to(self.shard.device), layers, norm, head)
 
     def own(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -96,63 +98,71 @@ class Builder:
     def _join(self, *parts: Matrix) -> Matrix:
         return Matrix.join(parts, self.shard.experts.dtype)
 
-    def _mine(self, tensor: Tensor, at_most: int | None = None) -> Tensor:
-        """This rank's heads. Of a tensor with fewer heads than there are ranks, neighbours take the same."""
-        parts = min(self.parts, at_most or self.parts)
-        return tensor.tensor_split(parts)[self.part * parts // self.parts]
+    def _own_heads(self, tensor: Tensor, num_heads: int | None = None) -> Tensor:
+        """This TP rank's heads. If `num_heads` is below the TP size, neighbouring ranks take the same one."""
+        parts = min(self.tp_size, num_heads or self.tp_size)
+        return tensor.tensor_split(parts)[self.tp_rank * parts // self.tp_size]
 
     def _span(self, size: int) -> slice:
-        """This rank's part of a block's inner size, cut between the pairs that 4-bit codes form."""
-        start, stop = (size * part // self.parts // 2 * 2 for part in (self.part, self.part + 1))
-        return slice(start, stop if self.part + 1 < self.parts else size)
+        """This TP rank's part of a dimension. Cuts fall on even columns, since 4-bit codes come in pairs."""
 
-    def _output(self, stored: LayerWeights) -> Linear:
-        weight, bias = self._matrix(stored, "o_proj"), stored.projections["o_proj"].bias
-        return self.linear(weight.columns(self._span(weight.cols)), None if self.part else bias)
+        def start_of(tp_rank: int) -> int:
+            return size * tp_rank // self.tp_size // 2 * 2
+
+        is_last = self.tp_rank == self.tp_size - 1
+        return slice(start_of(self.tp_rank), size if is_last else start_of(self.tp_rank + 1))
+
+    def _o_proj(self, stored: LayerWeights) -> Linear:
+        """The TP ranks' results are summed, so only the first adds the bias."""
+        weight = self._matrix(stored, "o_proj")
+        bias = stored.projections["o_proj"].bias if self.tp_rank == 0 else None
+        return self.linear(weight.columns(self._span(weight.cols)), bias)
 
     def _grouped(self, index: int, stored: LayerWeights) -> GroupedAttention:
         spec, vectors = self.spec, stored.vectors
-        dim, rotates = spec.attention.head_dim, index not in spec.unrotated_layers
+        dim = spec.attention.head_dim
+        use_rope = index not in spec.nope_layers
 
         def arrange(name: str, rows: Tensor) -> Tensor:
-            rows = _unpair(rows, dim, dim) if spec.paired_rope and name != "v_proj" else rows
-            return self._mine(rows, None if name == "q_proj" else spec.attention.kv_heads)
+            rows = _deinterleave(rows, dim, dim) if spec.rope_interleave and name != "v_proj" else rows
+            return self._own_heads(rows, None if name == "q_proj" else spec.attention.kv_heads)
 
         names = "q_proj", "k_proj", "v_proj"
         weight = self._join(*(self._matrix(stored, name).map(partial(arrange, name)) for name in names))
         biases = [arrange(name, bias) for name in names if (bias := stored.projections[name].bias) is not None]
         norms = None
-        if spec.head_norms == "learned":
+        if spec.qk_norm == "learned":
             norms = self.own(torch.stack([vectors["q_norm"], vectors["k_norm"]]))
-        elif spec.head_norms == "unit" and rotates:
+        elif spec.qk_norm == "unit" and use_rope:
             norms = self.own(torch.ones(2, dim))
-        sinks = self.own(self._mine(vectors["sinks"]), torch.float32) if spec.sinks else None
+        sinks = self.own(self._own_heads(vectors["sinks"]), torch.float32) if spec.sinks else None
         qkv = self.linear(weight, torch.cat(biases) if biases else None)
-        return GroupedAttention(self.ops, index, qkv, self._output(stored), norms, spec.eps, sinks, rotates)
+        return GroupedAttention(self.ops, index, qkv, self._o_proj(stored), norms, spec.eps, sinks, use_rope)
 
-    def _latent(self, index: int, stored: LayerWeights, sizes: Latent) -> LatentAttention:
-        queries, shared = self._matrix(stored, "q_b_proj"), self._matrix(stored, "kv_a_proj_with_mqa")
-        if self.spec.paired_rope:
-            queries = queries.map(
-                lambda rows: _unpair(rows, sizes.qk_nope_head_dim + sizes.rotary_dim, sizes.rotary_dim)
-            )
-            shared = shared.map(lambda rows: _unpair(rows, len(rows), sizes.rotary_dim))
-        expand = self._matrix(stored, "kv_b_proj").widen(self.shard.experts.dtype)  # it is used transposed, by head
-        expand = self._mine(torch.unflatten(expand, 0, (self.spec.attention.heads, -1)))
+    def _latent(self, index: int, stored: LayerWeights, sizes: MlaDims) -> LatentAttention:
+        nope_dim, rope_dim = sizes.qk_nope_head_dim, sizes.qk_rope_head_dim
+        q_b_proj = self._matrix(stored, "q_b_proj")
+        kv_a_proj = self._matrix(stored, "kv_a_proj_with_mqa")
+        if self.spec.rope_interleave:
+            q_b_proj = q_b_proj.map(lambda rows: _deinterleave(rows, nope_dim + rope_dim, rope_dim))
+            kv_a_proj = kv_a_proj.map(lambda rows: _deinterleave(rows, len(rows), rope_dim))
+        kv_b_proj = self._matrix(stored, "kv_b_proj").widen(self.shard.experts.dtype)  # it is used transposed, by head
+        kv_b_proj = self._own_heads(torch.unflatten(kv_b_proj, 0, (self.spec.attention.heads, -1)))
         return LatentAttention(
             self.ops,
             index,
             sizes,
-            compress=self.linear(self._join(self._matrix(stored, "q_a_proj"), shared)),
-            query_norm=self.own(stored.vectors["q_a_layernorm"]),
-            latent_norm=self.own(stored.vectors["kv_a_layernorm"]),
-            queries=self.linear(queries.map(self._mine)),
-            to_latent=self.own(expand[:, : sizes.qk_nope_head_dim]),
-            from_latent=self.own(expand[:, sizes.qk_nope_head_dim :].mT),
-            output=self._output(stored),
+            qkv_a_proj=self.linear(self._join(self._matrix(stored, "q_a_proj"), kv_a_proj)),
+            q_a_layernorm=self.own(stored.vectors["q_a_layernorm"]),
+            kv_a_layernorm=self.own(stored.vectors["kv_a_layernorm"]),
+            q_b_proj=self.linear(q_b_proj.map(self._own_heads)),
+            k_b_proj=self.own(kv_b_proj[:, :nope_dim]),
+            v_b_proj=self.own(kv_b_proj[:, nope_dim:].mT),
+            o_proj=self._o_proj(stored),
         )
 
     def _mlp(self, stored: LayerWeights, *, split: bool) -> Mlp:
+        """A dense layer's MLP is `split` over the TP group. A shared expert is whole on every rank."""
         gate, up, down = (self._matrix(stored, name) for name in ("gate_proj", "up_proj", "down_proj"))
         span = self._span(down.cols) if split else slice(None)
         gate_up = self._join(*(part.map(lambda rows: rows[span]) for part in (gate, up)))
@@ -165,9 +175,12 @@ class Builder:
             if expert >= 0:
                 experts.load(slot, self.weights.expert(layer, expert))
         weight, bias = self.weights.router(layer)
-        bias, scale = (
-            None if part is None else self.own(part, torch.float32) for part in (bias, self.weights.input_scale(layer))
+        if bias is not None:
+            bias = self.own(bias, torch.float32)
+        scale = self.weights.input_scale(layer)
+        if scale is not None:
+            scale = self.own(scale, torch.float32)
+        router = Router(
+            self.spec.routing, self.own(weight), bias, table, deterministic=shard.deterministic, fused=self.ops.fused
         )
-        options = {"deterministic": shard.deterministic, "fused": self.ops.fused}
-        router = Router(self.spec.routing, self.own(weight), bias, table, **options)
         return MoeLayer(router, experts, scale)

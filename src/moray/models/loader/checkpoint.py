@@ -32,14 +32,16 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[Path, Any] = {}
-        self._homes = {name: path for path in self._paths() for name in self._file(path).keys()}  # noqa: SIM118
+        self._file_of = {name: path for path in self._paths() for name in self._file(path).keys()}  # noqa: SIM118
 
     def release(self) -> None:
         self._open.clear()
 
     def _file(self, path: Path) -> Any:
         try:
-            return self._open.get(path) or self._open.setdefault(path, safe_open(path, "pt"))
+            if path not in self._open:
+                self._open[path] = safe_open(path, "pt")
+            return self._open[path]
         except FileNotFoundError:
             raise MorayError(f"{path} is missing, though {INDEX} names it") from None
         except (SafetensorError, OSError) as error:
@@ -56,15 +58,16 @@ class Checkpoint:
         raise MorayError(f"{self.folder} holds no .safetensors file. Pickled checkpoints (.bin, .pt) are never read.")
 
     def has(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._file_of
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
     ) -> Tensor:
-        if name not in self._homes:
+        if name not in self._file_of:
             raise MorayError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-        tensor: Tensor = self._file(self._homes[name]).get_tensor(name)
-        if tensor.shape != shape and not tensor.numel() == math.prod(shape) == 1:
+        tensor: Tensor = self._file(self._file_of[name]).get_tensor(name)
+        both_scalars = tensor.numel() == 1 and math.prod(shape) == 1  # tools store one as [], [1] or [1, 1]
+        if tensor.shape != shape and not both_scalars:
             raise MorayError(f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         if tensor.dtype not in ([dtype] if dtype else FLOATS):
             raise MorayError(f"the tensor {name} is {tensor.dtype}, but config.json implies {dtype or 'a float type'}")

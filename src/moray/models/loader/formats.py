@@ -48,8 +48,11 @@ def ignore_list(quantization: dict[str, Any] | None) -> tuple[re.Pattern[str], .
         if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
             raise MorayError(f"config.json: the quantization's {key} must be a list of names, not {entries!r}")
         for entry in entries:
-            glob = re.escape(entry).replace(r"\*", ".*")
-            patterns.append(entry.removeprefix("re:") if entry.startswith("re:") else rf"(.*\.)?{glob}(\.|$)")
+            if entry.startswith("re:"):
+                patterns.append(entry.removeprefix("re:"))
+            else:  # a name or a glob, which matches whole parts of a dotted path
+                glob = re.escape(entry).replace(r"\*", ".*")
+                patterns.append(rf"(.*\.)?{glob}(\.|$)")
     try:
         return tuple(map(re.compile, patterns))
     except re.error as error:
@@ -92,10 +95,11 @@ def read_matrix(source: Source, name: str, shape: tuple[int, int], format: Forma
         return QuantTensor(format, source.read(f"{name}.weight", shape, E4M3), source.read(f"{name}.{suffix}", scales))
     if source.has(f"{name}.weight_packed"):  # compressed-tensors, whose global scale divides
         codes = source.read(f"{name}.weight_packed", pairs, torch.uint8)
-        overall = 1 / source.read(f"{name}.weight_global_scale", ()).float()
+        global_scale = 1 / source.read(f"{name}.weight_global_scale", ()).float()
     else:
-        codes, overall = source.read(f"{name}.weight", pairs, torch.uint8), source.read(f"{name}.weight_scale_2", ())
-    return QuantTensor(format, codes, source.read(f"{name}.weight_scale", scales, E4M3), overall)
+        codes = source.read(f"{name}.weight", pairs, torch.uint8)
+        global_scale = source.read(f"{name}.weight_scale_2", ())
+    return QuantTensor(format, codes, source.read(f"{name}.weight_scale", scales, E4M3), global_scale)
 
 
 def read_dense(

@@ -11,7 +11,7 @@ from moray.errors import MorayError
 from moray.models.families.base import PROJECTIONS, Family
 from moray.models.loader.checkpoint import Source
 from moray.models.loader.formats import read_dense
-from moray.models.spec import Latent, ModelSpec
+from moray.models.spec import MlaDims, ModelSpec
 from moray.moe.experts.base import ExpertWeights
 from moray.quant.quantise import E2M1_MAX, E4M3_MAX
 from moray.quant.tensor import Format, QuantTensor
@@ -47,18 +47,23 @@ class Weights:
 
     @cached_property
     def _root(self) -> str:
-        """A multimodal checkpoint keeps its text model in a corner."""
+        """A multimodal checkpoint has its text model's tensors under a prefix."""
         return "language_model." if self.source.has("language_model.model.embed_tokens.weight") else ""
 
     def ends(self, device: torch.device | None = None) -> EndWeights:
-        """With a GPU as `device`, the two tables are copied there: each can outweigh a rank's share of many layers."""
+        """The embedding, the final norm and the LM head.
+
+        With a GPU as `device`, the two tables are copied there a band at a time, to keep host memory low: each can
+        outweigh a rank's share of many layers.
+        """
         spec, root, shape = self.spec, self._root, (self.spec.vocab, self.spec.hidden)
 
         def table(name: str) -> Tensor:
             stored = self.source.read(name, shape)
             if device is None or device.type == "cpu" or not self.source.has(name):
                 return stored
-            out, rows = torch.empty_like(stored, device=device), max(BAND_BYTES // stored[0].nbytes, 1)
+            out = torch.empty_like(stored, device=device)
+            rows = max(BAND_BYTES // stored[0].nbytes, 1)
             for start in range(0, len(out), rows):
                 self.source.release()
                 out[start : start + rows] = self.source.read(name, shape)[start : start + rows]
@@ -84,9 +89,9 @@ class Weights:
         if spec.sinks:
             vectors["sinks"] = self.source.read(f"{prefix}.self_attn.sinks", (spec.attention.heads,))
 
-        block, inner = f"{prefix}.{self.family.block}", spec.dense_inner
+        block, inner = f"{prefix}.{self.family.block}", spec.dense_intermediate_size
         if index not in spec.dense_layers:
-            block, inner = f"{block}.{self.family.shared_expert}", spec.shared_inner
+            block, inner = f"{block}.{self.family.shared_expert}", spec.shared_intermediate_size
         if inner:
             for name, shape in zip(PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
                 projections[name] = self._projection(f"{block}.{name}", shape, False)
@@ -96,10 +101,13 @@ class Weights:
         """Here and in `expert`, layers are counted as in a placement: only those with experts."""
         block, experts, bias = self._block(layer), self.spec.routing.experts, self.family.router_bias
         weight = self.source.read(f"{block}.{self.family.router}.weight", (experts, self.spec.hidden))
-        return weight, self.source.read(f"{block}.{bias}", (experts,)) if bias else None
+        if not bias:
+            return weight, None
+        return weight, self.source.read(f"{block}.{bias}", (experts,))
 
     def expert(self, layer: int, index: int) -> ExpertWeights:
-        weights, declared = self.family.expert(self.source, self.spec, self._block(layer), index), self.spec.experts
+        weights = self.family.expert(self.source, self.spec, self._block(layer), index)
+        declared = self.spec.experts
         if weights.gate.format is not declared.weights:
             raise MorayError(f"config.json declares {declared.weights} experts, but they are {weights.gate.format}")
         return weights
@@ -134,16 +142,16 @@ class Weights:
         attention, hidden = self.spec.attention, self.spec.hidden
         queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
         shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
-        norms = ("q_norm", "k_norm") if self.spec.head_norms == "learned" else ()
+        norms = ("q_norm", "k_norm") if self.spec.qk_norm == "learned" else ()
         return shapes | {"o_proj": (hidden, queries)}, dict.fromkeys(norms, attention.head_dim)
 
-    def _latent_shapes(self, latent: Latent) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+    def _latent_shapes(self, latent: MlaDims) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
         heads, hidden = self.spec.attention.heads, self.spec.hidden
         shapes = {
-            "q_a_proj": (latent.query_rank, hidden),
-            "q_b_proj": (heads * (latent.qk_nope_head_dim + latent.rotary_dim), latent.query_rank),
-            "kv_a_proj_with_mqa": (latent.kv_rank + latent.rotary_dim, hidden),
-            "kv_b_proj": (heads * (latent.qk_nope_head_dim + latent.value_dim), latent.kv_rank),
-            "o_proj": (hidden, heads * latent.value_dim),
+            "q_a_proj": (latent.q_lora_rank, hidden),
+            "q_b_proj": (heads * (latent.qk_nope_head_dim + latent.qk_rope_head_dim), latent.q_lora_rank),
+            "kv_a_proj_with_mqa": (latent.kv_lora_rank + latent.qk_rope_head_dim, hidden),
+            "kv_b_proj": (heads * (latent.qk_nope_head_dim + latent.v_head_dim), latent.kv_lora_rank),
+            "o_proj": (hidden, heads * latent.v_head_dim),
         }
-        return shapes, {"q_a_layernorm": latent.query_rank, "kv_a_layernorm": latent.kv_rank}
+        return shapes, {"q_a_layernorm": latent.q_lora_rank, "kv_a_layernorm": latent.kv_lora_rank}
