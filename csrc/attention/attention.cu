@@ -1,4 +1,4 @@
-// Paged attention for grouped heads of size DIM, with or without FP8_CACHE. GROUPS and SPAN shape the prefill's tiles.
+// Paged GQA for heads of size DIM, with or without FP8_CACHE. GROUPS and SPAN shape the prefill's tiles.
 #include "attention/decode.cuh"
 #include "attention/prefill.cuh"
 

@@ -91,7 +91,7 @@ struct Head {
   }
 };
 
-// A row's cosines and sines, for the columns of this thread.
+// A row's RoPE cosines and sines, for the columns of this thread.
 struct Rotation {
   float4 parts[2][RUNS] = {};
 
@@ -106,7 +106,7 @@ struct Rotation {
   }
 };
 
-// The head norm, the rotation and a scale, for a whole warp. The roundings are spelt out, so that every copy of this
+// QK norm, RoPE and a scale, for a whole warp. The roundings are spelt out, so that every copy of this
 // code gives the same bits.
 DEVICE void treat(const Call& c, Head& head, const Head& norm, const Rotation& rotation, float scale) {
   constexpr int COUNT = 2 * CHUNKS;

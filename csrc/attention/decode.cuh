@@ -1,8 +1,8 @@
-// Attention for sequences with one row, with the head norms, the rotation and the cache write, in one launch.
+// Decode attention (one row a sequence), with QK norm, RoPE and the KV cache write, in one launch.
 //
-// A cluster takes a piece of a sequence and up to 8 query heads of one KV head. Each warp fetches its own pages, the
-// first of them while the kernel before still runs. The warps merge in shared memory, the blocks through the cluster,
-// and the pieces of a long sequence in global memory, where the last to arrive does it.
+// A cluster takes a piece (a KV split) of a sequence and up to 8 query heads of one KV head. Each warp fetches its own
+// pages, the first while the kernel before still runs. The warps merge in shared memory, the blocks through the
+// cluster, and the pieces of a long sequence in global memory, where the last to arrive does it.
 #pragma once
 #include "attention/cache.cuh"
 

@@ -1,8 +1,8 @@
-// Attention for sequences with many rows, over a cache that already holds them.
+// Prefill attention (many rows a sequence), over a KV cache that already holds them.
 //
-// A tile is up to 64 * GROUPS pairs of a row and a query head, all of one KV head. The blocks stay, and take the tiles
-// longest first, to and fro. One warp fetches pages; each other group of four warps has 64 pairs, treats its queries
-// on their way into registers, and takes the softmax of one span of keys while the tensor cores weigh the span before.
+// A tile is up to 64 * GROUPS pairs of a row and a query head, all of one KV head. Persistent blocks take the tiles
+// longest first, to and fro. One warp fetches pages; each other warpgroup has 64 pairs, applies QK norm and RoPE as it
+// loads its queries, and takes the softmax of one span of keys while the tensor cores weigh the span before.
 // FP8 pages land in the place of the values, and three more warps widen them from there.
 #pragma once
 #include "attention/cache.cuh"

@@ -1,4 +1,4 @@
-"""Head norms, the rotary embedding and the cache write in one kernel. The queries stay where they are."""
+"""QK norm, RoPE and the KV cache write in one kernel. The queries stay where they are."""
 
 import triton
 import triton.language as tl

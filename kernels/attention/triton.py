@@ -2,8 +2,8 @@
 
 Keys come in spans at fixed positions. Each run of spans belongs to one of a few lanes, in turn; a lane sums its own
 spans, and the lanes are folded in order. One program may do all that, or each lane may have a program and a second
-kernel fold them. The arithmetic is the same, and a span that a row cannot see changes nothing. So under one
-`TileShape` a row's bits depend on its sequence alone.
+kernel fold them (split-KV). The arithmetic is the same, and a span that a row cannot see changes nothing. So under
+one `TileShape` a row's bits depend on its sequence alone.
 """
 
 import math
@@ -24,13 +24,13 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing y
 
 class TileShape(NamedTuple):
     pairs: int  # of a row and a query head, in a tile
-    span: int
-    lanes: int
+    span: int  # keys at a time
+    lanes: int  # KV splits
     warps: int
 
 
 class Work(NamedTuple):
-    """For the layers of one page table."""
+    """For the layers of one KV cache group."""
 
     shape: TileShape
     tiles: Tensor
@@ -43,6 +43,7 @@ class Work(NamedTuple):
 def _fold(
     top: tl.tensor, total: tl.tensor, mixed: tl.tensor, more_top: tl.tensor, more_total: tl.tensor, more: tl.tensor
 ) -> tuple[tl.tensor, ...]:
+    # Merges two states of an online softmax: the top score, the sum of weights, and the weighted values.
     best = tl.maximum(top, more_top)
     kept, weight = tl.exp2(top - best), tl.exp2(more_top - best)
     return best, total * kept + more_total * weight, mixed * kept[:, None] + more * weight[:, None]

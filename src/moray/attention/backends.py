@@ -16,7 +16,7 @@ FLASHINFER_MLA = "flashinfer_mla"
 def choose_attention(
     config: EngineConfig, spec: AttentionSpec, hardware: GroupHardware, against_flashinfer: list[str]
 ) -> tuple[str, dict[str, str]]:
-    """The back end's name; and if that is the portable one, the faster one that was passed over, with the reason."""
+    """The back end's name; and if that is Triton, the faster one that was passed over, with the reason."""
     if config.device != "cuda":
         return "torch", {}
     fp8_cache = config.kv_cache_dtype == "fp8"
@@ -36,7 +36,9 @@ def choose_attention(
             obstacles.append(f"it needs compute capability 9.0, and a GPU has {min(others) / 10}")
         if not HopperAttention.takes(spec):
             obstacles.append(f"it takes no heads of size {spec.head_dim}")
-    return ("triton", {best: "; ".join(obstacles)}) if obstacles else (best, {})
+    if obstacles:
+        return "triton", {best: "; ".join(obstacles)}
+    return best, {}
 
 
 def build_attention(
@@ -53,6 +55,6 @@ def build_attention(
         return FlashInferAttention(spec, cache, step_pages)
     from moray.attention.triton import TritonAttention
 
-    portable = TritonAttention(spec, cache, step_pages, deterministic=deterministic)
-    portable.warm_up(dtype, cache.device)
-    return portable
+    backend = TritonAttention(spec, cache, step_pages, deterministic=deterministic)
+    backend.warm_up(dtype, cache.device)
+    return backend

@@ -1,4 +1,8 @@
-"""The KV cache's shape, where one step's rows lie in it, and what every attention back end offers."""
+"""The KV cache's shape, where one step's rows lie in it, and what every attention back end offers.
+
+Layers with the same window form KV cache groups, and each group has its own page table (`table` is its index). A
+`slab` is the storage of one layer of each group. A step's description for the kernels is an array of int32 `words`.
+"""
 
 import math
 from collections import Counter
@@ -29,13 +33,13 @@ def starts(counts: Ints) -> Ints:
 class AttentionMetadata(NamedTuple):
     """One step's sequences, on the host."""
 
-    rows: Ints  # [sequences], the first of each
-    counts: Ints  # of its rows
-    positions: Ints  # of its first row
-    bases: Ints  # [tables, sequences]: its page i is pages[base + i], if any of its rows sees that page
-    pages: Ints
+    rows: Ints  # [sequences]: where each one's rows start among the step's
+    counts: Ints  # [sequences]: its query length, which is 1 in decode
+    positions: Ints  # [sequences]: the position of its first row
+    bases: Ints  # [KV cache groups, sequences]: its page i is pages[base + i], if any of its rows sees that page
+    pages: Ints  # all the page tables, end to end
     room: int = 0
-    """In a graph whose sequences may have several rows: the most sequences that any of its steps has."""
+    """In a CUDA graph of mixed prefill and decode: the most sequences that any of its steps has. Otherwise 0."""
 
     @property
     def kind(self) -> tuple[int, int]:
@@ -46,8 +50,8 @@ class AttentionMetadata(NamedTuple):
 class CacheLocation(NamedTuple):
     """Where a layer's keys and values are."""
 
-    table: int
-    slab: int
+    table: int  # its KV cache group
+    slab: int  # its index within that group, and so along the cache's first dimension
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class AttentionSpec:
     windows: tuple[int | None, ...]
     """For each layer, how many tokens a query sees, itself included; None for all."""
     blocks: bool = False
-    """The windows do not slide: they are fixed blocks of whole pages, and a query sees its own block."""
+    """Chunked attention: the windows are fixed blocks of whole pages, and a query sees its own block."""
     latent: int | None = None
-    """The cache holds no values: they are the first so many columns of the keys."""
+    """MLA's `kv_lora_rank`. The cache then holds no values: they are that many first columns of the keys."""
 
     def shard(self, ranks: int) -> "AttentionSpec":
         """One tensor-parallel rank's share. With more ranks than KV heads, neighbours hold the same one."""
@@ -69,25 +73,29 @@ class AttentionSpec:
 
     @property
     def group(self) -> int:
+        """GQA's query heads for each KV head."""
         return self.heads // self.kv_heads
 
     @property
     def slabs(self) -> int:
-        """The layers that a page has room for. They all have one window, so that they can give it up together."""
+        """The layers in a KV cache group. They share pages and a window, so they can free a page together."""
         return min(Counter(self.windows).values())
 
     @cached_property
     def cache_locations(self) -> list[CacheLocation]:
+        """By layer. The layers of each window fill one KV cache group after another."""
         tables: dict[tuple[int | None, int], int] = {}
         found = []
         for layer, window in enumerate(self.windows):
-            run, slab = divmod(self.windows[:layer].count(window), self.slabs)
-            found.append(CacheLocation(tables.setdefault((window, run), len(tables)), slab))
+            earlier_with_window = self.windows[:layer].count(window)
+            run, slab = divmod(earlier_with_window, self.slabs)
+            table = tables.setdefault((window, run), len(tables))
+            found.append(CacheLocation(table, slab))
         return found
 
     @cached_property
     def attention_windows(self) -> tuple[AttentionWindow, ...]:
-        """By table."""
+        """By KV cache group."""
         sizes = {location.table: window for location, window in zip(self.cache_locations, self.windows, strict=True)}
         return tuple(AttentionWindow(size or ENDLESS, self.blocks and size is not None) for size in sizes.values())
 
@@ -113,7 +121,7 @@ def write_rows(slab: Tensor, slot_mapping: Tensor, rows: Tensor) -> None:
 
 
 class Heads(NamedTuple):
-    """What one layer does to its queries and keys, in this order."""
+    """What one layer does to its queries and keys, in this order: QK norm, RoPE, a scale, and attention sinks."""
 
     norms: Tensor | None = None  # [query or key, head_dim]
     eps: float = 0.0
@@ -128,8 +136,8 @@ class Attention(Protocol):
     def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
         """Add the rows to the cache, and give their causal attention over it as `[rows, heads, value size]`.
 
-        `qkv` is a contiguous `[rows, query, key and value heads, head_dim]`, and may be overwritten; latent attention
-        has no value head. `slot_mapping` is `[tables, rows]`.
+        `qkv` is a contiguous `[rows, query, key and value heads, head_dim]`, and may be overwritten; MLA has no value
+        head. `slot_mapping` is `[KV cache groups, rows]`.
         """
 
 
@@ -137,10 +145,10 @@ class AttentionBackend(Protocol):
     spec: AttentionSpec
     cache: Tensor
     mixes: bool
-    """Whether a graph can hold sequences of several rows."""
+    """Whether a CUDA graph can hold a mixed step, which has prefills as well as decodes."""
 
     def graph_words(self) -> int:
-        """The most words by which two descriptions of a graph's step can differ."""
+        """The most int32 values by which two descriptions of a graph's step can differ."""
 
     def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         """What the kernels need to know of a step."""

@@ -1,4 +1,4 @@
-"""Latent attention by FlashInfer: over a compressed cache, with queries that have absorbed the keys' projection."""
+"""MLA by FlashInfer: over a compressed cache, with queries that have absorbed the keys' projection."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""Grouped attention on Hopper, by the kernels in csrc/attention/attention.cu. The cache is in an order of their own."""
+"""GQA on Hopper, by the kernels in csrc/attention/attention.cu. The cache is in an order of their own."""
 
 import math
 from functools import partial
@@ -10,26 +10,29 @@ from torch import Tensor
 from moray.attention import work
 from moray.attention.cache import FP8, Attention, AttentionMetadata, AttentionSpec, Heads, Ints
 from moray.kernels.attention.hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, AttentionCall, Kernels
+from moray.kernels.hopper import address
+from moray.kernels.operands import ceil_div
 from moray.scheduler.pages import AttentionWindow, pages_for
 
 LEAST_TURNS = 8  # pages for each warp, below which merging pieces costs more than it saves
 
 
 class _Split(NamedTuple):
-    """How the sequences of one row spread over the card. It depends on their number alone, so a graph can hold it."""
+    """How decodes spread over the GPU. It depends on their number alone, so a CUDA graph can hold it."""
 
-    cluster: int
-    spare: int
-    least: int
+    cluster: int  # thread blocks that share a piece of a sequence
+    spare: int  # entries of work beyond one a sequence, for splitting the long ones
+    least: int  # pages that a sequence must exceed to be split
 
 
 def _split(sequences: int, units: int, attention_window: AttentionWindow, processors: int) -> _Split:
     """`units` is the number of blocks, or clusters, that share a sequence's heads."""
     pages = pages_for(attention_window.tokens) + 1
     most = min(processors // max(4 * sequences * units, 1), pages // DECODE_WARPS, LARGEST_CLUSTER)
-    cluster = 1 << max(most, 1).bit_length() - 1
+    cluster = 1 << (max(most, 1).bit_length() - 1)  # rounded down to a power of two
     least = cluster * DECODE_WARPS * LEAST_TURNS
-    return _Split(cluster, -(-processors // (units * cluster)) if pages > least else 0, least)
+    spare = ceil_div(processors, units * cluster) if pages > least else 0
+    return _Split(cluster, spare, least)
 
 
 class HopperAttention:
@@ -44,8 +47,8 @@ class HopperAttention:
         self.spec, self.cache, self.deterministic, self._step_pages = spec, cache, deterministic, step_pages
         self._kernels = Kernels(spec.head_dim, cache.dtype == FP8, cache.device)
         self._slabs = [slab.data_ptr() for slab in cache]
-        self._units = spec.kv_heads * -(-spec.group // DECODE_HEADS)
-        slots = 2 * -(-self._kernels.processors // self._units) * spec.heads  # two for each spare piece
+        self._units = spec.kv_heads * ceil_div(spec.group, DECODE_HEADS)
+        slots = 2 * ceil_div(self._kernels.processors, self._units) * spec.heads  # two for each spare piece
         self._partials = cache.new_empty(slots, spec.head_dim + 4, dtype=torch.float32)
         self._arrivals = cache.new_zeros(slots, dtype=torch.int32)
         self._graphs: dict[tuple[int, int], tuple[int, Attention]] = {}  # by kind: the words' address, and the plan
@@ -54,31 +57,49 @@ class HopperAttention:
         return self._step_pages
 
     def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
-        """Every table's tiles, and then each table's pieces."""
-        lone, count, rest, tiles = self._sort(metadata, graph)
-        lists = [work.tiles(rest, self.spec.group, self._kernels.tile, tiles)] if tiles else []
-        for table, attention_window in enumerate(self.spec.attention_windows if count else ()):
-            _, spare, least = _split(count, self._units, attention_window, self._kernels.processors)
-            lists.append(work.pieces(lone, table, attention_window, spare, least, count))
+        """The prefill tiles of every KV cache group, and then the decode pieces of each."""
+        decodes, count, prefills, tiles = self._sort(metadata, graph)
+        lists = []
+        if tiles:
+            lists.append(work.tiles(prefills, self.spec.group, self._kernels.tile, tiles))
+        if count:
+            for table, attention_window in enumerate(self.spec.attention_windows):
+                _, spare, least = _split(count, self._units, attention_window, self._kernels.processors)
+                lists.append(work.pieces(decodes, table, attention_window, spare, least, count))
         return work.join(lists, metadata)
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
-        spec, kernels, entry, start = self.spec, self._kernels, 4 * work.ENTRY_WORDS, words.data_ptr()
-        if graph and (known := self._graphs.get(metadata.kind)) and known[0] == start:
-            return known[1]
+        start = words.data_ptr()
+        if graph and (known := self._graphs.get(metadata.kind)):
+            planned_at, plan = known
+            if planned_at == start:
+                return plan
+        spec, kernels = self.spec, self._kernels
+        entry = 4 * work.ENTRY_WORDS  # in bytes
         _, count, _, tiles = self._sort(metadata, graph)
-        calls, pieces, settled = [], start + len(spec.attention_windows) * tiles * entry, graph and not metadata.room
+        pieces = start + len(spec.attention_windows) * tiles * entry
+        settled = graph and not metadata.room  # only decodes, so no row reads what another writes
+        calls = []
         for table, attention_window in enumerate(spec.attention_windows):
             split = _split(count, self._units, attention_window, kernels.processors)
             call = AttentionCall(
                 pages=start + 4 * (len(words) - len(metadata.pages)),
-                pieces=pieces, tiles=start + table * tiles * entry,
-                partials=self._partials.data_ptr(), arrivals=self._arrivals.data_ptr(), heads=spec.heads,
-                kv_heads=spec.kv_heads, window=attention_window.tokens, blocks=attention_window.blocks,
+                pieces=pieces,
+                tiles=start + table * tiles * entry,
+                partials=self._partials.data_ptr(),
+                arrivals=self._arrivals.data_ptr(),
+                heads=spec.heads,
+                kv_heads=spec.kv_heads,
+                window=attention_window.tokens,
+                blocks=attention_window.blocks,
                 tile_count=tiles,
-                piece_count=count and count + split.spare, cluster=split.cluster, settled=settled,
-                aligned=self.deterministic, processors=kernels.processors, scale=spec.scale * math.log2(math.e),
-            )  # fmt: skip
+                piece_count=count + split.spare if count else 0,
+                cluster=split.cluster,
+                settled=settled,
+                aligned=self.deterministic,
+                processors=kernels.processors,
+                scale=spec.scale * math.log2(math.e),
+            )
             calls.append(call)
             pieces += call.piece_count * entry
         attention = partial(self._attend, calls, words)  # which keeps the words alive
@@ -91,23 +112,31 @@ class HopperAttention:
         group, tile = self.spec.group, self._kernels.tile
         if graph and not (metadata.room or self.deterministic):
             return metadata, len(metadata.rows), metadata, 0
-        alone = (metadata.counts == 1) & (not self.deterministic)
-        lone, rest = work.select(metadata, alone), work.select(metadata, ~alone)
+        is_decode = (metadata.counts == 1) & (not self.deterministic)
+        decodes, prefills = work.select(metadata, is_decode), work.select(metadata, ~is_decode)
         if not metadata.room:
-            return lone, len(lone.rows), rest, int(work.count_tiles(rest.counts, group, tile).sum())
+            return decodes, len(decodes.rows), prefills, int(work.count_tiles(prefills.counts, group, tile).sum())
+        # A mixed graph is launched for the most that any of its steps can need.
         rows, room = metadata.kind
-        return lone, 0 if self.deterministic else room, rest, rows * group // tile + room
+        most_decodes = 0 if self.deterministic else room
+        most_tiles = rows * group // tile + room
+        return decodes, most_decodes, prefills, most_tiles
 
     def _attend(
         self, calls: list[AttentionCall], _words: Tensor, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads
     ) -> Tensor:
         table, slab = self.spec.cache_locations[layer]
-        call, out = calls[table], qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)
-        call.qkv, call.out, call.rows, call.cache = qkv.data_ptr(), out.data_ptr(), qkv.shape[0], self._slabs[slab]
-        call.slot_mapping, call.eps = slot_mapping.data_ptr() + 4 * table * slot_mapping.stride(0), heads.eps
-        call.norms, call.rotations, call.query_scales, call.sinks = (
-            None if part is None else part.data_ptr()
-            for part in (heads.norms, heads.rotations, heads.query_scales, heads.sinks)
-        )
+        out = qkv.new_empty(qkv.shape[0], self.spec.heads, self.spec.head_dim)
+        call = calls[table]
+        call.qkv = qkv.data_ptr()
+        call.out = out.data_ptr()
+        call.rows = qkv.shape[0]
+        call.cache = self._slabs[slab]
+        call.slot_mapping = slot_mapping.data_ptr() + 4 * table * slot_mapping.stride(0)
+        call.eps = heads.eps
+        call.norms = address(heads.norms)
+        call.rotations = address(heads.rotations)
+        call.query_scales = address(heads.query_scales)
+        call.sinks = address(heads.sinks)
         self._kernels.launch(call)
         return out

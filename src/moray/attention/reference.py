@@ -13,7 +13,7 @@ from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.pages import AttentionWindow
 
 MAX_SCORES = 1 << 22  # elements at once, which bounds memory on long contexts
-BATCH_ELEMENTS = 1 << 19  # of the keys gathered for several lone rows at once, so that they stay in the CPU's cache
+BATCH_ELEMENTS = 1 << 19  # of the keys gathered for several decodes at once, so that they stay in the CPU's cache
 
 
 class _DecodeBatch(NamedTuple):
@@ -55,37 +55,38 @@ class TorchAttention:
         firsts = spec.attention_windows[table].first(metadata.positions)
         sizes = metadata.positions + metadata.counts - firsts
 
-        def lines(members: list[int]) -> Tensor:
-            tokens = firsts[members, None] + np.minimum(np.arange(sizes[members[0]]), sizes[members, None] - 1)
-            rows = (
-                metadata.pages[metadata.bases[table, members, None] + tokens // PAGE_SIZE] * PAGE_SIZE
-                + tokens % PAGE_SIZE
-            )
-            return torch.tensor(
-                (rows[:, None] * spec.kv_heads + np.arange(spec.kv_heads)[:, None]).ravel(), device=device
-            )
+        def lines(sequences: list[int]) -> Tensor:
+            """Where their keys lie in a slab's `[slots * kv_heads, head_dim]`. Shorter sequences repeat their last."""
+            longest = sizes[sequences[0]]
+            tokens = firsts[sequences, None] + np.minimum(np.arange(longest), sizes[sequences, None] - 1)
+            pages = metadata.pages[metadata.bases[table, sequences, None] + tokens // PAGE_SIZE]
+            slots = pages * PAGE_SIZE + tokens % PAGE_SIZE
+            by_head = slots[:, None] * spec.kv_heads + np.arange(spec.kv_heads)[:, None]
+            return torch.tensor(by_head.ravel(), device=device)
 
-        alone = (metadata.counts == 1) & (not self.deterministic)
+        is_decode = (metadata.counts == 1) & (not self.deterministic)
         work: list[_DecodeBatch | _Run] = []
-        for index in np.flatnonzero(~alone).tolist():
+        for index in np.flatnonzero(~is_decode).tolist():
             start = int(metadata.positions[index])
             work.append(_Run(int(metadata.rows[index]), range(start, start + metadata.counts[index]), lines([index])))
-        left = sorted(np.flatnonzero(alone).tolist(), key=lambda index: -sizes[index])
+        left = sorted(np.flatnonzero(is_decode).tolist(), key=lambda index: -sizes[index])
         while left:
             count = max(BATCH_ELEMENTS // (int(sizes[left[0]]) * spec.kv_heads * spec.head_dim), 1)
-            members, left, bias = left[:count], left[count:], None
-            if sizes[members[0]] > sizes[members[-1]]:
-                padding = np.arange(sizes[members[0]]) >= sizes[members, None, None].repeat(spec.kv_heads, 0)
+            sequences, left = left[:count], left[count:]
+            bias = None
+            if sizes[sequences[0]] > sizes[sequences[-1]]:
+                padding = np.arange(sizes[sequences[0]]) >= sizes[sequences, None, None].repeat(spec.kv_heads, 0)
                 bias = torch.tensor(np.where(padding, -np.inf, 0), dtype=torch.float32, device=device)
-            work.append(_DecodeBatch(torch.tensor(metadata.rows[members], device=device), lines(members), bias))
+            work.append(_DecodeBatch(torch.tensor(metadata.rows[sequences], device=device), lines(sequences), bias))
         return work
 
     def _attend(
         self, work: list[list[_DecodeBatch | _Run]], layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads
     ) -> Tensor:
-        spec, (table, index) = self.spec, self.spec.cache_locations[layer]
+        spec = self.spec
+        table, index = spec.cache_locations[layer]
         slab, width = self.cache[index], spec.latent or spec.head_dim
-        _treat(qkv[:, : spec.heads + spec.kv_heads], spec.heads, heads)
+        _norm_and_rotate(qkv[:, : spec.heads + spec.kv_heads], spec.heads, heads)
         write_rows(slab, slot_mapping[table], qkv[:, spec.heads :].unflatten(1, (-1, spec.kv_heads)))
         queries = (qkv[:, : spec.heads].float() * spec.scale).unflatten(1, (spec.kv_heads, -1))
         sinks = None if heads.sinks is None else heads.sinks.view(spec.kv_heads, -1, 1)
@@ -96,20 +97,18 @@ class TorchAttention:
             keys, values = found[0], found[-1][..., :width]
             if isinstance(part, _DecodeBatch):
                 logits = None if sinks is None else sinks.repeat(len(part.rows), 1, 1)
-                mixed = _mix(queries[part.rows].flatten(0, 1), keys, values, part.bias, logits)
+                mixed = _softmax_attention(queries[part.rows].flatten(0, 1), keys, values, part.bias, logits)
                 out[part.rows] = mixed.view(-1, *out.shape[1:]).to(out.dtype)
             else:
                 rows = slice(part.row, part.row + len(part.positions))
                 run = _row_by_row if self.deterministic else _in_tiles
-                run(
-                    _SequenceRows(queries[rows], keys, values, sinks, part.positions, spec.attention_windows[table]),
-                    out[rows],
-                )
+                window = spec.attention_windows[table]
+                run(_SequenceRows(queries[rows], keys, values, sinks, part.positions, window), out[rows])
         return out.flatten(1, 2)
 
 
-def _treat(both: Tensor, query_heads: int, heads: Heads) -> None:
-    """The queries and then the keys, in place."""
+def _norm_and_rotate(both: Tensor, query_heads: int, heads: Heads) -> None:
+    """QK norm, RoPE and the queries' scale, in place. `both` has the query heads and then the key heads."""
     wide = both.float()
     if heads.norms is not None:
         parts = zip(wide.tensor_split([query_heads], 1), heads.norms, strict=True)
@@ -128,7 +127,9 @@ def _gather(half: Tensor, lines: Tensor) -> Tensor:
     return flat.index_select(0, lines).float()
 
 
-def _mix(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
+def _softmax_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, sinks: Tensor | None
+) -> Tensor:
     """Batches of `[queries, dim]` over `[tokens, dim]`."""
     scores = torch.bmm(queries, keys.mT)
     if bias is not None:
@@ -163,7 +164,7 @@ def _in_tiles(sequence: _SequenceRows, out: Tensor) -> None:
         bias = torch.from_numpy(np.where(hidden, np.float32("-inf"), np.float32(0))).to(out.device)
         queries = sequence.queries[row : row + tile].transpose(0, 1).flatten(1, 2)
         sinks = None if sequence.sinks is None else sequence.sinks.repeat(1, len(span), 1)
-        mixed = _mix(queries, *sequence.seen(span[0], span[-1]), bias, sinks)
+        mixed = _softmax_attention(queries, *sequence.seen(span[0], span[-1]), bias, sinks)
         out[row : row + tile] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
 
 
@@ -174,6 +175,6 @@ def _row_by_row(sequence: _SequenceRows, out: Tensor) -> None:
         torch.set_num_threads(1)
         for row, position in enumerate(sequence.positions):
             keys, values = (part if aligned else part.clone() for part in sequence.seen(position, position))
-            out[row] = _mix(sequence.queries[row].clone(), keys, values, None, sequence.sinks)
+            out[row] = _softmax_attention(sequence.queries[row].clone(), keys, values, None, sequence.sinks)
     finally:
         torch.set_num_threads(threads)

@@ -19,19 +19,22 @@ class TritonAttention:
     def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self._step_pages = spec, cache, step_pages
         if spec.head_dim > 128:  # a tile's sums must fit in registers
-            self._narrow, self._wide = TileShape(16, 32, 8, 4), TileShape(32, 32, 1, 8)
+            self._decode_shape = TileShape(pairs=16, span=32, lanes=8, warps=4)
+            self._prefill_shape = TileShape(pairs=32, span=32, lanes=1, warps=8)
         else:
-            self._narrow, self._wide = TileShape(16, 64, 8, 4), TileShape(64, 64, 1, 4)
+            self._decode_shape = TileShape(pairs=16, span=64, lanes=8, warps=4)
+            self._prefill_shape = TileShape(pairs=64, span=64, lanes=1, warps=4)
         if deterministic:
-            self._narrow = self._wide = self._wide._replace(lanes=8)
+            self._decode_shape = self._prefill_shape = self._prefill_shape._replace(lanes=8)
 
     def warm_up(self, dtype: torch.dtype, device: torch.device) -> None:
         """Compile the kernels for both kinds of step, on the padding page."""
-        spec, tile = self.spec, torch.tensor([[0, 0, 0, 0, 1, 0, 0, 0]], dtype=torch.int32, device=device)
+        spec = self.spec
+        tile = torch.tensor([[0, 0, 0, 0, 1, 0, 0, 0]], dtype=torch.int32, device=device)  # one pair; see `work.tiles`
         qkv = torch.zeros(1, spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=dtype, device=device)
-        for shape in (self._narrow, self._wide):
-            rehearsal = Work(shape, tile, tile[0], spec.attention_windows[0], shape.lanes > 1)
-            attend(qkv, self.cache[0], self._result(qkv), rehearsal, None, spec.scale)
+        for shape in (self._decode_shape, self._prefill_shape):
+            dummy = Work(shape, tile, tile[0], spec.attention_windows[0], shape.lanes > 1)
+            attend(qkv, self.cache[0], self._result(qkv), dummy, None, spec.scale)
 
     def graph_words(self) -> int:
         return self._step_pages
@@ -51,7 +54,7 @@ class TritonAttention:
         return partial(self._attend, parts)
 
     def _shape(self, metadata: AttentionMetadata) -> TileShape:
-        return self._narrow if metadata.counts.max() == 1 else self._wide
+        return self._decode_shape if metadata.counts.max() == 1 else self._prefill_shape
 
     def _result(self, qkv: Tensor) -> Tensor:
         return qkv.new_empty(len(qkv), self.spec.heads, self.spec.latent or self.spec.head_dim)

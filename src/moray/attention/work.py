@@ -1,9 +1,10 @@
-"""A step as lists of work for the GPU's kernels, eight words an entry. csrc/attention/cache.cuh has the twins."""
+"""A step as lists of work for the GPU's kernels, eight int32 an entry. csrc/attention/cache.cuh reads them."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moray.attention.cache import AttentionMetadata, Ints, starts
+from moray.kernels.operands import ceil_div
 from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.pages import AttentionWindow
 
@@ -30,10 +31,10 @@ def count_tiles(counts: Ints, group: int, size: int) -> Ints:
 
 
 def tiles(metadata: AttentionMetadata, group: int, size: int, total: int = 0) -> Ints:
-    """`[tables, tiles, words]`: runs of up to `size` pairs of a row and a query head of a group, the longest first.
+    """Prefill work, as `[KV cache groups, tiles, 8]`, the longest first. Empty tiles follow, up to `total`.
 
-    The words are the sequence's first row, its position and its base, and the tile's first pair and its end. Empty
-    tiles follow, up to `total`.
+    A tile is up to `size` (row, query head) pairs of one sequence, for the `group` query heads of a KV head. Its entry
+    has the sequence's first row, its position and its base, and the tile's first pair and its end.
     """
     counts = count_tiles(metadata.counts, group, size)
     owners, indices = _spread(counts)
@@ -41,39 +42,46 @@ def tiles(metadata: AttentionMetadata, group: int, size: int, total: int = 0) ->
     owners, firsts = owners[order], indices[order] * size
     padded = np.zeros((len(metadata.bases), max(len(owners), total), ENTRY_WORDS), np.int32)
     found = padded[:, : len(owners)]
-    found[..., 0], found[..., 1], found[..., 2] = (
-        metadata.rows[owners],
-        metadata.positions[owners],
-        metadata.bases[:, owners],
-    )
-    found[..., 3], found[..., 4] = firsts, np.minimum(firsts + size, metadata.counts[owners] * group)
+    found[..., 0] = metadata.rows[owners]
+    found[..., 1] = metadata.positions[owners]
+    found[..., 2] = metadata.bases[:, owners]
+    found[..., 3] = firsts
+    found[..., 4] = np.minimum(firsts + size, metadata.counts[owners] * group)
     return padded
 
 
 def pieces(
     metadata: AttentionMetadata, table: int, attention_window: AttentionWindow, spare: int, least: int, room: int = 0
 ) -> Ints:
-    """For sequences of one row: `spare` more entries than sequences, or than `room`; the unused have the row -1.
+    """Decode work: `spare` more entries than sequences, or than `room`; the unused have the row -1.
 
-    The spare ones split the sequences that would keep the rest waiting, if they have more than `least` pages. The
-    words are the row, its position and its base; the pages that the row sees before the piece and after it; and its
-    index among the row's pieces, their number, and where their partial results begin.
+    The spare ones split (as in split-KV) the sequences that would keep the rest waiting, if they have more than `least`
+    pages. An entry has the row, its position and its base; the pages that the row sees before the piece and after it;
+    and its index among the row's pieces, their number, and where their partial results begin.
     """
     count = len(metadata.rows)
     found = np.zeros((max(count, room) + spare, ENTRY_WORDS), np.int32)
-    found[:count, 0], found[:count, 1], found[:count, 2] = metadata.rows, metadata.positions, metadata.bases[table]
+    found[:count, 0] = metadata.rows
+    found[:count, 1] = metadata.positions
+    found[:count, 2] = metadata.bases[table]
     found[count:, 0] = -1
     if not (spare and count) or metadata.positions.max() < least * PAGE_SIZE:
         return found
     sizes = metadata.positions // PAGE_SIZE + 1 - attention_window.first(metadata.positions) // PAGE_SIZE
-    limit = max(least, -(-int(sizes.sum()) // spare))
+    limit = max(least, ceil_div(int(sizes.sum()), spare))
     if sizes.max() > limit:
         counts = (sizes + limit - 1) // limit
         owners, indices = _spread(counts)
         cut, whole = found[owners], sizes[owners]
-        before, end = (whole * at // counts[owners] for at in (indices, indices + 1))
-        cut[:, 3:].T[:] = before, whole - end, indices, counts[owners], starts(counts * (counts > 1))[owners]
-        found[: len(cut)] = cut[np.argsort(before - end, kind="stable")]
+        before = whole * indices // counts[owners]
+        end = whole * (indices + 1) // counts[owners]
+        cut[:, 3] = before
+        cut[:, 4] = whole - end
+        cut[:, 5] = indices
+        cut[:, 6] = counts[owners]
+        cut[:, 7] = starts(np.where(counts > 1, counts, 0))[owners]  # a whole sequence has no partial results
+        longest_first = np.argsort(before - end, kind="stable")
+        found[: len(cut)] = cut[longest_first]
     return found
 
 
