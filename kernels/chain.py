@@ -1,4 +1,4 @@
-"""Dependent launch for Triton kernels: from Hopper on, a kernel starts while the one before it still runs."""
+"""Programmatic dependent launch (PDL) in Triton: from Hopper on, a kernel starts while the one before still runs."""
 
 from functools import cache
 

@@ -12,6 +12,7 @@ from moray.kernels import nvcc
 
 
 def fields(pointers: str = "", integers: str = "", floats: str = "") -> list[tuple[str, Any]]:
+    """A ctypes structure's fields, from names that spaces separate. Their order must be that of the C struct."""
     kinds = ((pointers, c_void_p), (integers, c_int), (floats, c_float))
     return [(name, kind) for names, kind in kinds for name in names.split()]
 
@@ -21,6 +22,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def processors(device: torch.device) -> int:
+    """The number of SMs."""
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 

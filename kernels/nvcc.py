@@ -21,9 +21,9 @@ FLAGS = ("-std=c++20", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-shared"
 
 
 def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    first, last = (shutil.which("nvcc", path=f"{home}/bin") if home else None for home in homes)
-    return first or shutil.which("nvcc") or last
+    home = os.environ.get("CUDA_HOME")
+    in_home = shutil.which("nvcc", path=f"{home}/bin") if home else None
+    return in_home or shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
 def cache_folder() -> Path:
@@ -33,7 +33,10 @@ def cache_folder() -> Path:
 def _texts(source: str) -> list[str]:
     """Its own, and those of the headers that it includes."""
     text = (SOURCES / source).read_text()
-    return [text, *(part for header in re.findall(r"#include .([\w/]+\.cuh)", text) for part in _texts(header))]
+    texts = [text]
+    for header in re.findall(r"#include .([\w/]+\.cuh)", text):
+        texts += _texts(header)
+    return texts
 
 
 def build(source: str, defines: tuple[str, ...] = ()) -> Path:

@@ -24,6 +24,7 @@ from moray.quant.tensor import FOUR_BIT, FP8, GRAINS, Format, QuantTensor
 
 _ROWS = 8
 _WHOLE = 1 << 30  # a grain that spans its dimension
+_SCALE_KINDS = dict.fromkeys(FP8, 0) | {Format.MXFP8: 1, Format.MXFP4: 1, Format.NVFP4: 2}  # see `_dequantise`
 
 
 def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> QuantTensor:
@@ -75,7 +76,7 @@ def dequantise(x: QuantTensor, dtype: torch.dtype) -> Tensor:
         scales = x.scales.float() if x.format in FP8 else x.scales
         scales = aligned(scales.expand(*x.shape[:-2], 1, 1) if x.format is Format.FP8_TENSOR else scales)
         overall = scales if x.global_scale is None else aligned(x.global_scale.float().expand(*x.shape[:-2], 1, 1))
-        kind = 0 if x.format in FP8 else 2 if x.format is Format.NVFP4 else 1
+        kind = _SCALE_KINDS[x.format]
         grains = (grain or _WHOLE for grain in GRAINS[x.format])
         _dequantise[(ceil_div(rows, _ROWS) * matrices, ceil_div(cols, 128))](
             raw(aligned(x.codes)), scales.view(torch.uint8), overall.view(torch.uint8), out,

@@ -2,7 +2,7 @@
 #include "moe/grouped.cuh"
 #include "moe/single.cuh"
 
-// The two structures have twins in kernels/hopper.py.
+// The two structures have twins in kernels/moe/hopper.py.
 struct Layer {
   Matrix gate_up, down;
   Activation activation;

@@ -1,4 +1,4 @@
-// The GEMM for pairs grouped by slot. One block stays on each multiprocessor. One warpgroup copies, and two multiply:
+// The grouped GEMM over (token, expert) pairs: one persistent block an SM. One warpgroup copies, and two multiply:
 // a band each, or with block scales half the tokens each.
 #pragma once
 #include <type_traits>

@@ -6,7 +6,7 @@
 
 enum Rule { SOFTMAX_TOPK, TOPK_SOFTMAX, SIGMOID, GROUPED };
 
-// Has a twin in kernels/hopper.py.
+// Has a twin in kernels/moe/hopper.py.
 struct Router {
   const uint16_t* weight;
   const float* bias;  // or null
@@ -97,7 +97,7 @@ DEVICE int project(const Route& p, const Shares& shares, RouterShared& shared) {
   return rows;
 }
 
-// Sinks the experts outside the best groups. A group counts by the sum of its two best keys.
+// Masks the experts outside the best groups. A group counts by the sum of its two best keys.
 DEVICE void keep_best_groups(const Router& r, RouterShared& shared) {
   const int size = r.experts / r.groups, thread = threadIdx.x;
   if (thread < r.groups) {

@@ -1,5 +1,5 @@
-// The GEMM for a handful of pairs: a block streams one tile of weights past one pair's row. It needs no grouping,
-// and rounds the row to FP8 itself, so a layer is three launches.
+// The GEMM for a handful of (token, expert) pairs: a block streams one tile of weights past one pair's row. It needs
+// no grouping, and rounds the row to FP8 itself, so a layer is three launches.
 #pragma once
 #include "moe/multiply.cuh"
 #include "moe/rows.cuh"

@@ -32,7 +32,9 @@ _WIDEN = Tile(0, 32, 128, 4, 1)
 
 
 def gemm(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
-    tile = next(t for most, t in _HOPPER_TILES.items() if len(x) <= most) if is_hopper(x.device) else _ANY_GPU
+    tile = _ANY_GPU
+    if is_hopper(x.device):
+        tile = next(one for most, one in _HOPPER_TILES.items() if len(x) <= most)
     grid = (ceil_div(len(x), tile.tokens) * ceil_div(weight.rows, tile.rows),)
     _gemm[grid](x, bias, out, len(x), tile.tokens, **_operands(weight, tile))
 
@@ -49,7 +51,7 @@ def _operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
         "codes": weight.codes, "scales": weight.scales, "factors": weight.factors,
         "rows": weight.rows, "cols": weight.cols,
         "BITS": weight.bits, "GRAIN": grain, "ROWS": tile.rows, "COLS": tile.cols,
-        "SPAN": min(grain & -grain, tile.cols),  # columns that are sure to share a scale
+        "SPAN": min(grain & -grain, tile.cols),  # the power of two of columns that are sure to share a scale
         "num_warps": tile.warps, "num_stages": tile.stages, **chained(weight.codes.device),
     }  # fmt: skip
 

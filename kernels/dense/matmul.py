@@ -7,6 +7,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from moray.kernels.operands import ceil_div
+
 Matmul = Callable[[Tensor, Tensor], Tensor]
 """`[rows, in]` and a weight `[out, in]` to a contiguous `[rows, out]`."""
 
@@ -31,7 +33,7 @@ def invariant_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """
     if not len(x):
         return x.new_empty(0, len(weight))
-    rows = x.new_zeros(len(x) + -len(x) % _TILE_ROWS, x.shape[1])
+    rows = x.new_zeros(ceil_div(len(x), _TILE_ROWS) * _TILE_ROWS, x.shape[1])
     rows[: len(x)] = x
     if weight.data_ptr() % 64 or not weight.is_contiguous():
         weight = weight.clone(memory_format=torch.contiguous_format)

@@ -77,7 +77,7 @@ class Exchange:
         # Two blocks fit a multiprocessor. A rank that shares the card may have two kernels there, one of them spinning.
         blocks = 2 * hopper.processors(self.device) // (1 if sharers == 1 else 2 * sharers)
         addresses = (tensor.data_ptr() for tensor in self._tensors)
-        self._link = _Peers(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
+        self._peers = _Peers(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
 
     def send_tokens(self, x: Tensor, slots: Tensor, scale: Tensor | None, counts: Tensor, most_tokens: int) -> None:
         self._run("send_tokens", (aligned(x), None, slots, scale, counts), len(x), most_tokens)
@@ -98,11 +98,13 @@ class Exchange:
 
     def missed(self) -> tuple[int, str] | None:
         """The rank that let a deadline pass, and in which half."""
-        word = c_uint64.from_address(self._missed.data_ptr()).value
-        return (word // 2 - 1, ("dispatch", "combine")[word % 2]) if word else None
+        code = c_uint64.from_address(self._missed.data_ptr()).value  # 2 * (1 + rank) + phase, or 0
+        if not code:
+            return None
+        return code // 2 - 1, "combine" if code % 2 else "dispatch"
 
     def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: int) -> None:
         function = getattr(self.library, f"moray_{name}")
         function.restype = c_char_p
         call = _ExchangeCall(*map(hopper.address, tensors), hopper.stream(self.device), *sizes)
-        hopper.check(function(byref(self._link), byref(call)))
+        hopper.check(function(byref(self._peers), byref(call)))

@@ -91,7 +91,12 @@ class HopperLayer:
         ]
         activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
         self.layer = _ExpertsLayer(
-            *matrices, *activation, len(down.units), *options[3:], hopper.processors(self.device)
+            *matrices,
+            *activation,
+            len(down.units),
+            options.grouped_scales,
+            options.weight_on_input,
+            hopper.processors(self.device),
         )
 
     def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -99,7 +104,8 @@ class HopperLayer:
         call = _ExpertsCall(
             slots=slots.data_ptr(), weights=weights.data_ptr(), rows=slots.shape[0], top_k=slots.shape[1]
         )
-        if tiles.runs_singly(pairs := slots.numel(), self.layer.slot_count):
+        pairs = slots.numel()
+        if tiles.runs_singly(pairs, self.layer.slot_count):
             first, second = self.layer.gate_up, self.layer.down
             call.first_stages = self.variant.single_stages(0, 2 * pairs * first.bands, first.steps)
             call.second_stages = self.variant.single_stages(1, 2 * pairs * second.bands, second.steps)
