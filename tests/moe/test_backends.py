@@ -230,7 +230,7 @@ def test_rounds_graphs_and_buffers_suit_the_transport():
 
 @pytest.mark.parametrize("backend", ["auto", "nvshmem"])
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp8", "nvfp4"])
-def test_the_rehearsal_hands_the_experts_the_real_format_and_the_largest_batch(backend, format):
+def test_the_dummy_transport_hands_the_experts_the_real_format_and_the_largest_batch(backend, format):
     spec = ExpertSpec(64, 32, torch.bfloat16)
     flags = {"all2all_backend": backend, "dispatch_format": format, "all2all_max_tokens": 300}
     choice, wire, _ = choose_on(group_on(node(16, 90 if backend == "nvshmem" else 100)), spec, **flags)

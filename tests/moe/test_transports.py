@@ -90,15 +90,15 @@ def conform(group, way, kinds, placement, widths, tp_group=None):
     return faults
 
 
-@pytest.mark.parametrize(("replicas", "parts"), [(2, 1), (3, 1), (4, 1), (2, 2)])
-def test_the_collectives_on_the_cpu(replicas, parts):
-    ranks = replicas * parts
+@pytest.mark.parametrize(("dp_size", "tp_size"), [(2, 1), (3, 1), (4, 1), (2, 2)])
+def test_the_collectives_on_the_cpu(dp_size, tp_size):
+    ranks = dp_size * tp_size
     ways = [way for way in WAYS if "cpu" in ALL[way[0]].devices]
     placement = HOLES if ranks == 3 else initial_placement(1, COUNT, ranks)[0]
     widths = (96, 2880, 100) if ranks == 2 else (96,)
 
     def main(group):
-        tp_group = TensorParallel(group, parts) if parts > 1 else None
+        tp_group = TensorParallel(group, tp_size) if tp_size > 1 else None
         return [fault for way in ways for fault in conform(group, way, ["torch"], placement, widths, tp_group)]
 
     assert on_ranks(ranks, main) == [[]] * ranks

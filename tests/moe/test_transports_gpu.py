@@ -23,7 +23,7 @@ FLAGS = "--device cuda -dp 2 --skip-tokenizer-init --max-num-seqs 8 --max-num-ba
 
 
 def serve_and_check(folder, *flags):
-    """Single requests, which leave a replica idle, and then a burst. Returns the group's status."""
+    """Single requests, which leave a DP rank idle, and then a burst. Returns the group's status."""
     with serve(folder, *FLAGS.split(), "--kv-cache-memory-bytes", 1 << 26, *flags) as server:
 
         def ask(length):

@@ -64,8 +64,11 @@ def survey(device: str, ranks: int) -> dict[str, Any]:
     transports = []
     for transport in TRANSPORTS.values():
         entry = row(transport, [flag for flag, format in DISPATCH_FORMATS.items() if format in transport.formats])
-        asked = entry["formats"] if entry["usable"] else []
-        missing = {flag: why for flag in asked if (why := transport.lacks(DISPATCH_FORMATS[flag]))}
+        missing = {}
+        if entry["usable"]:
+            for flag in entry["formats"]:
+                if reason := transport.lacks(DISPATCH_FORMATS[flag]):
+                    missing[flag] = reason
         carried = [flag for flag in entry["formats"] if flag not in missing]
         transports.append(entry | {"formats": carried, "missing_formats": missing})
     experts = [

@@ -150,5 +150,5 @@ def _show(report: dict[str, list["Finding"]]) -> None:
         table.add_column(max_width=24, overflow="fold")
         table.add_column(overflow="fold")
         for check, level, detail, fix in findings:
-            table.add_row(Text(f"  {level}", COLOURS[level]), check, detail + (fix and f"\nFix: {fix}"))
+            table.add_row(Text(f"  {level}", COLOURS[level]), check, f"{detail}\nFix: {fix}" if fix else detail)
         console.print(table)

@@ -20,7 +20,7 @@ CONNECT_SECONDS = 15
 
 
 class PeerLost(RuntimeError):
-    """A collective failed or was called off. The group is of no more use, but this rank may be sound."""
+    """A collective failed or was aborted. The group is of no more use, but this rank may be sound."""
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def _blaming_peers() -> Iterator[None]:
 
 
 def host_store(address: str) -> tuple[dist.Store, str]:
-    """A meeting point that listens on this address only, and its location. It lasts as long as the store object."""
+    """A rendezvous store that listens on this address only, and its location. It lasts as long as the store object."""
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -88,7 +88,7 @@ class Group:
             self._nccl.append(self.data)
 
     def split(self, size: int) -> None:
-        """Collective: make each run of `size` ranks a replica."""
+        """Collective: make each run of `size` ranks a TP group."""
         self.tp_host, _ = self.call(dist.new_subgroups, size, timeout=self.deadline, backend="gloo")
         self.tp_data = self.tp_host
         if self.device.type == "cuda":
@@ -149,12 +149,14 @@ class Group:
 
 
 def meet(store: dist.Store, rank: int, size: int, aborted: Callable[[], bool]) -> None:
-    """A barrier that needs no group, for waits far longer than a step's. It ends early only when it is called off."""
-    names, pause = [f"here/{peer}" for peer in range(size)], 0.001
+    """A barrier that needs no group, for waits far longer than a step's. It ends early only when it is aborted."""
+    names = [f"here/{peer}" for peer in range(size)]
+    pause = 0.001
     with _blaming_peers():
         store.set(names[rank], "")
         while not aborted():
             if store.check(names):
                 return
-            time.sleep(pause := min(2 * pause, 0.05))
+            pause = min(2 * pause, 0.05)
+            time.sleep(pause)
     raise PeerLost("the group was called off")

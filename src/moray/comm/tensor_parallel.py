@@ -1,4 +1,4 @@
-"""The ranks of one attention replica. They split the heads within attention, and the rows everywhere else."""
+"""A TP group. Its ranks split the heads within attention, and the rows everywhere else."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -35,7 +35,7 @@ class TPGroup(Protocol):
 
 @dataclass(frozen=True)
 class SingleRank:
-    """A replica of one rank; or, in the warm-up, a leader that goes through the motions without the rest."""
+    """A TP group of one; or, in the warm-up, a leader that makes tensors of the real shapes without its peers."""
 
     size: int = 1
     index: int = 0
@@ -54,7 +54,7 @@ class SingleRank:
 
 class TensorParallel:
     def __init__(self, group: Group, size: int) -> None:
-        """Collective over the whole group, in which each run of `size` ranks is a replica."""
+        """Collective over the whole group, in which each run of `size` ranks is a TP group."""
         self.size, self.index = size, group.rank % size
         self._group, self._leader = group, group.rank - self.index
         group.split(size)

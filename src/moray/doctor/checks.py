@@ -160,7 +160,8 @@ def _compiler(facts: NodeFacts, needs: Needs) -> Iterator[Finding]:
         "Python.h": "Install Python's headers (Debian: python3-dev).",
     }
     if needs.cuda:
-        for tool in (missing := [tool for tool, path in facts.tools.items() if not path]):
+        missing = [tool for tool, path in facts.tools.items() if not path]
+        for tool in missing:
             yield Finding(
                 "compiler", "failed", f"kernels are compiled on first use, and {tool} is missing", fixes[tool]
             )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.comm.tensor_parallel import SingleRank, TPGroup
+from moray.kernels.operands import ceil_div
 from moray.messages.plan import StepPlan
 from moray.moe.entries import ExpertsBackend, TransportBackend
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
@@ -34,7 +35,7 @@ class Graphs(Protocol):
 
 class Case(NamedTuple):
     rows: tuple[int, ...] | None
-    """On each replica; the pattern repeats over a larger group. None for enough tokens to visit every expert."""
+    """In each TP group; the pattern repeats over a larger group. None for enough tokens to visit every expert."""
     real: tuple[int, ...] | None = None
     """In a graph's step, the rows that are not padding."""
     experts: tuple[int, ...] = ()
@@ -110,7 +111,9 @@ class CheckedLayer:
         self._random = torch.Generator().manual_seed(0)
         shapes = ((spec.inner, spec.hidden), (spec.inner, spec.hidden), (spec.hidden, spec.inner))
         matrices = [quantise(self._normal(MATRIX_SETS, *one, std=one[1] ** -0.5), spec.weights) for one in shapes]
-        self._biases = [self._normal(self.count, rows) * spec.bias for rows, _ in shapes]
+        self._biases = [self._normal(self.count, rows) for rows, _ in shapes]
+        if not spec.bias:
+            self._biases = [torch.zeros_like(bias) for bias in self._biases]
         self._shared = self._normal(spec.hidden, std=0.25)
         self._experts = backend.load()(spec, placement.shape[1], group.device)
         for slot, expert in enumerate(placement[group.rank].tolist()):
@@ -119,7 +122,7 @@ class CheckedLayer:
                 biases = [bias[expert] for bias in self._biases if spec.bias]
                 self._experts.load(slot, ExpertWeights(gate, up, down, *biases))
         self._matrices = [matrix.dequantise() for matrix in matrices]
-        self._random.manual_seed(1 + group.rank // self.tp_group.size)  # from here on, for this replica's tokens
+        self._random.manual_seed(1 + group.rank // self.tp_group.size)  # from here on, for this TP group's tokens
 
     def check(
         self, transport: Transport, wire: TransportSpec, cases: Iterable[str] = CASES, *, capturable: bool = True
@@ -129,14 +132,15 @@ class CheckedLayer:
         return [f"{wire.layout} {wire.format}, {name}: {fault}" for name, fault in found.items() if fault]
 
     def _check_case(self, transport: Transport, wire: TransportSpec, case: Case, capturable: bool) -> str | None:
-        """As in the decoder, a replica's rows are padded and split among its ranks, and gathered again afterwards."""
+        """As in the decoder, a TP group's rows are padded and split among its ranks, and then gathered again."""
         tp_group, spec, device = self.tp_group, self.spec, self.group.device
-        mine, replicas = self.group.rank // tp_group.size, self.group.size // tp_group.size
-        rows = np.resize(case.rows or -(-self.count // TOP_K), replicas).tolist()
-        shares = [-(-length // tp_group.size) for length in rows]
-        real = case.real[mine % len(case.real)] if case.real else rows[mine]
-        own = min(max(real - tp_group.index * shares[mine], 0), shares[mine])
-        x = self._tokens(case, shares[mine] * tp_group.size, mine)
+        dp_rank = self.group.rank // tp_group.size
+        dp_size = self.group.size // tp_group.size
+        rows = np.resize(case.rows or ceil_div(self.count, TOP_K), dp_size).tolist()
+        shares = [ceil_div(length, tp_group.size) for length in rows]  # the rows of each rank in a TP group
+        real = case.real[dp_rank % len(case.real)] if case.real else rows[dp_rank]
+        own = min(max(real - tp_group.index * shares[dp_rank], 0), shares[dp_rank])  # this rank's real rows
+        x = self._tokens(case, shares[dp_rank] * tp_group.size, dp_rank)
         expected = self._dense(x[:real], wire)
         x[real:] = torch.nan
         x = x.to(device)
@@ -156,7 +160,8 @@ class CheckedLayer:
             return f"the result is {y.dtype} {tuple(y.shape)} with strides {y.stride()}, for {tuple(x.shape)}"
         tolerance = (1e-5 if spec.dtype == torch.float32 else 0.02) + ACTIVATION_ERRORS[spec.activations]
         errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
-        if wrong := int((~(errors <= tolerance)).sum()):
+        right = errors <= tolerance  # false for NaN
+        if wrong := int((~right).sum()):
             return f"{wrong} of {real} tokens are off by up to {errors.max():.3g}, where {tolerance:.3g} is allowed"
         if (load := int(router.load.sum())) != own * TOP_K:
             return f"the router counted {load} choices for {own} tokens"
@@ -165,18 +170,18 @@ class CheckedLayer:
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self._random) * std).to(self.spec.dtype)
 
-    def _tokens(self, case: Case, rows: int, tp_group: int) -> Tensor:
+    def _tokens(self, case: Case, rows: int, dp_rank: int) -> Tensor:
         """The router reads the first columns, whose largest values are distinct, so rounding cannot change its choice.
 
-        Some replicas' tokens are far smaller than the others', so a scale that strays shows.
+        Some TP groups' tokens are far smaller than the others', so a scale that strays shows.
         """
         order = torch.rand(rows, self.count, generator=self._random).argsort(1)
         logits = (order - (self.count - 8)).clamp(min=0) / 4
         logits[:, list(case.experts)] += 4
         if case.rows is None:
-            chosen = (torch.arange(rows * TOP_K).view(rows, TOP_K) + tp_group * TOP_K) % self.count
+            chosen = (torch.arange(rows * TOP_K).view(rows, TOP_K) + dp_rank * TOP_K) % self.count
             logits.scatter_add_(1, chosen, torch.full(chosen.shape, 4.0))
-        x = self._normal(rows, self.spec.hidden, std=0.125 if tp_group % 4 == 1 else 1)
+        x = self._normal(rows, self.spec.hidden, std=0.125 if dp_rank % 4 == 1 else 1)
         x[:, : self.count] = logits
         return x
 

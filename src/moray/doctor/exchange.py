@@ -12,7 +12,7 @@ from moray.doctor.processes import Progress, RankState
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
 
-ROW = 1024  # 32-bit words
+ROW = 1024  # int32 values
 ROWS = 256
 ROUNDS = 5
 NETWORK_FIX = (
@@ -22,7 +22,7 @@ NETWORK_FIX = (
 
 
 def exchange(group: Group, progress: Progress) -> None:
-    """Sends each peer a little over 1 MiB, and checks every word received. Its results are the rounds' seconds."""
+    """Sends each peer a little over 1 MiB, and checks every value received. Its results are the rounds' seconds."""
     rank, size, device = group.rank, group.size, group.device
 
     def block(source: int, target: int) -> torch.Tensor:
@@ -47,7 +47,8 @@ def exchange(group: Group, progress: Progress) -> None:
 def judge_exchange(states: Sequence[RankState], hardware: GroupHardware, timeout: float) -> Finding:
     if failure := blame(states, hardware, timeout):
         return Finding("all2all", "failed", failure, NETWORK_FIX)
-    seconds, nodes = max(min(state.results) for state in states), len(hardware.nodes)
+    seconds = max(min(state.results) for state in states)  # the slowest rank's best round
+    nodes = "1 node" if len(hardware.nodes) == 1 else f"{len(hardware.nodes)} nodes"
     library = "NCCL" if hardware.device == "cuda" else "Gloo"
-    between = f"{len(states)} ranks on {nodes} node{'s' * (nodes > 1)} over {library}"
+    between = f"{len(states)} ranks on {nodes} over {library}"
     return Finding("all2all", "ok", f"{between}: 1 MiB to each peer in {seconds * 1e3:.1f} ms, every byte right")

@@ -102,7 +102,9 @@ def _nic(folder: Path, root: Path) -> Nic:
     """A container sees all the host's NICs under /sys, and under /dev only those that it was given."""
     verbs = next((path.name for path in folder.glob("device/infiniband_verbs/uverbs*")), "uverbs")
     device = root / "dev/infiniband" / verbs
-    access = "missing" if not device.exists() else "open" if os.access(device, os.R_OK | os.W_OK) else "denied"
+    access = "missing"
+    if device.exists():
+        access = "open" if os.access(device, os.R_OK | os.W_OK) else "denied"
     active = any("ACTIVE" in _text(state) for state in folder.glob("ports/*/state"))
     return Nic(folder.name, (folder / "device/driver").resolve().name, active, f"/dev/infiniband/{verbs}", access)
 
@@ -110,4 +112,6 @@ def _nic(folder: Path, root: Path) -> Nic:
 def _memlock(root: Path) -> int | None:
     held = re.search(r"^CapEff:\s*(\w+)", _text(root / "proc/self/status"), re.MULTILINE)
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return None if limit == resource.RLIM_INFINITY or (held and int(held[1], 16) >> CAP_IPC_LOCK & 1) else limit
+    capabilities = int(held[1], 16) if held else 0
+    may_exceed_limit = capabilities & (1 << CAP_IPC_LOCK)
+    return None if limit == resource.RLIM_INFINITY or may_exceed_limit else limit

@@ -10,6 +10,7 @@ from torch import Tensor
 from moray.comm.group import Group
 from moray.doctor.conformance import Graphs
 from moray.errors import MorayError
+from moray.kernels.operands import ceil_div
 from moray.messages.plan import StepPlan
 from moray.moe.backends import BATCH_BYTES
 from moray.moe.entries import TransportBackend
@@ -34,10 +35,17 @@ class RoundTripTime(NamedTuple):
 
 def timed_wire(backend: TransportBackend, ranks: int, device: str, timeout: float) -> TransportSpec:
     """A prefill step goes in rounds where the transport's buffers, or one batch, would be too large."""
-    dtype, format = (torch.bfloat16, Format.FP8_GROUP) if device == "cuda" else (torch.float32, Format.PLAIN)
-    slots, layout = -(-EXPERTS // ranks), backend.layouts[0]
-    # Rows of a batch for each token that a rank sends. A transport that waits for the counts needs no spare room.
-    fan_in = ranks * slots if layout is BatchLayout.EXPERT_MAJOR else min(ranks, TOP_K) if backend.waits else ranks
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    format = Format.FP8_GROUP if device == "cuda" else Format.PLAIN
+    slots = ceil_div(EXPERTS, ranks)
+    layout = backend.layouts[0]
+    # `fan_in` is the rows of a batch for each token that a rank sends.
+    if layout is BatchLayout.EXPERT_MAJOR:
+        fan_in = ranks * slots
+    elif backend.waits:  # it knows the counts, so it needs no spare room
+        fan_in = min(ranks, TOP_K)
+    else:
+        fan_in = ranks
     capacity = backend.round_tokens or TOKENS[device]["prefill"]
     while capacity > 1 and capacity * fan_in * HIDDEN * dtype.itemsize > BATCH_BYTES:
         capacity //= 2
@@ -54,7 +62,8 @@ def time_transport(
         fits = group.size * rows * wire.hidden * wire.dtype.itemsize <= BATCH_BYTES
         in_graph = group.device.type == "cuda" and fits and (capturable or rows <= wire.small_steps)
         for graph in (False, True) if in_graph else (False,):
-            plan, rounds = StepPlan((rows,) * group.size, wire.capacity, graph=graph), tokens // rows
+            plan = StepPlan((rows,) * group.size, wire.capacity, graph=graph)
+            rounds = tokens // rows
             trip = _checked_trip(transport, wire, group, plan, rounds)
             trips, microseconds = _measure(graphs().capture(trip) if graph else trip, group)
             transport.check()
@@ -73,7 +82,8 @@ def _checked_trip(
 
     def trip() -> Tensor:
         for _ in range(rounds):
-            out = transport.combine(results, transport.dispatch(x, routes, plan)()[1])()
+            _, handle = transport.dispatch(x, routes, plan)()
+            out = transport.combine(results, handle)()
         return out
 
     return trip

@@ -34,7 +34,7 @@ def checked_placement(ranks: int) -> Placement:
 
 @dataclass(frozen=True)
 class TransportJob:
-    """Its results are a `Checked` for each wire, and then the `Timing`s if all ranks got every answer right."""
+    """Its results are a `Checked` for each wire, and then `RoundTripTime`s if all ranks got every answer right."""
 
     path: str
     """Of the transport's class."""

@@ -59,7 +59,8 @@ class Outcome:
         parts = [f"right in {len(self.passed)} pairs of layout and format, {modes}"]
         parts += dict.fromkeys(self.left_out.values())
         for one in self.times:
-            parts.append(f"{one.tokens} tokens{' in a graph' * one.graph}: {one.microseconds:,.0f} us")
+            mode = " in a graph" if one.graph else ""
+            parts.append(f"{one.tokens} tokens{mode}: {one.microseconds:,.0f} us")
         return Finding(self.transport, "ok", "; ".join(parts) + (f" ({self.times_note})" if self.times_note else ""))
 
 
@@ -77,7 +78,8 @@ def examine_transport(
     """`run` does a job in fresh processes on these ranks. A run that hangs or crashes is the transport's last."""
     if obstacles := backend.obstacles(hardware):
         return Outcome(backend.name, "not run", "; ".join(obstacles))
-    began, whole = time.monotonic(), _whole_job(backend, hardware, graphs, DEADLINE_SHARE * timeout)
+    began = time.monotonic()
+    whole = _whole_job(backend, hardware, graphs, DEADLINE_SHARE * timeout)
     in_graphs = whole.experts == "moray" and (whole.capturable or backend.is_pair)
     outcome = Outcome(backend.name, experts=whole.experts, graphs=in_graphs, timed_wire=whole.timed)
     outcome.times_note = SHARED_CARD if shares_cards(hardware) else None
@@ -114,7 +116,8 @@ def _whole_job(
 ) -> TransportJob:
     ranks = len(hardware.ranks)
     spec = ExpertSpec(HIDDEN, INNER, torch.bfloat16 if hardware.device == "cuda" else torch.float32, bias=True)
-    spec, slots = replace(spec, hopper=hardware.capabilities == {90}), checked_placement(ranks).shape[1]
+    spec = replace(spec, hopper=hardware.capabilities == {90})
+    slots = checked_placement(ranks).shape[1]
     experts = "torch" if EXPERTS["moray"].obstacles(hardware) else "moray"
     wires = tuple(
         wire_for(backend, spec, slots, format, layout, timeout)
@@ -132,7 +135,9 @@ def _split(job: TransportJob, backend: TransportBackend, hardware: GroupHardware
     """A transport that maps its peers gets new processes for each wire. Within one card it can be opened again."""
     if not backend.maps_peers or (hardware.device == "cuda" and _places(hardware) == 1):
         return [job]
-    return [*(replace(job, wires=(wire,), timed=None) for wire in job.wires), replace(job, wires=())]
+    checks = [replace(job, wires=(wire,), timed=None) for wire in job.wires]
+    timing = replace(job, wires=())
+    return [*checks, timing]
 
 
 def _collect(states: list[RankState], outcome: Outcome) -> None:

@@ -88,7 +88,8 @@ class GroupHardware:
         """A guess at a group of another size: new ranks fill the last rank's node, and then further nodes like it."""
         last, size = self.ranks[-1], config.group_size
         if last.card is None:
-            return replace(self, ranks=(*self.ranks, *[last] * size)[:size])
+            enough = self.ranks + (last,) * size
+            return replace(self, ranks=enough[:size])
         cards = [card for card in range(len(last.facts.gpus)) for _ in range(config.ranks_per_gpu)]
         taken = [rank.card or 0 for rank in self.ranks if rank.node_id == last.node_id]
         added = [last._replace(card=card) for card in (Counter(cards) - Counter(taken)).elements()]

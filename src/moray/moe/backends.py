@@ -12,13 +12,13 @@ from moray.moe.table import ALL_TRANSPORTS, AUTO_TRANSPORTS, DISPATCH_FORMATS, E
 from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.dummy import DummyTransport
 from moray.moe.transports.probe import probe
-from moray.moe.transports.weighted import WeightedAtHome
+from moray.moe.transports.weighted import WeightedBySender
 from moray.quant.tensor import FP8, Format, check_width
 
 NEVER_RUN = "it has never run on real hardware, so it is used only when it is named"
 BATCH_BYTES = 1 << 30
 """An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
-DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the watchdog strikes
+DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the step times out
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,22 @@ class MoeChoice:
     ranks: int
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
-        capacity, small_steps = config.round_tokens, 0
-        if self.transport.is_pair:
-            small_steps = min(capacity, self.transport.small_steps)
-        elif self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
+        """The shape of what the transport carries."""
+        capacity = config.round_tokens
+        if not self.transport.is_pair and self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
             capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
-        shape = (experts.hidden, top_k, slots, capacity, experts.dtype)
-        return TransportSpec(*shape, self.format, self.layout, small_steps, DEADLINE_SHARE * config.step_timeout)
+        return TransportSpec(
+            hidden=experts.hidden,
+            top_k=top_k,
+            slots=slots,
+            capacity=capacity,
+            dtype=experts.dtype,
+            format=self.format,
+            layout=self.layout,
+            small_steps=min(capacity, self.transport.small_steps),
+            timeout=DEADLINE_SHARE * config.step_timeout,
+        )
 
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
@@ -51,7 +59,7 @@ class MoeChoice:
         # A single rank's experts apply the weight themselves, unless they must round just as a larger group's do.
         sender_applies_weight = self.spec.deterministic or not self.transport.single_rank
         if self.spec.weight_on_input and wire.top_k == 1 and sender_applies_weight:
-            return WeightedAtHome(transport)
+            return WeightedBySender(transport)
         return transport
 
     def buffer_bytes(self, wire: TransportSpec, ranks: int) -> int:
@@ -119,8 +127,8 @@ def choose(
     if config.all2all_backend != "auto":
         transport = TRANSPORTS[config.all2all_backend]
     else:
-        ways = rules.transports_for_auto(experts)
-        transport = next((way for way in ways if auto_takes(way, against_pair(way, experts))), ways[-1])
+        candidates = rules.transports_for_auto(experts)
+        transport = next((one for one in candidates if auto_takes(one, against_pair(one, experts))), candidates[-1])
     if obstacles := against_pair(transport, experts):
         pairs = [
             f"{one.name} with {other.name}"
@@ -152,7 +160,8 @@ class _Rules:
         ranks = self.config.group_size
         if ranks == 1:
             transport = LOCAL
-        format, layout = self.wire_formats(transport, experts)[0], self.layouts(transport, experts)[0]
+        format = self.wire_formats(transport, experts)[0]
+        layout = self.layouts(transport, experts)[0]
         return MoeChoice(transport, experts, self.as_run_by(experts), format, layout, ranks)
 
     def transports_for_auto(self, experts: ExpertsBackend) -> list[TransportBackend]:
@@ -175,20 +184,27 @@ class _Rules:
 
     def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[BatchLayout]:
         """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
-        unplaced = self.config.deterministic and not transport.single_rank
-        offered = [BatchLayout.EXPERT_MAJOR] if unplaced else transport.layouts
+        offered = transport.layouts
+        if self.config.deterministic and not transport.single_rank:
+            offered = (BatchLayout.EXPERT_MAJOR,)
         return [layout for layout in offered if layout in experts.layouts]
 
     def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
         """Best first. `auto` quantises early only to the format that the experts would round to anyway."""
-        own, flag = self.as_run_by(experts).activations, self.config.dispatch_format
-        early: list[Format] = [own] if own in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8) else []
-        if flag == "auto":
-            wanted = [*(early if self.config.group_size > 1 else []), Format.PLAIN]
+        config = self.config
+        experts_format = self.as_run_by(experts).activations
+        scaled_by_token = experts_format in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8)
+        if config.dispatch_format == "auto":
+            wanted = [Format.PLAIN]
+            prefers_experts_format = scaled_by_token and config.group_size > 1
         else:
-            early += [own] * self.spec.static_scales  # which the experts round again, each under its own scale
-            wanted = [*(early if flag == "fp8" and own in FP8 else []), DISPATCH_FORMATS[flag]]
-        carried = [Format.PLAIN] if self.config.deterministic and transport.own_quantiser else transport.formats
+            wanted = [DISPATCH_FORMATS[config.dispatch_format]]
+            # With static scales the experts round again, each under its own scale.
+            suits = experts_format in FP8 and (scaled_by_token or self.spec.static_scales)
+            prefers_experts_format = config.dispatch_format == "fp8" and suits
+        if prefers_experts_format:
+            wanted.insert(0, experts_format)
+        carried = [Format.PLAIN] if config.deterministic and transport.own_quantiser else transport.formats
         return [format for format in wanted if format in carried]
 
     def against_experts(self, experts: ExpertsBackend) -> list[str]:
@@ -210,11 +226,8 @@ class _Rules:
         if config.enable_dbo and not transport.overlaps:
             found.append("it carries one batch at a time, and --enable-dbo needs two")
         if config.deterministic and not transport.deterministic:
-            cause = (
-                "sums on each rank"
-                if BatchLayout.TOKEN_MAJOR in transport.layouts
-                else "promises no order of summation"
-            )
+            token_major = BatchLayout.TOKEN_MAJOR in transport.layouts
+            cause = "sums on each rank" if token_major else "promises no order of summation"
             found.append(f"it {cause}, which --deterministic rules out")
         elif len(layouts) < (2 if transport.is_pair else 1):
             found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")

@@ -86,7 +86,9 @@ class MoeBackend:
 
     def deterministic_on(self, device: str) -> bool:
         """Of a back end that cannot use this device, on the one that it needs."""
-        return (device if device in self.devices else self.devices[0]) in self.deterministic
+        if device not in self.devices:
+            device = self.devices[0]
+        return device in self.deterministic
 
     def obstacles(self, hardware: GroupHardware) -> list[str]:
         """Why it cannot run on these ranks, whatever the model."""
@@ -103,8 +105,11 @@ class MoeBackend:
 
     @property
     def generations(self) -> str:
+        """`capabilities`, for a message."""
         first, last = self.capabilities[0] / 10, self.capabilities[-1] / 10
-        return f"{first}" if first == last else f"{first} or later" if last > 99 else f"{first} to {last}"
+        if first == last:
+            return f"{first}"
+        return f"{first} or later" if last > 99 else f"{first} to {last}"
 
 
 @dataclass(frozen=True)
@@ -195,11 +200,11 @@ class TransportBackend(MoeBackend):
 
     def _layout_obstacles(self, hardware: GroupHardware) -> list[str]:
         ranks = hardware.ranks
-        if self.node_ranks and any(
-            rank.node_id != ranks[index - index % self.node_ranks].node_id for index, rank in enumerate(ranks)
-        ):
-            needed = "all ranks on one node" if len(ranks) <= self.node_ranks else f"{self.node_ranks} ranks a node"
-            return [f"it needs {needed}, and they are spread as {' + '.join(map(str, hardware.ranks_per_node))}"]
+        if size := self.node_ranks:
+            runs = [ranks[first : first + size] for first in range(0, len(ranks), size)]
+            if any(rank.node_id != run[0].node_id for run in runs for rank in run):
+                needed = "all ranks on one node" if len(ranks) <= size else f"{size} ranks a node"
+                return [f"it needs {needed}, and they are spread as {' + '.join(map(str, hardware.ranks_per_node))}"]
         for rank in ranks:
             if rank.gpu and (unreached := hardware.cards(rank.node_id) - rank.gpu.peers - {rank.card}):
                 where = hardware.where([rank])

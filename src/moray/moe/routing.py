@@ -1,4 +1,4 @@
-"""From hidden states to slots: the router's projection, its top-k rule, and the choice among replicas."""
+"""From hidden states to slots: the router's projection, its top-k rule, and the choice among an expert's copies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,11 +44,14 @@ def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tens
     if spec.rule == "grouped":
         keys = sigmoid(logits) if bias is None else sigmoid(logits) + bias
     else:
-        keys = logits = logits if bias is None else logits + bias
+        if bias is not None:
+            logits = logits + bias
+        keys = logits
     keys = keys.nan_to_num(torch.finfo(keys.dtype).min)
     if spec.top_groups < spec.groups:
         keys = keys.unflatten(1, (spec.groups, -1))
-        dropped = keys.topk(2).values.sum(-1).argsort(dim=1, descending=True, stable=True)[:, spec.top_groups :]
+        group_scores = keys.topk(2).values.sum(-1)
+        dropped = group_scores.argsort(dim=1, descending=True, stable=True)[:, spec.top_groups :]
         keys = keys.scatter(1, dropped[..., None].expand(-1, -1, keys.shape[2]), -torch.inf).flatten(1)
     experts = keys.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
     if spec.rule in ("sigmoid", "grouped"):
@@ -101,8 +104,19 @@ class Router:
         return Router(self.spec, self.weight, self.bias, placement, deterministic=self.deterministic)
 
     def state(self) -> RouterState:
-        spec, tensors = self.spec, (self.weight, self.bias, self.replicas, self.replica_counts, self.load)
-        return RouterState(*tensors, spec.top_k, spec.rule, spec.renormalise, spec.groups, spec.top_groups, spec.scale)
+        return RouterState(
+            weight=self.weight,
+            bias=self.bias,
+            replicas=self.replicas,
+            replica_counts=self.replica_counts,
+            load=self.load,
+            top_k=self.spec.top_k,
+            rule=self.spec.rule,
+            renormalise=self.spec.renormalise,
+            groups=self.spec.groups,
+            top_groups=self.spec.top_groups,
+            scale=self.spec.scale,
+        )
 
     def place(self, placement: NDArray[np.int64]) -> None:
         """Route by this `[ranks, slots]` table of experts from now on."""
@@ -127,7 +141,10 @@ class Router:
             # The running count turns the choice from step to step, so that single tokens spread over replicas too.
             turn = (torch.arange(len(x), device=x.device)[:, None] + self.load[experts]) % self.replica_counts[experts]
         slots = self.replicas[experts, turn]
-        if (real := max(int(rows), 0)) < x.shape[0]:
-            experts, slots[real:], weights[real:] = experts[:real], -1, 0
+        real = max(int(rows), 0)
+        if real < x.shape[0]:
+            experts = experts[:real]
+            slots[real:] = -1
+            weights[real:] = 0
         self.load += experts.flatten().bincount(minlength=self.spec.experts)
         return Routes(slots, weights)

@@ -30,7 +30,8 @@ class Matrix:
         """From plain values, FP8 or NVFP4. Scales that span rows are repeated for each."""
         if stored.scales is None:
             return Matrix.plain(stored.codes)
-        (rows, cols), codes = stored.shape, stored.codes.view(torch.uint8)
+        rows, cols = stored.shape
+        codes = stored.codes.view(torch.uint8)
         if stored.format is Format.NVFP4:
             assert stored.global_scale is not None
             factors = stored.global_scale.float().view(1).repeat(rows)
@@ -49,7 +50,8 @@ class Matrix:
             return Matrix.plain(torch.cat([part.widen(dtype) for part in parts]))
 
         def stack(tensors: list[Tensor | None]) -> Tensor | None:
-            return torch.cat(present) if (present := [tensor for tensor in tensors if tensor is not None]) else None
+            present = [tensor for tensor in tensors if tensor is not None]
+            return torch.cat(present) if present else None
 
         scales, factors = stack([part.scales for part in parts]), stack([part.factors for part in parts])
         return Matrix(torch.cat([part.codes for part in parts]), parts[0].cols, scales, factors)
@@ -78,7 +80,8 @@ class Matrix:
 
     def columns(self, span: slice) -> "Matrix":
         """From one even column to another. A cut through a block makes all blocks smaller."""
-        (start, stop, _), scales = span.indices(self.cols), self.scales
+        start, stop, _ = span.indices(self.cols)
+        scales = self.scales
         if scales is not None:
             grain = math.gcd(self.grain, start, stop)
             scales = scales.repeat_interleave(self.grain // grain, 1)[:, start // grain : stop // grain]

@@ -62,12 +62,13 @@ def to_e2m1(values: Tensor) -> Tensor:
     codes = (values < 0).to(torch.uint8) << 3
     for code in range(1, len(E2M1_VALUES)):
         midpoint = (E2M1_VALUES[code - 1] + E2M1_VALUES[code]) / 2
-        codes += size > midpoint if code % 2 else size >= midpoint
+        rounds_up = size > midpoint if code % 2 else size >= midpoint  # a tie goes to the even code
+        codes += rounds_up
     return codes
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
 def _peaks(values: Tensor, format: Format) -> Tensor:
@@ -77,7 +78,8 @@ def _peaks(values: Tensor, format: Format) -> Tensor:
         return values.new_zeros(shape)
     rows, cols = (grain or size for grain, size in zip(GRAINS[format], values.shape[-2:], strict=True))
     sizes = values.abs().nan_to_num_(0, 0)
-    if any(padding := (0, -values.shape[-1] % cols, 0, -values.shape[-2] % rows)):
+    padding = (0, -values.shape[-1] % cols, 0, -values.shape[-2] % rows)  # to whole blocks
+    if any(padding):
         sizes = torch.nn.functional.pad(sizes, padding)
     return sizes.reshape(*shape[:-1], rows, shape[-1], cols).amax((-3, -1))
 

@@ -25,7 +25,7 @@ class Format(StrEnum):
     NVFP4 = "nvfp4"  # pairs as MXFP4; e4m3 scales [..., rows, cols / 16]; a float32 global scale
 
 
-# The (rows, cols) that share a scale; None spans the whole dimension.
+# The block size: the (rows, cols) that share a scale; None spans the whole dimension.
 GRAINS: dict[Format, tuple[int | None, int | None]] = {
     Format.FP8_TENSOR: (None, None),
     Format.FP8_ROW: (1, None),
@@ -51,7 +51,8 @@ def check_width(format: Format, cols: int) -> None:
 
 def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
     grains = zip(shape[-2:], GRAINS[format], strict=True)
-    return (*shape[:-2], *(1 if grain is None else -(-size // grain) for size, grain in grains))
+    rows, cols = (1 if grain is None else (size + grain - 1) // grain for size, grain in grains)
+    return (*shape[:-2], rows, cols)
 
 
 def unpack_e2m1(codes: Tensor) -> Tensor:
@@ -122,7 +123,8 @@ class QuantTensor:
         types = [_SCALE_TYPES[self.format]] if self.format in _SCALE_TYPES else _FLOATS
         if self.scales.dtype not in types:
             raise MorayError(f"{self.format} needs {types[0]} scales, not {self.scales.dtype}")
-        if (self.global_scale is None) == (self.format is Format.NVFP4):
+        has_global_scale = self.global_scale is not None
+        if has_global_scale != (self.format is Format.NVFP4):
             raise MorayError(f"nvfp4 and no other format has a global scale; this {self.format} tensor breaks that")
 
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:

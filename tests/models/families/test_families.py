@@ -99,11 +99,11 @@ def test_a_rank_reads_only_its_own_experts(tiny):
     assert asked == [[(layer, e) for layer in (0, 1) for e in own] for own in ((0, 1, 2), (3, 4, 5), (6, 7))]
 
 
-@pytest.mark.parametrize(("replicas", "parts"), [(2, 2), (1, 4)])
+@pytest.mark.parametrize(("dp_size", "tp_size"), [(2, 2), (1, 4)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tensor_parallel_replicas_match_transformers_and_dispatch_each_token_once(tiny, family, replicas, parts):
-    flags = {"tensor_parallel_size": parts, "moe_activations": "bf16", "max_num_batched_tokens": 29}
-    with Engines(tiny(family), replicas, after=as_on_a_gpu if parts == 2 else None, **flags) as engines:
+def test_tp_groups_match_transformers_and_dispatch_each_token_once(tiny, family, dp_size, tp_size):
+    flags = {"tensor_parallel_size": tp_size, "moe_activations": "bf16", "max_num_batched_tokens": 29}
+    with Engines(tiny(family), dp_size, after=as_on_a_gpu if tp_size == 2 else None, **flags) as engines:
         check(engines, tiny(family))
         routed = [engines.call(lambda e: int(e.runner.decoder.moe_layers[0].router.load.sum()), r) for r in range(4)]
         top_k = engines.call(lambda engine: engine.runner.decoder.spec.routing.top_k)

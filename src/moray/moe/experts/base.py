@@ -16,6 +16,7 @@ from moray.quant.tensor import Format, QuantTensor, check_width
 class ExpertSpec:
     hidden: int
     inner: int
+    """An expert's intermediate size."""
     dtype: torch.dtype
     """Of unquantised weights and of the result."""
     weights: Format = Format.PLAIN
@@ -36,7 +37,8 @@ class ExpertSpec:
     def takes_hopper_kernels(self, slots: int) -> bool:
         """Whether `--moe-backend moray` runs these experts in CUDA C++, or else in Triton."""
         known = tiles.choose_variant(self.weights, self.activations) is not None
-        return self.hopper and known and 0 < slots <= tiles.MAX_SLOTS and self.hidden % 16 == self.inner % 16 == 0
+        aligned = self.hidden % 16 == 0 and self.inner % 16 == 0
+        return self.hopper and known and aligned and 0 < slots <= tiles.MAX_SLOTS
 
     def check(self) -> None:
         if self.activations in (Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4):

@@ -96,11 +96,13 @@ class TrtllmExperts(PackedExperts):
             codes, scales = padded(x.codes, self.hidden), padded(x.parts[1], self.hidden // 32, value=127).view(E4M3)
         else:
             codes, scales = padded(self.values(batch.x), self.hidden), None
-        routes = _global_ids(batch, self.slots) << 16 | batch.weights.bfloat16().view(torch.int16).int() & 0xFFFF
+        weight_bits = batch.weights.bfloat16().view(torch.int16).int() & 0xFFFF
+        routes = (_global_ids(batch, self.slots) << 16) | weight_bits  # the kernel takes both in one int32
         out = torch.empty(tokens, self.hidden, dtype=self.spec.dtype, device=codes.device)
         experts = round_up(self.slots + top_k, 4)
         most = (65535 - experts) * 8 // top_k // 16 * 16  # what one launch's grid can hold
-        for span in (slice(start, start + most) for start in range(0, tokens, most)):
+        for start in range(0, tokens, most):
+            span = slice(start, start + most)
             fused_moe.trtllm_fp4_block_scale_routed_moe(
                 topk_ids=routes[span],
                 routing_bias=None,

@@ -72,10 +72,13 @@ class PackedExperts(ABC):
             from moray.kernels import quantise as kernels
 
             self.quantise, self._dequantise = kernels.quantise, kernels.dequantise
-        self.slope, self.offset, self.clamp = (
-            None if spec.clamp is None else torch.full((slots,), value or 0.0, dtype=torch.float32, device=device)
-            for value in (1.702, 1.0, spec.clamp)
-        )
+        self.slope: Tensor | None = None
+        self.offset: Tensor | None = None
+        self.clamp: Tensor | None = None
+        if spec.clamp is not None:  # gpt-oss's activation, whose constants the kernels take for each slot
+            self.slope = torch.full((slots,), 1.702, dtype=torch.float32, device=device)
+            self.offset = torch.full((slots,), 1.0, dtype=torch.float32, device=device)
+            self.clamp = torch.full((slots,), spec.clamp, dtype=torch.float32, device=device)
         example = self._pack(_random_expert(spec, device, 0))
         self.held = {name: part.new_empty(slots, *part.shape) for name, part in example.items()}
 

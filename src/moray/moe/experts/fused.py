@@ -40,4 +40,4 @@ class FusedExperts:
 
     def warm_up_sizes(self, max_rows: int) -> list[int]:
         """Only the router has kernels left to compile."""
-        return sorted({min(max_rows, ROUTER_NARROW_TOKENS + extra) for extra in (0, 1)})
+        return sorted({min(max_rows, ROUTER_NARROW_TOKENS), min(max_rows, ROUTER_NARROW_TOKENS + 1)})

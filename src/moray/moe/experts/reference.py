@@ -42,9 +42,11 @@ class TorchExperts:
         device, slots = batch.slots.device, batch.slots.cpu().numpy().ravel()
         out = torch.zeros(batch.x.shape, device=device)
         if runs := _runs(np.bincount(slots[slots >= 0]).tolist()):
-            pairs = slots.argsort(kind="stable")[-sum(count for _, count in runs) :]
+            top_k = batch.slots.shape[1]
+            local_pairs = sum(count for _, count in runs)
+            pairs = slots.argsort(kind="stable")[-local_pairs:]  # by slot; other ranks' (-1) sort first
             back = pairs.argsort()  # a CPU adds in the order given, and this is the routing order
-            indices = np.stack([pairs, pairs // batch.slots.shape[1], back, pairs[back] // batch.slots.shape[1]])
+            indices = np.stack([pairs, pairs // top_k, back, pairs[back] // top_k])
             chosen, sources, order, targets = torch.from_numpy(indices).to(device)
             x, weights = self._inputs(batch.x, sources, runs), batch.weights.take(chosen).unsqueeze(1)
             if self.spec.weight_on_input:

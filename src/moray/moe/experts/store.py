@@ -60,7 +60,8 @@ def check_weights(spec: ExpertSpec, weights: ExpertWeights) -> None:
         if matrix.shape != shape:
             raise MorayError(f"an expert's {name} projection has shape {matrix.shape}, not {shape}")
         matrix.check()
-        found, expected = None if bias is None else tuple(bias.shape), shape[:1] if spec.bias else None
+        found = None if bias is None else tuple(bias.shape)
+        expected = shape[:1] if spec.bias else None
         if found != expected:
             raise MorayError(f"an expert's {name} bias has shape {found}, not {expected}")
     if spec.static_scales:

@@ -68,11 +68,13 @@ class AllToAll(Transport):
         """The host must know the counts, so this waits for the device."""
         ranks = torch.arange(self.group.size, device=routes.slots.device)
         pairs = routes.slots // self.spec.slots == ranks[:, None, None]  # [ranks, tokens, top_k]
-        wanted, ones = pairs.any(2), [1] * self.group.size
-        send = torch.stack([wanted.sum(1), pairs.sum((1, 2))], 1)
-        receive, work = self.group.all_to_all(send, ones, ones)
+        wanted = pairs.any(2)  # [ranks, tokens]
+        send = torch.stack([wanted.sum(1), pairs.sum((1, 2))], 1)  # [ranks, tokens and pairs]
+        one_row_each = [1] * self.group.size
+        receive, work = self.group.all_to_all(send, one_row_each, one_row_each)
         work.wait()
-        token_counts, pair_counts = (Counts(*counts) for counts in torch.stack([send.T, receive.T], 1).tolist())
+        both = torch.stack([send.T, receive.T], 1).tolist()  # in one copy to the host
+        token_counts, pair_counts = Counts(*both[0]), Counts(*both[1])
         return Handle(routes, wanted.nonzero()[:, 1], token_counts, pair_counts)
 
     def _fixed(self, routes: Routes) -> Handle:
@@ -90,7 +92,9 @@ class AllToAll(Transport):
             lines = owners * pairs + torch.arange(pairs, device=y.device)
         else:
             counts, places = handle.pairs, places[places >= 0]
-            lines = owners.argsort(stable=True).argsort() - (pairs - sum(counts.send))  # padding sorts first
+            # Results return sorted by owner. Padding (owner -1) sorts first, and has none.
+            padding = pairs - sum(counts.send)
+            lines = owners.argsort(stable=True).argsort() - padding
         returned, work = self.group.all_to_all(y[places], counts.receive, counts.send)
 
         def receive() -> Tensor:

@@ -37,7 +37,8 @@ class TransportSpec:
 
     def expert_major_rows(self, ranks: int) -> int:
         """In a batch that has room for every rank's tokens in every slot; 0 if no step takes that layout."""
-        return ranks * self.slots * (self.capacity if self.layout is BatchLayout.EXPERT_MAJOR else self.small_steps)
+        tokens = self.capacity if self.layout is BatchLayout.EXPERT_MAJOR else self.small_steps
+        return ranks * self.slots * tokens
 
 
 class Transport(Protocol):

@@ -33,6 +33,7 @@ class BufferNeeds(NamedTuple):
 
 
 def _buffer(group: Group, *needs: BufferNeeds) -> Any:
+    """One that meets the largest of each need."""
     nvlink_bytes, rdma_bytes, queue_pairs, low_latency = map(max, zip(*needs, strict=True))
     return deep_ep.Buffer(
         group.host,
@@ -69,14 +70,13 @@ class DeepEPHighThroughput(Transport):
 
     @classmethod
     def needs(cls, spec: TransportSpec, ranks: int) -> BufferNeeds:
-        row_bytes, rdma = cls._width(spec) * spec.dtype.itemsize, ranks > DEEPEP_NODE_RANKS
+        row_bytes = cls._width(spec) * spec.dtype.itemsize
         configs = deep_ep.Buffer.get_dispatch_config(ranks), deep_ep.Buffer.get_combine_config(ranks)
-        return BufferNeeds(
-            max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs),
-            max(config.get_rdma_buffer_size_hint(row_bytes, ranks) for config in configs) * rdma,
-            deep_ep.Buffer.num_sms if rdma else 1,
-            low_latency=False,
-        )
+        nvlink_bytes = max(config.get_nvl_buffer_size_hint(row_bytes, ranks) for config in configs)
+        rdma_bytes = max(config.get_rdma_buffer_size_hint(row_bytes, ranks) for config in configs)
+        if ranks <= DEEPEP_NODE_RANKS:
+            return BufferNeeds(nvlink_bytes, rdma_bytes=0, queue_pairs=1, low_latency=False)
+        return BufferNeeds(nvlink_bytes, rdma_bytes, queue_pairs=deep_ep.Buffer.num_sms, low_latency=False)
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
@@ -113,8 +113,8 @@ class DeepEPHighThroughput(Transport):
         return receive
 
     def _payload(self, parts: list[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
-        """DeepEP takes BF16, or FP8 with a word for each 128 values. It only copies them, so any bytes will do."""
-        if self.spec.format is Format.NVFP4:  # whose scales would not fit those words
+        """DeepEP takes BF16, or FP8 with a float32 for each 128 values. It only copies them, so any bytes will do."""
+        if self.spec.format is Format.NVFP4:  # whose scales would not fit there
             row = torch.cat([as_bytes(part) for part in parts], 1)
             return padded(row, round_up(row.shape[1], 512), 1).view(torch.bfloat16)
         codes = padded(parts[0], self.width, 1)
@@ -182,13 +182,16 @@ class DeepEPLowLatency(Transport):
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[ExpertMajor, Sent]]:
-        (tokens, width, slots), (ids, weights) = self.shape, _routes(routes)
-        shared, wide = self.wire.shared_scale(scale), padded(x, width, 1)
+        tokens, width, slots = self.shape
+        ids, weights = _routes(routes)
+        shared = self.wire.shared_scale(scale)
+        wide = padded(x, width, 1)
         nvfp4 = {} if shared is None else {"use_nvfp4": True, "x_global_scale": shared.reciprocal().view(())}
         arrived, counts, layout, _, hook = self.buffer.low_latency_dispatch(
             wide, ids, tokens, slots, use_fp8=self.spec.format is Format.FP8_GROUP, return_recv_hook=True, **nvfp4
         )
 
+        # `_keep` holds the kernel's inputs until the results are in.
         def receive(_keep: object = (wide, nvfp4)) -> tuple[ExpertMajor, Sent]:
             hook()
             parts = list(arrived) if isinstance(arrived, tuple) else [arrived]

@@ -21,12 +21,14 @@ class DummyTransport(Transport):
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[Batch, Tensor]]:
         spec, wire = self.spec, Wire(self.spec, x.device)
-        parts, batch = wire.encode(x, scale), None
+        parts = wire.encode(x, scale)
+        batch = None
         if spec.layout is BatchLayout.EXPERT_MAJOR or (spec.small_steps and len(x) <= spec.small_steps):
             room = wire.empty(spec.slots, self.ranks * (spec.small_steps or spec.capacity))
+            used = min(len(x), 1)  # rows in each slot
             for target, part in zip(room, parts, strict=True):
-                as_bytes(target)[:, : min(len(x), 1)] = as_bytes(part)[:1]
-            batch = ExpertMajor(wire.assemble(room, scale), routes.slots.new_full((spec.slots,), min(len(x), 1)))
+                as_bytes(target)[:, :used] = as_bytes(part)[:1]
+            batch = ExpertMajor(wire.assemble(room, scale), routes.slots.new_full((spec.slots,), used))
 
         def receive() -> tuple[Batch, Tensor]:
             if batch is not None:

@@ -11,10 +11,13 @@ from moray.moe.transports.wire import Wire, as_bytes
 
 def group_by_slot(batch: TokenMajor, wire: Wire, scale: Tensor | None) -> tuple[ExpertMajor, Tensor]:
     """The batch, and for each `[row, choice]` its line among the batch's rows, or -1 for another rank's slot."""
-    slots, rows, local = wire.spec.slots, len(batch.slots), batch.slots.long()
-    chosen = batch.slots.new_zeros(slots + 1, rows).scatter_(0, local.T + 1, 1)  # line 0 takes the foreign
+    slots, rows = wire.spec.slots, len(batch.slots)
+    local = batch.slots.long()
+    # chosen[1 + slot, row] is 1 where the row goes to that slot. chosen[0] collects the choices for other ranks.
+    chosen = batch.slots.new_zeros(slots + 1, rows).scatter_(0, local.T + 1, 1)
+    # A row's line is its slot's first line, plus the number of earlier rows that chose the slot.
     lines = torch.where(local < 0, -1, local * rows + chosen.cumsum(1).gather(0, local.T + 1).T - 1)
-    parts = wire.empty(slots * rows + 1)  # and so does the last row
+    parts = wire.empty(slots * rows + 1)  # the extra row takes the writes to line -1
     for target, source in zip(parts, wire.row_parts(batch.x), strict=True):
         as_bytes(target)[lines] = as_bytes(source)[:, None]
     x = wire.assemble([part[:-1].unflatten(0, (slots, rows)) for part in parts], scale)

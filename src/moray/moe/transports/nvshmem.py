@@ -40,7 +40,8 @@ class PeerMemory(Transport):
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[ExpertMajor, tuple[Routes, Tensor, int]]]:
         self.check()
-        if len(x) > (tokens := max(*plan.rows, 1)) or tokens > self.spec.capacity or x.dtype != torch.bfloat16:
+        tokens = max(*plan.rows, 1)
+        if len(x) > tokens or tokens > self.spec.capacity or x.dtype != torch.bfloat16:
             raise ValueError(f"{len(x)} {x.dtype} rows do not fit {plan.rows} and {self.spec.capacity} in bfloat16")
         counts = routes.slots.new_empty(self.spec.slots)
         wide = padded(x, self.wide.spec.hidden)
@@ -68,7 +69,8 @@ class PeerMemory(Transport):
 
     def check(self) -> None:
         if missed := self.exchange.missed():
-            raise RuntimeError(f"rank {missed[0]} was silent for {self.spec.timeout:g} s in {missed[1]}")
+            rank, phase = missed
+            raise RuntimeError(f"rank {rank} was silent for {self.spec.timeout:g} s in {phase}")
 
 
 class Nvshmem(PeerMemory):

@@ -11,7 +11,9 @@ from moray.moe.batch import Batch, Routes
 from moray.moe.transports.base import Transport
 
 
-class WeightedAtHome(Transport):
+class WeightedBySender(Transport):
+    """Applies the weight before it sends, and routes with a weight of one."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport, self.reserved_bytes = transport, transport.reserved_bytes
 

@@ -36,7 +36,9 @@ class Wire:
 
     def row_parts(self, x: QuantTensor) -> list[Tensor]:
         """The parts that have a row for each token, which are those that travel."""
-        return x.parts[: 1 if self.spec.format is Format.FP8_TENSOR else 2]
+        if self.spec.format is Format.FP8_TENSOR:
+            return [x.codes]
+        return x.parts[:2]  # without NVFP4's global scale
 
     def encode(self, x: Tensor, scale: Tensor | None) -> list[Tensor]:
         return self.row_parts(self._quantise(x, self.spec.format, self.shared_scale(scale)))
@@ -46,7 +48,9 @@ class Wire:
 
     def assemble(self, parts: Sequence[Tensor], scale: Tensor | None) -> QuantTensor:
         shared = self.shared_scale(scale)
-        return QuantTensor(self.spec.format, *parts, *([] if shared is None else [shared]))
+        if shared is not None:
+            parts = [*parts, shared]
+        return QuantTensor(self.spec.format, *parts)
 
     def pack(self, x: Tensor, routes: Routes, scale: Tensor | None) -> Tensor:
         """Each token's slots, weights, codes and scales as one row of bytes, so that one collective carries them."""
