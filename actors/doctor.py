@@ -20,7 +20,7 @@ from moray.comm.group import host_store
 from moray.doctor.checks import Finding, Needs, compare, examine, examine_layout
 from moray.doctor.exchange import exchange, judge_exchange
 from moray.doctor.facts import gather
-from moray.doctor.processes import CONTEXT, Job, Launch, RankProcess, RankState
+from moray.doctor.processes import CONTEXT, Job, JobProcess, Launch, RankState
 from moray.doctor.report import DoctorReport
 from moray.doctor.transports import Outcome, examine_transport, shares_cards
 from moray.engine.runner.graphs import GraphPool
@@ -48,7 +48,7 @@ class Examiner:
     def __init__(self) -> None:
         use_ray_interface()
         CONTEXT.set_forkserver_preload([__name__, "triton"])  # ranks fork from a process that has imported these
-        self._ranks: dict[int, RankProcess] = {}
+        self._ranks: dict[int, JobProcess] = {}
 
     def survey(self) -> tuple[NodeFacts, dict[str, str]]:
         return gather(), network_settings()
@@ -62,7 +62,7 @@ class Examiner:
     def start(self, launch: Launch, cards: dict[int, int | None]) -> None:
         """`cards` is by rank."""
         for rank, card in cards.items():
-            self._ranks[rank] = RankProcess(launch, rank, card, Path(get_temp_dir()))
+            self._ranks[rank] = JobProcess(launch, rank, card, Path(get_temp_dir()))
 
     def states(self) -> dict[int, RankState]:
         return {rank: process.state() for rank, process in self._ranks.items()}

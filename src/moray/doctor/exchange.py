@@ -8,7 +8,7 @@ import torch
 from moray.comm.group import Group
 from moray.doctor.blame import blame
 from moray.doctor.checks import Finding
-from moray.doctor.processes import Progress, RankState
+from moray.doctor.processes import JobProgress, RankState
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
 
@@ -21,7 +21,7 @@ NETWORK_FIX = (
 )
 
 
-def exchange(group: Group, progress: Progress) -> None:
+def exchange(group: Group, progress: JobProgress) -> None:
     """Sends each peer a little over 1 MiB, and checks every value received. Its results are the rounds' seconds."""
     rank, size, device = group.rank, group.size, group.device
 

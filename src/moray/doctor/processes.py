@@ -41,7 +41,7 @@ class RankState:
     """The end of what it printed, with its stack if it did not finish."""
 
 
-class Progress:
+class JobProgress:
     """The rank's side. Its state goes through a file, which stays readable whatever becomes of the process."""
 
     def __init__(self, path: Path) -> None:
@@ -62,7 +62,7 @@ class Progress:
         draft.replace(self._path)
 
 
-Job = Callable[[Group, Progress], None]
+Job = Callable[[Group, JobProgress], None]
 
 
 class Launch(NamedTuple):
@@ -75,12 +75,12 @@ class Launch(NamedTuple):
     timeout: float
 
 
-class RankProcess:
+class JobProcess:
     """The side of the process that watches it."""
 
     def __init__(self, launch: Launch, rank: int, card: int | None, folder: Path) -> None:
         self._state, self._output = folder / f"{rank}.state", folder / f"{rank}.log"
-        Progress(self._state).save()
+        JobProgress(self._state).save()
         self._output.write_bytes(b"")
         self._process = CONTEXT.Process(target=_main, args=(launch, rank, card, self._state, self._output))
         self._process.start()
@@ -121,7 +121,7 @@ def _main(launch: Launch, rank: int, card: int | None, state: Path, output: Path
     signal.alarm(int(launch.timeout) + ORPHAN_SECONDS)
     watch = threading.Thread(target=_end_with_parent)
     watch.start()
-    progress = Progress(state)
+    progress = JobProgress(state)
     try:
         group = _join(launch, rank, card, progress)
         with torch.inference_mode():
@@ -138,7 +138,7 @@ def _main(launch: Launch, rank: int, card: int | None, state: Path, output: Path
     watch.join()  # it is killed with the rest, so that no peer loses a connection early
 
 
-def _join(launch: Launch, rank: int, card: int | None, progress: Progress) -> Group:
+def _join(launch: Launch, rank: int, card: int | None, progress: JobProgress) -> Group:
     torch.set_num_threads(1)
     if launch.shared_cards:  # NCCL refuses two ranks on one card of one host
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.doctor.conformance import MATRIX_SETS, TOP_K, CheckedLayer, Graphs, poisoned_memory
-from moray.doctor.processes import Progress
+from moray.doctor.processes import JobProgress
 from moray.doctor.timing import time_transport
 from moray.eplb.placement import Placement, initial_placement
 from moray.messages.plan import StepPlan
@@ -47,7 +47,7 @@ class TransportJob:
     build_check: str | None = None
     """As in the transport's entry."""
 
-    def __call__(self, group: Group, progress: Progress) -> None:
+    def __call__(self, group: Group, progress: JobProgress) -> None:
         progress.step("loading the transport's library")
         kind = resolve_name(self.path)
         right = not self.wires or self._check(kind, group, progress)
@@ -60,7 +60,7 @@ class TransportJob:
                 progress.add(timing)
                 progress.step("timing")
 
-    def _check(self, kind: Any, group: Group, progress: Progress) -> bool:
+    def _check(self, kind: Any, group: Group, progress: JobProgress) -> bool:
         right = True
         with poisoned_memory():
             progress.step("building the experts")
@@ -91,7 +91,7 @@ def _open(kind: Any, wire: TransportSpec, group: Group) -> Transport:
 class _Traced(Transport):
     """Counts each send and receive as a step, so that after a hang the ranks' counts show who held up the rest."""
 
-    def __init__(self, transport: Transport, name: str, progress: Progress) -> None:
+    def __init__(self, transport: Transport, name: str, progress: JobProgress) -> None:
         self._transport, self._name, self._progress = transport, name, progress
 
     def dispatch(
