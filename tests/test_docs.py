@@ -115,3 +115,49 @@ def test_every_request_field_is_documented():
     assert [
         name for name in ChatBody.model_fields | CompletionBody.model_fields if f"`{name}`" not in PAGES["api.md"]
     ] == []
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", FILES, ids=PAGES)
+def test_relative_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)):
+        if "://" in link:
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in PAGES["README.md"]] == []
+
+
+@pytest.mark.parametrize("page", FILES, ids=PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    """A path is one that begins with a folder of the repository or of the package, or that names a source file."""
+    bases = [ROOT, ROOT / "src/moray"]
+    folders = {path.name for base in bases for path in base.iterdir() if path.is_dir()} - {".venv", ".cache"}
+    bases += (ROOT / "src/moray").glob("*/")  # a section about one package may leave its name out
+    written_by_the_reader = {"deploy/ray/secrets.env"}
+    missing = []
+    for found in re.findall(r"(?<![\w/.~-])[\w.-]+/[\w./*-]*", page.read_text()):
+        path = found.rstrip(".")
+        is_placeholder = re.search(r"\b(NAME|FILE)\b", path)
+        if path.startswith("..") or path in written_by_the_reader or is_placeholder:
+            continue
+        is_ours = path.partition("/")[0] in folders or path.endswith((".py", ".cu", ".cuh"))
+        if is_ours and not any(any(base.glob(path)) for base in bases):
+            missing.append(path)
+    assert missing == []
