@@ -70,7 +70,12 @@ def every_change(plan, traces):
 
 def mean(label, outcomes):
     result = Outcome(*np.mean(outcomes, 0))
-    print(f"\n{label}: balance {result.balance:.3f}, {result.moved:.1%} moved, then {result.moved_again:.1%}")
+    least, most = Outcome(*np.min(outcomes, 0)), Outcome(*np.max(outcomes, 0))
+    print(
+        f"\n{label}: balance {result.balance:.3f} (worst {least.balance:.3f}), "
+        f"{result.moved:.1%} moved (at most {most.moved:.1%}), "
+        f"then {result.moved_again:.1%} (at most {most.moved_again:.1%})"
+    )
     return result
 
 
