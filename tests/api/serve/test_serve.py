@@ -17,6 +17,7 @@ from moray.actors.cluster.connection import connect
 from moray.api import build_app
 from moray.api.middleware import DrainMiddleware, DrainState
 from moray.api.serve.deployments import QUIET, Home
+from moray.api.serve.drain import drain
 from moray.api.serve.launch import Server
 from moray.api.serve.listener import bind
 from moray.bench.client import Client as LightClient
@@ -95,6 +96,23 @@ def test_the_cost_of_a_token(cluster, folder):
             print(f"{streams} streams:", *runs, sep="\n  ")
             added[streams] = min(run["added_ms"] for run in runs)  # the best, since other programs share the machine
     assert max(added.values()) < BUDGET_MS, added
+
+
+def test_the_controllers_answers_and_refusals_cross_serve(cluster, folder):
+    config = ServeConfig.parse({"model": str(folder), "dp": 1, "port": free_port()})
+    with Server(config, controller_of_actors) as server:
+        server.wait_ready()
+        client = Client(config.url)
+        assert client.send("/metrics").data.endswith(b"up 1\n")
+        for path, body, message in [
+            ("/moray/rebalance", {}, "balancing is off"),
+            ("/scale_elastic_ep", {"new_data_parallel_size": 3}, "the cluster has no room for 3 ranks"),
+        ]:
+            answer = client.send(path, body)
+            assert (answer.status, answer.json["error"]["message"]) == (409, message)
+        assert drain(this_node=True) == server.drain() == 0
+        wait_until(lambda: client.send("/health").json == {"state": "draining"})
+        assert client.send(COMPLETIONS, {"prompt": "x"}).json["error"]["code"] == "draining"
 
 
 def test_a_port_that_another_server_shares_among_its_replicas_is_in_use(folder):
