@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from moray.client.quarantine import GIVE_UP_AFTER, Isolation
+from moray.client.quarantine import GIVE_UP_AFTER, GroupClaim
 from moray.client.rank_selector import RankSelector
 from moray.client.request_state import Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
@@ -223,20 +223,20 @@ class Dispatcher:
         group = [
             peer.handle for rank, peer in sorted(self._connections.items()) if rank // size == connection.rank // size
         ]
-        isolation = Isolation(group, request_id)
+        claim = GroupClaim(group, request_id)
         try:
-            if not await isolation.claim():
+            if not await claim.acquire():
                 return False
             if sequence in self._waiting and self._epoch == epoch:  # nothing has changed meanwhile
                 del self._waiting[sequence]
                 self._submit(sequence, connection, request_id)
             while request_id in connection.live and sequence.suspect:
-                await isolation.hold()
+                await claim.hold()
             return True
         except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
             return False
         finally:
-            await isolation.release()
+            await claim.release()
 
     def _fail(self, sequence: RequestState, error: RequestError) -> None:
         sequence.finish, sequence.error = "error", error

@@ -50,7 +50,7 @@ class CrashRecord:
         return self.crashes_alone >= GIVE_UP_AFTER
 
 
-class Isolation:
+class GroupClaim:
     """Keeps the ranks of one expert group for one request. A rank reopens by itself unless the claim is renewed."""
 
     def __init__(self, ranks: Sequence[Any], request_id: str) -> None:
@@ -59,7 +59,7 @@ class Isolation:
         self._claimed: list[Any] = []
         self._renewed = 0.0
 
-    async def claim(self) -> bool:
+    async def acquire(self) -> bool:
         """False if another request has them. Every ingress claims them in the same order, so one of two always wins."""
         for rank in self._ranks:
             self._claimed.append(rank)

@@ -14,7 +14,7 @@ from moray.api.openai.schema import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
-    Generation,
+    GenerationBody,
     TokenizeChat,
     TokenizeText,
 )
@@ -136,7 +136,7 @@ def _prompts(body: CompletionBody) -> list[str | list[int]]:
 
 
 def _params(
-    body: Generation, defaults: Json, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
+    body: GenerationBody, defaults: Json, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
 ) -> SamplingParams:
     if body.stream and body.prompt_logprobs is not None:
         raise RequestError("cannot be streamed; use echo with logprobs", "prompt_logprobs")
@@ -147,7 +147,7 @@ def _params(
     return validate(SamplingParams, defaults | given)
 
 
-def _output_rule(body: Generation) -> str | None:
+def _output_rule(body: GenerationBody) -> str | None:
     """The rule for the answer's form, from whichever field gives one."""
     forms: dict[str, StructuredOutputs] = {}
     if body.response_format and body.response_format.type == "json_object":

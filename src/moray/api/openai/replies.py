@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from moray.api.errors import error_body
-from moray.api.openai.schema import ChatBody, CompletionBody, Generation
+from moray.api.openai.schema import ChatBody, CompletionBody, GenerationBody
 from moray.api.reply import Reply
 from moray.errors import RequestError
 from moray.frontend.deltas import Delta
@@ -44,7 +44,7 @@ class OpenAIReply(Reply):
     text_field: bytes
     """How a choice holds text alone, with %b for the text."""
 
-    def __init__(self, body: Generation, prepared: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, body: GenerationBody, prepared: PreparedRequest, tokenizer: Tokenizer, model: str) -> None:
         super().__init__(prepared, streamed=body.stream)
         self.body = body
         self._tokenizer = tokenizer

@@ -35,7 +35,7 @@ class Addressed(Body):
     model: str | None = None
 
 
-class Generation(Addressed):
+class GenerationBody(Addressed):
     """What completions and chat share. The ranges of the sampling fields are those of SamplingParams."""
 
     max_tokens: int | None = None
@@ -87,14 +87,14 @@ class Generation(Addressed):
     priority: Literal[0] = 0
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     logprobs: NonNegativeInt | None = None
     add_special_tokens: bool = True
     suffix: Literal[""] = ""
 
 
-class ChatBody(Generation, Conversation, Addressed):
+class ChatBody(GenerationBody, Conversation, Addressed):
     max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: NonNegativeInt | None = None
