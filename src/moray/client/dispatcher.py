@@ -311,9 +311,7 @@ class Dispatcher:
                 sequence.connection, sequence.finish = None, output.finish
                 if output.finish == "error":
                     reason = output.error or "the rank failed the request"
-                    own_fault = sequence.request.grammar is not None and "grammar" in reason
-                    code = ErrorCode.INVALID_REQUEST if own_fault else ErrorCode.INTERNAL
-                    sequence.error = RequestError(reason, code=code)
+                    sequence.error = RequestError(reason, code=output.error_code or ErrorCode.INTERNAL)
             elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
                 self.end(sequence)
                 sequence.paused = True

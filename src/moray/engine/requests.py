@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from moray.engine.inbox import GrammarCompiled, Inbox
 from moray.engine.sampling.grammar import Grammars, Matcher
 from moray.engine.sampling.sampler import Samples
-from moray.errors import MorayError
+from moray.errors import MorayError, RequestError
 from moray.kernels.ops import NO_TOKEN
 from moray.messages.requests import Finish, Logprobs, Output, Request
 from moray.scheduler.scheduler import Scheduler
@@ -40,7 +40,7 @@ class Requests:
         if self._compiling.pop(request.id, None) is None:  # aborted meanwhile
             return
         if error := matcher.exception():
-            self._fail(request, str(error))
+            self._fail(request, error)
         else:
             self._matchers[request.id] = matcher.result()
             self.scheduler.add(Sequence(request))
@@ -61,7 +61,7 @@ class Requests:
                 try:
                     masks[row] = matcher.mask()
                 except MorayError as error:
-                    self._fail(sequence.request, str(error))
+                    self._fail(sequence.request, error)
         return masks
 
     def accept(self, samples: Samples) -> None:
@@ -74,7 +74,7 @@ class Requests:
             try:
                 self._extend(sequence, token, logprobs.get(row))
             except MorayError as error:
-                self._fail(sequence.request, str(error))
+                self._fail(sequence.request, error)
 
     def _extend(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         request = sequence.request
@@ -105,6 +105,7 @@ class Requests:
         matcher = self._grammars.start(grammar, request.stop_ids, request.tokens[request.prompt_len :])
         self._inbox.post_when_done(matcher, GrammarCompiled(request, matcher))
 
-    def _fail(self, request: Request, reason: str) -> None:
-        self._outputs.append(Output(request.id, None, "error", error=reason))
+    def _fail(self, request: Request, error: BaseException) -> None:
+        code = error.code if isinstance(error, RequestError) else None
+        self._outputs.append(Output(request.id, None, "error", error=str(error), error_code=code))
         self.remove([request.id])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from moray.errors import ErrorCode
 from moray.messages.sampling import SamplingParams
 
 Finish = Literal["stop", "length", "error"]
@@ -60,3 +61,5 @@ class Output(NamedTuple):
     error: str | None = None
     queue_seconds: float = 0.0
     """On the first output: how long the request waited on its rank before it first ran."""
+    error_code: ErrorCode | None = None
+    """With `error`, if the request itself is at fault."""

@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from moray.errors import MorayError
+from moray.errors import MorayError, RequestError
 
 
 class Matcher:
@@ -31,7 +31,7 @@ class Matcher:
             for token in self._stop_ids:
                 bits[token // 32] |= np.uint32(1 << token % 32)
         if not bits.any():
-            raise MorayError("the grammar allows no token here")
+            raise RequestError("the grammar allows no token here")
         return bits.view(np.int32)
 
     def advance(self, token: int) -> bool:
@@ -45,7 +45,7 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().partition("\n")[0]
-            raise MorayError(f"the grammar cannot be followed: {reason}")
+            raise RequestError(f"the grammar cannot be followed: {reason}")
 
 
 class Grammars:
