@@ -63,8 +63,8 @@ class Controller:
         return self._topology
 
     async def status(self) -> dict[str, Any]:
+        now = self._topology  # first, so that `serving` never stands beside groups that were read while they loaded
         groups = await asyncio.gather(*(group.status() for group in self.groups))
-        now = self._topology
         length = now.model.max_model_len if now.model else None
         return {"state": now.state, "error": now.error, "max_model_len": length, "groups": groups}
 
