@@ -42,7 +42,7 @@ def build(request, monkeypatch):
 
     def make(weights, activations, slots=3, **options):
         spec = ExpertSpec(96, 96, dtype, weights, activations, **{"bias": True} | options)
-        if request.param == "hopper" and not cls.takes(spec, slots):
+        if request.param == "hopper" and not spec.takes_hopper_kernels(slots):
             pytest.skip("these formats run in Triton")
         layer = Layer.random(spec, slots, device)
         return layer, layer.build(cls)

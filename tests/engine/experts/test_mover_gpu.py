@@ -99,6 +99,7 @@ def time_a_layer(engine, rows):
     return microseconds(replay) / len(routers), routing(), routing(load=None)
 
 
+@pytest.mark.slow
 def test_counting_load_costs_under_a_hundredth_of_a_decode_step(tmp_path):
     """The step includes an output head and a draw, but over a tiny vocabulary, which overstates the share."""
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
