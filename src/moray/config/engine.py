@@ -49,7 +49,7 @@ class EngineConfig(Settings):
     all2all_max_tokens: PositiveInt | None = None
     """Tokens that a rank sends at once; larger steps go in rounds. Default: what suits the transport."""
     moe_backend: ExpertsName = "auto"
-    """The expert kernels. `auto` is `torch` on CPUs, and `moray` on GPUs but for FlashInfer's on Blackwell."""
+    """The expert kernels. `auto` is `torch` on CPUs, and `moray` on GPUs from Hopper on."""
     enable_dbo: bool = False
     """Run a large step as two micro-batches, so that one computes while the other's tokens travel."""
     dbo_prefill_token_threshold: Annotated[int, Field(ge=2)] = 512
