@@ -195,7 +195,8 @@ class LLM:
         requests = [request for prepared in batch for request in prepared.requests]
         detokenizers = [detokenizer for prepared in batch for detokenizer in prepared.detokenizers]
         await self._dispatcher.serving()
-        with self._dispatcher.start(requests, rank) as job:
+        hashes = await self._dispatcher.hash_prompts(requests)
+        with self._dispatcher.start(requests, hashes, rank) as job:
             return await join_deltas(job, detokenizers, tolerated=SEQUENCE_ERRORS)
 
     def _result(self, prepared: PreparedRequest, deltas: list[Delta]) -> RequestOutput:

@@ -1,6 +1,7 @@
 """A request's life: its rank, its client leaving, the queue, and ranks that are lost."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,6 +241,18 @@ def test_a_shared_prefix_does_not_pile_a_burst_on_one_rank(stage_of):
     stage = stage_of(ranks=4)
     stage.post(COMPLETIONS, prompt=["shared " * 200 + str(index) for index in range(40)])
     assert [len(rank.seen) for rank in stage.ranks] == [10] * 4
+
+
+def test_a_long_prompt_is_hashed_off_the_event_loop(stage_of, monkeypatch):
+    def page_hashes_noting_the_thread(tokens):
+        threads[len(tokens)] = threading.current_thread()
+        return page_hashes(tokens)
+
+    stage, threads = stage_of(ranks=2, max_model_len=4096), {}
+    monkeypatch.setattr("moray.client.dispatcher.page_hashes", page_hashes_noting_the_thread)
+    for length in (100, 101, 3000):
+        assert stage.send("/v1/completions", {"prompt": [5] * length, "max_tokens": 1}).status == 200
+    assert threads[100] is threads[101] is not threads[3000]
 
 
 def test_a_conversation_returns_to_its_cache_unless_that_rank_is_overloaded():

@@ -20,7 +20,9 @@ needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 
 @needs_nvcc
-@pytest.mark.parametrize(("source", "defines"), BUILDS, ids=lambda part: part if isinstance(part, str) else " ".join(part[:2]))
+@pytest.mark.parametrize(
+    ("source", "defines"), BUILDS, ids=lambda part: part if isinstance(part, str) else " ".join(part[:2])
+)
 def test_no_spills_and_no_serialised_wgmma(source, defines):
     report = nvcc.build(source, defines).with_suffix(".log").read_text()
     assert "serialized" not in report and "ignored" not in report

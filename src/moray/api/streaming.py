@@ -37,8 +37,9 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, requests = self._reply, self._reply.prepared.requests
+        hashes = await self._dispatcher.hash_prompts(requests)
         check_queue(self._dispatcher, self._config, len(requests))
-        with self._dispatcher.start(requests, self._rank, RANK_HEADER) as job:
+        with self._dispatcher.start(requests, hashes, self._rank, RANK_HEADER) as job:
             job.arrived = self._arrived
             if reply.streamed:
                 sending = asyncio.create_task(_send_stream(job, reply, send))

@@ -25,6 +25,7 @@ from moray.scheduler.pages import page_hashes
 
 log = logging.getLogger(__name__)
 
+QUICKLY_HASHED_TOKENS = 2048  # in about the time that the way to a thread and back takes
 MOST_UNREAD = 2048
 """Tokens that a sequence may run ahead of its reader. Then it leaves its rank until the reader catches up."""
 STAY_SECONDS = 5.0
@@ -105,16 +106,26 @@ class Dispatcher:
         reason = self.topology.error or reasons.get(state, f"no rank has recovered within {self._recovery_timeout:g} s")
         return RequestError(reason, code=UNAVAILABLE_CODES[state])
 
-    def start(self, requests: list[Request], rank: int | None = None, param: str = "data_parallel_rank") -> Job:
-        """`rank` pins the requests to that rank for as long as it serves."""
+    async def hash_prompts(self, requests: list[Request]) -> list[list[bytes]]:
+        """Each request's page hashes, if they can help to choose its rank. No stream waits for a long prompt's."""
+        if not self._caching or self._rank_count == 1:
+            return [[] for _ in requests]
+        if sum(len(request.tokens) for request in requests) <= QUICKLY_HASHED_TOKENS:
+            return _hash_prompts(requests)
+        return await asyncio.to_thread(_hash_prompts, requests)
+
+    def start(
+        self,
+        requests: list[Request],
+        hashes: list[list[bytes]],
+        rank: int | None = None,
+        param: str = "data_parallel_rank",
+    ) -> Job:
+        """`hashes` come from `hash_prompts`. `rank` pins the requests to that rank for as long as it serves."""
         if rank is not None and not 0 <= rank < self._rank_count:
             raise RequestError(f"must be from 0 to {self._rank_count - 1}", param)
         job = Job(self, rank)
-        prompt, pages = None, []
-        for index, request in enumerate(requests):
-            # The choices of one prompt share its list of tokens, which is hashed once.
-            if request.tokens is not prompt and self._caching and self._rank_count > 1:
-                prompt, pages = request.tokens, page_hashes(request.tokens)
+        for index, (request, pages) in enumerate(zip(requests, hashes, strict=True)):
             job.sequences.append(RequestState(job, index, request, pages))
             self.resume(job.sequences[-1])
         return job
@@ -405,3 +416,10 @@ class Dispatcher:
         self._place_waiting()
         self._topology_changed.set()
         self._topology_changed = asyncio.Event()
+
+
+def _hash_prompts(requests: list[Request]) -> list[list[bytes]]:
+    """The choices of one prompt share its list of tokens, which is hashed once."""
+    prompts = {id(request.tokens): request.tokens for request in requests}
+    hashes = {key: page_hashes(tokens) for key, tokens in prompts.items()}
+    return [hashes[id(request.tokens)] for request in requests]
