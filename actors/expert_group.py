@@ -337,6 +337,10 @@ class ExpertGroup:
         assignment = self.pool.first_assignment(rank, self.config, layout, layout.backends)
         if await self._selector.admit(rank, list(self.pool.members.values()), assignment):
             await self._load(rank, assignment)
+        elif self.pool.members and not any(peer.inventory for peer in self.pool.members.values()):
+            # Newcomers that are refused in turn would never all be new at once, and so never choose for themselves.
+            self._restart = True
+            self._notify()
 
     async def _load(self, rank: RankHandle, assignment: RankAssignment) -> None:
         assignment = replace(assignment, checks=self.checks)
