@@ -151,7 +151,7 @@ class ScriptedRank:
                 logprobs = None if params.logprobs is None else score(token, params.logprobs)
                 result = result._replace(token=token, finish=finish or None, logprobs=logprobs)
         except MorayError as error:
-            result = Output(request.id, None, "error", error=str(error))
+            result = Output(request.id, None, "error", error=str(error), error_code=getattr(error, "code", None))
         if result.finish:
             self.running.pop(request.id, None)
         return result

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+from moray.errors import ErrorCode
 from tests.checkpoints import (
     assert_greedy_matches,
     assert_within_bf16_error,
@@ -164,3 +165,10 @@ def test_bfloat16_on_the_cpu_strays_no_further_than_transformers_does(tiny):
         results = engines.generate(requests)
     sequences = [(item.tokens + out.tokens, out.logprobs) for item, out in zip(requests, results, strict=True)]
     assert_within_bf16_error(tiny("gpt_oss"), sequences)
+
+
+def test_a_grammar_that_cannot_be_followed_is_the_requests_own_fault(tiny):
+    with Engines(tiny()) as engines:
+        ((refused,), served) = engines.generate([request([1, 2], grammar="start: ("), request([1, 2])])
+    assert (refused.finish, refused.error_code) == ("error", ErrorCode.INVALID_REQUEST)
+    assert len(served.tokens) == 8
