@@ -1,6 +1,7 @@
 """`moray serve` as users run it: a process of its own, reached over HTTP."""
 
 import json
+import secrets
 import signal
 import socket
 import subprocess
@@ -18,8 +19,11 @@ MORAY = (sys.executable, "-m", "moray")
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the kernel's ephemeral ports, or one of Ray's connections might take it before the server listens."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=60, interval=0.1):
