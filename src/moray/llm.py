@@ -68,7 +68,7 @@ class RequestOutput:
     finished: bool = True
 
 
-class _Settings(NamedTuple):
+class _PromptOptions(NamedTuple):
     """Of one prompt."""
 
     params: SamplingParams
@@ -169,7 +169,7 @@ class LLM:
         finally:
             future.cancel()  # after Ctrl-C, this frees the sequences
 
-    def _settings(self, given: Params, prompts: int) -> list[_Settings]:
+    def _settings(self, given: Params, prompts: int) -> list[_PromptOptions]:
         if given is None:
             given = SamplingParams(**self._frontend.defaults)
         each = [given] * prompts if isinstance(given, SamplingParams) else list(given)
@@ -179,7 +179,7 @@ class LLM:
         for params in each:
             if params.structured_outputs and id(params) not in rules:
                 rules[id(params)] = output_rule(params.structured_outputs, "structured_outputs")
-        return [_Settings(params, rules.get(id(params))) for params in each]
+        return [_PromptOptions(params, rules.get(id(params))) for params in each]
 
     def _complete(self, batch: list[PreparedRequest], rank: int | None) -> list[RequestOutput]:
         if self._closed:
