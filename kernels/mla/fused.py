@@ -179,7 +179,8 @@ def _absorb(
         return
     index = first + tl.arange(0, ROWS)[:, None]
     real = index < count
-    row = (index if picked is None else tl.load(picked + index, real, 0)).to(tl.int64)
+    # Rows past the count stand for the first, since every row reads its rotation.
+    row = (tl.where(real, index, 0) if picked is None else tl.load(picked + index, real, 0)).to(tl.int64)
     k, column = tl.arange(0, KEY_BLOCK), part * 128 + tl.arange(0, 128)[None, :]
     line, inside = head * HEAD_ROWS + k, k < KEY_DIM
     weight = tl.load(codes + line[:, None] * RANK + column, inside[:, None] & (column < RANK), 0)
