@@ -1,0 +1,1 @@
+"""Kernels of the gated delta net (GDN)."""

@@ -1,0 +1,45 @@
+"""What a gated delta net's kernels take: a layer's small weights, its states, and a step as lists of work."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+BLOCK_ROWS = 64
+ENTRY_WORDS = 4
+NULL_SLOT = 0
+"""As a source it stands for a state of zeros, and as a target for no store. Its memory is never touched."""
+
+
+class DeltaWeights(NamedTuple):
+    """In float32. The convolution's channels are all query heads, then all key heads, then all value heads."""
+
+    conv: Tensor  # [taps, channels]; the last tap is on the row itself
+    rates: Tensor  # [value heads]: -exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    gain: Tensor  # [value_dim], of the gated norm
+    eps: float
+
+
+class DeltaStates(NamedTuple):
+    """One layer's, by slot. Both are contiguous."""
+
+    conv: Tensor  # [slots, taps - 1, channels]: the last rows before the convolution, oldest first, in the rows' type
+    recurrent: Tensor  # float32 [slots, value heads, key_dim, value_dim]
+
+
+class DeltaWork(NamedTuple):
+    """One step, as int32 `[entries, ENTRY_WORDS]` on the device. Each row belongs to one single or to one block.
+
+    In a CUDA graph the lists keep their lengths and addresses, and end in unused entries. A sequence's source may be
+    one of its own targets, or the source of other sequences. It is never the target of another.
+    """
+
+    singles: Tensor
+    """Sequences of one row: the row (-1 if unused), the source slot, the target slot."""
+    runs: Tensor
+    """The other sequences: the first block, the number of blocks (0 if unused), the source slot, the first row."""
+    blocks: Tensor
+    """Up to `BLOCK_ROWS` consecutive rows of a run: the first row, their number (0 if unused), the target slot for
+    the state after the last of them, and the run. Any block may be short, since a snapshot ends one."""
+    stepwise: bool
+    """A row's bits may not depend on where steps and blocks are cut. There are then no singles."""

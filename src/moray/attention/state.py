@@ -1,0 +1,124 @@
+"""Recurrent state: its shape, its slots on the device, and a step's work on them.
+
+A layer with a state keeps one a sequence, however long that is. A slot holds that of every such layer.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moray.attention.cache import AttentionMetadata, Ints, starts
+from moray.kernels.gdn.operands import BLOCK_ROWS, ENTRY_WORDS, NULL_SLOT, DeltaStates, DeltaWork
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Of a model's gated delta nets."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    def shard(self, ranks: int) -> "StateSpec":
+        """One tensor-parallel rank's share."""
+        return replace(self, key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks)
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, the keys and the values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one layer's slot, as in `DeltaStates`."""
+        return (self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim)
+
+    def slot_bytes(self, dtype: torch.dtype) -> int:
+        conv, recurrent = map(math.prod, self.shapes)
+        return self.layers * (conv * dtype.itemsize + recurrent * torch.float32.itemsize)
+
+
+class StateMetadata(NamedTuple):
+    """One step's slots, on the host. The sequences are those of its `AttentionMetadata`."""
+
+    sources: Ints  # [sequences]: the state before the first row
+    targets: Ints  # [sequences]: for the state after the last row
+    snapshots: Ints  # [count, 2]: a row that is no sequence's last, and a slot for the state after it
+    most_snapshots: int = 0  # that any step of a mixed graph has
+
+
+class StepStates(NamedTuple):
+    layers: list[DeltaStates]
+    work: DeltaWork
+
+
+class StateCache:
+    def __init__(
+        self, spec: StateSpec, slots: int, dtype: torch.dtype, device: torch.device, *, deterministic: bool = False
+    ) -> None:
+        """Not cleared: a slot is read only once written."""
+        conv, recurrent = spec.shapes
+        convs = torch.empty(spec.layers, slots, *conv, dtype=dtype, device=device)
+        recurrents = torch.empty(spec.layers, slots, *recurrent, dtype=torch.float32, device=device)
+        self.layers = [DeltaStates(*parts) for parts in zip(convs, recurrents, strict=True)]
+        self.deterministic = deterministic
+
+    def describe(self, metadata: AttentionMetadata, slots: StateMetadata) -> list[Ints]:
+        """The lists of a `DeltaWork`. Their lengths are the same for all steps of a graph."""
+        is_single = (metadata.counts == 1) & (not self.deterministic)
+        singles = _entries(metadata.rows[is_single], slots.sources[is_single], slots.targets[is_single])
+        runs = blocks = singles[:0]
+        if len(singles) < len(is_single):
+            runs, blocks = _cut(metadata, slots, np.flatnonzero(~is_single))
+        if not metadata.room:
+            return [singles, runs, blocks]
+        rows, room = metadata.kind
+        most_runs = room if self.deterministic else min(room, rows // 2)
+        most_blocks = min(rows // BLOCK_ROWS + most_runs + slots.most_snapshots, rows)
+        return [
+            _padded(singles, 0 if self.deterministic else room, -1),
+            _padded(runs, most_runs, 0),
+            _padded(blocks, most_blocks, 0),
+        ]
+
+    def plan(self, lists: list[Ints], words: Tensor) -> StepStates:
+        """`words` has those lists on the device, end to end."""
+        singles, runs, blocks = words.view(-1, ENTRY_WORDS).split([len(entries) for entries in lists])
+        return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic))
+
+
+def _cut(metadata: AttentionMetadata, slots: StateMetadata, chosen: Ints) -> tuple[Ints, Ints]:
+    """Those sequences as runs and blocks. Snapshots cut a run into stretches, and each stretch begins a block."""
+    firsts = metadata.rows[chosen]
+    ends = np.concatenate([firsts + metadata.counts[chosen], slots.snapshots[:, 0] + 1])
+    order = np.argsort(ends)
+    ends, targets = ends[order], np.concatenate([slots.targets[chosen], slots.snapshots[:, 1]])[order]
+    begins = np.sort(np.concatenate([firsts, slots.snapshots[:, 0] + 1]))
+    counts = (ends - begins + BLOCK_ROWS - 1) // BLOCK_ROWS
+    stretch = np.arange(len(counts)).repeat(counts)
+    rows = begins[stretch] + BLOCK_ROWS * (np.arange(len(stretch)) - starts(counts)[stretch])
+    left = ends[stretch] - rows
+    owners = np.searchsorted(firsts, rows, "right") - 1
+    stores = np.where(left <= BLOCK_ROWS, targets[stretch], NULL_SLOT)
+    runs = _entries(np.searchsorted(rows, firsts), np.bincount(owners), slots.sources[chosen], firsts)
+    return runs, _entries(rows, np.minimum(left, BLOCK_ROWS), stores, owners)
+
+
+def _entries(*columns: np.ndarray) -> Ints:
+    found = np.zeros((len(columns[0]), ENTRY_WORDS), np.int32)
+    for index, column in enumerate(columns):
+        found[:, index] = column
+    return found
+
+
+def _padded(entries: Ints, count: int, unused: int) -> Ints:
+    found = np.full((count, ENTRY_WORDS), unused, np.int32)
+    found[: len(entries)] = entries
+    return found
