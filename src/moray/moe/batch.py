@@ -36,6 +36,8 @@ class ExpertMajor:
 
     x: QuantTensor  # [slots, capacity, hidden]
     counts: Tensor  # int32 [slots], on the device
+    most_rows: int | None = None
+    """No fewer than the sum of the counts, where the host knows a bound. It only chooses among kernels."""
 
 
 Batch = TokenMajor | ExpertMajor

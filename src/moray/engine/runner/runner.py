@@ -60,6 +60,10 @@ class Runner:
         self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
         self.buckets = Buckets([], [])
 
+    @property
+    def graph_count(self) -> int:
+        return len(self._graphs)
+
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
         return self._timed.seconds() * self.decoder.spec.num_moe_layers if self._timed else 0.0

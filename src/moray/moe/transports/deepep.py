@@ -201,7 +201,8 @@ class DeepEPLowLatency(Transport):
             parts = [
                 resize_rows(part, counts, like.shape[1]) for part, like in zip(parts, self.wire.empty(0), strict=True)
             ]
-            return ExpertMajor(self.wire.assemble(parts, scale), counts), Sent(len(x), ids, weights, counts, layout)
+            batch = ExpertMajor(self.wire.assemble(parts, scale), counts, sum(plan.rows) * self.spec.top_k)
+            return batch, Sent(len(x), ids, weights, counts, layout)
 
         return receive
 

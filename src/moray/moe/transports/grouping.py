@@ -21,7 +21,7 @@ def group_by_slot(batch: TokenMajor, wire: Wire, scale: Tensor | None) -> tuple[
     for target, source in zip(parts, wire.row_parts(batch.x), strict=True):
         as_bytes(target)[lines] = as_bytes(source)[:, None]
     x = wire.assemble([part[:-1].unflatten(0, (slots, rows)) for part in parts], scale)
-    return ExpertMajor(x, chosen[1:].sum(1, dtype=torch.int32)), lines
+    return ExpertMajor(x, chosen[1:].sum(1, dtype=torch.int32), local.numel()), lines
 
 
 def sum_in_routing_order(results: Tensor, lines: Tensor, routes: Routes) -> Tensor:

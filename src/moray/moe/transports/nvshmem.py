@@ -53,7 +53,8 @@ class PeerMemory(Transport):
             if self.wide.spec.hidden != self.spec.hidden:
                 widths = [part.shape[1] for part in self.wire.empty(0)]
                 parts = [resize_rows(part, counts, width) for part, width in zip(parts, widths, strict=True)]
-            return ExpertMajor(self.wire.assemble(parts, scale), counts), (routes, counts, tokens)
+            batch = ExpertMajor(self.wire.assemble(parts, scale), counts, sum(plan.rows) * self.spec.top_k)
+            return batch, (routes, counts, tokens)
 
         return receive
 

@@ -84,7 +84,8 @@ class Pplx(Transport):
         def receive() -> tuple[ExpertMajor, Any]:
             call(do_send=False, do_recv=True)
             parts = [resize_rows(part, counts, like.shape[1]) for part, like in zip(got, self.narrow, strict=True)]
-            return ExpertMajor(self.wire.assemble(parts, scale), counts), (tokens, routes.weights, counts)
+            batch = ExpertMajor(self.wire.assemble(parts, scale), counts, sum(plan.rows) * self.spec.top_k)
+            return batch, (tokens, routes.weights, counts)
 
         return receive
 
