@@ -20,7 +20,7 @@ from moray.attention.triton import TritonAttention
 from moray.bench import synth
 from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
-from moray.engine.sampling.draws import draw
+from moray.engine.sampling.draws import Draws
 from moray.eplb.placement import initial_placement
 from moray.kernels import bandwidth, chain, clock, hopper, quantise
 from moray.kernels.dense import gemm as dense_gemm
@@ -114,7 +114,8 @@ def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PL
         sampled = torch.empty(rows, dtype=torch.int32, device=META)
         context = ForwardContext(staged.attention, [Local(wire.Wire(travel, META))], SingleRank())
         (hidden,) = take_turns([decoder.stages(staged.rows(sampled), context, StepPlan((rows,), rows))])
-        draw(decoder, decoder.logits(hidden[:1]), torch.empty(6, dtype=torch.int32, device=META), sampled)
+        draws = Draws(decoder, 1)
+        draws.draw(decoder.logits(hidden[:1]), torch.from_numpy(draws.pack([], 1)).to(META))
 
 
 def prompt(length, attention):

@@ -18,7 +18,7 @@ from moray.engine.runner.graphs import GraphPool
 from moray.engine.runner.head import LmHead, RowChoice
 from moray.engine.runner.inputs import Inputs, Staged, upload
 from moray.engine.runner.microbatch import halve, split
-from moray.engine.sampling.draws import draw, pack_draw_inputs
+from moray.engine.sampling.draws import Draws
 from moray.kernels.profiling import profile_stages
 from moray.messages.plan import Buckets, StepPlan
 from moray.models.decoder import Decoder, ForwardContext
@@ -35,7 +35,7 @@ class Result(NamedTuple):
     logits: Tensor | None = None
     """Only a decode graph goes this far."""
     tokens: Tensor | None = None
-    """Drawn from the logits as they are, without any penalty or filter."""
+    """What `Draws.draw` gave."""
 
 
 Step = Callable[[], Result]
@@ -47,7 +47,8 @@ class Runner:
     ) -> None:
         self.decoder, self.attention, self.tp_group, self.transport = decoder, attention, tp_group, transport
         self.device = decoder.embedding.device
-        self.sampled = torch.zeros(max_sequences + tp_group.size - 1, dtype=torch.int32, device=self.device)
+        self.draws = Draws(decoder, max_sequences + tp_group.size - 1)
+        self.sampled = self.draws.sampled
         """The last step's tokens, which the next step reads without a trip to the host."""
         self.split_from: int | None = None
         """An eager step in which some rank has this many rows runs as two micro-batches."""
@@ -126,7 +127,7 @@ class Runner:
         rows = plan.rows[0] * self.tp_group.size
         if plan.mixed:  # the padding is one more sequence
             return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
-        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=pack_draw_inputs(chunks, rows))
+        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=self.draws.pack(chunks, rows))
 
     def _hidden(self, staged: Staged, plan: StepPlan) -> Result:
         return Result(*take_turns([self._stages(staged, plan)]))
@@ -134,7 +135,7 @@ class Runner:
     def _decode(self, logits: Tensor, staged: Staged, plan: StepPlan) -> Result:
         hidden = self._hidden(staged, plan).hidden
         self.decoder.logits(hidden, self.tp_group, logits)
-        return Result(hidden, logits, draw(self.decoder, logits, staged.extra, self.sampled))
+        return Result(hidden, logits, self.draws.draw(logits, staged.extra))
 
     def _stages(self, staged: Staged, plan: StepPlan) -> Generator[None, None, Tensor]:
         context = ForwardContext(staged.attention, self._transports, self.tp_group)

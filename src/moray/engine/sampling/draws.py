@@ -18,25 +18,30 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def pack_draw_inputs(chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
-    """The keys and then the temperatures of the tokens that follow these chunks, padded to `rows` or a little more."""
-    room = rows + rows % 2  # so that the temperatures start on a 16-byte bound
-    packed = np.zeros(3 * room, np.int32)
-    keys, temperatures = packed[: 2 * room].view(np.uint64), packed[2 * room :].view(np.float32)
-    requests = [chunk.sequence.request for chunk in chunks]
-    seeds = np.array([request.seed for request in requests], np.uint64)
-    positions = np.array([chunk.end for chunk in chunks], np.uint64)
-    keys[: len(chunks)] = _mix(_mix(seeds) + positions)
-    asked = [request.params.temperature for request in requests]
-    temperatures[: len(chunks)] = [value if value >= COLDEST else 0.0 for value in asked]
-    return packed
+class Draws:
+    def __init__(self, decoder: Decoder, rows: int) -> None:
+        self._ops = decoder.ops
+        self.sampled = torch.zeros(rows, dtype=torch.int32, device=decoder.embedding.device)
+        self.nbytes = self.sampled.nbytes
 
+    def pack(self, chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
+        """The keys and then the temperatures of the tokens that follow these chunks, padded to `rows` or more."""
+        room = rows + rows % 2  # so that the temperatures start on a 16-byte bound
+        packed = np.zeros(3 * room, np.int32)
+        keys, temperatures = packed[: 2 * room].view(np.uint64), packed[2 * room :].view(np.float32)
+        requests = [chunk.sequence.request for chunk in chunks]
+        seeds = np.array([request.seed for request in requests], np.uint64)
+        positions = np.array([chunk.end for chunk in chunks], np.uint64)
+        keys[: len(chunks)] = _mix(_mix(seeds) + positions)
+        asked = [request.params.temperature for request in requests]
+        temperatures[: len(chunks)] = [value if value >= COLDEST else 0.0 for value in asked]
+        return packed
 
-def draw(decoder: Decoder, logits: Tensor, packed: Tensor, sampled: Tensor) -> Tensor:
-    """A token for each row, which is also left in `sampled` for the next step."""
-    rows, split = len(logits), len(packed) // 3 * 2  # a key takes two int32, and a temperature one
-    keys, temperatures = packed[:split].view(torch.int64), packed[split:].view(torch.float32)
-    tokens = decoder.ops.draw(logits, temperatures[:rows], keys[:rows])
-    # A failed row's request ends on the host, but the next step may already count on a token from it.
-    torch.clamp(tokens, min=0, out=sampled[:rows])
-    return tokens
+    def draw(self, logits: Tensor, packed: Tensor) -> Tensor:
+        """A token for each row, which is also left in `sampled` for the next step."""
+        rows, split = len(logits), len(packed) // 3 * 2  # a key takes two int32, and a temperature one
+        keys, temperatures = packed[:split].view(torch.int64), packed[split:].view(torch.float32)
+        tokens = self._ops.draw(logits, temperatures[:rows], keys[:rows])
+        # A failed row's request ends on the host, but the next step may already count on a token from it.
+        torch.clamp(tokens, min=0, out=self.sampled[:rows])
+        return tokens

@@ -12,8 +12,8 @@ from torch import Tensor
 from moray.engine.runner.inputs import upload
 from moray.engine.runner.runner import Result, Runner
 from moray.engine.sampling import filters
-from moray.engine.sampling.draws import draw, pack_draw_inputs
-from moray.messages.requests import LEAST_LOGPROB, Logprobs
+from moray.messages.requests import LEAST_LOGPROB, Logprobs, Request
+from moray.messages.sampling import SamplingParams
 from moray.scheduler.sequence import Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
@@ -98,8 +98,8 @@ class Sampler:
             filters.apply_masks(filtered, masks)
             filters.truncate(filtered, sequences)
         if tokens is None:
-            draw_inputs = upload(pack_draw_inputs(chunks, len(chunks)), self.device)
-            tokens = draw(self.decoder, filtered, draw_inputs, self.sampled)
+            draw_inputs = upload(self.runner.draws.pack(chunks, len(chunks)), self.device)
+            tokens = self.runner.draws.draw(filtered, draw_inputs)
         for row, sequence in enumerate(sequences):
             sequence.sample_row = row
 
@@ -126,6 +126,16 @@ class Sampler:
                     arrived.synchronize()
                 scores.extend(found.entries([count] * len(following)))
             first += end - start
+
+    def warm_up(self, logits: Tensor) -> None:
+        """Runs the costliest settings on a full batch."""
+        rows = len(self.sampled)
+        Scores.of(logits, self.sampled[:1].expand(len(logits)), 1)
+        everything = SamplingParams(top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
+        mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
+        for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
+            sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
+            self.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None

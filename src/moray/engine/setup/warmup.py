@@ -2,7 +2,6 @@
 
 from array import array
 
-import numpy as np
 import torch
 
 from moray.attention.backends import HOPPER_MLA
@@ -11,7 +10,7 @@ from moray.attention.mla_plan import PASS_KEYS
 from moray.config.engine import EngineConfig
 from moray.engine.runner.graphs import graph_buckets
 from moray.engine.runner.runner import Runner
-from moray.engine.sampling.sampler import SCORED_ROWS, Sampler, Scores
+from moray.engine.sampling.sampler import SCORED_ROWS, Sampler
 from moray.engine.setup.memory import MARGIN
 from moray.engine.setup.preflight import ResolvedConfig
 from moray.messages.plan import Buckets, StepPlan
@@ -72,19 +71,12 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     for rows in WARM_UP_SIZES:
         decoder.logits(hidden[:1].expand(rows, -1), tp_group)
 
-    sampler, rows = Sampler(runner), len(runner.sampled)
-    logits = decoder.logits(hidden[:1].expand(max(rows, SCORED_ROWS), -1), tp_group)
-    Scores.of(logits, runner.sampled[:1].expand(len(logits)), 1)
-    everything = SamplingParams(top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
-    mask = np.full(-(-decoder.spec.vocab // 32), -1, np.int32)
-    for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
-        sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
-        sampler.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
+    Sampler(runner).warm_up(decoder.logits(hidden[:1].expand(max(len(runner.sampled), SCORED_ROWS), -1), tp_group))
     eager = torch.cuda.max_memory_allocated() - resting
     graphs = _graph_bytes(runner, graph_buckets(config, backends, wire, runner.attention), wire)
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
-    return int((eager + graphs) * MARGIN)
+    return int((eager + graphs) * MARGIN) + runner.draws.nbytes
 
 
 def _prompt(start: int, count: int) -> Chunk:
