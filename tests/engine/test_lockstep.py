@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from moray.comm.group import Group
-from moray.engine import engine as engine_module
+from moray.engine import lockstep
 from moray.engine import worker as startup
 from moray.engine.runner.runner import Runner
 from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
@@ -109,12 +109,12 @@ def test_the_totals_count_only_the_vote_as_waiting_for_peers(tiny):
     def use_counting_clock(engine):
         """It stands still, but for 1 in each vote, 10 in each scheduling and 100 in each forward pass."""
         clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-        engine_module.time = clock
+        lockstep.time = clock
 
         def taking(ticks, function):
-            def call(*arguments):
+            def call(*arguments, **options):
                 clock.now += ticks
-                return function(*arguments)
+                return function(*arguments, **options)
 
             return call
 
@@ -133,7 +133,7 @@ def test_the_totals_count_only_the_vote_as_waiting_for_peers(tiny):
 def test_the_totals_point_at_a_straggler(tiny):
     def dawdle(engine):
         schedule = engine.scheduler.schedule
-        engine.scheduler.schedule = lambda: time.sleep(0.05 * engine.group.rank) or schedule()
+        engine.scheduler.schedule = lambda **options: time.sleep(0.05 * engine.group.rank) or schedule(**options)
 
     with Engines(tiny(), 2, after=dawdle, max_num_seqs=1) as engines:
         first, second = engines.generate([request([1], 10), request([2], 10)], rank=0)

@@ -24,15 +24,14 @@ from moray.engine.inbox import (
     Stop,
     Submit,
 )
+from moray.engine.lockstep import Lockstep
 from moray.engine.requests import Requests
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
 from moray.engine.sampling.sampler import Sampler
 from moray.kernels.profiling import profile_range
-from moray.messages.plan import StepPlan, Vote
 from moray.messages.status import Report, Totals
 from moray.scheduler.scheduler import Scheduler
-from moray.scheduler.sequence import Chunk
 
 
 class BackgroundTask(Protocol):
@@ -85,7 +84,7 @@ class Engine:
         self.background_task = self._mover = mover
         self.capacity, self.eager_waits = capacity, eager_waits
         self._sampler = Sampler(runner)
-        self._earlier_all2all = self.totals.all2all_seconds
+        self._lockstep = Lockstep(self.scheduler, runner, group, capacity, self.totals)
         self._stopping = False
         self.phase = Phase(self.step, "idle", time.monotonic())
 
@@ -95,7 +94,7 @@ class Engine:
             return
         unconfirmed, self._in_flight = self._in_flight.chunks, InFlight()
         self.scheduler.rewind(unconfirmed)
-        del self.runner, self.group, self._sampler
+        del self.runner, self.group, self._sampler, self._lockstep
         self.background_task = self._mover = None
         self.step += 2  # beyond any step that a late call from an old peer can wake
 
@@ -125,26 +124,23 @@ class Engine:
         in_flight = self._in_flight
 
         with self._phase("schedule"):
-            began = self.phase.since
             self._read_inbox()
-            self.group.check()
-            chunks = self.scheduler.schedule()
+            chunks = self._lockstep.schedule()
             in_flight.add(chunks)
 
         with self._phase("agree"):
-            votes = self._exchange_votes(chunks)
-            peer_wait = time.monotonic() - self.phase.since
-        if any(vote.stop for vote in votes):
+            plan, stop, background_votes = self._lockstep.agree(
+                self.step, chunks, stop=self._stopping, background_vote=self._background_vote()
+            )
+        if stop:
             self._collect()
             self._publish()
             return "stopped"
 
-        background_votes = [vote.background_task for vote in votes]
         if self.background_task and any(background_votes):
             with self._phase("background"):
                 self.background_task.run(self.step, background_votes)
 
-        plan = StepPlan.agree(votes, self.runner.buckets, self.capacity, self.runner.tp_group.size)
         if not plan.rounds:  # no rank has a token to run
             self._collect()
             self._publish()
@@ -179,26 +175,12 @@ class Engine:
                 in_flight.expect(self._sampler.sample(logits, drawn, sampling, masks))
             elif result.hidden.is_cpu:  # on a CPU, a forward pass that has returned has ended well
                 in_flight.confirm_all()
-        if blocking and sampling:
+        if blocking and sampling and result.hidden.is_cpu:  # a GPU is still at work, which hides the next vote
             self._collect()
             self._publish()
 
-        self._count_step(time.monotonic() - began, peer_wait)
+        self.totals = self._lockstep.count(self.totals)
         return "busy"
-
-    def _exchange_votes(self, chunks: list[Chunk]) -> list[Vote]:
-        """Collective. Every rank's vote, in the order of the ranks."""
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
-        decoding = tokens == len(chunks)
-        eager = not decoding and not self.runner.suits_graph(chunks)
-        mine = Vote(self.step, tokens, decoding, self._stopping, self._background_vote(), eager)
-        votes = [
-            Vote(step, rows, bool(decoding), bool(stop), background_task, bool(eager))
-            for step, rows, decoding, stop, background_task, eager in self.group.share(mine)
-        ]
-        if any(vote.step != self.step for vote in votes):
-            raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
-        return votes
 
     def _background_vote(self) -> int:
         return self.background_task.vote() if self.background_task else 0
@@ -261,17 +243,6 @@ class Engine:
                 self._mover.propose(migration)
                 return None
         raise TypeError(f"the engine has no answer to {query}")
-
-    def _count_step(self, seconds: float, peer_wait: float) -> None:
-        before = self.totals
-        self.totals = Totals(
-            self.scheduler.preemptions,
-            before.steps + 1,
-            before.step_seconds + seconds,
-            before.peer_wait_seconds + peer_wait,
-            self._earlier_all2all + self.runner.all2all_seconds(),
-            self.scheduler.pool.clock.ages,
-        )
 
     def _phase(self, name: str) -> AbstractContextManager[object]:
         """A profiler range. The heartbeat shows this phase until the next one begins."""
