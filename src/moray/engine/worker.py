@@ -13,9 +13,9 @@ from moray.engine.experts.mover import Mover
 from moray.engine.experts.reassign import reassign_experts
 from moray.engine.inbox import GroupAborted, Inbox
 from moray.engine.progress import Progress
-from moray.engine.runner.graphs import graph_buckets
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
+from moray.engine.setup.capture import prepare_runner
 from moray.engine.setup.kv_cache import cache_pages, demand, make_attention, make_scheduler
 from moray.engine.setup.memory import gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
@@ -23,7 +23,6 @@ from moray.engine.setup.warmup import compile_ahead, warm_up
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
 from moray.messages.groups import RankAssignment, RankInventory
-from moray.messages.plan import StepPlan
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.loader.build import Shard, load_decoder
 from moray.models.registry import StoredModel
@@ -103,7 +102,7 @@ class Worker:
             "weight_format": str(self._shard.experts.weights),
             "activation_format": str(self._shard.experts.activations),
             "kv_cache_tokens": tokens,
-            "graphs": sum(map(len, engine.runner.buckets)),
+            "graphs": engine.runner.graph_count,
         }
         return RankInfo(model, self._shard.placement, summary)
 
@@ -175,12 +174,7 @@ class Worker:
         engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
         tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
         runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences)
-        if config.enable_dbo and group.size > 1:
-            runner.split_from = max(config.dbo_prefill_token_threshold, 2 * wire.small_steps + 2)
-        runner.forward([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # proves and connects the transport
-        if cuda:
-            buckets = graph_buckets(config, backends, wire, self._attention)
-            runner.capture_graphs(buckets, group.size, wire.capacity, self._progress)
+        prepare_runner(runner, group, config, backends, wire, self._progress)
         self._synchronize()
         group.check()
         waits = not cuda or backends.transport.waits or backends.experts.waits

@@ -74,8 +74,8 @@ class Scheduler:
             self._queue.remove(sequence)
             self._release(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        """The next step. At most one earlier step may still owe its tokens."""
+    def schedule(self, *, prompts: bool = True) -> list[Chunk]:
+        """The next step, without `prompts` only of decodes. At most one earlier step may still owe its tokens."""
         step = StepDraft(self.token_budget)
         under_way = []
         for sequence in list(self.running.values()):
@@ -89,11 +89,11 @@ class Scheduler:
 
         # Small requests get up to half of what is left, so the head of the queue moves on too. If one of them does
         # not fit, the head must not take the room that it waits for.
-        if self._serve(self._queue.overtaker, step, keep=step.budget // 2):
+        if prompts and self._serve(self._queue.overtaker, step, keep=step.budget // 2):
             self._serve(self._queue.head, step)
             self._serve(self._queue.overtaker, step)
         for sequence in under_way:
-            if step.budget and sequence.queued and sequence not in step.displaced:
+            if prompts and step.budget and sequence.queued and sequence not in step.displaced:
                 self._grant(sequence, step.budget, step)
 
         decodes = [self._advance(sequence, sequence.computed + 1) for sequence in step.decoding]
