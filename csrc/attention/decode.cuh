@@ -14,6 +14,7 @@ struct Shared {
   uint8_t pages[WARPS][STAGES][PAGE_BYTES];  // at the end, each warp's records
   float inbox[WARPS][RECORD];
   Barrier landed[WARPS][STAGES];
+  float v_scale;  // read from the Call at the end, it would miss the constant cache while the next kernel waits
 };
 
 // One head across a warp.
@@ -160,6 +161,7 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   Head query, norm;
   if (c.norms) norm.load(c.norms), prefetch_line(c.norms + DIM + lane % 4 * DIM / 4);
   const float sink = c.sinks && warp < heads ? c.sinks[first_head + warp] * LOG2_E : NO_SCORE;
+  if (FP8_CACHE && !threadIdx.x) shared.v_scale = c.v_scale;
   if (c.cluster > 1) cluster_wait();  // all its blocks have started, and may be written to
   await_previous_kernel();
 
@@ -203,7 +205,7 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
     mine = {}, mine.add(shared.inbox[warp - owner], c.cluster, RECORD);
   }
   if (warp >= heads || (piece.count > 1 && !join_pieces(c, piece, first_head + warp, mine))) return;
-  const float share = __fdividef(c.v_scale, mine.sum + fast_exp2(sink - mine.top));
+  const float share = __fdividef(FP8_CACHE ? shared.v_scale : 1, mine.sum + fast_exp2(sink - mine.top));
   uint16_t* to = c.out + (int64_t(piece.row) * c.heads + first_head + warp) * DIM;
   UNROLL for (int j = 0; j < RUNS; j += 2) {
     const int word = (lane * RUNS + j) / 2, column = word / 16 * 32 + word % 4 * 8 + word / 4 % 4 * 2;
