@@ -196,7 +196,7 @@ def test_a_route_at_ten_times_the_usual_size_and_at_its_limit(measured, name):
     assert answer.status == (400 if name in REFUSED_AT_THE_LIMIT else 200), answer.data[:300]
     assert answer.status == 200 or f"{REFUSED_AT_THE_LIMIT[name]}: " in answer.json["error"]["message"]
     for used in runs:
-        check_bounds(used, steps=8 if name == "chat, late emoji" else 4)
+        check_bounds(used)
     tenth, whole = runs[1:]
     assert whole["cpu"] < 20 * tenth["cpu"] + 0.5  # twice linear, for the noise
     assert whole["peak"] < 15 * tenth["peak"] + 64 * MIB
@@ -259,4 +259,4 @@ def test_a_reply_with_the_most_logprobs(measured, stream):
     used = measured.used()
     report(f"reply, stream={stream}", len(answer.data), answer.status, used)
     assert answer.status == 200
-    check_bounds(used, steps=12)  # a full collection walks the logprobs that are held
+    check_bounds(used)

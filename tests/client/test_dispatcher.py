@@ -13,6 +13,7 @@ import pytest
 from moray.api import streaming
 from moray.client import dispatcher as dispatch
 from moray.client.rank_selector import RankSelector
+from moray.client.request_state import Job
 from moray.errors import MorayError
 from moray.scheduler.pages import page_hashes
 from tests.api.scripted import Handle, ScriptedRank, letters
@@ -75,6 +76,29 @@ def test_calls_are_batched_and_an_idle_ingress_makes_none(stage):
     assert calls["poll"] <= 20
     time.sleep(1.2)
     assert stage.ranks[0].calls == calls
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(10, [128, 128, 44]), (1000, [50] * 6)])
+def test_a_large_batch_is_sent_and_read_in_turns(stage, monkeypatch, length, sizes):
+    monkeypatch.setattr(dispatch, "TOKENS_A_TURN", 50_000)
+    rank, sent, read = stage.ranks[0], [], []
+    submit, changes = rank.submit, Job.changes
+
+    async def counted_submit(client, requests):
+        sent.append(len(requests))
+        await submit(client, requests)
+
+    async def counted_changes(job):
+        read.append(await changes(job))
+        return read[-1]
+
+    monkeypatch.setattr(rank, "submit", counted_submit)
+    monkeypatch.setattr(Job, "changes", counted_changes)
+    prompts = [[index % 256, index // 256] * (length // 2) for index in range(300)]
+    reply = stage.post(COMPLETIONS, prompt=prompts, max_tokens=3)
+    assert [len(choice["text"]) for choice in reply["choices"]] == [3] * 300
+    assert sent == sizes and [request.tokens for request in rank.seen] == prompts
+    assert max(map(len, read)) <= 128
 
 
 def test_an_error_fails_only_its_own_request(stage):

@@ -1,6 +1,7 @@
 """A text that is worked on in slices comes out as if it had been whole."""
 
 import random
+import sys
 
 import pytest
 
@@ -19,6 +20,16 @@ def test_joining_and_replacing(monkeypatch, size):
         assert long_text.join(parts) == whole
         replaced = long_text.replace_characters(whole, {"\ud800": "<>", "é": ""})
         assert replaced == whole.replace("\ud800", "<>").replace("é", "")
+
+
+@pytest.mark.parametrize("last", ["a", "\x7f", "\x80", "ÿ", "Ā", "\udfff", "\uffff", "\U00010000", "\U0010ffff"])
+@pytest.mark.parametrize("separator", ["", "\n\n", "潮"])
+def test_a_joined_text_is_stored_as_python_would_store_it(monkeypatch, last, separator):
+    monkeypatch.setattr(long_text, "SLICE", 4)
+    parts = ["the tide", "", "turned" + last]
+    joined, whole = long_text.join(parts, separator), separator.join(parts)
+    assert sys.getrefcount(joined) == sys.getrefcount(whole)
+    assert (joined, sys.getsizeof(joined), hash(joined)) == (whole, sys.getsizeof(whole), hash(whole))
 
 
 def test_a_prompt_has_the_same_ids_for_any_slice(stage_of, monkeypatch):

@@ -9,14 +9,14 @@ import math
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 from moray.client.quarantine import GIVE_UP_AFTER, GroupClaim
 from moray.client.rank_selector import RankSelector
-from moray.client.request_state import Job, RankConnection, RequestState
+from moray.client.request_state import SEQUENCES_A_TURN, Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
 from moray.errors import ErrorCode, RequestError
 from moray.messages.requests import Output, Request
@@ -28,6 +28,8 @@ from moray.scheduler.pages import page_hashes
 log = logging.getLogger(__name__)
 
 QUICKLY_HASHED_TOKENS = 2048  # in about the time that the way to a thread and back takes
+TOKENS_A_TURN = 2**17
+"""Of one job's prompts. Ray serialises a call on the event loop."""
 MOST_UNREAD = 2048
 """Tokens that a sequence may run ahead of its reader. Then it leaves its rank until the reader catches up."""
 STAY_SECONDS = 5.0
@@ -146,10 +148,24 @@ class Dispatcher:
             raise RequestError(f"must be from 0 to {self._rank_count - 1}", param)
         job = Job(self, rank, requests)
         self.jobs.add(job)
+        deadline = time.monotonic() + self._recovery_timeout
         for index, (request, pages) in enumerate(zip(requests, hashes, strict=True)):
-            job.sequences.append(RequestState(job, index, request, pages))
-            self.resume(job.sequences[-1])
+            job.sequences.append(RequestState(job, index, request, pages, deadline=deadline))
+        first, *later = _in_turns(job.sequences)
+        for sequence in first:
+            self._place(sequence)
+        if later:
+            self._waiting |= dict.fromkeys(job.sequences[len(first) :])
+            self.spawn(self._place_in_turns(later))
         return job
+
+    async def _place_in_turns(self, turns: list[list[RequestState]]) -> None:
+        for turn in turns:
+            await asyncio.sleep(0)
+            for sequence in turn:
+                if sequence in self._waiting:
+                    del self._waiting[sequence]
+                    self._place(sequence)
 
     def resume(self, sequence: RequestState) -> None:
         sequence.paused = False
@@ -472,6 +488,21 @@ class Dispatcher:
             self._share_queues()
         self._topology_changed.set()
         self._topology_changed = asyncio.Event()
+
+
+def _in_turns(sequences: list[RequestState]) -> Iterator[list[RequestState]]:
+    """The choices of one prompt share its list of tokens, which a call carries once."""
+    turn: list[RequestState] = []
+    tokens = 0
+    for sequence in sequences:
+        is_new_prompt = not turn or sequence.request.tokens is not turn[-1].request.tokens
+        if len(turn) == SEQUENCES_A_TURN or (is_new_prompt and tokens >= TOKENS_A_TURN):
+            yield turn
+            turn, tokens = [], 0
+        if is_new_prompt:
+            tokens += len(sequence.request.tokens)
+        turn.append(sequence)
+    yield turn
 
 
 def _error_of(output: Output, request: Request) -> RequestError:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, Protocol, Self
 
 from moray.client.quarantine import CrashRecord
@@ -13,6 +14,9 @@ from moray.messages.logprobs import PackedLogprobs
 from moray.messages.requests import Finish, Logprobs, Request
 from moray.messages.sampling import SamplingParams
 from moray.metrics.requests import REASONS, Finished, Tally
+
+SEQUENCES_A_TURN = 128
+"""Of one job, how many are placed or read in one turn of the event loop, which all streams share."""
 
 
 @dataclass(eq=False, slots=True)
@@ -143,6 +147,7 @@ class Job:
         self.wake = asyncio.Event()
         self.summary: JobSummary | None = None
         """Set on leaving the `with` block."""
+        self._has_more_changes = False
 
     def __enter__(self) -> Self:
         return self
@@ -210,10 +215,16 @@ class Job:
         )
 
     async def changes(self) -> list[RequestState]:
-        """The sequences that have new tokens or have ended. Empty if something else has set `wake`."""
+        """Sequences that have new tokens or have ended, oldest first. Empty if something else has set `wake`."""
+        if self._has_more_changes:
+            await asyncio.sleep(0)
         await self.wake.wait()
-        self.wake.clear()
-        changed, self.changed = list(self.changed), {}
+        changed = list(islice(self.changed, SEQUENCES_A_TURN))
+        for sequence in changed:
+            del self.changed[sequence]
+        self._has_more_changes = bool(self.changed)
+        if not self.changed:
+            self.wake.clear()
         return changed
 
     def take(self, sequence: RequestState) -> list[int]:

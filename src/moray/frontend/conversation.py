@@ -1,14 +1,16 @@
 """A conversation, in the shape that chat templates take: messages with roles, and tools with JSON schemas."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field, model_validator
 
-from moray.frontend import limits
+from moray.frontend import limits, long_text
 from moray.frontend.body import Body, Harmless, Items
 
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+"""From the least to the most."""
 
 
 class Part(Body):
@@ -61,7 +63,7 @@ class Message(Body):
     def text(self) -> str:
         if isinstance(self.content, str):
             return self.content or self.refusal
-        return "\n".join(part.text or part.refusal for part in self.content) or self.refusal
+        return long_text.join([part.text or part.refusal for part in self.content], "\n") or self.refusal
 
 
 class Function(Body):

@@ -8,6 +8,8 @@ from moray.errors import ErrorCode
 from moray.frontend.detokenizer import Detokenizer
 from moray.frontend.formats.scanner import Event
 
+MERGED_CHARACTERS = 4096
+
 
 class Delta(NamedTuple):
     """What one sequence has added to its reply."""
@@ -44,5 +46,14 @@ async def join_deltas(job: Job, detokenizers: list[Detokenizer], tolerated: Cont
         for sequence, detokenizer, events, _ in deltas:
             if sequence.error and detokenizer.finish == "error" and sequence.error.code not in tolerated:
                 raise sequence.error
-            wholes[sequence.index].events.extend(events)
+            _append_merged(wholes[sequence.index].events, events)
     return wholes
+
+
+def _append_merged(events: list[Event], new: list[Event]) -> None:
+    """The garbage collector walks every event in one go, so a long reply must not keep one for each token."""
+    for event in new:
+        if events and events[-1].kind == event.kind != "call" and len(events[-1].text) < MERGED_CHARACTERS:
+            events[-1] = Event(event.kind, events[-1].text + event.text)
+        else:
+            events.append(event)

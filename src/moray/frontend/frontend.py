@@ -7,7 +7,7 @@ from typing import Any
 
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError, RequestError
-from moray.frontend import limits
+from moray.frontend import limits, long_text
 from moray.frontend.body import validate
 from moray.frontend.cancellation import check_cancelled
 from moray.frontend.chat_template import ChatTemplate
@@ -153,7 +153,7 @@ class Frontend:
             if room < 0:
                 problem = f"their text is larger than the limit of {self.config.max_request_bytes} bytes"
                 raise RequestError(problem, "tokens")
-        return "".join(texts)
+        return long_text.join(texts)
 
     def render(self, chat: Conversation, tools: list[Tool]) -> MarkedText:
         """The prompt of a conversation in which these tools are on offer."""
@@ -221,7 +221,7 @@ def _echo(pieces: Iterable[str], room: int) -> str:
         room -= len(text)
         if room < 0:
             raise RequestError(f"would repeat over {limits.ECHO_CHARACTERS} characters in all, the limit", "echo")
-    return "".join(texts)
+    return long_text.join(texts)
 
 
 def _with_max_tokens(request: GenerationRequest, room: int) -> SamplingParams:

@@ -27,6 +27,7 @@ from moray.api.protocol.ignored import IgnoredFields
 from moray.api.protocol.reading import Json, read_request, renaming
 from moray.api.protocol.sampling import one_output_rule, sampling_params
 from moray.errors import RequestError
+from moray.frontend import long_text
 from moray.frontend.conversation import Conversation, Effort
 from moray.frontend.frontend import Frontend
 from moray.frontend.request import ChatRequest, NamedTool, ToolChoice
@@ -134,7 +135,7 @@ def _text(blocks: Sequence[ReadableBlock]) -> str:
             texts += [block.title, block.context, block.source.data]
         else:
             texts.append(block.tool_name)
-    return "\n\n".join(filter(None, texts))
+    return long_text.join(filter(None, texts), "\n\n")
 
 
 def _function(tool: ToolDefinition) -> Json:

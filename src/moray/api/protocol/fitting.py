@@ -1,12 +1,8 @@
 """Fitting what agents ask of every model to what this one's chat template can express."""
 
-from typing import get_args
-
 from moray.api.protocol.ignored import IgnoredFields
-from moray.frontend.conversation import Effort
+from moray.frontend.conversation import EFFORTS, Effort
 from moray.frontend.frontend import Frontend
-
-EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 def fit_effort(frontend: Frontend, wanted: Effort, param: str, ignored: IgnoredFields) -> Effort | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moray.api.protocol.reading import Json
+from moray.frontend import long_text
 from moray.frontend.body import validate
 from moray.frontend.cancellation import check_cancelled
 from moray.frontend.conversation import Conversation
@@ -40,8 +41,8 @@ class Turn:
     def as_message(self) -> Json:
         return {
             "role": self.role,
-            "content": "\n\n".join(filter(None, self.texts)),
-            "reasoning": "\n\n".join(self.reasoning) or None,
+            "content": long_text.join(filter(None, self.texts), "\n\n"),
+            "reasoning": long_text.join(self.reasoning, "\n\n") or None,
             "tool_calls": self.calls,
             "tool_call_id": self.call_id,
         }

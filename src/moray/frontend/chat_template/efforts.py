@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import get_args
 
 from moray.errors import RequestError
-from moray.frontend.conversation import Effort
+from moray.frontend.conversation import EFFORTS
 from moray.frontend.formats.base import Json
 
-EFFORTS: tuple[str, ...] = get_args(Effort)
 USUAL_LEVELS = ("low", "medium", "high")
 SWITCHES = ("enable_thinking", "thinking")
 """The variables by which templates turn reasoning on and off."""

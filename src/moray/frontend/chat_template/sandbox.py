@@ -94,7 +94,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
         size, budget = sum(map(len, parts)), _budget.get()
         budget.check_size(size)
         budget.written -= size
-        return long_text.join(parts) if size > long_text.SLICE else "".join(parts)
+        return long_text.join(parts)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         size = 0
@@ -201,7 +201,7 @@ def _join(context: Context, value: Iterable[Any], d: Any = "", attribute: str | 
     items = value if attribute is None else map(make_attrgetter(context.environment, attribute), value)
     texts = [str(item) for item in items]
     _budget.get().check_size(_size_after(str(d), "join", texts))
-    return str(d).join(texts)
+    return long_text.join(texts, str(d))
 
 
 def _replace(text: Any, old: Any, new: Any, count: int = -1) -> str:
@@ -236,12 +236,15 @@ def _to_json(
         ensure_ascii=False, check_circular=False, indent=indent, separators=separators, sort_keys=sort_keys
     )
     in_one_call = indent is None and separators is None and not budget.bulky
-    text = io.StringIO()
+    done, text, size = [], io.StringIO(), 0
     for part in [encoder.encode(value)] if in_one_call else encoder.iterencode(value):
-        text.write(NOT_ASCII.sub(_escaped, part) if ensure_ascii else part)
-        budget.check_size(text.tell())
+        size += text.write(NOT_ASCII.sub(_escaped, part) if ensure_ascii else part)
+        budget.check_size(size)
         budget.check_time()
-    return text.getvalue()
+        if text.tell() > long_text.SLICE:
+            done.append(text.getvalue())
+            text = io.StringIO()
+    return long_text.join([*done, text.getvalue()])
 
 
 def _escaped(match: re.Match[str]) -> str:

@@ -1,6 +1,5 @@
 """A conversation as the prompt text that the model was trained on."""
 
-import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -14,7 +13,7 @@ from jinja2 import TemplateSyntaxError, nodes
 
 from moray.config.serve import ServeConfig
 from moray.errors import MorayError, RequestError
-from moray.frontend import limits
+from moray.frontend import limits, long_text
 from moray.frontend.cancellation import check_cancelled
 from moray.frontend.chat_template.efforts import (
     SWITCHES,
@@ -354,14 +353,15 @@ def _whole(function: Json) -> Json:
 def _with_one_system_message(messages: list[Json]) -> list[Json]:
     if all(message["role"] != "system" for message in messages[1:]):
         return messages
-    text = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    text = long_text.join([message["content"] for message in messages if message["role"] == "system"], "\n\n")
     return [{"role": "system", "content": text}, *(message for message in messages if message["role"] != "system")]
 
 
 def _join(pieces: Iterable[str], budget: RenderBudget) -> str:
-    text = io.StringIO()
+    texts, size = [], 0
     for piece in pieces:
-        text.write(piece)
-        budget.check_size(text.tell())
+        texts.append(piece)
+        size += len(piece)
+        budget.check_size(size)
         budget.check_time()
-    return text.getvalue()
+    return long_text.join(texts)

@@ -19,6 +19,7 @@ from moray.api.protocol.ignored import IgnoredFields
 from moray.api.protocol.reading import Json, read_request, renaming
 from moray.api.protocol.sampling import ONLY_IN_CHAT, one_output_rule, sampling_params
 from moray.errors import RequestError
+from moray.frontend import long_text
 from moray.frontend.frontend import Frontend
 from moray.frontend.request import ChatRequest
 from moray.messages.sampling import StructuredOutputs
@@ -78,7 +79,9 @@ def _history(body: ResponsesBody, frontend: Frontend) -> HistoryBuilder:
 
 
 def _text(content: str | list[InputText]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+    if isinstance(content, str):
+        return content
+    return long_text.join([part.text or part.refusal for part in content], "\n")
 
 
 def _form(given: TextFormat) -> StructuredOutputs | None:
