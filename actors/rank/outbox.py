@@ -21,5 +21,9 @@ class ActorOutbox:
             self._mailboxes.load = report.load
 
     def wake_peers(self, step: int) -> None:
+        if self._peers:
+            self._loop.call_soon_threadsafe(self._wake_peers, step)
+
+    def _wake_peers(self, step: int) -> None:
         for peer in self._peers:
             peer.wake.remote(step)
