@@ -22,3 +22,14 @@ def take_turn(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, SIZE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    """Brings that many bytes into L2, which is safe before `take_turn`. Both are multiples of 16."""
+    if CHAINED:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+            " @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r", [start.to(tl.int64), tl.full([], SIZE, tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

@@ -6,8 +6,11 @@ from torch import Tensor
 
 BLOCK_ROWS = 64
 ENTRY_WORDS = 4
+L2_EPS = 1e-6
+GPU_HEAD_DIM, GPU_TAPS = 128, 4
+"""What the GPU's kernels are written for. All published models have these."""
 NULL_SLOT = 0
-"""As a source it stands for a state of zeros, and as a target for no store. Its memory is never touched."""
+"""As a source it stands for a state of zeros, and as a target for no store. Its memory is never used."""
 
 
 class DeltaWeights(NamedTuple):
@@ -23,7 +26,9 @@ class DeltaWeights(NamedTuple):
 class DeltaStates(NamedTuple):
     """One layer's, by slot. Both are contiguous."""
 
-    conv: Tensor  # [slots, taps - 1, channels]: the last rows before the convolution, oldest first, in the rows' type
+    conv: Tensor
+    """`[slots, value heads, taps - 1, 2 * key_dim + value_dim]`: the last rows before the convolution, oldest first, in
+    the rows' type. Each value head has its own copy of its query and key, so that no two programs share memory."""
     recurrent: Tensor  # float32 [slots, value heads, key_dim, value_dim]
 
 

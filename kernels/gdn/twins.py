@@ -5,11 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from moray.kernels.gdn.operands import NULL_SLOT, DeltaStates, DeltaWeights, DeltaWork
+from moray.kernels.gdn.operands import L2_EPS, NULL_SLOT, DeltaStates, DeltaWeights, DeltaWork
 from moray.kernels.pointwise import sigmoid, silu
 from moray.quant.rows import Activations, InputFormat
-
-L2_EPS = 1e-6
 
 
 def gated_delta_net(
@@ -21,6 +19,8 @@ def gated_delta_net(
     contiguous. The result is in the format `to` where that saves a kernel, and plain otherwise.
     """
     channels = weights.conv.shape[1]
+    by_head = _channels_by_head(channels, *states.recurrent.shape[1:])
+    taps = weights.conv[:, by_head]
     b, a = ba.float().chunk(2, 1)
     betas, decays = sigmoid(b), (weights.rates * _softplus(a + weights.dt_bias)).exp()
     mixed = qkvz.new_empty(len(qkvz), len(weights.rates), len(weights.gain), dtype=torch.float32)
@@ -29,12 +29,13 @@ def gated_delta_net(
             recent, state = (torch.zeros_like(part[source]) for part in states)
         else:
             recent, state = (part[source].clone() for part in states)
+        recent = recent.transpose(0, 1)
         for rows, target in blocks:
-            window = torch.cat([recent, qkvz[rows, :channels]])
-            _recur(_convolve(window, weights.conv), betas[rows], decays[rows], state, mixed[rows])
+            window = torch.cat([recent, qkvz[rows, by_head]])
+            _recur(_convolve(window, taps), betas[rows], decays[rows], state, mixed[rows])
             recent = window[len(window) - len(recent) :]
             if target != NULL_SLOT:
-                states.conv[target], states.recurrent[target] = recent, state
+                states.conv[target], states.recurrent[target] = recent.transpose(0, 1), state
     normed = mixed * (mixed.square().mean(2, keepdim=True) + weights.eps).rsqrt() * weights.gain
     return (normed.flatten(1) * silu(qkvz[:, channels:].float())).to(qkvz.dtype)
 
@@ -50,6 +51,13 @@ def _sequences(work: DeltaWork) -> Iterator[tuple[int, list[tuple[slice, int]]]]
             yield source, blocks[first : first + count]
 
 
+def _channels_by_head(channels: int, heads: int, key_dim: int, value_dim: int) -> Tensor:
+    """For each value head, those of its query, key and value. Each key head serves a run of value heads."""
+    both, values = torch.arange(channels).split([channels - heads * value_dim, heads * value_dim])
+    both = both.view(2, -1, key_dim)
+    return torch.cat([*both.repeat_interleave(heads // both.shape[1], 1), values.view(heads, value_dim)], 1)
+
+
 def _softplus(x: Tensor) -> Tensor:
     return x.clamp(min=0) + x.abs().neg().exp().log1p()
 
@@ -63,12 +71,11 @@ def _convolve(window: Tensor, taps: Tensor) -> Tensor:
 
 
 def _recur(qkv: Tensor, betas: Tensor, decays: Tensor, state: Tensor, out: Tensor) -> None:
-    """The delta rule, which updates `state` in place. Each key head serves a run of value heads."""
-    heads, key_dim, value_dim = state.shape
-    values = qkv[:, -heads * value_dim :].reshape(-1, heads, value_dim)
-    both = qkv[:, : -heads * value_dim].reshape(len(qkv), 2, -1, key_dim)
+    """The delta rule, which updates `state` in place."""
+    key_dim = state.shape[1]
+    both, values = qkv[..., : 2 * key_dim].unflatten(2, (2, key_dim)), qkv[..., 2 * key_dim :]
     both = both * (both.square().sum(3, keepdim=True) + L2_EPS).rsqrt()
-    queries, keys = both.repeat_interleave(heads // both.shape[2], 2)[..., None].unbind(1)
+    queries, keys = both[..., None].unbind(2)
     queries = queries * key_dim**-0.5
     for row, key in enumerate(keys):
         state *= decays[row, :, None, None]

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from moray.attention.cache import FP8, allocate_cache
+from moray.attention.state import StateCache, StateSpec
 from moray.attention.triton import TritonAttention
 from moray.bench import synth
 from moray.comm.tensor_parallel import SingleRank
@@ -26,6 +27,8 @@ from moray.kernels import bandwidth, chain, clock, hopper, quantise
 from moray.kernels.dense import gemm as dense_gemm
 from moray.kernels.dense import norm
 from moray.kernels.dense import rows as dense_rows
+from moray.kernels.gdn import fused as gdn
+from moray.kernels.gdn.operands import DeltaWeights, DeltaWork
 from moray.kernels.mla import fused
 from moray.kernels.mla.operands import HeadWeights, PagedLatents, RowList
 from moray.kernels.ops import Ops
@@ -74,6 +77,7 @@ def pretend(capability):
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.Tensor.pin_memory = lambda tensor: tensor
     norm.chained = fused.chained = dense_rows.chained = dense_gemm.chained = lambda device: chain.chained(CUDA)
+    gdn.chained = fused.chained
     dense_gemm.is_hopper = lambda device: capability == 90
     hopper.is_hopper = lambda device: False
     wire.quantise = quantise.quantise
@@ -167,6 +171,18 @@ def run_hopper_mla():
     ops.project(empty(100, 20, 512), weights, empty(100, 20 * 256), RowList(ints, ints[:1]))
 
 
+def run_gated_delta_net():
+    """Qwen3.5-35B-A3B's, on a step with a prompt and a decoding sequence."""
+    spec = StateSpec(1, 16, 32, 128, 128, 4)
+    (states,) = StateCache(spec, 2, BF16, META).layers
+    qkvz, ba = (torch.empty(100, width, dtype=BF16, device=META) for width in (12288, 64))
+    weights = DeltaWeights(*(torch.empty(shape, device=META) for shape in ((4, 8192), 32, 32, 128)), 1e-6)
+    entries = torch.empty(2, 4, dtype=torch.int32, device=META)
+    for singles, stepwise in ((entries, False), (entries[:0], True)):
+        work = DeltaWork(singles, entries, entries, stepwise)
+        gdn.gated_delta_net(qkvz, ba, weights, states, work, InputFormat(Format.FP8_GROUP))
+
+
 def main():
     pretend(int(sys.argv[1]))
     layer_types = {"layer_types": ["sliding_attention", "full_attention"] * 12}
@@ -177,6 +193,7 @@ def main():
     r1 = cut.R1 | QUANTISED["nvfp4"]
     run_model(r1, [1, 8192], activations=Format.PLAIN, dispatch=Format.NVFP4, deterministic=True)
     run_hopper_mla()
+    run_gated_delta_net()
     run_the_rest()
 
 

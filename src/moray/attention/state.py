@@ -38,7 +38,8 @@ class StateSpec:
     @property
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one layer's slot, as in `DeltaStates`."""
-        return (self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim)
+        conv = self.value_heads, self.taps - 1, 2 * self.key_dim + self.value_dim
+        return conv, (self.value_heads, self.key_dim, self.value_dim)
 
     def slot_bytes(self, dtype: torch.dtype) -> int:
         conv, recurrent = map(math.prod, self.shapes)

@@ -1,0 +1,64 @@
+"""The gated delta net on a GPU. `twins.gated_delta_net` says what it does."""
+
+import torch
+from torch import Tensor
+
+from moray.kernels.chain import chained
+from moray.kernels.gdn import chunked, stepwise
+from moray.kernels.gdn.operands import BLOCK_ROWS, GPU_HEAD_DIM, DeltaStates, DeltaWeights, DeltaWork
+from moray.kernels.operands import raw
+from moray.quant.rows import Activations, Fp8Rows, InputFormat
+from moray.quant.tensor import Format
+
+STEP_WARPS = 4
+CONV_TILE, CONV_WARPS = 32, 4
+SOLVE_WARPS = 4
+SCAN_WIDTH, SCAN_STAGES = 64, 3
+NORM_WARPS = 8
+RUNS_AT_ONCE = 8
+SHORT_BLOCKS_AT_ONCE = 8
+
+
+def gated_delta_net(
+    qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, work: DeltaWork, to: InputFormat
+) -> Activations:
+    rows, heads, channels = len(qkvz), len(weights.rates), weights.conv.shape[1]
+    key_heads = (channels // GPU_HEAD_DIM - heads) // 2
+    options = {"KEY_HEADS": key_heads, "HEADS": heads, **chained(qkvz.device)}
+    out: Activations
+    if to.format is Format.FP8_GROUP:
+        out = Fp8Rows.empty(rows, heads * GPU_HEAD_DIM, to.format, qkvz.device)
+        target = raw(out.codes), out.scales, out.scales.shape[1]
+    else:
+        out = qkvz.new_empty(rows, heads * GPU_HEAD_DIM)
+        target = out, None, 0
+    runs, blocks = (work.runs, len(work.runs)), (work.blocks, len(work.blocks))
+
+    if len(work.singles):
+        stepwise.decode_singles[heads, len(work.singles)](
+            qkvz, ba, *weights, *states, work.singles, *target, num_warps=STEP_WARPS, **options
+        )
+    if len(work.runs) and work.stepwise:
+        stepwise.walk_runs[heads, len(work.runs)](
+            qkvz, ba, *weights, *states, *runs, *blocks, *target, num_warps=8, **options
+        )
+    elif len(work.runs):
+        qkv, squares = qkvz.new_empty(rows, channels), qkvz.new_empty(rows, heads, 2, BLOCK_ROWS)
+        decays = qkvz.new_empty(rows, heads, dtype=torch.float32)
+        at_once = min(len(work.blocks), rows // BLOCK_ROWS + SHORT_BLOCKS_AT_ONCE)
+        chunked.convolve[channels // GPU_HEAD_DIM, at_once](
+            qkvz, weights.conv, states.conv, work.runs, *blocks, qkv, TILE=CONV_TILE, num_warps=CONV_WARPS, **options
+        )
+        chunked.solve[heads, at_once](
+            qkv, ba, weights.rates, weights.dt_bias, *blocks, squares, decays, num_warps=SOLVE_WARPS, **options
+        )
+        runs_at_once = min(len(work.runs), RUNS_AT_ONCE)
+        chunked.keep_rows[heads, runs_at_once](qkvz, states.conv, *runs, work.blocks, **options)
+        chunked.scan[GPU_HEAD_DIM // SCAN_WIDTH, heads, runs_at_once](
+            qkv, squares, decays, states.recurrent, *runs, work.blocks,
+            WIDTH=SCAN_WIDTH, num_warps=max(SCAN_WIDTH // 16, 4), num_stages=SCAN_STAGES, **options,
+        )  # fmt: skip
+        chunked.normalise[heads, at_once](
+            qkvz, qkv, weights.gain, weights.eps, *blocks, *target, num_warps=NORM_WARPS, **options
+        )
+    return out
