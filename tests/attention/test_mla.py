@@ -8,11 +8,12 @@ from moray.attention import mla_plan
 from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, LatentLayer, allocate_cache, starts
 from moray.attention.mla import HopperMla
 from moray.engine.runner.graphs import GraphPool
+from moray.kernels.dense.twins import Normed
 from moray.kernels.mla.operands import HeadWeights
 from moray.kernels.ops import Ops
-from moray.models.layers.attention import LatentAttention, PositionInputs
 from moray.models.layers.linear import Linear
-from moray.models.loader.build import latent_ops
+from moray.models.mixers.base import MixerInputs
+from moray.models.mixers.mla import LatentAttention, latent_ops
 from moray.quant.matrix import Matrix
 from moray.quant.quantise import quantise
 from moray.quant.tensor import Format
@@ -64,8 +65,11 @@ class Layer:
     def forward(self, staged):
         rows = staged.rows(torch.zeros(1, dtype=torch.int32, device=DEVICE))
         positions = rows.positions % len(self.rotations)
-        inputs = PositionInputs(self.rotations[positions], rows.slot_mapping, None)
-        return self.layer(self.x[positions + rows.tokens], inputs, staged.attention)[:, None, None]
+        x, step = (
+            self.x[positions + rows.tokens],
+            MixerInputs(self.rotations[positions], rows.slot_mapping, staged.attention),
+        )
+        return self.layer(Normed(x, x), step)[:, None, None]
 
     def expected(self, token, length, cache_dtype=None, rounded=False):
         """As DeepSeek's paper has it, in float32; or `rounded` to the layer's formats, and to the cache's."""

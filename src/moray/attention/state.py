@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.attention.cache import AttentionMetadata, Ints, starts
 from moray.kernels.gdn.operands import BLOCK_ROWS, ENTRY_WORDS, NULL_SLOT, DeltaStates, DeltaWork
+from moray.scheduler.states import STEP_SNAPSHOTS
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,6 @@ class StateMetadata(NamedTuple):
     sources: Ints  # [sequences]: the state before the first row
     targets: Ints  # [sequences]: for the state after the last row
     snapshots: Ints  # [count, 2]: a row that is no sequence's last, and a slot for the state after it
-    most_snapshots: int = 0  # that any step of a mixed graph has
 
 
 class StepStates(NamedTuple):
@@ -77,12 +78,12 @@ class StateCache:
         singles = _entries(metadata.rows[is_single], slots.sources[is_single], slots.targets[is_single])
         runs = blocks = singles[:0]
         if len(singles) < len(is_single):
-            runs, blocks = _cut(metadata, slots, np.flatnonzero(~is_single))
+            runs, blocks = _cut(metadata, slots, ~is_single)
         if not metadata.room:
             return [singles, runs, blocks]
         rows, room = metadata.kind
         most_runs = room if self.deterministic else min(room, rows // 2)
-        most_blocks = min(rows // BLOCK_ROWS + most_runs + slots.most_snapshots, rows)
+        most_blocks = min(rows // BLOCK_ROWS + most_runs + STEP_SNAPSHOTS, rows)
         return [
             _padded(singles, 0 if self.deterministic else room, -1),
             _padded(runs, most_runs, 0),
@@ -95,7 +96,7 @@ class StateCache:
         return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic))
 
 
-def _cut(metadata: AttentionMetadata, slots: StateMetadata, chosen: Ints) -> tuple[Ints, Ints]:
+def _cut(metadata: AttentionMetadata, slots: StateMetadata, chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     """Those sequences as runs and blocks. Snapshots cut a run into stretches, and each stretch begins a block."""
     firsts = metadata.rows[chosen]
     ends = np.concatenate([firsts + metadata.counts[chosen], slots.snapshots[:, 0] + 1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moray.attention.cache import allocate_cache
 from moray.attention.reference import TorchAttention
+from moray.attention.state import StateCache
 from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
 from moray.engine.setup.preflight import ResolvedConfig
@@ -24,6 +25,7 @@ from moray.moe.transports.local import Local
 from moray.quant.tensor import Format
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Sequence
+from moray.scheduler.states import SPARE_SLOTS
 
 
 class _LazyLayers(list[Layer]):
@@ -50,13 +52,17 @@ def reference_scores(
 
     rows, attention_windows = sum(lengths), spec.attention.attention_windows
     pages = 1 + len(attention_windows) * (rows // PAGE_SIZE + len(sequences))
-    scheduler = Scheduler(pages, rows, len(sequences), prefix_caching=False, attention_windows=attention_windows)
+    slots = 1 + SPARE_SLOTS + len(sequences) if spec.state else 0
+    scheduler = Scheduler(
+        pages, rows, len(sequences), prefix_caching=False, attention_windows=attention_windows, state_slots=slots
+    )
     for index, tokens in enumerate(sequences):
         # The sequences of one parent are scheduled in the order in which they were added.
         request = Request(str(index), tokens[:-1], lengths[index], 1, 0, frozenset(), SamplingParams(), parent="all")
         scheduler.add(Sequence(request))
     attention = TorchAttention(spec.attention, allocate_cache(spec.attention, pages, torch.float32, device))
-    staged = Inputs(attention, SingleRank()).stage(scheduler.schedule(), rows, graph=False)
+    states = StateCache(spec.state, slots, torch.float32, device) if spec.state else None
+    staged = Inputs(attention, SingleRank(), states).stage(scheduler.schedule(), rows, graph=False)
     context = ForwardContext(staged.attention, [Local()] * spec.num_layers, SingleRank())
     nothing_sampled = torch.zeros(1, dtype=torch.int32, device=device)
     (hidden,) = take_turns([decoder.stages(staged.rows(nothing_sampled), context, StepPlan((rows,), rows))])

@@ -2,6 +2,7 @@
 
     python -m moray.bench.synth gpt-oss-20b /tmp/gpt-oss-20b
     python -m moray.bench.synth qwen3-30b-a3b /tmp/qwen --format fp8 --layers 4
+    python -m moray.bench.synth qwen3.5-35b-a3b /tmp/qwen3.5
     python -m moray.bench.synth r1-rank /tmp/r1-rank
 
 Two engines that load the same folder do the same work, so their speeds compare. The embedding
@@ -63,7 +64,25 @@ R1_RANK = {
     "rope_scaling": {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
                      "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
 }  # fmt: skip
-MODELS = {"gpt-oss-20b": GPT_OSS_20B, "qwen3-30b-a3b": QWEN3_30B_A3B, "r1-shard": R1_SHARD, "r1-rank": R1_RANK}
+# The text model alone, without the vision tower and the draft layer.
+QWEN35_35B_A3B = {
+    "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "hidden_act": "silu",
+    "hidden_size": 2048, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_hidden_layers": 40,
+    "num_experts": 256, "num_experts_per_tok": 8, "mlp_only_layers": [], "full_attention_interval": 4,
+    "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": False,
+    "attn_output_gate": True, "linear_conv_kernel_dim": 4, "linear_num_key_heads": 16, "linear_key_head_dim": 128,
+    "linear_num_value_heads": 32, "linear_value_head_dim": 128, "mamba_ssm_dtype": "float32", "rms_norm_eps": 1e-6,
+    "vocab_size": 248320, "max_position_embeddings": 262144, "eos_token_id": 248044,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+                        "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+}  # fmt: skip
+MODELS = {
+    "gpt-oss-20b": GPT_OSS_20B,
+    "qwen3-30b-a3b": QWEN3_30B_A3B,
+    "qwen3.5-35b-a3b": QWEN35_35B_A3B,
+    "r1-shard": R1_SHARD,
+    "r1-rank": R1_RANK,
+}
 ATTENTION_GAIN = 0.05  # small, so that the embedding dominates
 
 QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
@@ -106,10 +125,16 @@ def linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tens
     return {f"{name}.weight": normal(rows, cols, std=std)}
 
 
+def mlp(name: str, hidden: int, inner: int, fmt: str) -> Tensors:
+    out = linear(f"{name}.gate_proj", inner, hidden, fmt) | linear(f"{name}.up_proj", inner, hidden, fmt)
+    return out | linear(f"{name}.down_proj", hidden, inner, fmt, 0.2)
+
+
 def attention(config: dict[str, Any], fmt: str) -> Tensors:
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden),
+    gates = queries if config.get("attn_output_gate") else 0
+    shapes = {"q": (queries + gates, hidden), "k": (keys, hidden), "v": (keys, hidden),
               "o": (hidden, queries)}  # fmt: skip
     out = {"input_layernorm.weight": ones(hidden), "post_attention_layernorm.weight": ones(hidden)}
     for part, (rows, cols) in shapes.items():
@@ -139,10 +164,29 @@ def qwen3_layer(config: dict[str, Any], fmt: str) -> Tensors:
     out |= linear("mlp.gate", config["num_experts"], hidden, "bf16")
     out |= {f"self_attn.{part}_norm.weight": ones(config["head_dim"]) for part in "qk"}
     for expert in range(config["num_experts"]):
-        out |= linear(f"mlp.experts.{expert}.gate_proj", inner, hidden, fmt)
-        out |= linear(f"mlp.experts.{expert}.up_proj", inner, hidden, fmt)
-        out |= linear(f"mlp.experts.{expert}.down_proj", hidden, inner, fmt, 0.2)
+        out |= mlp(f"mlp.experts.{expert}", hidden, inner, fmt)
     return out
+
+
+def delta_net(config: dict[str, Any], fmt: str) -> Tensors:
+    hidden, heads, head = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * head
+    out = linear("in_proj_qkv", channels, hidden, fmt) | linear("in_proj_z", heads * head, hidden, fmt)
+    out |= linear("in_proj_a", heads, hidden, "bf16") | linear("in_proj_b", heads, hidden, "bf16")
+    out |= linear("out_proj", hidden, heads * head, fmt, ATTENTION_GAIN)
+    out["conv1d.weight"] = normal(channels, 1, config["linear_conv_kernel_dim"], std=0.5)
+    out |= {"norm.weight": ones(head), "A_log": torch.randn(heads) - 3, "dt_bias": normal(heads, std=1)}
+    return {f"linear_attn.{name}": tensor for name, tensor in out.items()}
+
+
+def qwen35_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
+    hidden, dense = config["hidden_size"], "fp8" if fmt == "fp8" else "bf16"
+    out = qwen3_layer(config, fmt) | linear("mlp.shared_expert_gate", 1, hidden, "bf16")
+    out |= mlp("mlp.shared_expert", hidden, config["shared_expert_intermediate_size"], fmt)
+    out |= {name: torch.zeros_like(out[name]) for name in out if "norm" in name}  # they multiply by 1 + weight
+    if config["layer_types"][index] == "full_attention":
+        return out
+    return {name: out[name] for name in out if not name.startswith("self_attn")} | delta_net(config, dense)
 
 
 def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
@@ -165,8 +209,7 @@ def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
         mlps = dict.fromkeys(names, config["moe_intermediate_size"])
         out |= linear("mlp.gate", experts, hidden, "bf16") | {"mlp.gate.e_score_correction_bias": torch.zeros(experts)}
     for name, inner in mlps.items():
-        out |= linear(f"{name}.gate_proj", inner, hidden, fmt) | linear(f"{name}.up_proj", inner, hidden, fmt)
-        out |= linear(f"{name}.down_proj", hidden, inner, fmt, 0.2)
+        out |= mlp(name, hidden, inner, fmt)
     return out
 
 
@@ -175,6 +218,8 @@ def shards(model: str, config: dict[str, Any], fmt: str) -> Iterator[Tensors]:
     for i in range(config["num_hidden_layers"]):
         if model == "r1-rank":
             layer = deepseek_layer(config, fmt, i)
+        elif model == "qwen3.5-35b-a3b":
+            layer = qwen35_layer(config, fmt, i)
         else:
             layer = gpt_oss_layer(config) if fmt == "mxfp4" else qwen3_layer(config, fmt)
         yield {f"model.layers.{i}.{name}": tensor for name, tensor in layer.items()}
@@ -194,11 +239,20 @@ def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> 
     if model == "gpt-oss-20b":
         fmt = "mxfp4"
         config["layer_types"] = ["full_attention" if i % 2 else "sliding_attention" for i in range(count)]
+    unquantised = ["mlp.gate"]
+    if model == "qwen3.5-35b-a3b":
+        config["layer_types"] = ["linear_attention" if (i + 1) % 4 else "full_attention" for i in range(count)]
+        unquantised += [
+            "mlp.shared_expert_gate",
+            "linear_attn.conv1d",
+            "linear_attn.in_proj_a",
+            "linear_attn.in_proj_b",
+        ]
     if fmt != "bf16":
         config["quantization_config"] = dict(QUANTIZATION_CONFIGS[fmt])
     if fmt == "fp8":
-        routers = [f"model.layers.{i}.mlp.gate" for i in range(count)]
-        config["quantization_config"]["modules_to_not_convert"] = ["lm_head", *routers]
+        names = [f"model.layers.{i}.{name}" for i in range(count) for name in unquantised]
+        config["quantization_config"]["modules_to_not_convert"] = ["lm_head", *names]
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     with ThreadPoolExecutor(WRITERS) as pool:

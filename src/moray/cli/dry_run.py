@@ -138,6 +138,7 @@ def _report(target: Target, found: "Estimate") -> dict[str, Any]:
         "passed_over": dict(found.backends.passed_over),
         "bytes": {part: max(getattr(found, part), 0) for part in PARTS},
         "kv_cache_tokens": found.kv_tokens,
+        "state_slots": found.state_slots,
         "fits": found.fits,
     }
 
@@ -158,5 +159,6 @@ def _table(report: dict[str, Any]) -> str:
     notes = [f"Passed over  {name}: {reason}" for name, reason in report["passed_over"].items()]
     notes += [f"Not checked  {name}: {reason}" for name, reason in report["not_checked"].items()]
     rows = [f"  {label:<20}{report['bytes'][part] / GIB:8.2f}" for part, label in PARTS.items()]
-    rows[-1] += f"  ({report['kv_cache_tokens']:,} tokens)"
+    states = f", and {report['state_slots']:,} recurrent states" if report["state_slots"] else ""
+    rows[-1] += f"  ({report['kv_cache_tokens']:,} tokens{states})"
     return "\n".join([head, *notes, f"Estimated GiB on each rank, of {report['memory_bytes'] / GIB:.1f}:", *rows])

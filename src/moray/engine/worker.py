@@ -16,7 +16,14 @@ from moray.engine.progress import Progress
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
 from moray.engine.setup.capture import prepare_runner
-from moray.engine.setup.kv_cache import cache_pages, demand, make_attention, make_scheduler
+from moray.engine.setup.kv_cache import (
+    CacheSize,
+    cache_size,
+    make_attention,
+    make_scheduler,
+    make_states,
+    smallest_cache,
+)
 from moray.engine.setup.memory import gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
 from moray.engine.setup.warmup import compile_ahead, warm_up
@@ -104,6 +111,8 @@ class Worker:
             "kv_cache_tokens": tokens,
             "graphs": engine.runner.graph_count,
         }
+        if engine.scheduler.states:
+            summary["state_slots"] = engine.scheduler.states.pool.size
         return RankInfo(model, self._shard.placement, summary)
 
     def serve(self, outbox: Outbox) -> None:
@@ -161,7 +170,8 @@ class Worker:
         config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
         attention = make_attention(self._resolved, self.device, 1)
         transport, tp_group = backends.dummy_transport(wire, config.group_size), SingleRank(config.tensor_parallel_size)
-        return warm_up(Runner(self._decoder, attention, transport, tp_group, config.sequences), backends, wire, config)
+        runner = Runner(self._decoder, attention, transport, tp_group, config.sequences)
+        return warm_up(runner, backends, wire, config)
 
     def _connect(self, group: Group) -> Engine:
         """Collective. Opens the transport, captures the graphs, and attaches the engine to the group."""
@@ -183,32 +193,33 @@ class Worker:
         return engine
 
     def _engine_for(self, group: Group, scratch: int) -> Engine:
-        """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have equally many pages."""
+        """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have caches of one size."""
         resolved, tp_size = self._resolved, self._assignment.config.tensor_parallel_size
         if self.engine is None:
-            self._pages = self._cache_pages(scratch)
-        mine = [self._pages, self.engine is not None, self.engine.step if self.engine else 0]
-        pages, has_cache, steps = zip(*group.share(mine), strict=True)
+            self._cache_size = self._size_cache(scratch)
+        mine = [*self._cache_size, self.engine is not None, self.engine.step if self.engine else 0]
+        pages, slots, has_cache, steps = zip(*group.share(mine), strict=True)
         if self.engine is None:
             first = group.rank - group.rank % tp_size
-            kept = [pages[rank] for rank in range(first, first + tp_size) if has_cache[rank]]
-            self._pages = kept[0] if kept else min(pages)
-            self._attention = make_attention(resolved, self.device, self._pages)
+            kept = [CacheSize(pages[rank], slots[rank]) for rank in range(first, first + tp_size) if has_cache[rank]]
+            self._cache_size = size = kept[0] if kept else CacheSize(min(pages), min(slots))
+            self._attention = make_attention(resolved, self.device, size.pages)
+            self._states = make_states(resolved, self.device, size.state_slots)
             verify = partial(resolved.model.files.verify, TOKENIZER_FILES)
             grammars = Grammars(resolved.folder, resolved.spec.vocab, verify=verify)
-            self.engine = Engine(make_scheduler(resolved, self._pages), grammars, self.inbox)
+            self.engine = Engine(make_scheduler(resolved, *size), grammars, self.inbox)
         self.engine.step = max(steps)
         return self.engine
 
-    def _cache_pages(self, scratch: int) -> int:
+    def _size_cache(self, scratch: int) -> CacheSize:
         resolved, assignment = self._resolved, self._assignment
         try:
-            return cache_pages(resolved, self.device, assignment.node_ranks, scratch)
+            return cache_size(resolved, self.device, assignment.node_ranks, scratch)
         except MorayError:
             # A CPU rank's share follows the free memory of the moment, some of which a survivor is about to give back.
             if not assignment.committed or self.device.type == "cuda":
                 raise
-            return demand(resolved).pages(resolved.max_length) + 1
+            return smallest_cache(resolved, resolved.max_length)
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

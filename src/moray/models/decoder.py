@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import StepAttention
+from moray.attention.state import StepStates
 from moray.comm.tensor_parallel import TPGroup
 from moray.kernels.dense.twins import Delta, Normed
 from moray.kernels.ops import Ops, known_tokens
 from moray.kernels.profiling import profile_range, profile_stages
 from moray.messages.plan import StepPlan
-from moray.models.layers.attention import PLAIN, WHOLE, GroupedAttention, LatentAttention, PositionInputs
 from moray.models.layers.linear import Linear, Mlp
+from moray.models.mixers.base import PLAIN, WHOLE, Mixer, MixerInputs
 from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport
-from moray.quant.rows import Activations, InputFormat
+from moray.quant.rows import InputFormat
 
 
 class Rows(NamedTuple):
@@ -30,6 +31,7 @@ class Rows(NamedTuple):
     positions: Tensor
     slot_mapping: Tensor  # page * PAGE_SIZE + offset
     real: Tensor  # a scalar: this rank's share of the rows is padding from here on
+    states: StepStates | None = None
 
 
 class ForwardContext(NamedTuple):
@@ -40,14 +42,22 @@ class ForwardContext(NamedTuple):
     tp_group: TPGroup
 
 
+class SharedGate(NamedTuple):
+    """Scales each row of the shared expert's result by the sigmoid of its input times `weight`."""
+
+    weight: Tensor
+    apply: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    attention: GroupedAttention | LatentAttention
+    mixer_norm: Tensor
+    mixer: Mixer
     mlp_norm: Tensor
     moe: MoeLayer | None
     mlp: Mlp | None
     """This rank's part of the shared expert, or of the dense block in a layer without routed experts."""
+    shared_gate: SharedGate | None = None
 
 
 @dataclass(frozen=True)
@@ -86,12 +96,12 @@ class Decoder:
             to = to if tp_group.size == 1 else PLAIN
             return self.ops.add_rms_norm_to(residual, delta, weight, spec.eps, spec.residual_scale, to, keep_plain)
 
-        residual, position_inputs = self._begin(rows, tp_group)
+        residual, step = self._begin(rows, attention, tp_group)
         delta: Delta = None  # the last block's output, which the next norm adds to the residual
         for index, (layer, transport) in enumerate(zip(self.layers, transports, strict=True)):
             with profile_range(f"layer {index} attention"):
-                x = norm(delta, layer.attention_norm, layer.attention.takes).rows
-                delta = self._run_split(tp_group, layer.attention, x, position_inputs, attention, tp_group)
+                x = norm(delta, layer.mixer_norm, layer.mixer.takes, keep_plain=layer.mixer.takes_plain)
+                delta = self._own_rows(tp_group, layer.mixer(_all_rows(tp_group, x), step))
                 normed = norm(
                     delta, layer.mlp_norm, layer.mlp.takes if layer.mlp else PLAIN, keep_plain=bool(layer.moe)
                 )
@@ -102,7 +112,7 @@ class Decoder:
             else:
                 assert layer.mlp
                 with profile_range(f"layer {index} mlp"):
-                    delta = self._run_split(tp_group, layer.mlp, normed.rows)
+                    delta = self._own_rows(tp_group, layer.mlp(_all_rows(tp_group, normed).rows))
         hidden = norm(delta, self.norm).plain
         assert hidden is not None
         return tp_group.gather(hidden)
@@ -117,8 +127,8 @@ class Decoder:
             logits = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1, out=out)
         return logits if self.spec.logit_divisor == 1 else logits.div_(self.spec.logit_divisor)
 
-    def _begin(self, rows: Rows, tp_group: TPGroup) -> tuple[Tensor, PositionInputs]:
-        """The embeddings of this rank's rows, and what attention needs of all the rows' positions."""
+    def _begin(self, rows: Rows, attention: StepAttention, tp_group: TPGroup) -> tuple[Tensor, MixerInputs]:
+        """The embeddings of this rank's rows, and what the mixers need of all the rows."""
         spec, tokens = self.spec, rows.tokens
         if tp_group.size > 1:
             tokens = tp_group.broadcast(known_tokens(tokens, rows.sampled))
@@ -134,26 +144,34 @@ class Decoder:
         scales = None
         if growth := spec.query_growth:
             scales = 1 + growth.rate * ((rows.positions[:, None, None] + 1) // growth.tokens).log1p()
-        return residual, PositionInputs(rotations, rows.slot_mapping, scales)
+        return residual, MixerInputs(rotations, rows.slot_mapping, attention, scales, rows.states, tp_group)
 
-    def _run_split(
-        self, tp_group: TPGroup, block: Mlp | Callable[..., Tensor], x: Activations, *more: object
-    ) -> Tensor:
-        """A block whose weights the TP group splits, from this rank's rows to their results."""
-        x = tp_group.gather(x) if isinstance(x, Tensor) else x
-        return tp_group.sum_own_rows(block(x, *more), ordered=self.ops.deterministic)
+    def _own_rows(self, tp_group: TPGroup, partial_sums: Tensor) -> Tensor:
+        return tp_group.sum_own_rows(partial_sums, ordered=self.ops.deterministic)
 
     def _moe_stages(
         self, layer: Layer, normed: Normed, real: Tensor, transport: Transport, tp_group: TPGroup, plan: StepPlan
     ) -> Generator[None, None, Delta]:
         """The routed experts' results, and the shared expert's, which runs while the tokens travel."""
-        assert layer.moe and normed.plain is not None
+        plain = normed.plain
+        assert layer.moe and plain is not None
         shared: list[Tensor] = []
 
         def run_shared() -> None:
             if layer.mlp:
                 with profile_range("shared expert"):
-                    shared.append(self._run_split(tp_group, layer.mlp, normed.rows))
+                    result = self._own_rows(tp_group, layer.mlp(_all_rows(tp_group, normed).rows))
+                    gate = layer.shared_gate
+                    shared.append(gate.apply(result, plain, gate.weight) if gate else result)
 
-        routed = yield from layer.moe.stages(normed.plain, real, transport, plan, run_shared)
+        routed = yield from layer.moe.stages(plain, real, transport, plan, run_shared)
         return (routed, shared[0]) if shared else routed
+
+
+def _all_rows(tp_group: TPGroup, x: Normed) -> Normed:
+    """For a block whose weights the TP group splits."""
+    if tp_group.size == 1:
+        return x
+    assert x.plain is not None
+    plain = tp_group.gather(x.plain)
+    return Normed(plain, plain)

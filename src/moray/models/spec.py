@@ -1,10 +1,10 @@
 """A model's shape, read from config.json, in the terms of the shared decoder."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import (
@@ -19,22 +19,16 @@ from pydantic import (
 )
 
 from moray.attention.cache import AttentionSpec
+from moray.attention.state import StateSpec
 from moray.errors import MorayError
 from moray.hub import read_json
 from moray.models.layers.rope import Rope
 from moray.models.loader.formats import declared_formats, ignore_list
+from moray.models.mixers.base import MixerSpec
+from moray.models.mixers.gqa import GqaSpec
+from moray.models.mixers.mla import MlaSpec
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.routing import RoutingSpec
-
-
-class MlaDims(NamedTuple):
-    """The sizes of multi-head latent attention (MLA), named as in config.json. The last three are per head."""
-
-    q_lora_rank: int  # 0 if the queries have no latent, and come straight from `q_proj`
-    kv_lora_rank: int
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
 
 
 class TemperatureTuning(NamedTuple):
@@ -52,33 +46,21 @@ class ModelSpec:
     eos_ids: frozenset[int]
     eps: float
     tied_embeddings: bool
-    attention: AttentionSpec
+    mixers: tuple[MixerSpec, ...]
+    """One for each layer."""
     rope: Rope
     routing: RoutingSpec
     experts: ExpertSpec
     unquantised: tuple[re.Pattern[str], ...] = ()
     """Patterns for the modules that a quantised checkpoint leaves in 16 bits."""
-    attention_bias: bool = False
-    o_proj_bias: bool = True
-    """Whether `attention_bias` covers `o_proj`, besides the queries, keys and values."""
-    qk_norm: Literal["learned", "unit", "across_heads"] | None = None
-    """An RMS norm on each query and key head, with learned weights or with weights of one; or one over all heads."""
-    partial_rotary_factor: float = 1.0
-    """The share of a GQA head, from its first column on, that RoPE rotates."""
-    rope_interleave: bool = False
-    """RoPE rotates neighbouring columns together, rather than a head's two halves."""
-    nope_layers: frozenset[int] = frozenset()
-    """Those without RoPE."""
+    zero_centred_norms: bool = False
+    """The RMS norms multiply by 1 + weight."""
     query_growth: TemperatureTuning | None = None
-    latent: MlaDims | None = None
-    """None for GQA."""
     dense_layers: frozenset[int] = frozenset()
     """Those with a plain MLP in place of experts."""
     dense_intermediate_size: int = 0
     shared_intermediate_size: int = 0
     """Of the shared expert; 0 for none."""
-    sinks: bool = False
-    """Attention sinks: each head has a learned logit that joins its softmax."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
@@ -87,7 +69,7 @@ class ModelSpec:
 
     @property
     def num_layers(self) -> int:
-        return len(self.attention.windows)
+        return len(self.mixers)
 
     @cached_property
     def moe_layers(self) -> list[int]:
@@ -102,12 +84,39 @@ class ModelSpec:
     def hidden(self) -> int:
         return self.experts.hidden
 
-    @property
+    @cached_property
+    def attention(self) -> AttentionSpec:
+        """Of the layers with a paged cache. They differ only in their windows."""
+        caches = [mixer.cache for mixer in self.mixers if isinstance(mixer.cache, AttentionSpec)]
+        (shape,) = {replace(cache, windows=()) for cache in caches}
+        return replace(shape, windows=tuple(cache.windows[0] for cache in caches))
+
+    @cached_property
+    def state(self) -> StateSpec | None:
+        """Of the layers with a recurrent state, which are all alike."""
+        caches = [mixer.cache for mixer in self.mixers if isinstance(mixer.cache, StateSpec)]
+        if not caches:
+            return None
+        (shape,) = set(caches)
+        return replace(shape, layers=len(caches))
+
+    def cache_index(self, layer: int) -> int:
+        """That layer's place among those of `attention`, or of `state`."""
+        kinds = [type(mixer.cache) for mixer in self.mixers]
+        return kinds[:layer].count(kinds[layer])
+
+    @cached_property
+    def latent(self) -> MlaSpec | None:
+        return next((mixer for mixer in self.mixers if isinstance(mixer, MlaSpec)), None)
+
+    @cached_property
     def rotary_dim(self) -> int:
-        """The columns of a head that RoPE rotates."""
-        if self.latent:
-            return self.latent.qk_rope_head_dim
-        return int(self.attention.head_dim * self.partial_rotary_factor)
+        """The columns of a head that RoPE rotates. All layers share one table."""
+        return max(mixer.rotary_dim for mixer in self.mixers)
+
+    @cached_property
+    def partial_rotary_factor(self) -> float:
+        return next((mixer.partial_rotary_factor for mixer in self.mixers if isinstance(mixer, GqaSpec)), 1.0)
 
 
 PARTIAL_ROTARY_FACTOR = AliasChoices(AliasPath("rope_parameters", "partial_rotary_factor"), "partial_rotary_factor")
@@ -145,27 +154,33 @@ class HubConfig(BaseModel):
         older = {"rope_theta": values.get("rope_theta"), "rope_type": rope.get("type", "default")}
         return values | {"rope_parameters": older | rope}
 
-    def attention(self, windows: list[int | None] | None = None, scale: float | None = None) -> AttentionSpec:
-        """GQA. `windows` has each layer's sliding window, or None for full attention."""
+    def gqa(self, scale: float | None = None, **features: Any) -> GqaSpec:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
         dim = self.head_dim or self.hidden_size // heads
         if heads % kv_heads or dim % 2 or not dim:
             raise MorayError(f"config.json: {heads} heads of size {dim} over {kv_heads} KV heads is not a valid shape")
-        if windows is not None and len(windows) != self.num_hidden_layers:
-            raise MorayError(f"config.json: layer_types has {len(windows)} entries for {self.num_hidden_layers} layers")
-        windows = windows or [None] * self.num_hidden_layers
-        return AttentionSpec(heads, kv_heads, dim, scale=scale or dim**-0.5, windows=tuple(windows))
+        scale = scale or dim**-0.5
+        return GqaSpec(heads, kv_heads, dim, scale, self.rms_norm_eps, bias=self.attention_bias, **features)
 
     def experts(self, inner: int, **extras: Any) -> ExpertSpec:
         declared = declared_formats(self.quantization_config)._asdict()
         return ExpertSpec(self.hidden_size, inner, torch.bfloat16, **declared, **extras)
 
-    def spec(self, attention: AttentionSpec, routing: RoutingSpec, experts: ExpertSpec, **extras: Any) -> ModelSpec:
+    def spec(
+        self, mixers: MixerSpec | list[MixerSpec], routing: RoutingSpec, experts: ExpertSpec, **extras: Any
+    ) -> ModelSpec:
+        """`mixers` has each layer's, or is the one that all have."""
+        layers = self.num_hidden_layers
+        mixers = mixers if isinstance(mixers, list) else [mixers] * layers
+        if len(mixers) != layers:
+            raise MorayError(f"config.json: layer_types has {len(mixers)} entries for {layers} layers")
+        if not any(isinstance(mixer.cache, AttentionSpec) for mixer in mixers):
+            raise MorayError("config.json: no layer has attention")
         if self.hidden_act != "silu":
             raise MorayError(f"config.json: hidden_act is {self.hidden_act!r}, and only 'silu' is supported")
         if routing.top_k > routing.experts:
             raise MorayError(f"config.json: num_experts_per_tok is {routing.top_k}, of {routing.experts} experts")
-        if len(extras.get("dense_layers", ())) == self.num_hidden_layers:
+        if len(extras.get("dense_layers", ())) == layers:
             raise MorayError("config.json: no layer has experts")
         routing.check()
         rope = self.rope_parameters
@@ -176,16 +191,16 @@ class HubConfig(BaseModel):
             eos_ids=token_ids(self.eos_token_id),
             eps=self.rms_norm_eps,
             tied_embeddings=self.tie_word_embeddings,
-            attention=attention,
+            mixers=tuple(mixers),
             rope=rope,
             routing=routing,
             experts=experts,
             unquantised=ignore_list(self.quantization_config),
-            attention_bias=self.attention_bias,
             **extras,
         )
-        if spec.rotary_dim % 2 or not 0 < spec.rotary_dim <= attention.head_dim:
-            raise MorayError(f"config.json: RoPE cannot rotate {spec.rotary_dim} of {attention.head_dim} columns")
+        head_dim = spec.attention.head_dim
+        if spec.rotary_dim % 2 or not 0 < spec.rotary_dim <= head_dim:
+            raise MorayError(f"config.json: RoPE cannot rotate {spec.rotary_dim} of {head_dim} columns")
         return spec
 
 

@@ -64,7 +64,7 @@ def unread_keys(values: dict[str, Any], family: Family, spec: ModelSpec) -> list
     rope = {name: (value,) for name, value in spec.rope}
     rope |= {"type": (spec.rope.rope_type,), "partial_rotary_factor": (spec.partial_rotary_factor,)}
     for name in ("rope_parameters", "rope_scaling"):
-        found += _unread(f"{name}.", values.get(name), "finetuned", rope)
+        found += _unread(f"{name}.", values.get(name), f"finetuned {family.harmless_keys}", rope)
     if quantization := values.get("quantization_config"):
         found += _unread_quantization(quantization)
     return found
@@ -76,14 +76,13 @@ def read_keys(family: Family) -> list[str]:
 
 
 def implied_keys(family: Family, spec: ModelSpec) -> Implied:
-    kinds = ["full_attention" if window is None else _window_kind(spec) for window in spec.attention.windows]
     return {
         "partial_rotary_factor": (spec.partial_rotary_factor,),
         "mlp_bias": (False,),
         "is_causal": (True,),
         "is_encoder_decoder": (False,),
         "add_cross_attention": (False,),
-        "layer_types": (kinds,),
+        "layer_types": ([mixer.layer_type for mixer in spec.mixers],),
         "num_experts": (spec.routing.experts,),
         "num_local_experts": (spec.routing.experts,),
         "original_max_position_embeddings": (spec.rope.original_max_position_embeddings,),
@@ -114,10 +113,6 @@ def _changes_nothing(checkpoint: Checkpoint, name: str) -> bool:
         table = checkpoint.tensor(embedding)
         return checkpoint.tensor(name).to(table.dtype).equal(table)
     return False
-
-
-def _window_kind(spec: ModelSpec) -> str:
-    return "chunked_attention" if spec.attention.blocks else "sliding_attention"
 
 
 def _unread_quantization(values: dict[str, Any]) -> Iterator[str]:

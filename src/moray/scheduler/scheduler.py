@@ -11,6 +11,7 @@ from moray.scheduler.demand import SPARE_TOKENS, Demand
 from moray.scheduler.fair_queue import FairQueue
 from moray.scheduler.pages import ENDLESS, AttentionWindow, PagePool, pages_for
 from moray.scheduler.sequence import Chunk, Sequence
+from moray.scheduler.states import SPARE_SLOTS, StateSlots
 
 DISPLACING_SHARE = 0.25
 """A newcomer that needs more of the cache than this takes no pages from others: too much would be computed again."""
@@ -41,11 +42,18 @@ class Scheduler:
         prefix_caching: bool,
         attention_windows: tuple[AttentionWindow, ...] = (AttentionWindow(),),
         global_priority: bool = False,
+        state_slots: int = 0,
     ) -> None:
-        """Each of `attention_windows` is a KV cache group, with a page table a sequence. All draw on one pool."""
+        """Each of `attention_windows` is a KV cache group, with a page table a sequence. All draw on one pool.
+
+        `state_slots` is for a model with recurrent state.
+        """
         self.pool = PagePool(pages)
         self.token_budget, self.attention_windows = token_budget, attention_windows
         self.max_sequences = min(max_sequences, token_budget)
+        self.states = StateSlots(state_slots, prefix_caching=prefix_caching) if state_slots else None
+        if self.states:
+            self.max_sequences = min(self.max_sequences, self.states.pool.size - SPARE_SLOTS)
         self.prefix_caching = prefix_caching
         self.waiting: dict[str, Sequence] = {}
         self.running: dict[str, Sequence] = {}  # oldest first
@@ -77,6 +85,8 @@ class Scheduler:
     def schedule(self, *, prompts: bool = True) -> list[Chunk]:
         """The next step, without `prompts` only of decodes. At most one earlier step may still owe its tokens."""
         step = StepDraft(self.token_budget)
+        if self.states:
+            self.states.begin_step()
         under_way = []
         for sequence in list(self.running.values()):
             if sequence.queued:
@@ -107,12 +117,15 @@ class Scheduler:
             for index in range(start // PAGE_SIZE, min(end, len(sequence.tokens)) // PAGE_SIZE):
                 for table in range(len(self.attention_windows)):
                     spoiled.add(self.pool.retract((table, sequence.key(index))))
+                if self.states:
+                    self.states.retract(sequence, (index + 1) * PAGE_SIZE)
             sequence.unknown, sequence.computed = 0, min(sequence.computed, start)
             sequence.published = min(sequence.published, start // PAGE_SIZE)
             if sequence.prompt_logprobs:
                 sequence.prompt_logprobs.truncate(start)
+        stateless = {chunk.sequence for chunk in chunks} if self.states else set()  # they go on from a snapshot
         for sequence in [*self._parked, *reversed(self.running.values())]:
-            if not self._has_its_cache(sequence, spoiled):
+            if sequence in stateless or not self._has_its_cache(sequence, spoiled):
                 self._preempt(sequence)
             elif sequence.length - sequence.computed > 1:
                 self._queue.put_back(sequence)
@@ -147,7 +160,7 @@ class Scheduler:
             victim = self._crowding(sequence, step) or self._overtaken(step)
             if victim is None:
                 return False
-        if not sequence.tables and not self._take_pages(sequence, step):
+        if not sequence.tables and not (self._free_states(step) and self._take_pages(sequence, step)):
             return False
         if victim and len(self.running) >= self.max_sequences:  # no slot came free with the pages
             self._park(victim)
@@ -157,8 +170,18 @@ class Scheduler:
         self._queue.start(sequence)
         return True
 
+    def _free_states(self, step: StepDraft) -> bool:
+        """Enough for a newcomer. False if this step's snapshots hold them."""
+        while self.states and self.states.pool.free < SPARE_SLOTS:
+            if not self._parked:
+                return False
+            self._evict(next(reversed(self._parked)), step)
+        return True
+
     def _take_pages(self, sequence: Sequence, step: StepDraft) -> bool:
-        while (missing := self._admit(sequence)) > 0:
+        while (missing := self._admit(sequence)) != 0:
+            if missing is None:
+                return False
             wanted = self.pool.free + missing
             may_displace = wanted <= DISPLACING_SHARE * self.pool.size
             while self.pool.free < wanted:
@@ -189,12 +212,15 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence: Sequence) -> int:
+    def _admit(self, sequence: Sequence) -> int | None:
         """Give it its cached pages if all its known tokens fit, or else say how many more pages must be free.
 
-        Half a prompt would only be preempted again.
+        Half a prompt would only be preempted again. None means that it waits for a snapshot that this step writes.
         """
-        reused = self._cached_pages(sequence) if self.prefix_caching else 0
+        cached = self._cached_pages(sequence) if self.prefix_caching else 0
+        reused = self.states.resumable(sequence, cached) if self.states else cached
+        if reused is None:
+            return None
         sequence.dropped = [window.first(reused * PAGE_SIZE) // PAGE_SIZE for window in self.attention_windows]
         sequence.tables = [
             array("i", [self.pool.reuse((table, sequence.key(index))) for index in range(dropped, reused)])
@@ -207,6 +233,8 @@ class Scheduler:
         for pages in sequence.tables:
             self.pool.clock.reuse(pages)
         sequence.computed, sequence.published = reused * PAGE_SIZE, reused
+        if self.states:
+            self.states.admit(sequence, cached)
         if sequence.queue_seconds is None:  # not after a preemption
             sequence.tokens = list(sequence.tokens)
             sequence.queue_seconds = time.monotonic() - sequence.arrived
@@ -256,6 +284,8 @@ class Scheduler:
         samples = end == sequence.length
         if samples:
             sequence.unknown += 1
+        if self.states:
+            self.states.advance(sequence, start, end)
         # Even this step may reuse these pages: each layer writes its keys before it attends. Not so a lone row's,
         # which is written while the others attend.
         if self.prefix_caching and (sequence.published + 1) * PAGE_SIZE <= end:
@@ -300,4 +330,6 @@ class Scheduler:
         for pages in sequence.tables:
             self.pool.release(reversed(pages))
         sequence.tables = []
+        if self.states:
+            self.states.release(sequence)
         sequence.computed = sequence.published = sequence.room = 0

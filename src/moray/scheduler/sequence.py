@@ -26,6 +26,14 @@ class Sequence:
         """Leading tokens whose keys and values have been computed."""
         self.published = 0
         """Leading pages that have been offered to the prefix cache."""
+        self.state = 0
+        """While it runs in a model with recurrent state, its slot for that."""
+        self.snapshots: dict[int, int] = {}
+        """By position, the slots of those that its latest chunk starts from or writes."""
+        self.landmarks: set[int] = set()
+        """Positions from which another request is likely to go on."""
+        self.latest_snapshot = 0
+        """The position of the one that its next replaces."""
         self.last = request.prompt_len + max(request.max_tokens, 1) - 1
         """The value of `computed` at which the final token is sampled."""
         self.unknown = 0
@@ -53,6 +61,10 @@ class Sequence:
     def reusable(self) -> int:
         """How many leading tokens may come from the prefix cache: those whose logits nobody needs."""
         return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+
+    def state_at(self, position: int) -> int:
+        """The slot for its state after so many tokens, in its latest chunk. Before the first stands the null slot."""
+        return self.snapshots.get(position, self.state) if position else 0
 
     def key(self, page: int) -> bytes:
         """The hash of that page, which must be full."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.attention.cache import NO_WORDS, AttentionBackend, AttentionMetadata, Ints, StepAttention
+from moray.attention.state import StateCache, StateMetadata, StepStates
 from moray.comm.tensor_parallel import TPGroup
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
@@ -77,6 +78,24 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tupl
     return table, metadata
 
 
+def pack_states(chunks: Sequence[Chunk], metadata: AttentionMetadata) -> StateMetadata:
+    """For the metadata that `pack` made of these chunks. Padding has the null slot."""
+    real: list[int] = []  # for each sequence: its first row, its source and its target
+    snapshots: list[int] = []
+    row = 0
+    for sequence, start, end, _ in chunks:
+        if not sequence.done:
+            real += row, sequence.state_at(start), sequence.state_at(end)
+            for position, slot in sequence.snapshots.items():
+                if start < position < end:
+                    snapshots += row + position - start - 1, slot
+        row += end - start
+    columns = np.array(real, np.int32).reshape(-1, 3).T
+    slots = np.zeros((2, len(metadata.rows)), np.int32)
+    slots[:, np.searchsorted(metadata.rows, columns[0])] = columns[1:]
+    return StateMetadata(slots[0], slots[1], np.array(snapshots, np.int32).reshape(-1, 2))
+
+
 class Staged(NamedTuple):
     """One step's inputs on the device."""
 
@@ -84,16 +103,17 @@ class Staged(NamedTuple):
     size: int  # the TP group's rows
     attention: StepAttention
     extra: Tensor  # what `Inputs.stage` was given to send along
+    states: StepStates | None = None
 
     def rows(self, sampled: Tensor) -> Rows:
         """`sampled` holds the last step's tokens."""
         lines = self.table[:, : self.size]
-        return Rows(lines[TOKENS], sampled, lines[POSITIONS], lines[SLOT_MAPPING:], self.table[REAL, 0])
+        return Rows(lines[TOKENS], sampled, lines[POSITIONS], lines[SLOT_MAPPING:], self.table[REAL, 0], self.states)
 
 
 class Inputs:
-    def __init__(self, backend: AttentionBackend, tp_group: TPGroup) -> None:
-        self._backend, self._tp_group = backend, tp_group
+    def __init__(self, backend: AttentionBackend, tp_group: TPGroup, states: StateCache | None = None) -> None:
+        self._backend, self._tp_group, self._states = backend, tp_group, states
         self._newest = backend.cache.new_empty(0, dtype=torch.int32)
         self._fixed: dict[tuple[int, ...], Tensor] = {}
 
@@ -108,17 +128,22 @@ class Inputs:
         if extra is None:
             extra = NO_WORDS
         table, metadata = pack(chunks, rows * tp_group.size, len(backend.spec.attention_windows), room)
+        slots = pack_states(chunks, metadata) if self._states and rows else None
         if rows:
-            table, metadata = tp_group.announce((table, metadata))
+            table, metadata, slots = tp_group.announce((table, metadata, slots))
         table[REAL, 0] = min(max(table[REAL, 0] - tp_group.index * rows, 0), rows)  # among this rank's share
         head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
+        states_start = sum(map(len, head))
+        state_lists = self._states.describe(metadata, slots) if self._states and slots else []
+        head += [entries.ravel() for entries in state_lists]
         packed = np.concatenate([*head, backend.describe(metadata, graph=graph) if rows else NO_WORDS])
         sent = self._send_fixed(packed, (rows, len(extra), room)) if graph else upload(packed, backend.cache.device)
         attention_start = sum(map(len, head))
         attention = backend.plan(metadata, sent[attention_start:], graph=graph) if rows else _no_rows
         sent_table = sent[: table.size].view(table.shape)
         sent_extra = sent[table.size : table.size + len(extra)]
-        return Staged(sent_table, rows * tp_group.size, attention, sent_extra)
+        states = self._states.plan(state_lists, sent[states_start:attention_start]) if self._states and slots else None
+        return Staged(sent_table, rows * tp_group.size, attention, sent_extra, states)
 
     def _send_fixed(self, packed: Ints, kind: tuple[int, ...]) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough

@@ -11,7 +11,7 @@ from moray.attention.backends import HOPPER_MLA
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
-from moray.engine.setup.kv_cache import demand, page_bytes
+from moray.engine.setup.kv_cache import demand, divide
 from moray.engine.setup.memory import MARGIN, OVERHEAD
 from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
 from moray.engine.setup.scratch import sampling_bytes, step_bytes
@@ -54,7 +54,12 @@ class Estimate:
 
     @property
     def kv_tokens(self) -> int:
-        return demand(self.resolved).tokens(self.kv_cache // page_bytes(self.resolved) - 1)
+        return demand(self.resolved).tokens(divide(self.resolved, self.kv_cache).pages - 1)
+
+    @property
+    def state_slots(self) -> int:
+        """For running sequences and for snapshots. They are part of `kv_cache`."""
+        return max(divide(self.resolved, self.kv_cache).state_slots - 1, 0)
 
     @property
     def fits(self) -> bool:

@@ -1,15 +1,26 @@
-"""A rank's KV cache: its size, the attention that reads it, and the scheduler that hands out its pages."""
+"""A rank's KV cache and recurrent states: their sizes, what reads them, and the scheduler that hands them out."""
+
+from typing import NamedTuple
 
 import torch
 
 from moray.attention.backends import build_attention
 from moray.attention.cache import FP8, AttentionBackend, allocate_cache
+from moray.attention.state import StateCache
 from moray.engine.setup.memory import GIB, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig
 from moray.errors import MorayError
 from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.demand import Demand
 from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.states import SNAPSHOT_EVERY, SPARE_SLOTS
+
+FEWEST_SLOTS = 2 + SPARE_SLOTS  # with the null slot, and one sequence's
+
+
+class CacheSize(NamedTuple):
+    pages: int  # including the padding page
+    state_slots: int  # including the null slot; 0 for a model without recurrent state
 
 
 def cache_dtype(resolved: ResolvedConfig) -> torch.dtype:
@@ -35,9 +46,32 @@ def make_attention(resolved: ResolvedConfig, device: torch.device, pages: int) -
     return build_attention(name, spec, cache, step_pages, dtype, deterministic=config.deterministic, mla_head_dims=dims)
 
 
-def cache_pages(resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int) -> int:
-    """Including the padding page."""
-    config, size, needs = resolved.config, page_bytes(resolved), demand(resolved)
+def make_states(resolved: ResolvedConfig, device: torch.device, slots: int) -> StateCache | None:
+    spec, deterministic = resolved.state, resolved.config.deterministic
+    return StateCache(spec, slots, resolved.experts.dtype, device, deterministic=deterministic) if spec else None
+
+
+def smallest_cache(resolved: ResolvedConfig, tokens: int) -> CacheSize:
+    """For one request of so many tokens."""
+    return CacheSize(demand(resolved).pages(tokens) + 1, FEWEST_SLOTS if resolved.state else 0)
+
+
+def divide(resolved: ResolvedConfig, room: int) -> CacheSize:
+    """States get up to half of these bytes, but none that the longest request needs for its pages."""
+    config, size = resolved.config, page_bytes(resolved)
+    if not resolved.state:
+        return CacheSize(room // size, 0)
+    slot = resolved.state.slot_bytes(resolved.experts.dtype)
+    longest = smallest_cache(resolved, config.max_model_len or PAGE_SIZE).pages * size
+    slots = min(room // 2, room - longest) // slot
+    if not config.enable_prefix_caching:
+        slots = min(slots, FEWEST_SLOTS - 1 + config.sequences)
+    slots = max(slots, FEWEST_SLOTS)
+    return CacheSize((room - slots * slot) // size, slots)
+
+
+def cache_size(resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int) -> CacheSize:
+    config, needs = resolved.config, demand(resolved)
     if config.kv_cache_memory_bytes:
         room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
     elif device.type == "cuda":
@@ -45,18 +79,21 @@ def cache_pages(resolved: ResolvedConfig, device: torch.device, node_ranks: int,
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use more GPUs"
     else:
         room, remedy = host_room(node_ranks), "free some memory"
+    pages, slots = divide(resolved, room)
     if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
-        room = min(room, (config.max_num_seqs * needs.pages(resolved.max_length) + 1) * size)
-    pages, needed = room // size, needs.pages(config.max_model_len or PAGE_SIZE) + 1
-    if pages < needed:
+        pages = min(pages, config.max_num_seqs * needs.pages(resolved.max_length) + 1)
+        each = 4 + resolved.max_length // SNAPSHOT_EVERY  # its own, and its snapshots: of a branch, prompt and reply
+        slots = min(slots, FEWEST_SLOTS + config.max_num_seqs * each)
+    if pages < smallest_cache(resolved, config.max_model_len or PAGE_SIZE).pages:
+        beside = f" beside {slots} recurrent states" if slots else ""
         raise MorayError(
-            f"the KV cache has room for {needs.tokens(pages - 1)} tokens ({max(room, 0) / GIB:.2f} GiB), and "
+            f"the KV cache has room for {needs.tokens(pages - 1)} tokens{beside} ({max(room, 0) / GIB:.2f} GiB), and "
             f"one request needs {config.max_model_len or PAGE_SIZE}: {remedy}, or lower --max-model-len"
         )
-    return pages
+    return CacheSize(pages, slots)
 
 
-def make_scheduler(resolved: ResolvedConfig, pages: int) -> Scheduler:
+def make_scheduler(resolved: ResolvedConfig, pages: int, state_slots: int = 0) -> Scheduler:
     config, attention_windows = resolved.config, resolved.attention.attention_windows
     return Scheduler(
         pages,
@@ -65,4 +102,5 @@ def make_scheduler(resolved: ResolvedConfig, pages: int) -> Scheduler:
         prefix_caching=config.enable_prefix_caching,
         attention_windows=attention_windows,
         global_priority=config.scheduling_policy == "priority",
+        state_slots=state_slots,
     )

@@ -8,6 +8,7 @@ import torch
 from moray.attention.backends import FLASHINFER_MLA, HOPPER_MLA, choose_attention
 from moray.attention.cache import AttentionSpec
 from moray.attention.mla import HopperMla
+from moray.attention.state import StateSpec
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import gather
 from moray.eplb.placement import Placement, check_model, initial_placement
@@ -25,6 +26,7 @@ from moray.moe.table import EXPERTS, FLASHINFER
 from moray.moe.transports.base import TransportSpec
 
 GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
+GPU_STATE_SHAPE = (128, 128, 4)  # of a gated delta net: its keys, its values and its convolution
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class ResolvedConfig:
     def attention(self) -> AttentionSpec:
         """One rank's share."""
         return self.spec.attention.shard(self.config.tensor_parallel_size)
+
+    @property
+    def state(self) -> StateSpec | None:
+        """One rank's share."""
+        return self.spec.state and self.spec.state.shard(self.config.tensor_parallel_size)
 
     @property
     def max_length(self) -> int:
@@ -160,6 +167,13 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> ExpertSpec:
         raise MorayError(
             f"--tensor-parallel-size {parts} does not divide {heads} heads with {kv_heads} KV heads evenly"
         )
+    if state := spec.state:
+        if state.key_heads % parts:
+            raise MorayError(
+                f"--tensor-parallel-size {parts} does not divide {state.key_heads} linear key heads evenly"
+            )
+        if config.device == "cuda" and (shape := (state.key_dim, state.value_dim, state.taps)) != GPU_STATE_SHAPE:
+            raise MorayError(f"a gated delta net on GPUs has keys, values and taps of {GPU_STATE_SHAPE}, not {shape}")
     stored = spec.experts
     formats = resolve_formats(stored.weights, stored.activations, config.quantization, config.moe_activations)
     experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])

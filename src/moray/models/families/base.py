@@ -31,6 +31,8 @@ class Family:
     router: str = "gate"
     router_bias: str | None = None
     shared_expert: str = "shared_experts"
+    shared_expert_gate: str | None = None
+    """A projection to one logit a token, whose sigmoid multiplies the shared expert's result."""
     projections: tuple[str, str, str] = PROJECTIONS
     """Gate, up and down, where experts are stored one by one."""
     float32_router: bool = False

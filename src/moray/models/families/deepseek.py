@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from moray.attention.cache import AttentionSpec
 from moray.models.families.base import Family, read_expert
-from moray.models.spec import HubConfig, MlaDims, ModelSpec
+from moray.models.mixers.mla import MlaSpec
+from moray.models.spec import HubConfig, ModelSpec
 from moray.moe.routing import RoutingSpec
 
 
@@ -60,28 +60,19 @@ class MlaConfig(HubConfig):
     rope_interleave: bool = True
     attention_bias: Literal[False] = False
 
-    def mla(self) -> dict[str, Any]:
-        """Arguments for `spec`."""
+    def mla(self) -> MlaSpec:
         rope = self.rope_parameters
         qk_head_dim = self.qk_nope_head_dim + self.qk_rope_head_dim
-        mscale = rope.magnitude(rope.mscale_all_dim)
-        # With kv_b_proj absorbed, MLA is attention over one KV head: the compressed KV, followed by the RoPE key.
-        attention = AttentionSpec(
+        return MlaSpec(
             heads=self.num_attention_heads,
-            kv_heads=1,
-            head_dim=self.kv_lora_rank + self.qk_rope_head_dim,
-            scale=qk_head_dim**-0.5 * mscale**2,
-            windows=(None,) * self.num_hidden_layers,
-            latent=self.kv_lora_rank,
-        )
-        dims = MlaDims(
             q_lora_rank=self.q_lora_rank or 0,
             kv_lora_rank=self.kv_lora_rank,
             qk_nope_head_dim=self.qk_nope_head_dim,
             qk_rope_head_dim=self.qk_rope_head_dim,
             v_head_dim=self.v_head_dim,
+            scale=qk_head_dim**-0.5 * rope.magnitude(rope.mscale_all_dim) ** 2,
+            rope_interleave=self.rope_interleave,
         )
-        return {"attention": attention, "latent": dims, "rope_interleave": self.rope_interleave}
 
 
 class DeepseekConfig(MlaConfig, SigmoidMoeConfig):
@@ -90,7 +81,7 @@ class DeepseekConfig(MlaConfig, SigmoidMoeConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = DeepseekConfig.model_validate(values)
-    return config.spec(routing=config.routing(), **config.mla(), **config.moe())
+    return config.spec(mixers=config.mla(), routing=config.routing(), **config.moe())
 
 
 def prediction_layers(_: ModelSpec, unread: set[str]) -> tuple[str, ...]:

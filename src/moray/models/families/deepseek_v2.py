@@ -34,7 +34,7 @@ def spec(values: dict[str, Any]) -> ModelSpec:
         top_groups=top_groups,
         scale=config.routed_scaling_factor,
     )
-    return config.spec(routing=routing, **config.mla(), **config.moe())
+    return config.spec(mixers=config.mla(), routing=routing, **config.moe())
 
 
 FAMILY = Family(

@@ -16,14 +16,12 @@ class Glm4Config(SigmoidMoeConfig):
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = Glm4Config.model_validate(values)
-    return config.spec(
-        attention=config.attention(),
-        routing=config.routing(),
+    attention = config.gqa(
         o_proj_bias=False,
         qk_norm="learned" if config.use_qk_norm else None,
         partial_rotary_factor=config.partial_rotary_factor,
-        **config.moe(),
     )
+    return config.spec(mixers=attention, routing=config.routing(), **config.moe())
 
 
 FAMILY = Family(

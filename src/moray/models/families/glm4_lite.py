@@ -22,7 +22,7 @@ def spec(values: dict[str, Any]) -> ModelSpec:
         if len(kinds) != layers:
             raise MorayError(f"config.json: mlp_layer_types has {len(kinds)} entries for {layers} layers")
         moe["dense_layers"] = frozenset(layer for layer, kind in enumerate(kinds) if kind == "dense")
-    return config.spec(routing=config.routing(), **config.mla(), **moe)
+    return config.spec(mixers=config.mla(), routing=config.routing(), **moe)
 
 
 FAMILY = replace(

@@ -26,10 +26,9 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     config = GptOssConfig.model_validate(values)
     windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
     return config.spec(
-        attention=config.attention(windows),
+        mixers=[config.gqa(window=window, sinks=True) for window in windows],
         routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
         experts=config.experts(config.intermediate_size, bias=True, clamp=config.swiglu_limit),
-        sinks=True,
     )
 
 

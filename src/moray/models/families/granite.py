@@ -24,7 +24,7 @@ class GraniteConfig(HubConfig):
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = GraniteConfig.model_validate(values)
     return config.spec(
-        attention=config.attention(scale=config.attention_multiplier),
+        mixers=config.gqa(scale=config.attention_multiplier),
         routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
         experts=config.experts(config.intermediate_size),
         embedding_scale=config.embedding_multiplier,

@@ -39,7 +39,9 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     use_rope = config.no_rope_layers or [(layer + 1) % config.no_rope_layer_interval != 0 for layer in layers]
     if len(use_rope) < len(layers):
         raise MorayError(f"config.json: no_rope_layers has {len(use_rope)} entries for {len(layers)} layers")
-    chunk_sizes = [config.attention_chunk_size if use_rope[layer] else None for layer in layers]
+    attention = config.gqa(chunked=True, rope_interleave=True)
+    local = replace(attention, window=config.attention_chunk_size, qk_norm="unit" if config.use_qk_norm else None)
+    nope = replace(attention, use_rope=False)
     tuning = None
     if config.attn_temperature_tuning:
         tuning = TemperatureTuning(tokens=config.floor_scale, rate=config.attn_scale)
@@ -49,12 +51,9 @@ def spec(values: dict[str, Any]) -> ModelSpec:
         moe_layers = [layer for layer in layers if (layer + 1) % config.interleave_moe_layer_step == 0]
 
     return config.spec(
-        attention=replace(config.attention(chunk_sizes), blocks=True),
+        mixers=[local if use_rope[layer] else nope for layer in layers],
         routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="sigmoid"),
         experts=config.experts(config.intermediate_size, weight_on_input=True),
-        rope_interleave=True,
-        qk_norm="unit" if config.use_qk_norm else None,
-        nope_layers=frozenset(layer for layer in layers if not use_rope[layer]),
         query_growth=tuning,
         dense_layers=frozenset(layer for layer in layers if layer not in moe_layers),
         dense_intermediate_size=config.intermediate_size_mlp,

@@ -32,11 +32,9 @@ def spec(values: dict[str, Any]) -> ModelSpec:
         experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="grouped", renormalise=True
     )
     return config.spec(
-        attention=config.attention(),
+        mixers=config.gqa(qk_norm="across_heads", partial_rotary_factor=share),
         routing=routing,
         experts=config.experts(config.intermediate_size),
-        qk_norm="across_heads",
-        partial_rotary_factor=share,
         mtp_layers=config.num_mtp_modules,
     )
 

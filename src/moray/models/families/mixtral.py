@@ -21,7 +21,7 @@ class MixtralConfig(HubConfig):
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = MixtralConfig.model_validate(values)
     return config.spec(
-        attention=config.attention([config.sliding_window] * config.num_hidden_layers),
+        mixers=config.gqa(window=config.sliding_window),
         routing=RoutingSpec(experts=config.num_local_experts, top_k=config.num_experts_per_tok, rule="topk_softmax"),
         experts=config.experts(config.intermediate_size),
     )

@@ -18,20 +18,17 @@ class Qwen3Config(HubConfig):
     mlp_only_layers: list[int] | None = Field(None, max_length=0)
     use_sliding_window: Literal[False] = False
 
+    def routing(self) -> RoutingSpec:
+        top_k = self.num_experts_per_tok
+        return RoutingSpec(experts=self.num_experts, top_k=top_k, rule="softmax_topk", renormalise=self.norm_topk_prob)
+
 
 def spec(values: dict[str, Any]) -> ModelSpec:
     config = Qwen3Config.model_validate(values)
-    routing = RoutingSpec(
-        experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        rule="softmax_topk",
-        renormalise=config.norm_topk_prob,
-    )
     return config.spec(
-        attention=config.attention(),
-        routing=routing,
+        mixers=config.gqa(qk_norm="learned"),
+        routing=config.routing(),
         experts=config.experts(config.moe_intermediate_size),
-        qk_norm="learned",
     )
 
 

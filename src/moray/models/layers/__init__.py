@@ -1,1 +1,1 @@
-"""The parts of a decoder layer, other than its experts."""
+"""What mixers and MLPs are made of."""

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.models.families.base import PROJECTIONS, Family
 from moray.models.loader.checkpoint import Checkpoint, Source
 from moray.models.loader.formats import read_dense
+from moray.models.loader.parts import LayerWeights, Projection
 from moray.models.loader.scales import has_input_scale, read_input_scale, read_kv_scales, read_scale
-from moray.models.spec import MlaDims, ModelSpec
+from moray.models.spec import ModelSpec
 from moray.models.unread import refuse_unread, unread_tensors
 from moray.moe.experts.base import ExpertWeights
 from moray.quant.quantise import E2M1_MAX, E4M3_MAX
@@ -22,22 +24,6 @@ BAND_BYTES = 1 << 24
 TEXT_MODELS = {"language_model.model": "language_model.lm_head", "model.language_model": "lm_head", "model": "lm_head"}
 """The names that a text model goes by, each with that of its LM head."""
 _RANGES = {Format.FP8_TENSOR: E4M3_MAX, Format.NVFP4: E2M1_MAX * E4M3_MAX}  # the largest value under a scale of one
-
-
-class Projection(NamedTuple):
-    weight: QuantTensor
-    bias: Tensor | None
-    input_scale: Tensor | None = None
-    """Where the checkpoint declares static FP8 activations: a float32 scalar, the factor on the inputs' codes."""
-
-
-class LayerWeights(NamedTuple):
-    """By their names within the layer, less any `self_attn.` or block in front and `.weight` behind."""
-
-    projections: dict[str, Projection]
-    vectors: dict[str, Tensor]
-    kv_scales: tuple[float, float] | None = None
-    """The factors on the codes of keys and of values in an FP8 KV cache. They are equal for MLA."""
 
 
 class EndWeights(NamedTuple):
@@ -89,32 +75,35 @@ class Weights:
         head = None if spec.tied_embeddings else self._projection(TEXT_MODELS[root], shape, False).weight
         if head and head.format is Format.PLAIN:
             head = QuantTensor.plain(table(f"{TEXT_MODELS[root]}.weight"))
-        norm = self.source.read(f"{root}.norm.weight", shape[1:])
+        norm = self._gain(f"{root}.norm", spec.hidden)
         return EndWeights(table(f"{root}.embed_tokens.weight"), norm, head)
 
     def layer(self, index: int) -> LayerWeights:
         """All of a layer but its router and routed experts."""
         spec, prefix, hidden = self.spec, f"{self._layers}.{index}", self.spec.hidden
-        shapes, sizes = self._latent_shapes(spec.latent) if spec.latent else self._grouped_shapes()
-        projections = {}
-        for name, shape in shapes.items():
-            bias = spec.attention_bias and (name != "o_proj" or spec.o_proj_bias)
-            projections[name] = self._projection(f"{prefix}.self_attn.{name}", shape, bias)
-        vectors = {name: self.source.read(f"{prefix}.self_attn.{name}.weight", (size,)) for name, size in sizes.items()}
+        mixer = spec.mixers[index]
+        tensors = mixer.tensors(hidden)
+        module = f"{prefix}.{tensors.module}"
+        projections = {
+            name: self._projection(f"{module}.{name}", shape, name in tensors.biased)
+            for name, shape in tensors.projections.items()
+        }
+        vectors = {name: self._gain(f"{module}.{name}", size) for name, size in tensors.norms.items()}
+        vectors |= {name: self.source.read(f"{module}.{name}", shape) for name, shape in tensors.others.items()}
         for name in ("input_layernorm", "post_attention_layernorm"):
-            vectors[name] = self.source.read(f"{prefix}.{name}.weight", (hidden,))
-        if spec.sinks:
-            vectors["sinks"] = self.source.read(f"{prefix}.self_attn.sinks", (spec.attention.heads,))
+            vectors[name] = self._gain(f"{prefix}.{name}", hidden)
 
         block, inner = f"{prefix}.{self.family.block}", spec.dense_intermediate_size
         if index not in spec.dense_layers:
+            if gate := self.family.shared_expert_gate:
+                projections["shared_expert_gate"] = self._projection(f"{block}.{gate}", (1, hidden), False)
             block, inner = f"{block}.{self.family.shared_expert}", spec.shared_intermediate_size
         if inner:
             for name, shape in zip(PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
                 projections[name] = self._projection(f"{block}.{name}", shape, False)
         kv_scales = None
-        if self.fp8_cache:
-            kv_scales = read_kv_scales(self.source, f"{prefix}.self_attn", latent=spec.latent is not None)
+        if self.fp8_cache and isinstance(mixer.cache, AttentionSpec):
+            kv_scales = read_kv_scales(self.source, module, latent=mixer.cache.latent is not None)
         return LayerWeights(projections, vectors, kv_scales)
 
     def router(self, layer: int) -> tuple[Tensor, Tensor | None]:
@@ -169,35 +158,13 @@ class Weights:
     def _block(self, layer: int) -> str:
         return f"{self._layers}.{self.spec.moe_layers[layer]}.{self.family.block}"
 
+    def _gain(self, norm: str, size: int) -> Tensor:
+        weight = self.source.read(f"{norm}.weight", (size,))
+        return weight.float() + 1 if self.spec.zero_centred_norms else weight
+
     def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
         weight = read_dense(self.source, name, shape, self.spec.experts.weights, self.spec.unquantised)
         input_scale = None
         if self.spec.experts.static_scales and weight.format is not Format.PLAIN:
             input_scale = read_scale(self.source, f"{name}.input_scale")
         return Projection(weight, self.source.read(f"{name}.bias", shape[:1]) if bias else None, input_scale)
-
-    def _grouped_shapes(self) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
-        attention, hidden = self.spec.attention, self.spec.hidden
-        queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-        shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
-        norms = {}
-        if self.spec.qk_norm == "learned":
-            norms = {"q_norm": attention.head_dim, "k_norm": attention.head_dim}
-        elif self.spec.qk_norm == "across_heads":
-            norms = {"q_norm": queries, "k_norm": keys}
-        return shapes | {"o_proj": (hidden, queries)}, norms
-
-    def _latent_shapes(self, latent: MlaDims) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
-        heads, hidden = self.spec.attention.heads, self.spec.hidden
-        queries = heads * (latent.qk_nope_head_dim + latent.qk_rope_head_dim)
-        if latent.q_lora_rank:
-            shapes = {"q_a_proj": (latent.q_lora_rank, hidden), "q_b_proj": (queries, latent.q_lora_rank)}
-            norms = {"q_a_layernorm": latent.q_lora_rank}
-        else:
-            shapes, norms = {"q_proj": (queries, hidden)}, {}
-        shapes |= {
-            "kv_a_proj_with_mqa": (latent.kv_lora_rank + latent.qk_rope_head_dim, hidden),
-            "kv_b_proj": (heads * (latent.qk_nope_head_dim + latent.v_head_dim), latent.kv_lora_rank),
-            "o_proj": (hidden, heads * latent.v_head_dim),
-        }
-        return shapes, norms | {"kv_a_layernorm": latent.kv_lora_rank}

@@ -1,0 +1,1 @@
+"""What a layer does across tokens: one file for each kind, with its sizes, tensors, cache and forward pass."""
