@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moray.attention.cache import AttentionBackend
 from moray.attention.mla import HopperMla
+from moray.attention.state import StateCache
 from moray.comm.tensor_parallel import TPGroup
 from moray.engine.progress import Progress
 from moray.engine.runner.all2all_timer import TimedTransport
@@ -43,7 +44,13 @@ Step = Callable[[], Result]
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, attention: AttentionBackend, transport: Transport, tp_group: TPGroup, max_sequences: int
+        self,
+        decoder: Decoder,
+        attention: AttentionBackend,
+        transport: Transport,
+        tp_group: TPGroup,
+        max_sequences: int,
+        states: StateCache | None = None,
     ) -> None:
         self.decoder, self.attention, self.tp_group, self.transport = decoder, attention, tp_group, transport
         self.device = decoder.embedding.device
@@ -56,7 +63,7 @@ class Runner:
         transports, moe_layers = [transport] * decoder.spec.num_layers, decoder.spec.moe_layers
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
-        self._transports, self._inputs = transports, Inputs(attention, tp_group)
+        self._transports, self._inputs = transports, Inputs(attention, tp_group, states)
         self._max_sequences, self._head = max_sequences, LmHead(decoder, tp_group)
         self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
         self.buckets = Buckets([], [])

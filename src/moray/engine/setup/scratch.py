@@ -22,7 +22,7 @@ def step_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int) -> int:
     tokens = rows * tp_size
     gathered = 2 * tokens * spec.hidden if tp_size > 1 else 0  # a block's input and its partial result
     mlp = 3 * rows * max(spec.dense_intermediate_size if spec.dense_layers else 0, spec.shared_intermediate_size)
-    dense = (gathered + max(_attention_values(resolved, tokens), mlp)) * itemsize
+    dense = (gathered + max(_attention_values(resolved, tokens), _state_values(resolved, tokens), mlp)) * itemsize
     return RESIDUAL_ROWS * rows * spec.hidden * itemsize + max(dense, _experts_bytes(resolved, wire, rows))
 
 
@@ -41,6 +41,12 @@ def _attention_values(resolved: ResolvedConfig, tokens: int) -> int:
     keys = PASS_KEYS if tokens > ROUND_ROWS else 2 * tokens
     expanded = keys * (mla.qk_nope_head_dim + mla.v_head_dim)
     return attention.heads * (own + max(min(tokens, ROUND_ROWS) * absorbed, expanded))
+
+
+def _state_values(resolved: ResolvedConfig, tokens: int) -> int:
+    """A gated delta net's projection, its convolution, and what its chunked kernels hand to each other."""
+    state = resolved.state
+    return tokens * (2 * state.channels + 6 * state.value_heads * state.value_dim) if state else 0
 
 
 def _experts_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int) -> int:

@@ -67,6 +67,8 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
         if isinstance(runner.attention, HopperMla):  # whose prompts have kernels and scratch memory of their own
             for start in (0, PASS_KEYS) if rows == budget else (0,):
                 runner.forward([_prompt(start, rows * tp_group.size)], 0, StepPlan((rows,), wire.capacity))
+        elif decoder.spec.state:  # likewise
+            runner.forward([_prompt(0, rows * tp_group.size)], 0, StepPlan((rows,), wire.capacity))
         hidden = runner.forward([], 0, StepPlan((rows,), wire.capacity)).hidden
     for rows in WARM_UP_SIZES:
         decoder.logits(hidden[:1].expand(rows, -1), tp_group)
