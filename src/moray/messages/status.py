@@ -60,6 +60,8 @@ class Report(NamedTuple):
     load: Load
     dropped: Sequence[str] = ()
     """Requests that the rank has let go of after these outputs. They are sound, and can be submitted again."""
+    interrupted: Sequence[str] = ()
+    """Requests that were running when the rank's group broke. The rank keeps them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ray pickles plain tuples nine times as fast as named ones, and the engine waits for the GIL meanwhile."""

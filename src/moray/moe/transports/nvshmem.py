@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moray.comm.group import Group
+from moray.comm.group import Group, PeerLost
 from moray.errors import MorayError
 from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, ExchangeShape
 from moray.messages.plan import StepPlan
@@ -71,7 +71,7 @@ class PeerMemory(Transport):
     def check(self) -> None:
         if missed := self.exchange.missed():
             rank, phase = missed
-            raise RuntimeError(f"rank {rank} was silent for {self.spec.timeout:g} s in {phase}")
+            raise PeerLost(f"rank {rank} was silent for {self.spec.timeout:g} s in {phase}")
 
 
 class Nvshmem(PeerMemory):
