@@ -5,6 +5,7 @@ Nothing here uses Moray: the quantised formats are decoded a second time, indepe
 
 import json
 import os
+import re
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -84,6 +85,7 @@ MINIMAX = {
     "architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "hidden_size": 128, "head_dim": 64,
     "num_attention_heads": 12, "intermediate_size": 96, "num_local_experts": 8, "rotary_dim": 32, "use_qk_norm": True,
     "qk_norm_type": "per_layer", "use_routing_bias": True, "scoring_func": "sigmoid", "num_mtp_modules": 3,
+    "partial_rotary_factor": 0.5,
 }  # fmt: skip
 KIMI_K2 = DEEPSEEK_MOE | MLA | {
     "architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2", "topk_method": "noaux_tc",
@@ -100,6 +102,27 @@ DEEPSEEK_V2 = DEEPSEEK_MOE | MLA | {
     "topk_group": 2, "num_experts_per_tok": 3,
     "rope_scaling": DEEPSEEK["rope_scaling"] | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }  # fmt: skip
+HYBRID = {
+    "hidden_size": 128, "num_hidden_layers": 3, "head_dim": 256, "moe_intermediate_size": 128, "num_experts": 8,
+    "shared_expert_intermediate_size": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "full_attention_interval": 2,
+}  # fmt: skip
+QWEN3_NEXT = HYBRID | {
+    "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "partial_rotary_factor": 0.25,
+    "intermediate_size": 512, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [],
+}  # fmt: skip
+QWEN35_TEXT = HYBRID | {
+    "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "attn_output_gate": True,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"], "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.25,
+                        "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+}  # fmt: skip
+QWEN35 = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe", "tie_word_embeddings": False,
+    "text_config": {key: value for key, value in (COMMON | QWEN35_TEXT).items() if key != "architectures"},
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128,
+                      "num_position_embeddings": 16, "patch_size": 2},
+}  # fmt: skip
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FAMILIES = {
     "granite": GRANITE,
@@ -107,6 +130,9 @@ FAMILIES = {
     "gpt_oss_bf16": GPT_OSS,
     "qwen3": QWEN3,
     "qwen3_fp8": QWEN3 | {"quantization_config": FP8},
+    "qwen3_next": QWEN3_NEXT,
+    "qwen35": QWEN35,
+    "qwen35_fp8": QWEN35_TEXT | {"quantization_config": FP8},
     "mixtral": MIXTRAL,
     "deepseek": DEEPSEEK,
     "deepseek_fp8": DEEPSEEK | {"quantization_config": FP8},
@@ -239,19 +265,28 @@ def _transformers_config(folder):
     return family, family.config_class.from_dict(values | {"model_type": family.config_class.model_type})
 
 
-def _write_by_transformers(folder):
+def _in_fp8(tensors):
+    """Random block FP8 for the projections that Qwen's own FP8 checkpoints quantise."""
+    for name in [name for name in tensors if re.search(r"(_proj|_proj_qkv|_proj_z|_proj_qkvz)\.weight$", name)]:
+        tensors |= _linear(name.removesuffix(".weight"), *tensors[name].shape, fp8=True)
+
+
+def _write_by_transformers(folder, fp8):
     """In the layout that it gives as the Hub's. It starts norms and biases as constants, which would hide a misuse."""
     family, config = _transformers_config(folder)
+    config.__dict__.pop("quantization_config", None)
     model = family(config).bfloat16()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name.endswith("e_score_correction_bias"):
             tensor.data = 5 + 0.1 * torch.randn(tensor.shape)
         elif name.endswith("mlp.gate.weight"):  # with all of float32's bits
             tensor.data = torch.randn(tensor.shape) * tensor.shape[1] ** -0.5
+        elif name.endswith("A_log"):  # some heads forget within a few tokens, and some remember hundreds
+            tensor.data = torch.linspace(-6, 0, len(tensor))[torch.randperm(len(tensor))]
         elif name.endswith("bias"):
             tensor.data = _normal(*tensor.shape, std=0.2)
         elif tensor.dim() == 1:
-            tensor.data = _gains(len(tensor))
+            tensor.data = _gains(len(tensor)) - int(not tensor.any())  # some norms multiply by 1 + weight
         elif "embed_tokens" in name:
             tensor.data = _normal(*tensor.shape)
         else:
@@ -261,6 +296,8 @@ def _write_by_transformers(folder):
         tensors = load_file(Path(saved) / "model.safetensors")
         # It renames Kimi K2.5's text layers along with the vision tower's, which the Hub and vLLM do not.
         tensors = {name.replace(".model.blocks.", ".model.layers."): tensor for name, tensor in tensors.items()}
+        if fp8:
+            _in_fp8(tensors)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -302,7 +339,7 @@ def write_tiny(folder, family="granite", **overrides):
         if config["model_type"] in BLOCKS:
             _write_by_blocks(folder, config, family.endswith("_fp8"))
         else:
-            _write_by_transformers(folder)
+            _write_by_transformers(folder, family.endswith("_fp8"))
     write_tokenizer(folder)
     return folder
 

@@ -170,7 +170,8 @@ class Worker:
         config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
         attention = make_attention(self._resolved, self.device, 1)
         transport, tp_group = backends.dummy_transport(wire, config.group_size), SingleRank(config.tensor_parallel_size)
-        runner = Runner(self._decoder, attention, transport, tp_group, config.sequences)
+        states = make_states(self._resolved, self.device, 1)
+        runner = Runner(self._decoder, attention, transport, tp_group, config.sequences, states)
         return warm_up(runner, backends, wire, config)
 
     def _connect(self, group: Group) -> Engine:
@@ -183,7 +184,7 @@ class Worker:
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
         engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
         tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
-        runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences)
+        runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences, self._states)
         prepare_runner(runner, group, config, backends, wire, self._progress)
         self._synchronize()
         group.check()

@@ -26,6 +26,8 @@ from moray.models.families import (
     minimax,
     mixtral,
     qwen3,
+    qwen3_5,
+    qwen3_next,
 )
 from moray.models.families.base import Family
 from moray.models.loader.checkpoint import Checkpoint, DummyCheckpoint
@@ -47,7 +49,10 @@ FAMILIES: dict[str, Family] = {
     "llama4_text": llama4.FAMILY,
     "minimax_m2": minimax.FAMILY,
     "mixtral": mixtral.FAMILY,
+    "qwen3_5_moe": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
 }
 """By config.json's `model_type`."""
 

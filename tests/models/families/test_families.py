@@ -180,6 +180,11 @@ def test_tp_groups_match_transformers_and_dispatch_each_token_once(tiny, family,
     assert min(routed) > 0
 
 
+def test_minimax_may_give_its_rotary_dim_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(COMMON | FAMILIES["minimax"] | {"partial_rotary_factor": None}))
+    assert read_spec(tmp_path).rotary_dim == 32
+
+
 @pytest.mark.parametrize(("family", "expected"), [("qwen3", {2, 7}), ("minimax", {7})])
 def test_the_generation_config_adds_end_tokens_or_replaces_a_stale_one(tmp_path, family, expected):
     (tmp_path / "config.json").write_text(json.dumps(COMMON | FAMILIES[family] | {"eos_token_id": 2}))
