@@ -126,7 +126,7 @@ template <int THREADS> DEVICE void clear_values(uint8_t* page, int token) {
 constexpr int STORE_THREADS = 128;
 
 // Puts a step's keys and values in the cache: four threads for each row and KV head.
-KERNEL(STORE_THREADS, 4) store_kernel(ARGUMENT Call c) {
+KERNEL(STORE_THREADS, DIM > 128 ? 2 : 4) store_kernel(ARGUMENT Call c) {
   allow_next_kernel();
   const int kv_head = blockIdx.x % c.kv_heads, wanted = (blockIdx.x / c.kv_heads * STORE_THREADS + threadIdx.x) / 4;
   const int row = min(wanted, c.rows - 1);

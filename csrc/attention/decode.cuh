@@ -7,7 +7,8 @@
 #include "attention/cache.cuh"
 
 namespace decode {
-constexpr int WARPS = 8, STAGES = 8192 / PAGE_BYTES, OCCUPANCY = DIM == 64 ? 3 : 2;
+constexpr int WARPS = 8, STAGES = (DIM > 128 ? 16384 : 8192) / PAGE_BYTES;
+constexpr int OCCUPANCY = DIM == 64 ? 3 : DIM == 128 ? 2 : 1;
 constexpr int RECORD = DIM + 4;  // a head's partial result: the weighted values, the top score, the weights' sum
 
 struct Shared {
@@ -19,7 +20,7 @@ struct Shared {
 
 // One head across a warp.
 struct Partial {
-  struct alignas(4 * RUNS) Values { float of[RUNS]; } values = {};
+  struct alignas(RUNS == 2 ? 8 : 16) Values { float of[RUNS]; } values = {};
   float top = NO_SCORE, sum = 0;
 
   DEVICE void add(const float* records, int count, int stride) {
@@ -104,8 +105,10 @@ DEVICE void insert(const Call& c, uint8_t* page, uint8_t* original, int token, H
   constexpr int HALVES = PAGE_BYTES / HALF_BYTES;
   if (lane < 4 * HALVES) key.store(page + lane / 4 * HALF_BYTES, token);
   __syncwarp();
-  const int offset = lane / CHUNKS * HALF_BYTES + chunk_offset(token, lane % CHUNKS);
-  if (original && lane < HALVES * CHUNKS) at<uint4>(original + offset) = at<uint4>(page + offset);
+  UNROLL for (int first = 0; first < HALVES * CHUNKS; first += 32) {
+    const int i = first + lane, offset = i / CHUNKS * HALF_BYTES + chunk_offset(token, i % CHUNKS);
+    if (original && i < HALVES * CHUNKS) at<uint4>(original + offset) = at<uint4>(page + offset);
+  }
 }
 
 // Whether this warp is the last of the sequence's pieces to bring its head; if so, `mine` becomes the whole.

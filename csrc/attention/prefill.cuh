@@ -10,9 +10,13 @@
 namespace prefill {
 constexpr int SPAN_PAGES = SPAN / PAGE, SPAN_BYTES = SPAN_PAGES * HALF_BYTES, STAGES = 200 * 1024 / (2 * SPAN_BYTES);
 constexpr int THREADS = 128 * (GROUPS + 1), WIDENERS = 3;
+#define SHARED_QUERIES (DIM > 128)  // the registers cannot hold them beside the results
 
 struct Shared {
   uint8_t spans[STAGES][2][SPAN_BYTES];  // keys, values
+#if SHARED_QUERIES
+  uint8_t queries[GROUPS][64 * DIM * 2];  // in the order of keys
+#endif
   Barrier full[STAGES][2], empty[STAGES][2], landed[STAGES];
 };
 
@@ -80,13 +84,14 @@ DEVICE void widen_spans(const Call& c, Shared& shared) {
 
 // A thread's part of two pairs.
 struct Rows : OnlineSoftmax<SPAN, DIM> {
-  uint32_t queries[2 * CHUNKS];
+  uint32_t queries[SHARED_QUERIES ? 1 : 2 * CHUNKS];  // or else the part of their descriptor that varies
   int first[2], last[2];
 
+  static DEVICE uint32_t locate(const uint8_t* rows) { return shared_address(rows) / 16 | 1024 / 16 << 16; }
   // Waits for a span's keys or values, and gives the part of their descriptor that varies.
   static DEVICE uint32_t await(Shared& shared, int turn, int half) {
     shared.full[turn % STAGES][half].wait(turn / STAGES % 2);
-    return shared_address(shared.spans[turn % STAGES][half]) / 16 | 1024 / 16 << 16;
+    return locate(shared.spans[turn % STAGES][half]);
   }
   static DEVICE uint64_t describe(uint32_t part) { return part | uint64_t(DIM) << 32 | 1ull << 62; }
   static DEVICE void release(Shared& shared, int turn, int half) {
@@ -97,29 +102,48 @@ struct Rows : OnlineSoftmax<SPAN, DIM> {
     return job.tile.first_pair + (threadIdx.x / 32 - 4) * 16 + threadIdx.x % 32 / 4 + 8 * r;
   }
 
-  DEVICE void begin(const Call& c, const Job& job) {
+  DEVICE void begin(const Call& c, const Job& job, Shared& shared, int group) {
     Head heads[2], norm;
     Rotation rotations[2];
     float scales[2];
+    int rows[2];
     UNROLL for (int r = 0; r < 2; r++) {
       const int index = min(pair(job, r), job.tile.end_pair - 1), offset = index / job.group;
       const int row = job.tile.row + offset, head = job.kv_head * job.group + index - offset * job.group;
-      heads[r].load(c.head(row, head)), rotations[r].load(c, row);
+      heads[r].load(c.head(row, head)), rows[r] = row;
+      if (!SHARED_QUERIES) rotations[r].load(c, row);
       scales[r] = c.query_scales ? c.query_scales[row] : 1;
       last[r] = job.tile.position + offset, first[r] = c.first_seen(last[r]);
       top[r] = c.sinks ? __fmul_rn(c.sinks[head], LOG2_E) : NO_SCORE, sum[r] = c.sinks && threadIdx.x % 4 == 0;
     }
     if (c.norms) norm.load(c.norms);
+#if SHARED_QUERIES
+    sync_threads(1 + GROUPS + group, 128);  // no warp reads the last tile's any more
+    UNROLL for (int r = 0; r < 2; r++) {
+      rotations[r].load(c, rows[r]);
+      treat(c, heads[r], norm, rotations[r], scales[r]);
+      heads[r].store(shared.queries[group], (pair(job, r) - job.tile.first_pair) % 64);
+      fence_for_async();
+    }
+    sync_threads(1 + GROUPS + group, 128);
+    queries[0] = locate(shared.queries[group]);
+#else
     UNROLL for (int r = 0; r < 2; r++) {
       treat(c, heads[r], norm, rotations[r], scales[r]);
       UNROLL for (int i = 0; i < CHUNKS; i++) queries[2 * i + r] = heads[r].words[i];
     }
+#endif
     UNROLL for (int i = 0; i < DIM / 2; i++) values[i] = 0;
     UNROLL for (int i = 0; i < SPAN / 2; i++) scores[i] = 0;
   }
   DEVICE void start_scores(uint32_t keys) {
     UNROLL for (int k = 0; k < DIM / 16; k++) {
-      Mma<SPAN, false>::run(scores, queries + 4 * k, describe(keys + k / 4 * 64 + k % 4 * 2), k);
+      const int columns = k / 4 * 64 + k % 4 * 2;
+#if SHARED_QUERIES
+      Mma<SPAN, false>::run(scores, describe(queries[0] + columns), describe(keys + columns), k);
+#else
+      Mma<SPAN, false>::run(scores, queries + 4 * k, describe(keys + columns), k);
+#endif
     }
     mma_commit();
   }
@@ -170,7 +194,7 @@ DEVICE void attend(const Call& c, Shared& shared, int group) {
       continue;
     }
     Rows rows;
-    rows.begin(c, job);
+    rows.begin(c, job, shared, group);
     uint32_t keys = Rows::await(shared, turn, 0), values;
     pin(rows.queries), pin(rows.scores);
     mma_begin();

@@ -17,7 +17,7 @@ class PrefillShape(NamedTuple):
     span: int  # keys at a time
 
 
-SHAPES = {64: PrefillShape(3, 96), 128: PrefillShape(2, 128)}
+SHAPES = {64: PrefillShape(3, 96), 128: PrefillShape(2, 128), 256: PrefillShape(2, 80)}
 """By head size."""
 
 

@@ -15,6 +15,7 @@ from moray.scheduler.sequence import Sequence
 SPECS = {
     "gpt-oss": AttentionSpec(64, 8, 64, 0.15, (128, None)),
     "qwen3": AttentionSpec(32, 4, 128, 0.05, (None,)),
+    "qwen3.5": AttentionSpec(16, 2, 256, 0.03, (None,)),
     "sinks": AttentionSpec(4, 2, 64, 0.15, (24, None)),
     "blocks": AttentionSpec(10, 1, 128, 0.05, (32, 32, None), blocks=True),
     "odd": AttentionSpec(3, 3, 22, 0.2, (None,)),
@@ -39,7 +40,7 @@ class Model:
         self.qkv = torch.randn(length + 64, all_heads, spec.head_dim, device=device).to(dtype)
         angles = torch.rand(length, spec.head_dim // 2, device=device) * 6
         self.rotations, self.scales = torch.stack([angles.cos(), angles.sin()], 1), 1 + angles[:, 0] / 6
-        normed, sunk = name in ("qwen3", "blocks"), name in ("gpt-oss", "sinks")
+        normed, sunk = name in ("qwen3", "qwen3.5", "blocks"), name in ("gpt-oss", "sinks")
         self.norms = (1 + torch.rand(2, spec.head_dim, device=device)).to(dtype) if normed else None
         self.sinks = 2 + 2 * torch.randn(spec.heads, device=device) if sunk else None
         self.kv_scales = {"k_scale": 1.0, "v_scale": 1.0}

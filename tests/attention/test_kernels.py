@@ -74,6 +74,10 @@ def test_hopper_on_few_rows(on_hopper, name, length, cache_dtype):
     check(on_hopper, name, [(1, 1, 3), (0, length, length + 3), (2, 15, 16)], 200, cache_dtype=cache_dtype)
 
 
+def test_hopper_with_heads_of_256(on_hopper):
+    check(on_hopper, "qwen3.5", [(1, 1, 3), (0, 84, 86)], 75)
+
+
 @pytest.mark.parametrize(("name", "length"), [("sinks", 90), ("latent", 20)])
 def test_triton_on_few_rows(name, length, monkeypatch):
     monkeypatch.setattr(attention, "_RUN_TOKENS", 64)
@@ -100,14 +104,14 @@ LOADS = {
 @gpu
 @pytest.mark.parametrize("load", LOADS)
 @pytest.mark.parametrize("cache_dtype", [None, FP8])
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "sinks", "blocks"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "qwen3.5", "sinks", "blocks"])
 def test_hopper(on_hopper, name, cache_dtype, load):
     check(on_hopper, name, *LOADS[load], cache_dtype=cache_dtype)
 
 
 @gpu
 @pytest.mark.parametrize("cache_dtype", [None, FP8])
-@pytest.mark.parametrize("name", ["gpt-oss", "blocks", "latent"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3.5", "blocks", "latent"])
 def test_triton(name, cache_dtype):
     for load in ("long", "many"):
         check(TritonAttention, name, *LOADS[load], cache_dtype=cache_dtype)
@@ -153,7 +157,9 @@ def assert_invariant(kind, name, **options):
 
 
 @gpu
-@pytest.mark.parametrize(("name", "cache_dtype"), [("gpt-oss", None), ("qwen3", None), ("blocks", FP8)])
+@pytest.mark.parametrize(
+    ("name", "cache_dtype"), [("gpt-oss", None), ("qwen3", None), ("qwen3.5", None), ("blocks", FP8)]
+)
 def test_deterministic_hopper(on_hopper, name, cache_dtype):
     assert_invariant(on_hopper, name, cache_dtype=cache_dtype)
 

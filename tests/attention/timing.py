@@ -16,6 +16,7 @@ LAYERS = {
     "gpt-oss": AttentionSpec(64, 8, 64, 0.125, (None,)),
     "gpt-oss, window": AttentionSpec(64, 8, 64, 0.125, (128,)),
     "Qwen3": AttentionSpec(32, 4, 128, 0.088, (None,)),
+    "Qwen3.5": AttentionSpec(16, 2, 256, 0.0625, (None,)),
 }
 STEPS = {  # each sequence's first position, and its rows
     "1 x 640": [(639, 1)],
@@ -42,7 +43,8 @@ def ours(spec, metadata, cache, qkv, **options):
     slots = metadata.pages[metadata.bases.repeat(metadata.counts, 1) + at // 16] * 16 + at % 16
     angles = 3 * normal(len(at), spec.head_dim // 2).float()
     heads = Heads(rotations=torch.stack([angles.cos(), angles.sin()], 1))
-    heads = heads._replace(norms=normal(2, 128)) if spec.head_dim == 128 else heads._replace(sinks=normal(64).float())
+    dim = spec.head_dim
+    heads = heads._replace(sinks=normal(64).float()) if dim == 64 else heads._replace(norms=normal(2, dim))
     slot_mapping = torch.tensor(slots, dtype=torch.int32).cuda()
     return lambda layer: attention(layer, qkv[layer], slot_mapping, heads)
 

@@ -40,7 +40,7 @@ def assert_same_in_a_crowd(engines, expected, longest):
     assert bits(engines.generate([resumed])[0]) == expected[1][4:]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_fp8", "deepseek"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_fp8", "deepseek", "qwen35_fp8"])
 def test_the_batch_the_chunks_the_cache_and_the_layout_change_no_bit(tiny, family):
     with Engines(tiny(family), deterministic=True, enable_prefix_caching=False) as engines:
         expected = alone(engines, 70)

@@ -27,6 +27,7 @@ from moray.kernels import bandwidth, chain, clock, hopper, quantise
 from moray.kernels.dense import gemm as dense_gemm
 from moray.kernels.dense import norm
 from moray.kernels.dense import rows as dense_rows
+from moray.kernels.gates import fused as gates
 from moray.kernels.gdn import fused as gdn
 from moray.kernels.gdn.operands import DeltaWeights, DeltaWork
 from moray.kernels.mla import fused
@@ -181,6 +182,8 @@ def run_gated_delta_net():
     for singles, stepwise in ((entries, False), (entries[:0], True)):
         work = DeltaWork(singles, entries, entries, stepwise)
         gdn.gated_delta_net(qkvz, ba, weights, states, work, InputFormat(Format.FP8_GROUP))
+    gates.by_column(qkvz, qkvz, InputFormat(Format.FP8_GROUP))
+    gates.by_row(ba, ba, ba[0])
 
 
 def main():

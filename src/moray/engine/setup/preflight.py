@@ -13,6 +13,7 @@ from moray.config.engine import EngineConfig
 from moray.doctor.facts import gather
 from moray.eplb.placement import Placement, check_model, initial_placement
 from moray.errors import MorayError
+from moray.kernels.gdn.operands import GPU_HEAD_DIM, GPU_TAPS
 from moray.kernels.moe.tiles import router_obstacle
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware
@@ -26,7 +27,7 @@ from moray.moe.table import EXPERTS, FLASHINFER
 from moray.moe.transports.base import TransportSpec
 
 GPU_HEAD_DIMS = (64, 128, 256, 576)  # the last is latent attention's
-GPU_STATE_SHAPE = (128, 128, 4)  # of a gated delta net: its keys, its values and its convolution
+GPU_STATE_SHAPE = (GPU_HEAD_DIM, GPU_HEAD_DIM, GPU_TAPS)
 
 
 @dataclass(frozen=True)
