@@ -30,8 +30,9 @@ class FlashInferAttention:
         self._heads = math.gcd(spec.heads, TILE_HEADS)  # in one launch
         self._layers = [self._split(slab[0, :, :, 0]) for slab in cache]
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=cache.device)
-        self._graph_wrappers: dict[tuple[int, int], BatchMLAPagedAttentionWrapper] = {}  # by first row and end
-        self._graph_pages: dict[int, Tensor] = {}  # by first row; graphs run one at a time, so they share these
+        # Graphs run one at a time, so those whose inputs lie in one place share their pages. Two micro-batches do not.
+        self._graph_pages: dict[tuple[int, int], Tensor] = {}  # by that place and the first row
+        self._graph_wrappers: dict[tuple[int, int, int], BatchMLAPagedAttentionWrapper] = {}  # and by the end
 
     def graph_words(self) -> int:
         return 0
@@ -45,7 +46,7 @@ class FlashInferAttention:
         for first in range(0, rows, PLAN_ROWS):
             end = min(first + PLAN_ROWS, rows)
             if graph:
-                wrapper = self._graph_wrapper(first, end)
+                wrapper = self._graph_wrapper(words.untyped_storage().data_ptr(), first, end)
             else:
                 wrapper = BatchMLAPagedAttentionWrapper(self._workspace, backend="fa2")
             wrapper.plan(
@@ -75,21 +76,21 @@ class FlashInferAttention:
                 wrapper.run(query=self._split(qkv[part]), kv_cache=self._layers[layer], out=out[part])
         return out
 
-    def _graph_wrapper(self, first: int, end: int) -> BatchMLAPagedAttentionWrapper:
+    def _graph_wrapper(self, place: int, first: int, end: int) -> BatchMLAPagedAttentionWrapper:
         ints = partial(torch.zeros, dtype=torch.int32, device=self.cache.device)
-        if first not in self._graph_pages:
-            self._graph_pages[first] = ints(self._step_pages)
-        if (first, end) not in self._graph_wrappers:
-            self._graph_wrappers[first, end] = BatchMLAPagedAttentionWrapper(
+        if (place, first) not in self._graph_pages:
+            self._graph_pages[place, first] = ints(self._step_pages)
+        if (place, first, end) not in self._graph_wrappers:
+            self._graph_wrappers[place, first, end] = BatchMLAPagedAttentionWrapper(
                 self._workspace,
                 use_cuda_graph=True,
                 qo_indptr=ints(end - first + 1),
                 kv_indptr=ints(end - first + 1),
-                kv_indices=self._graph_pages[first],
+                kv_indices=self._graph_pages[place, first],
                 kv_len_arr=ints(end - first),
                 backend="fa2",
             )
-        return self._graph_wrappers[first, end]
+        return self._graph_wrappers[place, first, end]
 
     def _on_host(self, array: Ints) -> Tensor:
         """Pinned, so that FlashInfer's copy to the device does not wait."""

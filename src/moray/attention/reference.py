@@ -37,7 +37,7 @@ class TorchAttention:
 
     def __init__(self, spec: AttentionSpec, cache: Tensor, *, deterministic: bool = False) -> None:
         self.spec, self.cache, self.deterministic = spec, cache, deterministic
-        self._graphs: dict[tuple[int, int], list[list[_DecodeBatch | _Run]]] = {}
+        self._graphs: dict[tuple[int, ...], list[list[_DecodeBatch | _Run]]] = {}
 
     def graph_words(self) -> int:
         return 0
@@ -46,7 +46,8 @@ class TorchAttention:
         return NO_WORDS
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
-        work = self._graphs.setdefault(metadata.kind, []) if graph else []
+        place = words.untyped_storage().data_ptr()  # two micro-batches may be of one kind
+        work = self._graphs.setdefault((*metadata.kind, place), []) if graph else []
         work[:] = (self._split(metadata, table) for table in range(len(self.spec.attention_windows)))
         return partial(self._attend, work)
 
