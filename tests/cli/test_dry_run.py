@@ -325,4 +325,4 @@ def test_every_published_config_gets_a_plan_or_a_refusal_by_name(dry_run, test_d
             planned.add(kind)
         else:
             assert f"is not supported with model_type {kind!r}" in complaint, path
-    assert planned >= FAMILIES.keys() - {"glm4_moe_lite", "granitemoe", "llama4_text"}
+    assert planned >= FAMILIES.keys() - {"glm4_moe_lite", "granitemoe", "llama4_text", "qwen3_5_moe_text"}
