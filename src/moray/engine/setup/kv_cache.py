@@ -57,15 +57,20 @@ def smallest_cache(resolved: ResolvedConfig, tokens: int) -> CacheSize:
 
 
 def divide(resolved: ResolvedConfig, room: int) -> CacheSize:
-    """States get up to half of these bytes, but none that the longest request needs for its pages."""
+    """States get half of these bytes, which suits requests whose pages weigh as much as a state.
+
+    They get up to three quarters if `--max-num-seqs` needs that, and never the pages of one longest request.
+    """
     config, size = resolved.config, page_bytes(resolved)
     if not resolved.state:
         return CacheSize(room // size, 0)
     slot = resolved.state.slot_bytes(resolved.experts.dtype)
-    longest = smallest_cache(resolved, config.max_model_len or PAGE_SIZE).pages * size
-    slots = min(room // 2, room - longest) // slot
-    if not config.enable_prefix_caching:
-        slots = min(slots, FEWEST_SLOTS - 1 + config.sequences)
+    beside_longest = room - smallest_cache(resolved, resolved.max_length).pages * size
+    running = (FEWEST_SLOTS - 1 + config.sequences) * slot
+    share = max(room // 2, min(running, room * 3 // 4, beside_longest))
+    if config.max_model_len:  # otherwise the limit on a request's length gives way
+        share = min(share, beside_longest)
+    slots = (share if config.enable_prefix_caching else min(share, running)) // slot
     slots = max(slots, FEWEST_SLOTS)
     return CacheSize((room - slots * slot) // size, slots)
 

@@ -26,6 +26,6 @@ FAMILY = replace(
     spec=spec,
     multimodal=True,
     # A text token has the same position on all three axes of multimodal RoPE, which makes that plain RoPE.
-    harmless_keys=f"{qwen3_next.FAMILY.harmless_keys} vision_config mrope_section mrope_interleaved",
+    harmless_keys=f"{qwen3_next.FAMILY.harmless_keys} vision_config language_model_only mrope_.*",
     harmless_tensors=lambda *_: ("mtp.", "model.visual.", "visual."),
 )

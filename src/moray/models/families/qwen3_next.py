@@ -66,6 +66,7 @@ FAMILY = Family(
     shared_expert_gate="shared_expert_gate",
     # The first is of the dense layers that it lacks. A state is float32, whatever the second says.
     harmless_keys="intermediate_size mamba_ssm_dtype mtp_.* num_nextn_predict_layers",
-    implied_keys={"attn_output_gate": (True,)},
+    # The second gate is that of a gated delta net's norm.
+    implied_keys={"attn_output_gate": (True,), "output_gate_type": ("swish", "silu")},
     harmless_tensors=lambda *_: ("mtp.",),
 )
