@@ -33,7 +33,7 @@ LISTS = ["runs", "blocks"]
 @triton.jit(do_not_specialize=["block_count"], do_not_specialize_on_alignment=LISTS)
 def convolve(
     qkvz: tl.tensor, taps: tl.tensor, conv: tl.tensor, runs: tl.tensor, blocks: tl.tensor, block_count: int,
-    qkv: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    qkv: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The convolution, SiLU and the L2 norm, for one head of queries, keys or values."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -48,20 +48,19 @@ def convolve(
     while count > 0:
         source, begin = tl.load(runs + run * WORDS + 2), tl.load(runs + run * WORDS + 3)
         kept = conv + ((source.to(tl.int64) * HEADS + head) * KEPT * 3 + part) * DIM + column
-        for start in range(first, first + count, TILE):
-            row = start + tl.arange(0, TILE)[:, None]
-            real = row < first + count
-            total = tl.zeros([TILE, DIM], tl.float32)
-            for tap in tl.static_range(KEPT + 1):
-                earlier = row - KEPT + tap
-                at = qkvz + earlier.to(tl.int64) * STRIDE + channel
-                at = tl.where(earlier >= begin, at, kept + (earlier - begin + KEPT) * 3 * DIM)
-                values = tl.load(at, real & ((earlier >= begin) | (source != NULL_SLOT)), 0)
-                total += values.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel)
-            total = silu(total)
-            if part < 2:
-                total *= tl.rsqrt((tl.sum(total * total, 1) + L2_EPS) * tl.where(part == 0, DIM, 1))[:, None]
-            tl.store(qkv + row.to(tl.int64) * CHANNELS + channel, total, real)
+        row = first + tl.arange(0, ROWS)[:, None]
+        real = row < first + count
+        total = tl.zeros([ROWS, DIM], tl.float32)
+        for tap in tl.static_range(KEPT + 1):
+            earlier = row - KEPT + tap
+            at = qkvz + earlier.to(tl.int64) * STRIDE + channel
+            at = tl.where(earlier >= begin, at, kept + (earlier - begin + KEPT) * 3 * DIM)
+            values = tl.load(at, real & ((earlier >= begin) | (source != NULL_SLOT)), 0)
+            total += values.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel)
+        total = silu(total)
+        if part < 2:
+            total *= tl.rsqrt((tl.sum(total * total, 1) + L2_EPS) * tl.where(part == 0, DIM, 1))[:, None]
+        tl.store(qkv + row.to(tl.int64) * CHANNELS + channel, total, real)
         block += tl.num_programs(1)
         first, count, _, run = read_entry(blocks, block, block_count)
 

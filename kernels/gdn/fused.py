@@ -10,13 +10,11 @@ from moray.kernels.operands import raw
 from moray.quant.rows import Activations, Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 
-STEP_WARPS = 4
-CONV_TILE, CONV_WARPS = 32, 4
-SOLVE_WARPS = 4
-SCAN_WIDTH, SCAN_STAGES = 64, 3
-NORM_WARPS = 8
+SCAN_WIDTH = 64
+"""Columns of a state for one program: what one warpgroup multiplies at once."""
 RUNS_AT_ONCE = 8
 SHORT_BLOCKS_AT_ONCE = 8
+"""Beside the full blocks that the step's rows could make."""
 
 
 def gated_delta_net(
@@ -36,7 +34,7 @@ def gated_delta_net(
 
     if len(work.singles):
         stepwise.decode_singles[heads, len(work.singles)](
-            qkvz, ba, *weights, *states, work.singles, *target, num_warps=STEP_WARPS, **options
+            qkvz, ba, *weights, *states, work.singles, *target, num_warps=4, **options
         )
     if len(work.runs) and work.stepwise:
         stepwise.walk_runs[heads, len(work.runs)](
@@ -47,18 +45,18 @@ def gated_delta_net(
         decays = qkvz.new_empty(rows, heads, dtype=torch.float32)
         at_once = min(len(work.blocks), rows // BLOCK_ROWS + SHORT_BLOCKS_AT_ONCE)
         chunked.convolve[channels // GPU_HEAD_DIM, at_once](
-            qkvz, weights.conv, states.conv, work.runs, *blocks, qkv, TILE=CONV_TILE, num_warps=CONV_WARPS, **options
+            qkvz, weights.conv, states.conv, work.runs, *blocks, qkv, num_warps=8, **options
         )
         chunked.solve[heads, at_once](
-            qkv, ba, weights.rates, weights.dt_bias, *blocks, squares, decays, num_warps=SOLVE_WARPS, **options
+            qkv, ba, weights.rates, weights.dt_bias, *blocks, squares, decays, num_warps=4, **options
         )
         runs_at_once = min(len(work.runs), RUNS_AT_ONCE)
         chunked.keep_rows[heads, runs_at_once](qkvz, states.conv, *runs, work.blocks, **options)
         chunked.scan[GPU_HEAD_DIM // SCAN_WIDTH, heads, runs_at_once](
             qkv, squares, decays, states.recurrent, *runs, work.blocks,
-            WIDTH=SCAN_WIDTH, num_warps=max(SCAN_WIDTH // 16, 4), num_stages=SCAN_STAGES, **options,
+            WIDTH=SCAN_WIDTH, num_warps=4, num_stages=3, **options,
         )  # fmt: skip
         chunked.normalise[heads, at_once](
-            qkvz, qkv, weights.gain, weights.eps, *blocks, *target, num_warps=NORM_WARPS, **options
+            qkvz, qkv, weights.gain, weights.eps, *blocks, *target, num_warps=8, **options
         )
     return out
