@@ -68,6 +68,18 @@ def test_one_nan_fails_the_check(tiny):
         check_sample(sample, config)
 
 
+def test_the_sampling_workloads_have_one_name():
+    found = [(len(one.requests), one.requests[0], one.sampling) for one in read_workloads(["sampling"]).values()]
+    usual = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+    assert found == [
+        (1, (128, 256), usual),
+        (32, (128, 256), usual),
+        (32, (128, 256), usual | {"presence_penalty": 1.5}),
+        (256, (64, 192), {"top_p": 0.9}),
+        (32, (128, 256), {"logprobs": 5}),
+    ]
+
+
 def test_ragged_lengths_are_those_of_the_published_figures():
     workloads = read_workloads(["r1"])
     ragged = workloads["256x~700/~150"]

@@ -18,6 +18,7 @@ BUILDS = [
     ("dense/tiled.cu", ()),
     ("mla/expanded.cu", ()),
     ("mla/heads.cu", ()),
+    ("sampling/refine.cu", ()),
     *(("mla/absorbed.cu", absorbed.defines(fp8)) for fp8 in (False, True)),
     *sorted(("moe/experts.cu", variant.defines) for variant in VARIANTS),
 ]

@@ -22,8 +22,19 @@ R1_WORKLOADS = (
     "1x32768/1",
     "256x~700/~150",
 )
+USUAL = "temperature=0.6,top_p=0.95,top_k=20"
+"""What Qwen3's checkpoints ask for."""
+SAMPLING_WORKLOADS = (
+    f"1x128/256,{USUAL}",
+    f"32x128/256,{USUAL}",
+    f"32x128/256,{USUAL},presence_penalty=1.5",
+    "256x64/192,top_p=0.9",
+    "32x128/256,logprobs=5",
+)
+SUITES = {"r1": R1_WORKLOADS, "sampling": SAMPLING_WORKLOADS}
+NAMES = ", ".join([*WORKLOADS, *SUITES])
 WORKLOAD_HELP = (
-    f"{', '.join(WORKLOADS)}, r1, or REQUESTSxPROMPT/OUTPUT[,FIELD=VALUE...] such as 64x~700/~150,top_k=20, "
+    f"{NAMES}, or REQUESTSxPROMPT/OUTPUT[,FIELD=VALUE...] such as 64x~700/~150,top_k=20, "
     "where ~ makes the lengths ragged; may be repeated. Default: the first four"
 )
 FIELDS = (
@@ -73,7 +84,7 @@ class Workload:
 
 
 def read_workloads(names: Iterable[str] | None) -> dict[str, Workload]:
-    texts = [text for name in names or WORKLOADS for text in (R1_WORKLOADS if name == "r1" else [name])]
+    texts = [text for name in names or WORKLOADS for text in SUITES.get(name, [name])]
     return {text: read_workload(text) for text in texts}
 
 
@@ -81,7 +92,7 @@ def read_workload(text: str) -> Workload:
     name, *options = text.split(",")
     shape = WORKLOADS.get(name, name)
     if not (sizes := re.fullmatch(r"([1-9]\d*)x(~?[1-9]\d*)/(~?[1-9]\d*)", shape)):
-        raise MorayError(f"--workload {text} is neither one of {', '.join(WORKLOADS)}, r1 nor like 32x128/512")
+        raise MorayError(f"--workload {text} is neither one of {NAMES} nor like 32x128/512")
     count, prompt, output = sizes.groups()
     rng = random.Random(shape)  # the same shape has the same lengths in every run
     requests = [Lengths(_length(prompt, rng), _length(output, rng)) for _ in range(int(count))]

@@ -156,13 +156,15 @@ class Engine:
             self._publish()
 
         with self._phase("forward"):
+            if blocking:
+                self._requests.start_masks([chunk.sequence for chunk in chunks if chunk.samples])
             result = self.runner.forward(chunks, self.group.rank, plan)
             sampling = [chunk for chunk in chunks if chunk.samples]
             last_rows = self._sampler.last_rows(result, chunks) if sampling else None
 
         if plan.graph:
             self._publish()
-        self._collect()  # before sampling, because penalties and grammars need the previous token
+        self._collect()  # before sampling, because grammars need the previous token
         if not plan.graph:
             self._publish()
 
@@ -171,7 +173,7 @@ class Engine:
             self.runner.finish(result)
             if last_rows is not None:
                 logits, drawn = last_rows
-                masks = self._requests.masks([chunk.sequence for chunk in sampling])
+                masks = self._requests.masks([chunk.sequence for chunk in sampling], started=blocking)
                 in_flight.expect(self._sampler.sample(logits, drawn, sampling, masks))
             elif result.hidden.is_cpu:  # on a CPU, a forward pass that has returned has ended well
                 in_flight.confirm_all()

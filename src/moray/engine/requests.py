@@ -4,14 +4,14 @@ from collections import defaultdict
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from moray.engine.inbox import GrammarCompiled, Inbox
+from moray.engine.sampling.draws import Masks
 from moray.engine.sampling.grammar import Grammars, Matcher
+from moray.engine.sampling.masks import MaskFiller
 from moray.engine.sampling.sampler import Samples
 from moray.errors import MorayError, RequestError
 from moray.kernels.ops import NO_TOKEN
+from moray.kernels.sampling.state import NONE_ALLOWED
 from moray.messages.requests import Finish, Logprobs, Output, Request
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Sequence
@@ -29,6 +29,7 @@ class Requests:
         self.scheduler, self._grammars, self._inbox = scheduler, grammars, inbox
         self._compiling: dict[str, Compilation] = {}
         self._matchers: dict[str, Matcher] = {}
+        self._filler = MaskFiller()
         self._outputs: list[Output] = []
 
     def take_outputs(self) -> list[Output]:
@@ -65,17 +66,24 @@ class Requests:
                 if not compilation.wanted_by:
                     compilation.matchers.cancel()
 
-    def masks(self, sequences: list[Sequence]) -> dict[int, NDArray[np.int32]]:
+    def start_masks(self, sequences: list[Sequence], *, joining: bool = False) -> None:
+        """Has other threads work on the `masks` of these sequences, all of whose tokens are known."""
+        if self._matchers:
+            matchers = {row: self._matchers.get(sequence.request.id) for row, sequence in enumerate(sequences)}
+            self._filler.start({row: matcher for row, matcher in matchers.items() if matcher}, joining=joining)
+
+    def masks(self, sequences: list[Sequence], *, started: bool = False) -> Masks:
         """By row, the tokens that each sequence with a grammar may draw."""
         if not self._matchers:
             return {}
+        if not started:
+            self.start_masks(sequences, joining=True)
         masks = {}
-        for row, sequence in enumerate(sequences):
-            if matcher := self._matchers.get(sequence.request.id):
-                try:
-                    masks[row] = matcher.mask()
-                except MorayError as error:
-                    self._fail(sequence.request, error)
+        for row, mask in self._filler.finish().items():
+            if isinstance(mask, MorayError):
+                self._fail(sequences[row].request, mask)
+            else:
+                masks[row] = mask
         return masks
 
     def accept(self, samples: Samples) -> None:
@@ -94,6 +102,8 @@ class Requests:
         request = sequence.request
         if token == NO_TOKEN:
             raise MorayError("the model's logits for this request are not finite")
+        if token == NONE_ALLOWED:
+            raise RequestError("no token is left that bad_words, allowed_token_ids and the other settings all allow")
         sequence.tokens.append(token)
         matcher = self._matchers.get(request.id)
         finish: Finish | None = None

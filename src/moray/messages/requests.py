@@ -1,5 +1,6 @@
 """What an ingress sends to a rank, and what comes back."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -53,6 +54,10 @@ class Request:
     """An opaque name of the API key. Clients take turns."""
     parent: str = ""
     """Shared by all sequences of one request, which the scheduler weighs together."""
+    allowed_ids: "array[int] | None" = None
+    """The only tokens that may be drawn."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that the output may not hold."""
 
 
 class Logprobs(NamedTuple):

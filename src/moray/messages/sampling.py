@@ -11,6 +11,10 @@ from moray.messages.arguments import Arguments, InvalidArgument
 
 WHOLE_VOCABULARY = -1
 LOGPROB_COUNTS = ("logprobs", "prompt_logprobs")
+COLDEST = 1e-5
+"""Lower temperatures are greedy: dividing by them could overflow float32."""
+MOST_BIASES, MOST_BAD_WORDS, BAD_WORD_TOKENS = 1024, 1024, 32
+"""What a rank has room for, for each sequence. Each spelling of a bad word counts."""
 
 
 class RequestOutputKind(Enum):

@@ -102,7 +102,7 @@ class Matcher:
     """One sequence's position in its grammar."""
 
     def __init__(self, grammar: CompiledGrammar, stop_ids: frozenset[int], output_so_far: list[int]) -> None:
-        self._grammar = grammar
+        self.grammar = grammar
         self._stop_ids = stop_ids or frozenset([grammar.end])
         if output_so_far:
             self._matcher.consume_tokens(output_so_far)
@@ -110,11 +110,11 @@ class Matcher:
     @cached_property
     def _matcher(self) -> LLMatcher:
         """Made on first use, since each copy holds the grammar's text, and thousands of sequences may wait."""
-        return self._grammar.start.deep_copy()
+        return self.grammar.start.deep_copy()
 
     def mask(self) -> NDArray[np.int32]:
         """[ceil(vocab / 32)], with the bit of each allowed token set."""
-        grammar = self._grammar
+        grammar = self.grammar
         grammar.begun.add(self)
         if grammar.too_slow:
             raise TooComplex(grammar.too_slow)

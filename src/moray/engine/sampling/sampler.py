@@ -1,4 +1,4 @@
-"""Batched sampling and logprobs. A draw depends on the request's seed and the token's position alone."""
+"""From a step's logits to its tokens and logprobs on the host."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -6,48 +6,50 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.engine.runner.inputs import upload
 from moray.engine.runner.runner import Result, Runner
-from moray.engine.sampling import filters
-from moray.messages.requests import LEAST_LOGPROB, Logprobs, Request
+from moray.engine.sampling.draws import Masks
+from moray.kernels.sampling import twins
+from moray.kernels.sampling.state import MOST_TOP
+from moray.messages.requests import LEAST_LOGPROB, Grammar, Logprobs, Request
 from moray.messages.sampling import SamplingParams
 from moray.scheduler.sequence import Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
 
 
-def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Like `topk`, which leaves the order of ties to the batch's size. Here the lower token comes first."""
-    if not count:
-        return logprobs[:, :0], logprobs[:, :0].long()
-    # Sort by one int64: the bits of |logprob|, which order as the values do, and below them the token.
-    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)
-    keys.add_(torch.arange(logprobs.shape[1], device=keys.device))
-    tokens = keys.topk(count, largest=False).indices
-    return logprobs.gather(1, tokens), tokens
-
-
 class Scores(NamedTuple):
-    chosen: Tensor  # [rows]
-    top_values: Tensor  # [rows, count]
-    top_tokens: Tensor
+    """Logprobs on their way to the host."""
+
+    table: Tensor
+    """In each line: the chosen token's logprob, the top logprobs, and equally many tokens."""
+    lines: list[int]
+    counts: list[int]
+    """The lines that are wanted, and how many top logprobs of each."""
 
     @staticmethod
-    def of(logits: Tensor, tokens: Tensor, count: int) -> "Scores":
-        """Copied to the host, which may not have them yet."""
-        vocab = logits.shape[1]
-        # torch sums a row in an order that depends on its alignment.
-        even = torch.nn.functional.pad(logits, (0, -vocab % 8), value=-torch.inf) if vocab % 8 else logits
-        logprobs = even.log_softmax(1, dtype=torch.float32)[:, :vocab].nan_to_num_(LEAST_LOGPROB, neginf=LEAST_LOGPROB)
-        parts = logprobs.gather(1, tokens.long()[:, None])[:, 0], *_top(logprobs, count)
-        return Scores(*(part.to("cpu", non_blocking=True) for part in parts))
+    def send(table: Tensor, lines: list[int], counts: list[int]) -> "Scores":
+        return Scores(table.to("cpu", non_blocking=True, copy=True), lines, counts)
 
-    def entries(self, counts: list[int]) -> list[Logprobs]:
-        rows = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_values.tolist(), counts, strict=True)
-        return [Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows]
+    @staticmethod
+    def of_many(logits: Tensor, tokens: Tensor, counts: list[int]) -> "Scores":
+        """For more than MOST_TOP."""
+        chosen, values, likeliest = twins.score(logits, tokens, max(counts))
+        table = torch.cat([chosen[:, None], values, likeliest.float()], 1)
+        return Scores.send(table, list(range(len(counts))), counts)
+
+    def entries(self) -> list[Logprobs]:
+        table, most = self.table.numpy(), max(self.counts)
+        first_id = 1 + table.shape[1] // 2
+        logprobs = table[self.lines, : 1 + most]
+        logprobs[~np.isfinite(logprobs)] = LEAST_LOGPROB
+        ids = table[self.lines, first_id : first_id + most].astype(np.int32)
+        return [
+            Logprobs(values[0], list(zip(tokens[:count], values[1 : 1 + count], strict=True)))
+            for values, tokens, count in zip(logprobs.tolist(), ids.tolist(), self.counts, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ class Samples:
 
     sequences: list[Sequence]
     tokens: Tensor
-    scored: dict[int, int]  # row -> how many top logprobs it asked for
-    scores: Scores | None
+    scores: list[tuple[list[int], Scores]]  # each with its rows of the step
     arrived: torch.cuda.Event | None
 
     def ready(self) -> bool:
@@ -66,49 +67,43 @@ class Samples:
     def wait(self) -> tuple[list[int], dict[int, Logprobs]]:
         if self.arrived is not None:
             self.arrived.synchronize()
-        entries = self.scores.entries(list(self.scored.values())) if self.scores else []
-        return self.tokens.tolist(), dict(zip(self.scored, entries, strict=True))
+        logprobs = {row: entry for rows, some in self.scores for row, entry in zip(rows, some.entries(), strict=True)}
+        return self.tokens.tolist(), logprobs
 
 
 class Sampler:
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.decoder, self.sampled, self.device = runner.decoder, runner.sampled, runner.sampled.device
+        self.runner, self.draws, self.device = runner, runner.draws, runner.device
 
     def last_rows(self, result: Result, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
         """The logits of each chunk that samples, and its token if a graph has drawn that."""
         ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
         leading = rows[-1] == len(rows) - 1  # they are the batch's first rows, so a slice will do
-        pick = slice(len(rows)) if leading else rows
-        drawn = result.tokens[: len(rows)] if leading and result.tokens is not None else None
-        return self.runner.logits(result, pick), drawn
+        assert leading or result.tokens is None
+        drawn = None if result.tokens is None else result.tokens[: len(rows)]
+        return self.runner.logits(result, slice(len(rows)) if leading else rows), drawn
 
-    def sample(
-        self, logits: Tensor, tokens: Tensor | None, chunks: list[Chunk], masks: dict[int, NDArray[np.int32]]
-    ) -> Samples:
-        """All earlier tokens of these chunks' sequences must be known. `masks` holds the grammars' masks by row."""
-        sequences = [chunk.sequence for chunk in chunks]
-        params = [sequence.request.params for sequence in sequences]
-        filtered = logits
-        if masks or any(p.logit_bias or p.min_tokens or filters.penalises(p) or filters.truncates(p) for p in params):
-            filtered, tokens = logits.to(torch.float32, copy=True), None
-            filters.apply_penalties(filtered, sequences)
-            filters.add_biases(filtered, sequences)
-            filters.apply_masks(filtered, masks)
-            filters.truncate(filtered, sequences)
+    def sample(self, logits: Tensor, tokens: Tensor | None, chunks: list[Chunk], masks: Masks) -> Samples:
+        """Does what is left after `last_rows`, and sends the result off."""
+        draws = self.draws
         if tokens is None:
-            draw_inputs = upload(self.runner.draws.pack(chunks, len(chunks)), self.device)
-            tokens = self.runner.draws.draw(filtered, draw_inputs)
+            tokens = draws.draw(logits, upload(draws.pack(chunks, len(chunks)), self.device))
+        draws.draw_late(logits, tokens, chunks, masks)
+        sequences = [chunk.sequence for chunk in chunks]
+        few: dict[int, int] = {}
+        many: dict[int, int] = {}
         for row, sequence in enumerate(sequences):
             sequence.sample_row = row
-
-        scored = {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}
-        scores = None
-        if scored:
-            rows = upload(np.array(list(scored)), self.device)
-            scores = Scores.of(logits[rows], self.sampled[rows], max(scored.values()))
-        return Samples(sequences, tokens.to("cpu", non_blocking=True), scored, scores, self._mark())
+            if (count := sequence.request.params.logprobs) is not None:
+                (few if count <= MOST_TOP else many)[row] = count
+        scores = []
+        if few:
+            scores.append((list(few), Scores.send(draws.scores[: len(chunks)], list(few), list(few.values()))))
+        if many:
+            rows = upload(np.array(list(many)), self.device)
+            scores.append((list(many), Scores.of_many(logits[rows], draws.sampled[rows], list(many.values()))))
+        return Samples(sequences, tokens.to("cpu", non_blocking=True), scores, self._mark())
 
     def score_prompts(self, result: Result, chunks: list[Chunk]) -> None:
         """Extend the prompt logprobs of the sequences that want them. This waits for the device."""
@@ -120,22 +115,27 @@ class Sampler:
                 at = len(scores)  # the first position whose next token has no logprob yet
                 following = sequence.tokens[at + 1 : min(at + SCORED_ROWS, stop) + 1]
                 row = first + at - start
-                logits = self.runner.logits(result, slice(row, row + len(following)))
-                found = Scores.of(logits, upload(np.array(following), self.device), count)
+                found = self._score(self.runner.logits(result, slice(row, row + len(following))), following, count)
                 if arrived := self._mark():
                     arrived.synchronize()
-                scores.extend(found.entries([count] * len(following)))
+                scores.extend(found.entries())
             first += end - start
 
     def warm_up(self, logits: Tensor) -> None:
         """Runs the costliest settings on a full batch."""
-        rows = len(self.sampled)
-        Scores.of(logits, self.sampled[:1].expand(len(logits)), 1)
-        everything = SamplingParams(top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
+        for count in (1, MOST_TOP + 1):
+            self._score(logits, [0] * len(logits), count)
+        params = SamplingParams(top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=MOST_TOP + 1)
+        request = Request("", [0], 1, 1, 0, frozenset(), params, Grammar("", ""), bad_words=((0, 0),))
+        chunks = [Chunk(Sequence(request), 0, 1, True) for _ in range(len(self.draws.sampled))]
         mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
-        for params, masks in ((SamplingParams(), {}), (everything, dict.fromkeys(range(rows), mask))):
-            sequence = Sequence(Request("", [0], 1, 1, 0, frozenset(), params))
-            self.sample(logits[:rows], None, [Chunk(sequence, 0, 1, True)] * rows, masks).wait()
+        self.sample(logits[: len(chunks)], None, chunks, dict.fromkeys(range(len(chunks)), mask)).wait()
+
+    def _score(self, logits: Tensor, tokens: list[int], count: int) -> Scores:
+        sent, counts = upload(np.array(tokens, np.int32), self.device), [count] * len(tokens)
+        if count > MOST_TOP:
+            return Scores.of_many(logits, sent, counts)
+        return Scores.send(self.draws.score(logits, sent, count), list(range(len(tokens))), counts)
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
