@@ -10,6 +10,7 @@ from moray.eplb.placement import spread
 from moray.errors import MorayError
 from tests.checkpoints import assert_greedy_matches, assert_within_bf16_error, oracle, random_prompt
 from tests.engine.standins import as_on_a_gpu
+from tests.eplb.shuffler import generate_while_shuffling
 from tests.ranks import Engines, request
 
 PAGE_BYTES = 2 * 16 * 2 * 256 * 4
@@ -109,7 +110,16 @@ def test_a_prompt_hands_its_state_on_between_micro_batches(tiny, ranks, tp_size)
         assert_greedy_matches(oracle(folder), prompt, result.tokens, result.logprobs)
 
 
-def test_experts_move_under_running_states_and_a_prompts_logprobs_survive(tiny):
+def test_experts_move_while_states_advance(tiny):
+    folder, prompts = tiny("qwen3_next"), [random_prompt(9, seed) for seed in range(2)]
+    with Engines(folder, 2, enable_eplb=True, eplb_config={"num_redundant_experts": 2}) as engines:
+        results = list(generate_while_shuffling(engines, prompts, 12, placements=5))
+    for index, result in results:
+        assert_greedy_matches(oracle(folder), prompts[index], result.tokens, result.logprobs)
+    assert results
+
+
+def test_a_group_that_re_forms_keeps_its_replies_and_a_prompts_logprobs(tiny):
     folder, flags = tiny("qwen35"), {"max_num_batched_tokens": 24}
     running, scored = request(random_prompt(30), 60), request(random_prompt(150), 2, prompt_logprobs=0)
     with Engines(folder, 2, after=as_on_a_gpu, **flags) as engines:

@@ -13,7 +13,7 @@ def assert_within_fp8_error(folder, prompt, logprobs, format):
     model = oracle(folder)
 
     def score():
-        return reference_logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]]
+        return reference_logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]][-len(logprobs) :]
 
     def rounded(_, inputs):
         x, *rest = inputs
@@ -22,7 +22,7 @@ def assert_within_fp8_error(folder, prompt, logprobs, format):
     exact = score()
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith(("_proj", ".experts")):
+            if name.endswith(("_proj", "in_proj_qkv", "in_proj_z", ".experts")):
                 hooks.enter_context(module.register_forward_pre_hook(rounded))
         theirs = (score() - exact).abs().median()
     ours = (torch.tensor(logprobs) - exact).abs().median()

@@ -43,7 +43,7 @@ def refuse_idle_overrides(
     def idle(changes: Mapping[str, Any], path: str) -> Iterator[str]:
         for key, value in changes.items():
             if key in ROPE_SPELLINGS and isinstance(value, Mapping):
-                used = {"type", *_UNSTRETCHED, *spec.rope.keys_in_use}
+                used = {"type", *_UNSTRETCHED, *spec.rope.keys_in_use, *family.harmless_rope_keys}
                 names = [name for name in value if name not in used and value[name] is not None]
                 yield from (f"{path}{key}.{name} (with RoPE of type {spec.rope.rope_type})" for name in names)
             elif key not in known and not (value is None and key in present):

@@ -64,7 +64,7 @@ def unread_keys(values: dict[str, Any], family: Family, spec: ModelSpec) -> list
     rope = {name: (value,) for name, value in spec.rope}
     rope |= {"type": (spec.rope.rope_type,), "partial_rotary_factor": (spec.partial_rotary_factor,)}
     for name in ("rope_parameters", "rope_scaling"):
-        found += _unread(f"{name}.", values.get(name), f"finetuned {family.harmless_keys}", rope)
+        found += _unread(f"{name}.", values.get(name), " ".join(["finetuned", *family.harmless_rope_keys]), rope)
     if quantization := values.get("quantization_config"):
         found += _unread_quantization(quantization)
     return found

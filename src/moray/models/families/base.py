@@ -45,6 +45,8 @@ class Family:
     # A checkpoint with anything else that is not read is refused. models/unread.py has what all families may leave.
     harmless_keys: str = ""
     """Expressions, parted by spaces."""
+    harmless_rope_keys: tuple[str, ...] = ()
+    """Within `rope_parameters`. `--hf-overrides` may repeat them, since it replaces that object whole."""
     implied_keys: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """Those that are harmless at one of these values."""
     harmless_tensors: Callable[[ModelSpec, set[str]], tuple[str, ...]] = lambda *_: ()

@@ -25,7 +25,8 @@ FAMILY = replace(
     config=Qwen35Config,
     spec=spec,
     multimodal=True,
+    harmless_keys=f"{qwen3_next.FAMILY.harmless_keys} vision_config language_model_only",
     # A text token has the same position on all three axes of multimodal RoPE, which makes that plain RoPE.
-    harmless_keys=f"{qwen3_next.FAMILY.harmless_keys} vision_config language_model_only mrope_.*",
+    harmless_rope_keys=("mrope_section", "mrope_interleaved"),
     harmless_tensors=lambda *_: ("mtp.", "model.visual.", "visual."),
 )
