@@ -24,6 +24,7 @@ def gated_delta_net(
     key_heads = (channels // GPU_HEAD_DIM - heads) // 2
     options = {"KEY_HEADS": key_heads, "HEADS": heads, **chained(qkvz.device)}
     out: Activations
+    target: tuple[Tensor, Tensor | None, int]
     if to.format is Format.FP8_GROUP:
         out = Fp8Rows.empty(rows, heads * GPU_HEAD_DIM, to.format, qkvz.device)
         target = raw(out.codes), out.scales, out.scales.shape[1]

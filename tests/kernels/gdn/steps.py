@@ -33,6 +33,6 @@ def plan(cache, sequences, snapshots=(), room=0):
     """Each sequence is (rows, source, target), and each snapshot (row, slot)."""
     counts, sources, targets = np.array(sequences, np.int32).T
     metadata = AttentionMetadata(starts(counts)[:-1], counts, counts, counts, counts, room)
-    slots = StateMetadata(sources, targets, np.array(snapshots, np.int32).reshape(-1, 2), len(snapshots))
+    slots = StateMetadata(sources, targets, np.array(snapshots, np.int32).reshape(-1, 2))
     lists = cache.describe(metadata, slots)
     return cache.plan(lists, torch.tensor(np.concatenate(lists).ravel(), device=DEVICE)).work
