@@ -20,6 +20,7 @@ from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.dense.twins import Projector
 from moray.kernels.ops import Ops
+from moray.kernels.sampling.state import SamplingState
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware, NodeFacts
 from moray.messages.plan import Buckets
@@ -130,6 +131,7 @@ def estimate(
         transport += config.eplb_config.staging_bytes
     step = step_bytes(resolved, wire, -(-config.token_budget // config.tensor_parallel_size))
     working = int(MARGIN * max(step, sampling_bytes(resolved)))
+    working += SamplingState.allocate(config.sequences, spec.vocab, META, META).nbytes
     share = memory
     if config.device == "cuda":
         working += OVERHEAD
