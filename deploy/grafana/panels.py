@@ -123,6 +123,7 @@ def ranks() -> list[Any]:
         graph("Stragglers", "s", {RANK: late}, "How much later than its group's first rank it is ready for a step."),
         graph("All2all wait", "s", per_step("all2all_seconds"), "In dispatch and combine, for each step."),
         graph("Steps per second", "short", {GROUP: f"max by (group) ({rate('moray_rank_steps_total')})"}),
+        graph("Steps in graphs", "percentunit", per_step("graph_steps"), "The share that replays CUDA graphs."),
         graph("Requests per rank", "short", {RANK: now("moray_rank_requests")}),
         graph("Groups by state", "short", {"{{state}}": total("state", now("moray_group_state"))}),
         graph("Ranks that serve", "short", {GROUP: now("moray_group_serving_ranks")}),

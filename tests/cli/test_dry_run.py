@@ -129,7 +129,9 @@ def test_a_laptop_without_any_gpu_library_plans_for_a_cluster(tmp_path, flags):
     assert not done.returncode, done.stderr
     report = json.loads(done.stdout)
     expected = {"transport": DEEPEP, "expert_kernels": "hopper", "attention": "hopper_mla", "passed_over": {}}
-    assert report.items() >= (expected | {"ranks_per_node": [8] * 4, "graphs": 13, "largest_graph_tokens": 256}).items()
+    assert (
+        report.items() >= (expected | {"ranks_per_node": [8] * 4, "graphs": 51, "largest_graph_tokens": 2048}).items()
+    )
     assert report["not_checked"].keys() == {"weights", "tokenizer"}
 
 

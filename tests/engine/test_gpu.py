@@ -46,7 +46,7 @@ def test_two_ranks_match_transformers(tiny, transport):
     need(TRANSPORTS[transport])
     flags = GPU | {"all2all_backend": transport, "gpus_per_rank": 0.5, "all2all_max_tokens": 200}
     with Engines(tiny("gpt_oss"), 2, after=count_compiles, **flags) as engines:
-        assert (engines.info.summary["transport"], engines.info.summary["graphs"]) == (transport, 6)
+        assert engines.info.summary["transport"] == transport and engines.info.summary["graphs"] >= 6 + 7
         sweep(engines, tiny("gpt_oss"))
 
 

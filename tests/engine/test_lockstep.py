@@ -3,6 +3,7 @@
 import random
 import time
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +68,7 @@ def test_one_rank_with_work_wakes_the_other_whenever_the_work_lands(tiny, transp
 def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_rounds(tiny, transport):
     chunk, folder = 8, tiny("gpt_oss")
     flags = {"all2all_backend": transport, "all2all_max_tokens": chunk}
-    with Engines(folder, 3, before=record, after=as_on_a_gpu, **flags) as engines:
+    with Engines(folder, 3, before=record, after=partial(as_on_a_gpu, mixed=(16,)), **flags) as engines:
         decoding = request([5], 400)
         engines.submit([decoding], 1)
         engines.outputs(decoding, 2)
@@ -78,8 +79,9 @@ def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_round
         plans, collectives = logs(engines, "plans"), logs(engines, "collectives")
     assert plans[0] == plans[1] == plans[2]
     assert collectives[0] == collectives[1] == collectives[2]
-    seen = {(plan.rows, plan.graph, plan.rounds) for plan in plans[0]}
-    assert seen >= {((0, 1, 3 * chunk + 1), False, 4), ((1, 1, 1), True, 1), ((32, 32, 32), True, 4)}
+    seen = {(plan.rows, bool(plan.shapes), plan.rounds) for plan in plans[0]}
+    padded = {"naive": [((1, 1, 1), True, 1), ((32, 32, 32), True, 4)], "alltoall": [((0, 1, 11), True, 2)]}
+    assert seen >= {((0, 1, 3 * chunk + 1), False, 4), *padded[transport]}
 
 
 def test_a_warm_up_far_longer_than_a_step_delays_the_start_of_every_rank(tiny, tmp_path):

@@ -115,7 +115,7 @@ def count_steps(engine):
 
     def counted(chunks, rank, plan):
         decoding = all(chunk.end - chunk.start == 1 for chunk in chunks)
-        engine.kinds["decode" if decoding else "prompt", "graph" if plan.graph else "eager"] += 1
+        engine.kinds["decode" if decoding else "prompt", "graph" if plan.shapes else "eager"] += 1
         return forward(chunks, rank, plan)
 
     engine.runner.forward = counted

@@ -55,6 +55,7 @@ class Stage:
         flags |= {"model": "m", "device": device.type, "data_parallel_size": len(placement), "deterministic": True}
         config = EngineConfig.parse(flags).settle(0)
         choice, _ = choose(config, weights.spec, routing.top_k, local_hardware(device.type, config.group_size))
+        self.capturable = choice.transport.capturable(len(placement))
         self.wire = choice.wire(config, choice.spec, routing.top_k, slots)
         self.transport = choice.connect(self.wire, group)
         experts = choice.experts.load()(choice.spec, slots, device)
@@ -73,7 +74,7 @@ class Stage:
         padded = torch.cat([x, x.new_full((max(rows) + 2 - len(x), x.shape[1]), torch.nan)])
         plan = StepPlan((len(padded),) * len(rows), self.wire.capacity, graph=True)
         step = partial(self.layer, padded, real, self.transport, plan)
-        return (GraphPool().capture(step) if x.is_cuda else step)()[: len(x)]
+        return (GraphPool().capture(step) if x.is_cuda and self.capturable else step)()[: len(x)]
 
 
 def differences(group, transport, base, sizes, models=MODELS):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,16 +15,19 @@ from moray.comm.tensor_parallel import TensorParallel
 from moray.doctor.conformance import CASES, CheckedLayer, layouts_to_check, poisoned_memory, wire_for
 from moray.doctor.transport_job import checked_placement
 from moray.engine.runner.graphs import GraphPool
+from moray.engine.runner.microbatch import halve
+from moray.engine.runner.step_planner import StepPlanner
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
 from moray.kernels.nvcc import SOURCES
-from moray.messages.plan import StepPlan
+from moray.messages.plan import StepPlan, Vote
 from moray.moe.backends import MoeChoice
 from moray.moe.experts.base import ExpertSpec
+from moray.moe.layer import MoeLayer, take_turns
 from moray.moe.table import DEEPEP_BY_STEP, EXPERTS, LOCAL, TRANSPORTS
 from moray.moe.transports.base import BatchLayout, TransportSpec
 from moray.moe.transports.local import Local
-from moray.moe.transports.probe import multiply, probe, sample
+from moray.moe.transports.probe import is_right, multiply, probe, sample
 from moray.moe.transports.wire import WIRE_FORMATS, Wire, as_bytes
 from moray.quant.quantise import quantise
 from moray.quant.tensor import FP8, Format
@@ -168,14 +172,52 @@ def test_the_largest_rank_decides_which_of_deepeps_kernels_all_use(stand_ins):
     assert on_ranks(2, main) == [["low latency", "high throughput"] * 2] * 2
 
 
-def test_deepep_between_nodes_cleans_the_shared_buffer(stand_ins):
+def exchange(transport, spec, group, plan):
+    """A layer's rounds, in which each expert multiplies its tokens. It ends with whether the results are right."""
+    x, routes = sample(spec, group.rank, group.size, plan.rows[group.rank], group.device)
+    layer = MoeLayer(None, SimpleNamespace(forward=lambda batch: multiply(batch, spec, group.rank)))
+    return is_right((yield from layer.exchange(x, routes, transport, plan)), x, routes, spec)
+
+
+def test_deepep_changes_mode_between_steps_only_and_between_nodes_then_cleans_its_buffer(stand_ins):
     def main(group):
         stand_ins()
         spec = TransportSpec(64, 2, 1, 8, torch.bfloat16, Format.FP8_GROUP, small_steps=5)
-        probe(transport := DEEPEP_BY_STEP.load()(spec, group), spec, group)
+        transport = DEEPEP_BY_STEP.load()(spec, group)
+        for most in (9, 9, 5, 6):  # the second round of 9 has one row
+            assert take_turns([exchange(transport, spec, group, StepPlan((most, *[1] * 15), 8))]) == [True]
+        transport.before_replay(), transport.before_replay()
         return transport.buffer.calls, transport.buffer.queues
 
-    assert on_ranks(16, main) == [(["high throughput", "low latency"], 20)] * 16
+    calls = [*["high throughput"] * 4, "clean", "low latency", "high throughput", "clean"]
+    assert on_ranks(16, main) == [(calls, 20)] * 16
+
+
+def test_two_micro_batches_share_deepeps_buffer_in_one_mode(stand_ins):
+    def main(group):
+        stand_ins()
+        spec = TransportSpec(64, 2, 4, 8, torch.bfloat16, small_steps=5)
+        transport = DEEPEP_BY_STEP.load()(spec, group)
+        for most in (10, 11):  # the halves of 11 lie on both sides of `small_steps`
+            halves = halve(StepPlan((most, 3), 8))
+            assert take_turns([exchange(transport, spec, group, half) for half in halves]) == [True, True]
+        return transport.buffer.calls
+
+    assert on_ranks(2, main) == [["low latency"] * 2 + ["high throughput"] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [way for way in WAYS if way[0] in ("alltoall", "nvshmem", "deepep_by_step")]
+)
+def test_a_rank_may_fill_the_room_that_the_others_leave_in_a_round(stand_ins, name, layout):
+    def main(group):
+        stand_ins()
+        spec = TransportSpec(64, 2, 4, 4, torch.bfloat16, layout=layout, small_steps=2, peak_capacity=12)
+        votes = [Vote(0, tokens, decoding=False) for tokens in (1, 21, 0)]
+        plan = StepPlanner(3, spec.capacity, spec.peak_capacity).plan(votes)
+        return plan.rounds, take_turns([exchange(ALL[name].load()(spec, group), spec, group, plan)])
+
+    assert on_ranks(3, main) == [(2, [True])] * 3
 
 
 def test_the_check_takes_a_group_of_two_nodes(stand_ins):

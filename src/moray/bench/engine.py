@@ -14,6 +14,7 @@ from moray.hub import fetch
 from moray.llm import LLM
 from moray.messages.sampling import SamplingParams
 from moray.models.registry import read_spec
+from moray.moe.table import ALL_TRANSPORTS
 
 
 class WorkloadTimer:
@@ -51,6 +52,8 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: 
     """With no prefix cache; each rate is the median of the runs after a short one."""
     longest = max(sum(request) for workload in workloads.values() for request in workload.requests)
     defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": False, "skip_tokenizer_init": True}
+    if config.all2all_backend != "auto":
+        defaults["force_all2all"] = True  # or a lone rank would pass it by
     flags = defaults | config.model_dump(exclude_unset=True)
     max_model_len = flags["max_model_len"] or longest
     if max_model_len < longest:
@@ -59,6 +62,7 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: 
     started = time.perf_counter()
     with LLM(**flags) as llm:
         start_up = time.perf_counter() - started
+        group = llm.status()["groups"][0]
         sample = draw_sample(llm, max_model_len, ids)
         timer = WorkloadTimer(llm, ids)
         for workload in workloads.values():
@@ -68,5 +72,10 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: 
             for name, workload in workloads.items()
         }
     accuracy = check_sample(sample, EngineConfig.parse(flags))  # only now is the GPU's memory free for the reference
-    names = {"model": Path(config.model).name, "backend": config.moe_backend}
+    names: dict[str, Any] = {
+        "model": Path(config.model).name,
+        "backend": config.moe_backend,
+        "transport": group["transport"],
+    }
+    names["lone_rank_all2all"] = group["size"] == 1 and not ALL_TRANSPORTS[group["transport"]].single_rank
     return {**names, "start_up_s": round(start_up), "tokens_per_s": rates, **accuracy}

@@ -115,7 +115,7 @@ def _described(config: ServeConfig, arguments: argparse.Namespace) -> Target:
 
 def _report(target: Target, found: "Estimate") -> dict[str, Any]:
     config, resolved, backends = target.config, found.resolved, found.resolved.backends
-    graphs = found.buckets.decode + found.buckets.mixed
+    graphs = [shape.rows for shape in found.planner.all_shapes()]
     return {
         "device": config.device,
         "nodes": target.description,

@@ -83,7 +83,11 @@ class Group:
         self.call(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size, timeout=self.deadline)
         self.host = self.data = self.tp_host = self.tp_data = dist.group.WORLD
         if device.type == "cuda" and size > 1:
-            # NCCL connects at its first collective, so a transport that needs none pays nothing.
+            self.use_nccl()
+
+    def use_nccl(self) -> None:
+        """Collective. NCCL connects at its first collective, so a transport that needs none pays nothing."""
+        if self.data is self.host:
             self.data = dist.new_group(backend="nccl", timeout=self.deadline)
             self._nccl.append(self.data)
 
@@ -126,10 +130,22 @@ class Group:
         """Every rank's integers, equally many from each, through the host."""
         if self.size == 1:
             return [list(values)]
-        mine = torch.tensor([values], dtype=torch.int64)
-        everyone = torch.empty(self.size, len(values), dtype=torch.int64)
-        self.call(all_gather, everyone, mine, group=self.host)
-        return everyone.tolist()
+        # Gloo's own all-gather is a ring. This is Bruck's: each hop doubles the rows that a rank knows.
+        # Row i is that of the i-th rank after this one.
+        table, known = torch.tensor(values, dtype=torch.int64).repeat(self.size, 1), 1
+        while known < self.size:
+            count = min(known, self.size - known)
+            self.call(self._hop, table[:count], table[known : known + count], known)
+            known += count
+        rows: list[list[int]] = table.tolist()
+        return rows[-self.rank :] + rows[: -self.rank]
+
+    def _hop(self, outgoing: Tensor, incoming: Tensor, distance: int) -> None:
+        assert self.host is not None
+        receive = self.host.recv([incoming], (self.rank + distance) % self.size, 0)
+        send = self.host.send([outgoing], (self.rank - distance) % self.size, 0)
+        receive.wait()
+        send.wait()
 
     def all_gather(self, rows: Tensor) -> tuple[Tensor, Pending]:
         out = rows.new_empty(self.size * len(rows), *rows.shape[1:])

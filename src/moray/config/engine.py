@@ -47,6 +47,8 @@ class EngineConfig(Settings):
     """With 0.5, two ranks share a card and its memory budget."""
     all2all_backend: TransportName = "auto"
     """How tokens travel between ranks. Falls back to VLLM_ALL2ALL_BACKEND."""
+    force_all2all: bool = False
+    """Send a lone rank's tokens through --all2all-backend too, to try or to time a group's path on one card."""
     dispatch_format: Literal["auto", "bf16", "fp8", "fp8_tensor", "fp8_row", "fp8_group", "mxfp8", "nvfp4"] = "auto"
     """What tokens are quantised to on their way to the experts. VLLM_DEEPEPLL_NVFP4_DISPATCH=1 means `nvfp4`."""
     all2all_max_tokens: PositiveInt | None = None
@@ -56,7 +58,9 @@ class EngineConfig(Settings):
     enable_dbo: bool = False
     """Run a large step as two micro-batches, so that one computes while the other's tokens travel."""
     dbo_prefill_token_threshold: Annotated[int, Field(ge=2)] = 512
-    """With --enable-dbo, the tokens that some rank must have in a step for it to be split."""
+    """With --enable-dbo, the tokens that some rank must have in a step with prompts for it to be split."""
+    dbo_decode_token_threshold: Annotated[int, Field(ge=2)] = 128
+    """The same for a step of decodes alone."""
     enable_eplb: bool = False
     """Move and replicate experts by their load while serving."""
     eplb_config: EplbConfig = EplbConfig()
@@ -123,6 +127,8 @@ class EngineConfig(Settings):
             raise ValueError(f"--expert-parallel-size {group} is no multiple of --tensor-parallel-size {tp_size}")
         if ranks and group and ranks % group:
             raise ValueError(f"--expert-parallel-size {group} does not divide the {ranks} ranks into whole groups")
+        if self.force_all2all and self.all2all_backend == "auto":
+            raise ValueError("--force-all2all needs a transport: name one with --all2all-backend")
         if self.device == "cpu" and self.gpus_per_rank != 1:
             raise ValueError("--gpus-per-rank needs GPUs, and the ranks run on CPUs")
         if self.device == "cuda" and self.dtype == "float32":
@@ -190,6 +196,11 @@ class EngineConfig(Settings):
     @property
     def group_size(self) -> int:
         return _settled(self.expert_parallel_size)
+
+    @property
+    def exchanges_tokens(self) -> bool:
+        """Tokens reach the experts through an all2all."""
+        return self.group_size > 1 or self.force_all2all
 
     @property
     def token_budget(self) -> int:

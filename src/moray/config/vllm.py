@@ -104,7 +104,7 @@ TUNING = {
         offload-num-in-group eplb-config.log-balancedness-interval"""),
     **_rule(NonNegativeInt, """
         max-cudagraph-capture-size long-prefill-token-threshold cache-aware-admission-window ubatch-size
-        prefix-cache-retention-interval dbo-decode-token-threshold pp-microbatch-min-tokens offload-prefetch-step
+        prefix-cache-retention-interval pp-microbatch-min-tokens offload-prefetch-step
         mamba-cache-philox-rounds"""),
     **_rule(NonNegativeFloat, """
         swap-space watermark cache-aware-admission-threshold dp-supervisor-probe-interval-s kv-cache-metrics-sample

@@ -77,14 +77,14 @@ class Engine:
         self._mover: Mover | None = None  # None while the rank is in no group
         self._stopping = False
 
-    def attach(self, runner: Runner, group: Group, mover: Mover, *, capacity: int, eager_waits: bool) -> None:
+    def attach(self, runner: Runner, group: Group, mover: Mover, *, eager_waits: bool) -> None:
         """`eager_waits` says that a step outside a graph keeps the host busy until the device has run it."""
         self._read_inbox()  # a stop or a migration that was meant for the last group must not reach this one
         self.runner, self.group = runner, group
         self.background_task = self._mover = mover
-        self.capacity, self.eager_waits = capacity, eager_waits
+        self.eager_waits = eager_waits
         self._sampler = Sampler(runner)
-        self._lockstep = Lockstep(self.scheduler, runner, group, capacity, self.totals)
+        self._lockstep = Lockstep(self.scheduler, runner, group, self.totals)
         self._stopping = False
         self.phase = Phase(self.step, "idle", time.monotonic())
 

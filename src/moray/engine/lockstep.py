@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from moray.comm.group import Group
+from moray.engine.prompt_gate import PromptGate
 from moray.engine.runner.runner import Runner
 from moray.messages.plan import StepPlan, Vote
 from moray.messages.status import Totals
@@ -20,28 +21,33 @@ class Agreement(NamedTuple):
 class Lockstep:
     """One rank's part, for as long as it is in one group. Each step calls the methods in their order here."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, group: Group, capacity: int, earlier: Totals) -> None:
-        self._scheduler, self._runner, self._group, self._capacity = scheduler, runner, group, capacity
+    def __init__(self, scheduler: Scheduler, runner: Runner, group: Group, earlier: Totals) -> None:
+        self._scheduler, self._runner, self._group = scheduler, runner, group
+        self._gate, self._replayed = PromptGate(), False
         self._earlier_all2all = earlier.all2all_seconds
         self._began = self._peer_wait = 0.0
 
     def schedule(self) -> list[Chunk]:
         self._began = time.monotonic()
         self._group.check()
-        return self._scheduler.schedule()
+        return self._scheduler.schedule(prompts=self._gate.open)
 
     def agree(self, step: int, chunks: list[Chunk], *, stop: bool, background_vote: int) -> Agreement:
         """Collective."""
-        runner, began = self._runner, time.monotonic()
+        runner, scheduler, began = self._runner, self._scheduler, time.monotonic()
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         decoding = tokens == len(chunks)
         eager = not decoding and not runner.suits_graph(chunks)
-        mine = Vote(step, tokens, decoding, stop, background_vote, eager)
-        votes = [Vote._make(values) for values in self._group.share(mine)]  # type: ignore[arg-type]
+        waits = bool(scheduler.waiting) and len(scheduler.running) < scheduler.max_sequences
+        goes_on = bool(chunks) and (not chunks[-1].samples or tokens == scheduler.token_budget)
+        mine = Vote(step, tokens, decoding, stop, background_vote, eager, waits, goes_on)
+        votes = [Vote._make(values) for values in self._group.share(mine)]
         self._peer_wait = time.monotonic() - began
         if any(vote.step != step for vote in votes):
             raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
-        plan = StepPlan.agree(votes, runner.buckets, self._capacity, runner.tp_group.size)
+        self._gate.follow(votes[:: runner.tp_group.size])
+        plan = runner.planner.plan(votes)
+        self._replayed = bool(plan.shapes)
         return Agreement(plan, any(vote.stop for vote in votes), [vote.background_task for vote in votes])
 
     def count(self, before: Totals) -> Totals:
@@ -49,6 +55,7 @@ class Lockstep:
         return before._replace(
             preemptions=self._scheduler.preemptions,
             steps=before.steps + 1,
+            graph_steps=before.graph_steps + self._replayed,
             step_seconds=before.step_seconds + time.monotonic() - self._began,
             peer_wait_seconds=before.peer_wait_seconds + self._peer_wait,
             all2all_seconds=self._earlier_all2all + self._runner.all2all_seconds(),

@@ -189,7 +189,7 @@ class Worker:
         self._synchronize()
         group.check()
         waits = not cuda or backends.transport.waits or backends.experts.waits
-        engine.attach(runner, group, mover, capacity=wire.capacity, eager_waits=waits)
+        engine.attach(runner, group, mover, eager_waits=waits)
         self._mover = mover
         return engine
 

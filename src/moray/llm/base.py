@@ -62,6 +62,10 @@ class BaseLLM:
                 self._tokenizer.chat_template = read_template(config.chat_template)
         return self._tokenizer
 
+    def status(self) -> dict[str, Any]:
+        """The groups and their ranks, as in /moray/status."""
+        return self._driver.run(self._driver.controller.status())
+
     def close(self) -> None:
         """Stop the ranks, and the Ray that was started for them."""
         self._driver.close()

@@ -116,7 +116,7 @@ class Driver:
 
     async def _load(self, cleanup: ExitStack) -> ModelInfo:
         config = self.frontend.config
-        controller = Controller(config, pin=self.frontend.pin)
+        self.controller = controller = Controller(config, pin=self.frontend.pin)
         cleanup.callback(self._finish, controller.stop)
         await controller.start()
         self.dispatcher = Dispatcher(controller.topology, config, config.recovery_timeout)

@@ -1,6 +1,5 @@
 """The step plan: everything that must match across an expert group in one step."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +16,10 @@ class Vote(NamedTuple):
     """The vote of the rank's `BackgroundTask`. Anything but 0 keeps the group awake."""
     eager: bool = False
     """This rank's step would run much slower in a graph."""
+    prompt_waits: bool = False
+    """It has a prompt that has not begun, and a slot for it."""
+    prompt_goes_on: bool = False
+    """Its prompts did not fit this step."""
 
 
 class Buckets(NamedTuple):
@@ -26,28 +29,38 @@ class Buckets(NamedTuple):
     mixed: list[int]
 
 
+class GraphShape(NamedTuple):
+    """What tells one captured step from another."""
+
+    rows: int
+    """On this rank, padding included."""
+    mixed: bool
+    """A sequence may have several rows."""
+    reach: int
+    """The all2alls in the graph take so many rows from any rank. With 0, the host runs them between graphs."""
+    split: bool = False
+    """It runs as two micro-batches."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     rows: tuple[int, ...]
-    """Rows on each rank, padding included."""
+    """The rows that each rank sends. In a graph, the most that it may."""
     capacity: int
     """The most rows that a rank sends in one round of the transport."""
     graph: bool = False
-    """Every rank replays the CUDA graph for this many rows, so shapes may not depend on data."""
-    mixed: bool = False
-    """That graph is one in which a sequence may have several rows."""
+    """The all2alls are inside a CUDA graph, so their shapes may not depend on data."""
+    shapes: tuple[GraphShape, ...] = ()
+    """What each rank replays. Empty in an eager step."""
+    halves: tuple["StepPlan", ...] = ()
+    """The plans of two micro-batches, if the step is split."""
+    part_of: int = 0
+    """For a round or a half: the `fullest` that all parts of the step go by."""
 
-    @staticmethod
-    def agree(votes: list[Vote], buckets: Buckets, capacity: int, tp_size: int = 1) -> "StepPlan":
-        """The ranks of a TP group split the tokens of its first rank, which alone has requests."""
-        leaders = (votes[rank - rank % tp_size] for rank in range(len(votes)))
-        tokens = tuple(-(-leader.tokens // tp_size) for leader in leaders)
-        mixed = not all(vote.decoding for vote in votes)
-        sizes = buckets.mixed if mixed else buckets.decode
-        bucket = bisect_left(sizes, max(tokens))  # the smallest graph that holds the fullest rank
-        if any(tokens) and bucket < len(sizes) and not any(vote.eager for vote in votes):
-            return StepPlan((sizes[bucket],) * len(votes), capacity, graph=True, mixed=mixed)
-        return StepPlan(tokens, capacity)
+    @property
+    def fullest(self) -> int:
+        """The most rows on a rank, before they are cut into rounds. A transport with modes takes one by this."""
+        return self.part_of or max(self.rows)
 
     @property
     def rounds(self) -> int:
@@ -56,4 +69,5 @@ class StepPlan:
     def round(self, index: int) -> "StepPlan":
         """The plan for the rows from `index * capacity` on that fit one round."""
         sent = index * self.capacity
-        return replace(self, rows=tuple(min(max(rows - sent, 0), self.capacity) for rows in self.rows))
+        rows = tuple(min(max(rows - sent, 0), self.capacity) for rows in self.rows)
+        return replace(self, rows=rows, part_of=self.fullest)

@@ -51,6 +51,8 @@ class Totals(NamedTuple):
     """Spent waiting for the other ranks to agree a step. The straggler is the rank that waits least."""
     all2all_seconds: float = 0.0
     page_ages: PageAges = PageAges()
+    graph_steps: int = 0
+    """Those of `steps` that replayed a CUDA graph, or one for each stretch between their all2alls."""
 
 
 class Report(NamedTuple):

@@ -16,7 +16,8 @@ Groups = Sequence[Mapping[str, Any]]
 HEAT_COLUMNS = 32
 RANK_COUNTERS = {
     "steps": "Steps in which some rank of the group had tokens.",
-    "step_seconds": "Time in those steps.",
+    "graph_steps": "Those of its steps that replayed CUDA graphs.",
+    "step_seconds": "Time in its steps.",
     "peer_wait_seconds": "Time waiting for the other ranks to agree a step. A straggler waits least.",
     "all2all_seconds": "Time waiting in dispatch and combine.",
 }

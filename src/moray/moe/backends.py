@@ -18,6 +18,8 @@ from moray.quant.tensor import FP8, Format, check_width
 NEVER_RUN = "it has never run on real hardware, so it is used only when it is named"
 BATCH_BYTES = 1 << 30
 """An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
+WORST_CASE_ROWS = 512
+"""A transport that could wait for its counts reserves the worst case in a graph. Beyond this, the wait costs less."""
 DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the step times out
 
 
@@ -37,7 +39,7 @@ class MoeChoice:
         if not self.transport.is_pair and self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
             capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
-        return TransportSpec(
+        wire = TransportSpec(
             hidden=experts.hidden,
             top_k=top_k,
             slots=slots,
@@ -48,11 +50,16 @@ class MoeChoice:
             small_steps=min(capacity, self.transport.small_steps),
             timeout=DEADLINE_SHARE * config.step_timeout,
         )
+        if config.all2all_max_tokens:
+            return wire
+        return replace(wire, peak_capacity=min(self.transport.peak_rows(wire, self.ranks), config.token_budget))
 
     def connect(self, wire: TransportSpec, group: Group) -> Transport:
         """Collective. A transport that rests on an optional library must first pass a round trip."""
         if reason := self.transport.lacks(wire.format):
             raise MorayError(reason)
+        if group.device.type == "cuda" and not self.transport.single_rank:
+            group.use_nccl()
         transport: Transport = self.transport.load()(wire, group)
         if self.transport.library:
             probe(transport, wire, group)
@@ -77,10 +84,12 @@ class MoeChoice:
         return DummyTransport(wire, ranks, self.ranks)
 
     def graph_rows(self, wire: TransportSpec, rows: int) -> int:
-        """The most rows, up to `rows`, of a step that a CUDA graph can capture."""
+        """The most rows, up to `rows`, of a step whose all2alls go inside its CUDA graph."""
         if not self.experts.capturable(self.ranks):
             return 0
-        return rows if self.transport.capturable(self.ranks) else min(rows, wire.small_steps)
+        if not self.transport.capturable(self.ranks):
+            return min(rows, wire.small_steps)
+        return min(rows, WORST_CASE_ROWS) if self.transport.waits else rows
 
 
 def choose(
@@ -97,7 +106,7 @@ def choose(
 
     def against_pair(transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
         found = transport.obstacles(hardware) + rules.against_pair(transport, experts)
-        if not found and config.group_size > 1:
+        if not found and config.exchanges_tokens:
             format = rules.wire_formats(transport, experts)[0]
             if reason := transport.format_obstacle(format, hardware.capabilities):
                 found.append(reason)
@@ -155,7 +164,7 @@ class _Rules:
 
     def choice(self, transport: TransportBackend, experts: ExpertsBackend) -> MoeChoice:
         ranks = self.config.group_size
-        if ranks == 1:
+        if not self.config.exchanges_tokens:
             transport = LOCAL
         format = self.wire_formats(transport, experts)[0]
         layout = self.layouts(transport, experts)[0]
@@ -167,7 +176,8 @@ class _Rules:
         if config.group_size == 1:
             return [LOCAL]
         token_major = BatchLayout.TOKEN_MAJOR in experts.layouts and not config.deterministic
-        context = AutoContext(config.group_size, self.top_k, token_major)
+        graphs = config.device == "cuda" and not config.enforce_eager and experts.capturable(config.group_size)
+        context = AutoContext(config.group_size, self.top_k, token_major, graphs)
         return [one for one in AUTO_TRANSPORTS if config.device in one.devices and one.auto_if(context)]
 
     def as_run_by(self, experts: ExpertsBackend) -> ExpertSpec:
@@ -193,7 +203,7 @@ class _Rules:
         scaled_by_token = experts_format in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8)
         if config.dispatch_format == "auto":
             wanted = [Format.PLAIN]
-            prefers_experts_format = scaled_by_token and config.group_size > 1
+            prefers_experts_format = scaled_by_token and config.exchanges_tokens
         else:
             wanted = [DISPATCH_FORMATS[config.dispatch_format]]
             # With static scales the experts round again, each under its own scale.

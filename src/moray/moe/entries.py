@@ -25,6 +25,8 @@ class AutoContext(NamedTuple):
     top_k: int
     token_major: bool
     """The experts take token-major batches, and `--deterministic` does not rule those out."""
+    graphs: bool = False
+    """The ranks will capture CUDA graphs."""
 
 
 class Library(NamedTuple):
@@ -135,6 +137,12 @@ class TransportBackend(MoeBackend):
     max_hidden: int | None = None
     overlaps: bool = False
     """Two batches may be on their way at once. Of a pair of transports, this is about the one for large steps."""
+    splits_decodes: bool = True
+    """If it `overlaps`, it does so in the graph of a decode step too."""
+    same_graph: bool = False
+    """All ranks must replay the graphs that they captured together, as NCCL asks. So all pad to the fullest."""
+    peak_rows: Callable[[TransportSpec, int], int] = lambda wire, ranks: 0
+    """For a wire and a number of ranks: how many rows one may send at once, if the others leave it their room."""
     own_quantiser: bool = False
     """Its library quantises tokens, not always to the bits that a group of one would."""
     nvfp4_capability: int = 0

@@ -30,6 +30,13 @@ def take_turns(passes: list[Stages]) -> list[Tensor]:
     return [results[index] for index in range(len(passes))]
 
 
+class Detour(Transport):
+    """In a transport's place, it takes over all that follows the routing."""
+
+    def __init__(self, stages: Callable[["MoeLayer", Tensor, Routes, Meanwhile], Stages]) -> None:
+        self.stages = stages
+
+
 @dataclass(frozen=True)
 class MoeLayer:
     router: Router
@@ -49,7 +56,15 @@ class MoeLayer:
         """
         with profile_range("route"):
             routes = self.router(x, real_rows)
-        if plan.rounds == 1:
+        if isinstance(transport, Detour):
+            return (yield from transport.stages(self, x, routes, meanwhile))
+        return (yield from self.exchange(x, routes, transport, plan, meanwhile))
+
+    def exchange(
+        self, x: Tensor, routes: Routes, transport: Transport, plan: StepPlan, meanwhile: Meanwhile = None
+    ) -> Stages:
+        """The stages after the routing."""
+        if plan.rounds <= 1:
             return (yield from self._round(x, routes, transport, plan, meanwhile))
         parts = []
         for index in range(plan.rounds):

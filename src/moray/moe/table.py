@@ -36,6 +36,7 @@ _TRANSPORTS, _EXPERTS = "moray.moe.transports", "moray.moe.experts"
 DEEPEP_NODE_RANKS = 8
 """DeepEP takes each run of this many ranks for one NVLink node."""
 _LOW_LATENCY_TOKENS = 256
+_NODE_GPUS = 8
 _NVSHMEM_WITH_NEW_QUEUE_PAIRS = (3, 5, 19)
 
 
@@ -59,9 +60,14 @@ def _high_throughput_rows(wire: TransportSpec, ranks: int) -> int:
     return 4096 * queues
 
 
+def _all_room(wire: TransportSpec, ranks: int) -> int:
+    return ranks * wire.capacity
+
+
 _DEEPEP: dict[str, Any] = {
     "library": DEEPEP,
     "maps_peers": True,
+    "overlaps": True,
     "node_ranks": DEEPEP_NODE_RANKS,
     "fabric": Fabric.IBGDA,
     "network_bug": _deepep_queue_pair_bug,
@@ -78,7 +84,7 @@ _HIGH_THROUGHPUT: dict[str, Any] = {
     "rank_counts": (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160),
     "graph_ranks": DEEPEP_NODE_RANKS,
     "waits": True,
-    "overlaps": True,
+    "peak_rows": _all_room,
 }
 
 LOCAL = TransportBackend(
@@ -87,6 +93,7 @@ LOCAL = TransportBackend(
     BOTH,
     has_flag=False,
     single_rank=True,
+    same_graph=True,
     overlaps=True,
     deterministic=_CPU + _GPU,
     **_ANY_DEVICE,
@@ -113,7 +120,11 @@ ALL_TRANSPORTS = {
             TOKEN_MAJOR,
             auto_order=40,
             # With no more ranks than top-k, most tokens visit most ranks, and counting them first gains nothing.
-            auto_if=lambda context: context.token_major and context.ranks <= context.top_k,
+            # On a node's GPUs, it gains less than a wait for the counts in every layer costs.
+            auto_if=lambda context: (
+                context.token_major and context.ranks <= max(context.top_k, _NODE_GPUS if context.graphs else 0)
+            ),
+            same_graph=True,
             overlaps=True,
             **_ANY_DEVICE,
         ),
@@ -122,6 +133,8 @@ ALL_TRANSPORTS = {
             f"{_TRANSPORTS}.alltoall:AllToAll",
             BOTH,
             auto_order=50,
+            graph_ranks=0,
+            peak_rows=lambda wire, ranks: _all_room(wire, ranks) // min(ranks, wire.top_k),  # it packs every copy
             waits=True,
             overlaps=True,
             deterministic=_CPU + _GPU,
@@ -134,6 +147,7 @@ ALL_TRANSPORTS = {
             auto_order=20,
             auto_if=lambda context: context.token_major,
             max_top_k=32,
+            splits_decodes=False,
             buffer_rows=_high_throughput_rows,
             **_DEEPEP,
             **_HIGH_THROUGHPUT,
@@ -158,7 +172,8 @@ ALL_TRANSPORTS = {
             library=NVSHMEM,
             maps_peers=True,
             node_ranks=WHOLE_GROUP,
-            buffer_rows=lambda wire, ranks: wire.capacity * (ranks + wire.top_k),
+            buffer_rows=lambda wire, ranks: wire.most_sent * (ranks + wire.top_k),
+            peak_rows=lambda wire, ranks: min(_all_room(wire, ranks), 32768 // (ranks + wire.top_k)),
             capabilities=_HOPPER,
             nvcc=True,
             deterministic=_GPU,

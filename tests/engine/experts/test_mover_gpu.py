@@ -26,7 +26,7 @@ def count_replays(engine):
     engine.replays, forward = 0, engine.runner.forward
 
     def counted(chunks, rows, plan):
-        engine.replays += plan.graph and bool(engine.background_task.vote())
+        engine.replays += bool(plan.shapes) and bool(engine.background_task.vote())
         return forward(chunks, rows, plan)
 
     engine.runner.forward = counted
@@ -84,9 +84,10 @@ def time_a_layer(engine, rows):
     """Its part of the last decode step's graph, and its router with and without counting."""
     from moray.engine.runner.graphs import GraphPool
     from moray.kernels.moe.route import make_router
+    from moray.messages.plan import GraphShape
 
     routers = [layer.moe.router for layer in engine.runner.decoder.layers]
-    replay = engine.runner._graphs[rows, False]
+    replay = engine.runner._graphs[GraphShape(rows, False, rows)]
     before = int(routers[0].load.sum())
     replay()
     assert routers[0].load.sum() - before == rows * routers[0].spec.top_k

@@ -19,7 +19,7 @@ def install(*builds):
     config.get_rdma_buffer_size_hint = lambda row, ranks: 256 * row
 
     class Buffer:
-        num_sms = 20
+        num_sms, unreceived = 20, False
 
         @real
         def __init__(
@@ -92,7 +92,12 @@ def install(*builds):
 
         @real
         def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank, hidden, num_experts):
-            self.dirty = False
+            self.dirty, self.calls = False, [*self.calls, "clean"]
+
+        def _send(self, results):
+            assert not self.unreceived, "a send clears the signals of the call before it"
+            self.unreceived, (early, hook) = True, _until_hook(results)
+            return early, lambda: (hook(), setattr(self, "unreceived", False))
 
         @real
         def low_latency_dispatch(
@@ -122,7 +127,7 @@ def install(*builds):
             if use_fp8:
                 filled[1] = filled[1].mT.contiguous().mT
             filled = [*(blackwell_layout(*filled) if use_nvfp4 else filled), torch.tensor(list(map(len, rows))).int()]
-            (*got, counts), hook = _until_hook(filled)
+            (*got, counts), hook = self._send(filled)
             return tuple(got) if len(got) > 1 else got[0], counts, (rows, most, hidden, topk_idx), None, hook
 
         @real
@@ -133,7 +138,7 @@ def install(*builds):
                 require(topk_weights, torch.float32, *topk_idx.shape),
             )
             assert torch.equal(topk_idx, sent_ids) and return_recv_hook
-            (out,), hook = _until_hook([weighted_sum(x, rows, topk_weights)])
+            (out,), hook = self._send([weighted_sum(x, rows, topk_weights)])
             return out, None, hook
 
     return provide("deep_ep", Buffer=Buffer, topk_idx_t=torch.int64)

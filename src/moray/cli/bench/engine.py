@@ -31,6 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(row))
         return
     print(f"{row['model']}, ready in {row['start_up_s']} s")
+    if row["lone_rank_all2all"]:
+        print(f"one rank through {row['transport']}: a group's kernels, graphs and vote, but no link and no peer")
     print(
         f"logprobs are off by {row['logprob_error']} of their spread, {row['logprob_error_p99']} at the 99th percentile"
     )

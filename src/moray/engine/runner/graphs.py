@@ -1,7 +1,8 @@
 """CUDA graphs of a step."""
 
+import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -9,35 +10,38 @@ from moray.attention.cache import AttentionBackend
 from moray.config.engine import EngineConfig
 from moray.messages.plan import Buckets
 from moray.moe.backends import MoeChoice
-from moray.moe.transports.base import TransportSpec
 
 Value = TypeVar("Value")
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
-MIXED_ROWS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
-"""With more rows, the device takes longer over a layer than the host takes to launch it."""
+MIXED_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+"""With more, the device takes longer over a layer than the host takes to launch it."""
 
 
-def graph_buckets(
-    config: EngineConfig, backends: MoeChoice, wire: TransportSpec, attention: AttentionBackend
-) -> Buckets:
-    return bucket_sizes(config, backends, wire, attention_mixes=attention.mixes)
+def graph_buckets(config: EngineConfig, backends: MoeChoice, attention: AttentionBackend) -> Buckets:
+    return bucket_sizes(config, backends, attention_mixes=attention.mixes)
 
 
-def bucket_sizes(config: EngineConfig, backends: MoeChoice, wire: TransportSpec, *, attention_mixes: bool) -> Buckets:
-    """Padding reaches no expert, so the sizes can be coarse.
+def bucket_sizes(config: EngineConfig, backends: MoeChoice, *, attention_mixes: bool) -> Buckets:
+    """In rows on each rank of a TP group. Padding reaches no expert, so the sizes can be coarse."""
+    if config.enforce_eager or config.device == "cpu" or not backends.experts.capturable(backends.ranks):
+        return Buckets([], [])
 
-    Steps with prompts have graphs on a lone rank only: in a graph, a transport has to move or reserve its worst case.
-    """
+    def share(tokens: int) -> int:
+        return -(-tokens // config.tensor_parallel_size)
 
-    def up_to(rows: int, sizes: tuple[int, ...]) -> list[int]:
-        largest = 0 if config.enforce_eager else min(backends.graph_rows(wire, rows), sizes[-1])
-        if not largest:
-            return []
-        return [size for size in sizes if size < largest] + [largest]
+    def up_to(rows: int, sizes: list[int]) -> list[int]:
+        return sorted({min(size, rows) for size in sizes})
 
-    mixes = attention_mixes and config.group_size == 1
-    decoding = -(-config.sequences // config.tensor_parallel_size)
-    return Buckets(up_to(decoding, DECODE_ROWS), up_to(config.token_budget, MIXED_ROWS) if mixes else [])
+    mixed = up_to(share(config.token_budget), [share(tokens) for tokens in MIXED_TOKENS])
+    return Buckets(up_to(share(config.sequences), list(DECODE_ROWS)), mixed if attention_mixes else [])
+
+
+class StepRecorder(Protocol):
+    def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:
+        """The function that replays `step`."""
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        """From within a step: every replay calls `function` at this point, between two graphs."""
 
 
 class GraphPool:
@@ -46,19 +50,41 @@ class GraphPool:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None  # the one that is being captured
+        self._calls: list[Callable[[], None]] = []
 
     def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:
-        graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()  # libraries set up their workspaces and connections on first use, which a capture forbids
             torch.cuda.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog polls events
+            self._begin()
             result = step()
-            graph.capture_end()
+            self._end()
+        calls, self._calls = self._calls, []
 
         def replay() -> Value:
-            graph.replay()
+            for call in calls:
+                call()
             return result
 
         return replay
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        if self._graph is not None:
+            self._end()
+            self._calls.append(function)
+            self._begin()
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog polls events
+
+    def _end(self) -> None:
+        graph, self._graph = self._graph, None
+        assert graph is not None
+        with warnings.catch_warnings(record=True) as caught:  # torch has no other way to say that a graph is empty
+            warnings.simplefilter("always")
+            graph.capture_end()
+        if not any("Graph is empty" in str(warning.message) for warning in caught):
+            self._calls.append(graph.replay)

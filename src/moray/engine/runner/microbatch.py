@@ -9,8 +9,9 @@ from moray.scheduler.sequence import Chunk
 
 def halve(plan: StepPlan) -> tuple[StepPlan, StepPlan]:
     """The second reads keys that the first writes. So the first is never larger, and never needs more rounds."""
-    first = tuple(rows // 2 for rows in plan.rows)
-    return replace(plan, rows=first), replace(plan, rows=tuple(rows - rows // 2 for rows in plan.rows))
+    first, second = tuple(rows // 2 for rows in plan.rows), tuple(rows - rows // 2 for rows in plan.rows)
+    half = StepPlan(first, plan.capacity, plan.graph, part_of=max(second))
+    return half, replace(half, rows=second)
 
 
 def split(chunks: Sequence[Chunk], tokens: int) -> tuple[list[Chunk], list[Chunk]]:

@@ -1,7 +1,6 @@
-"""Runs the model on one step's chunks, eagerly or by replaying a graph."""
+"""Runs the model on one step's chunks, eagerly or by replaying graphs."""
 
-from bisect import insort
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,17 +12,18 @@ from moray.attention.cache import AttentionBackend
 from moray.attention.mla import HopperMla
 from moray.attention.state import StateCache
 from moray.comm.tensor_parallel import TPGroup
-from moray.engine.progress import Progress
 from moray.engine.runner.all2all_timer import TimedTransport
-from moray.engine.runner.graphs import GraphPool
+from moray.engine.runner.graphs import StepRecorder
 from moray.engine.runner.head import LmHead, RowChoice
 from moray.engine.runner.inputs import Inputs, Staged, upload
-from moray.engine.runner.microbatch import halve, split
+from moray.engine.runner.microbatch import split
+from moray.engine.runner.step_planner import StepPlanner
+from moray.engine.runner.stretches import HostLane
 from moray.engine.sampling.draws import Draws
 from moray.kernels.profiling import profile_stages
-from moray.messages.plan import Buckets, StepPlan
+from moray.messages.plan import GraphShape, StepPlan
 from moray.models.decoder import Decoder, ForwardContext
-from moray.moe.layer import take_turns
+from moray.moe.layer import Stages, take_turns
 from moray.moe.transports.base import Transport
 from moray.moe.transports.local import Local
 from moray.scheduler.sequence import Chunk
@@ -43,6 +43,9 @@ Step = Callable[[], Result]
 
 
 class Runner:
+    planner: StepPlanner
+    """Set once the rank is in a group."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -57,16 +60,15 @@ class Runner:
         self.draws = Draws(decoder, max_sequences + tp_group.size - 1)
         self.sampled = self.draws.sampled
         """The last step's tokens, which the next step reads without a trip to the host."""
-        self.split_from: int | None = None
-        """An eager step in which some rank has this many rows runs as two micro-batches."""
         self._logits = decoder.embedding.new_empty(0)  # shared by the graphs
         transports, moe_layers = [transport] * decoder.spec.num_layers, decoder.spec.moe_layers
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
-        self._transports, self._inputs = transports, Inputs(attention, tp_group, states)
+        self._transports = transports
+        self._inputs = [Inputs(attention, tp_group, states) for _ in range(2)]  # one for each micro-batch
+        self._lanes: list[HostLane] = []  # likewise
         self._max_sequences, self._head = max_sequences, LmHead(decoder, tp_group)
-        self._graphs: dict[tuple[int, bool], Step] = {}  # by rows, and whether it is mixed
-        self.buckets = Buckets([], [])
+        self._graphs: dict[GraphShape, Step] = {}
 
     @property
     def graph_count(self) -> int:
@@ -76,41 +78,42 @@ class Runner:
         """Since the start: the middle layer's, times the number of layers."""
         return self._timed.seconds() * self.decoder.spec.num_moe_layers if self._timed else 0.0
 
-    def capture_graphs(self, buckets: Buckets, ranks: int, capacity: int, progress: Progress) -> None:
-        """Collective: CUDA graphs for these numbers of rows on each of the group's `ranks`."""
-        progress.begin("capturing graphs")
-        pool = GraphPool()
-        kinds = [(rows, False) for rows in buckets.decode] + [(rows, True) for rows in buckets.mixed]
-        for index, (rows, mixed) in enumerate(reversed(kinds)):  # the largest first, so that the rest reuse its memory
-            progress.advance(index / len(kinds))
-            self.capture(StepPlan((rows,) * ranks, capacity, graph=True, mixed=mixed), pool.capture)
-
-    def capture(self, plan: StepPlan, record: Callable[[Step], Step]) -> None:
-        """Collective: keep a replayable step for this plan's row count."""
-        staged = self._stage_graph([], plan)
-        if not plan.mixed and len(self._logits) < staged.size:
-            self._logits = self._logits.new_empty(staged.size, self.decoder.spec.vocab)
-        if plan.mixed:
-            step = partial(self._hidden, staged, plan)
-        else:
-            step = partial(self._decode, self._logits[: staged.size], staged, plan)
-        self._graphs[plan.rows[0], plan.mixed] = record(step)
-        insort(self.buckets.mixed if plan.mixed else self.buckets.decode, plan.rows[0])
+    def capture_graphs(
+        self, recorder: StepRecorder, advance: Callable[[float], None], shapes: list[GraphShape]
+    ) -> None:
+        """Collective: keep a replayable step for each of these shapes of the planner."""
+        tp_size = self.tp_group.size
+        self._logits = self._logits.new_empty(self.planner.buckets.decode[-1] * tp_size, self.decoder.spec.vocab)
+        if stretched := [shape for shape in shapes if not shape.reach]:
+            split_rows = max((shape.rows for shape in stretched if shape.split), default=0)
+            sizes = max(shape.rows for shape in stretched), split_rows
+            self._lanes = [HostLane(self.decoder, rows, recorder.on_host) for rows in sizes]
+        for index, shape in enumerate(shapes):
+            advance(index / len(shapes))
+            staged, plan = self._stage_graph([], shape), self.planner.capture_plan(shape)
+            lanes: list[Sequence[Transport]] = [self._transports] * 2
+            if not shape.reach:
+                lanes = [[lane.detour(transport) for transport in self._transports] for lane in self._lanes]
+            step = partial(self._hidden if shape.mixed else self._decode, staged, plan, lanes)
+            self._graphs[shape] = recorder.capture(step)
 
     def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan) -> Result:
-        """Collective. Each rank of the TP group takes the plan's rows for it; only its leader has chunks."""
+        """Collective. Each rank of the TP group takes its share of the rows; only its leader has chunks."""
+        parts = plan.halves or (plan,)
+        if not plan.shapes:
+            rows = [part.rows[rank] for part in parts]
+            staged = [
+                self._inputs[0].stage(some, count, graph=False)
+                for some, count in zip(self._deal(chunks, rows), rows, strict=True)
+            ]
+            return self._hidden(staged, plan, [self._transports] * 2)
+        self._stage_graph(chunks, plan.shapes[rank])
         if plan.graph:
-            self._stage_graph(chunks, plan)
-            return self._graphs[plan.rows[0], plan.mixed]()
-        if self.split_from is None or max(plan.rows) < self.split_from:
-            return self._hidden(self._inputs.stage(chunks, plan.rows[rank], graph=False), plan)
-        halves = halve(plan)
-        parts = split(chunks, halves[0].rows[rank] * self.tp_group.size)
-        passes = []
-        for index, (part, half) in enumerate(zip(parts, halves, strict=True)):
-            staged = self._inputs.stage(part, half.rows[rank], graph=False)
-            passes.append(profile_stages(f"micro-batch {index}", self._stages(staged, half)))
-        return Result(torch.cat(take_turns(passes)))
+            self.transport.before_replay()
+        else:
+            for lane, part in zip(self._lanes, parts, strict=False):
+                lane.begin(part, rank)
+        return self._graphs[plan.shapes[rank]]()
 
     def logits(self, result: Result, rows: RowChoice) -> Tensor:
         """Of some of the step's rows. For the leader of the TP group, before `finish`."""
@@ -125,25 +128,45 @@ class Runner:
 
     def suits_graph(self, chunks: list[Chunk]) -> bool:
         """False if these chunks would run much slower in a mixed graph than outside it."""
-        if not (self.buckets.mixed and isinstance(self.attention, HopperMla)):
+        if not (self.planner.buckets.mixed and isinstance(self.attention, HopperMla)):
             return True
         starts, ends = np.array([(chunk.start, chunk.end) for chunk in chunks], np.int32).T
         return self.attention.suits_graph(ends - starts, starts)
 
-    def _stage_graph(self, chunks: list[Chunk], plan: StepPlan) -> Staged:
-        rows = plan.rows[0] * self.tp_group.size
-        if plan.mixed:  # the padding is one more sequence
-            return self._inputs.stage(chunks, plan.rows[0], graph=True, room=min(rows, self._max_sequences + 1))
-        return self._inputs.stage(chunks, plan.rows[0], graph=True, extra=self.draws.pack(chunks, rows))
+    def _deal(self, chunks: list[Chunk], rows: list[int]) -> Sequence[list[Chunk]]:
+        """To one batch, or to two, of so many rows on each rank."""
+        return [chunks] if len(rows) == 1 else split(chunks, rows[0] * self.tp_group.size)
 
-    def _hidden(self, staged: Staged, plan: StepPlan) -> Result:
-        return Result(*take_turns([self._stages(staged, plan)]))
+    def _stage_graph(self, chunks: list[Chunk], shape: GraphShape) -> list[Staged]:
+        tokens = shape.rows * self.tp_group.size
+        if shape.mixed:  # the padding is one more sequence
+            return [self._inputs[0].stage(chunks, shape.rows, graph=True, room=min(tokens, self._max_sequences + 1))]
+        extra = self.draws.pack(chunks, tokens)
+        if not shape.split:
+            return [self._inputs[0].stage(chunks, shape.rows, graph=True, extra=extra)]
+        rows = [shape.rows // 2, shape.rows - shape.rows // 2]
+        first, second = self._deal(chunks, rows)
+        return [
+            self._inputs[0].stage(first, rows[0], graph=True, extra=extra),
+            self._inputs[1].stage(second, rows[1], graph=True),
+        ]
 
-    def _decode(self, logits: Tensor, staged: Staged, plan: StepPlan) -> Result:
-        hidden = self._hidden(staged, plan).hidden
+    def _hidden(self, staged: list[Staged], plan: StepPlan, lanes: Sequence[Sequence[Transport]]) -> Result:
+        """`lanes` has each micro-batch's transports."""
+        if not plan.halves:
+            return Result(*take_turns([self._stages(staged[0], plan, lanes[0])]))
+        passes = [
+            profile_stages(f"micro-batch {index}", self._stages(*arguments))
+            for index, arguments in enumerate(zip(staged, plan.halves, lanes, strict=True))
+        ]
+        return Result(torch.cat(take_turns(passes)))
+
+    def _decode(self, staged: list[Staged], plan: StepPlan, lanes: Sequence[Sequence[Transport]]) -> Result:
+        hidden = self._hidden(staged, plan, lanes).hidden
+        logits = self._logits[: len(hidden)]
         self.decoder.logits(hidden, self.tp_group, logits)
-        return Result(hidden, logits, self.draws.draw(logits, staged.extra))
+        return Result(hidden, logits, self.draws.draw(logits, staged[0].extra))
 
-    def _stages(self, staged: Staged, plan: StepPlan) -> Generator[None, None, Tensor]:
-        context = ForwardContext(staged.attention, self._transports, self.tp_group)
+    def _stages(self, staged: Staged, plan: StepPlan, transports: Sequence[Transport]) -> Stages:
+        context = ForwardContext(staged.attention, transports, self.tp_group)
         return self.decoder.stages(staged.rows(self.sampled), context, plan)

@@ -11,10 +11,12 @@ from moray.attention.backends import HOPPER_MLA
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
+from moray.engine.runner.step_planner import StepPlanner
+from moray.engine.setup.capture import step_planner
 from moray.engine.setup.kv_cache import demand, divide
 from moray.engine.setup.memory import MARGIN, OVERHEAD
 from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
-from moray.engine.setup.scratch import sampling_bytes, step_bytes
+from moray.engine.setup.scratch import graph_bytes, sampling_bytes, step_bytes
 from moray.eplb.files import saved_placement
 from moray.eplb.placement import initial_placement
 from moray.errors import MorayError
@@ -23,12 +25,10 @@ from moray.kernels.ops import Ops
 from moray.kernels.sampling.state import SamplingState
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware, NodeFacts
-from moray.messages.plan import Buckets
 from moray.models.loader.build import Builder, Shard
 from moray.models.loader.checkpoint import DummyCheckpoint
 from moray.models.registry import StoredModel
 from moray.moe.experts.reference import TorchExperts
-from moray.moe.transports.base import TransportSpec
 from moray.quant.matrix import BlockMatrix, Matrix, Weight
 from moray.quant.rows import InputFormat
 
@@ -42,7 +42,7 @@ class Estimate:
     resolved: ResolvedConfig
     hardware: GroupHardware
     backends: BackendNames
-    buckets: Buckets
+    planner: StepPlanner
     slots: int
     dense: int
     experts: int
@@ -93,15 +93,6 @@ def _bytes(value: object, seen: set[torch.UntypedStorage]) -> int:
     return sum(_bytes(part, seen) for part in value) if isinstance(value, list | tuple) else 0
 
 
-def _graph_bytes(resolved: ResolvedConfig, wire: TransportSpec, buckets: Buckets) -> int:
-    """The graphs' pool holds the largest one's step, and beside it lie the logits."""
-    largest = max(buckets.decode + buckets.mixed, default=0)
-    if not largest:
-        return 0
-    logits = max(buckets.decode) * resolved.config.tensor_parallel_size * resolved.spec.vocab * wire.dtype.itemsize
-    return int(MARGIN * (step_bytes(resolved, wire, largest) + logits))
-
-
 def estimate(
     config: EngineConfig, memory: int, node: NodeFacts | None = None, model: StoredModel | None = None
 ) -> Estimate:
@@ -125,8 +116,8 @@ def estimate(
 
     wire = resolved.wire(slots)
     mixes = names.attention in ("hopper", HOPPER_MLA)
-    buckets = bucket_sizes(config, backends, wire, attention_mixes=mixes)
-    graphs, transport = _graph_bytes(resolved, wire, buckets), backends.buffer_bytes(wire, size)
+    planner = step_planner(config, backends, wire, bucket_sizes(config, backends, attention_mixes=mixes))
+    graphs, transport = int(MARGIN * graph_bytes(resolved, wire, planner)), backends.buffer_bytes(wire, size)
     if config.enable_eplb:
         transport += config.eplb_config.staging_bytes
     step = step_bytes(resolved, wire, -(-config.token_budget // config.tensor_parallel_size))
@@ -139,7 +130,7 @@ def estimate(
     left = share - dense - slots * slot - transport - working - graphs
     cache = min(left, config.kv_cache_memory_bytes or left)
     parts = dense, needed * slot, (slots - needed) * slot, transport, working, graphs, cache
-    return Estimate(resolved, hardware, names, buckets, slots, *parts)
+    return Estimate(resolved, hardware, names, planner, slots, *parts)
 
 
 def smallest_group(found: Estimate, memory: int) -> int | None:

@@ -4,6 +4,7 @@ import torch
 
 from moray.attention.backends import HOPPER_MLA
 from moray.attention.mla_plan import PASS_KEYS, ROUND_ROWS
+from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.preflight import ResolvedConfig
 from moray.kernels.moe.tiles import MOST_PAIRS
 from moray.moe.transports.base import TransportSpec
@@ -16,14 +17,27 @@ SAMPLING_BYTES = 40
 """For each logit of a full batch, under the costliest filters."""
 
 
-def step_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int) -> int:
+def step_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int, *, experts: bool = True) -> int:
     """With so many rows on each rank."""
     spec, tp_size, itemsize = resolved.spec, resolved.config.tensor_parallel_size, wire.dtype.itemsize
     tokens = rows * tp_size
     gathered = 2 * tokens * spec.hidden if tp_size > 1 else 0  # a block's input and its partial result
     mlp = 3 * rows * max(spec.dense_intermediate_size if spec.dense_layers else 0, spec.shared_intermediate_size)
     dense = (gathered + max(_attention_values(resolved, tokens), _state_values(resolved, tokens), mlp)) * itemsize
-    return RESIDUAL_ROWS * rows * spec.hidden * itemsize + max(dense, _experts_bytes(resolved, wire, rows))
+    return RESIDUAL_ROWS * rows * spec.hidden * itemsize + max(dense, _experts_bytes(resolved, wire, rows) * experts)
+
+
+def graph_bytes(resolved: ResolvedConfig, wire: TransportSpec, planner: StepPlanner) -> int:
+    """The graphs' pool holds the largest one's step. Beside it lie the logits, and the rows that pass to the host."""
+    shapes, spec, itemsize = planner.all_shapes(), resolved.spec, wire.dtype.itemsize
+    if not shapes:
+        return 0
+    pool = max(
+        step_bytes(resolved, wire, shape.rows, experts=bool(shape.reach)) * (1 + shape.split) for shape in shapes
+    )
+    passing = 2 * max(shape.rows * (not shape.reach) for shape in shapes) * spec.hidden
+    logits = planner.buckets.decode[-1] * planner.tp_size * spec.vocab
+    return pool + (passing + logits) * itemsize
 
 
 def sampling_bytes(resolved: ResolvedConfig) -> int:

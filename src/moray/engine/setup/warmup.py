@@ -1,6 +1,7 @@
 """Compiling every kernel, and measuring a step's scratch memory, without the help of any other rank."""
 
 from array import array
+from collections.abc import Callable
 
 import torch
 
@@ -8,12 +9,14 @@ from moray.attention.backends import HOPPER_MLA
 from moray.attention.mla import HopperMla
 from moray.attention.mla_plan import PASS_KEYS
 from moray.config.engine import EngineConfig
-from moray.engine.runner.graphs import graph_buckets
+from moray.engine.runner.graphs import Value, graph_buckets
 from moray.engine.runner.runner import Runner
+from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.sampling.sampler import SCORED_ROWS, Sampler
+from moray.engine.setup.capture import step_planner
 from moray.engine.setup.memory import MARGIN
 from moray.engine.setup.preflight import ResolvedConfig
-from moray.messages.plan import Buckets, StepPlan
+from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.moe.backends import MoeChoice
@@ -75,7 +78,8 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
 
     Sampler(runner).warm_up(decoder.logits(hidden[:1].expand(max(len(runner.sampled), SCORED_ROWS), -1), tp_group))
     eager = torch.cuda.max_memory_allocated() - resting
-    graphs = _graph_bytes(runner, graph_buckets(config, backends, wire, runner.attention), wire)
+    planner = step_planner(config, backends, wire, graph_buckets(config, backends, runner.attention))
+    graphs = _graph_bytes(runner, planner, wire)
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
     return int((eager + graphs) * MARGIN) + runner.draws.nbytes
@@ -89,16 +93,29 @@ def _prompt(start: int, count: int) -> Chunk:
     return Chunk(sequence, start, end, False)
 
 
-def _graph_bytes(runner: Runner, buckets: Buckets, wire: TransportSpec) -> int:
+def _graph_bytes(runner: Runner, planner: StepPlanner, wire: TransportSpec) -> int:
     """Graphs are captured once the KV cache exists, into one pool that eager steps cannot use.
 
     The pool holds the largest graph's step. That is no share of a longer step's: an expert-major batch has one size.
     """
-    largest = max(buckets.decode + buckets.mixed, default=0)
-    if not largest:
+    shapes = planner.all_shapes()
+    if not shapes:
         return 0
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
-    hidden = runner.forward([], 0, StepPlan((largest,), wire.capacity)).hidden
-    logits = max(buckets.decode) * runner.tp_group.size * runner.decoder.spec.vocab * hidden.element_size()
-    return torch.cuda.max_memory_allocated() - resting + logits
+    runner.planner = planner
+    # A pair of transports has another batch for small steps, and the halves of a split step have one each.
+    kinds = {(not shape.reach, shape.rows <= wire.small_steps, shape.split): shape for shape in reversed(shapes)}
+    runner.capture_graphs(_RunOnce(), lambda done: None, list(kinds.values()))
+    return torch.cuda.max_memory_allocated() - resting
+
+
+class _RunOnce:
+    """It allocates what a capture would."""
+
+    def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:
+        step()
+        return step
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        return

@@ -1,4 +1,7 @@
-"""Each token once to each rank that holds any of its experts, over Gloo or NCCL, delivered in either layout."""
+"""Each token once to each rank that holds any of its experts, over Gloo or NCCL, delivered in either layout.
+
+The host waits for the counts in every layer, so no graph can hold it, and no row travels in vain.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,18 +28,19 @@ class Handle(NamedTuple):
     routes: Routes
     order: Tensor  # the token in each row sent
     tokens: Counts
-    pairs: Counts | None  # of tokens and choices; None in a graph, where every choice of every row comes back
+    pairs: Counts  # of tokens and choices
     places: Tensor | None = None  # expert-major: [rows received, top_k] rows of the batch, -1 for other ranks'
 
 
 class AllToAll(Transport):
     def __init__(self, spec: TransportSpec, group: Group) -> None:
         self.spec, self.group, self.wire = spec, group, Wire(spec, group.device)
+        self._ranks = torch.arange(group.size, device=group.device)[:, None, None]
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[Batch, Handle]]:
-        handle = self._fixed(routes) if plan.graph else self._counted(routes)
+        handle = self._counted(routes)
         arrived, work = self.group.all_to_all(self.wire.pack(x, routes, scale)[handle.order], *handle.tokens)
 
         def receive() -> tuple[Batch, Handle]:
@@ -66,8 +70,7 @@ class AllToAll(Transport):
 
     def _counted(self, routes: Routes) -> Handle:
         """The host must know the counts, so this waits for the device."""
-        ranks = torch.arange(self.group.size, device=routes.slots.device)
-        pairs = routes.slots // self.spec.slots == ranks[:, None, None]  # [ranks, tokens, top_k]
+        pairs = routes.slots // self.spec.slots == self._ranks  # [ranks, tokens, top_k]
         wanted = pairs.any(2)  # [ranks, tokens]
         send = torch.stack([wanted.sum(1), pairs.sum((1, 2))], 1)  # [ranks, tokens and pairs]
         one_row_each = [1] * self.group.size
@@ -75,26 +78,16 @@ class AllToAll(Transport):
         work.wait()
         both = torch.stack([send.T, receive.T], 1).tolist()  # in one copy to the host
         token_counts, pair_counts = Counts(*both[0]), Counts(*both[1])
-        return Handle(routes, wanted.nonzero()[:, 1], token_counts, pair_counts)
-
-    def _fixed(self, routes: Routes) -> Handle:
-        """A graph cannot wait for counts, so its few tokens go to every rank."""
-        tokens, ranks = len(routes.slots), self.group.size
-        order = torch.arange(tokens, device=routes.slots.device).repeat(ranks)
-        return Handle(routes, order, Counts([tokens] * ranks, [tokens] * ranks), None)
+        return Handle(routes, wanted.nonzero_static(size=sum(token_counts.send))[:, 1], token_counts, pair_counts)
 
     def _combine_pairs(self, y: Tensor, places: Tensor, handle: Handle) -> Callable[[], Tensor]:
         """Each expert's result returns unweighted, so the sum does not depend on where the experts live."""
         slots = handle.routes.slots
-        owners, pairs = (slots // self.spec.slots).flatten(), slots.numel()
-        if handle.pairs is None:
-            counts = Counts([pairs] * self.group.size, [pairs] * self.group.size)
-            lines = owners * pairs + torch.arange(pairs, device=y.device)
-        else:
-            counts, places = handle.pairs, places[places >= 0]
-            # Results return sorted by owner. Padding (owner -1) sorts first, and has none.
-            padding = pairs - sum(counts.send)
-            lines = owners.argsort(stable=True).argsort() - padding
+        owners, counts = (slots // self.spec.slots).flatten(), handle.pairs
+        places = places[(places >= 0).nonzero_static(size=sum(counts.receive))[:, 0]]
+        # Results return sorted by owner. Padding (owner -1) sorts first, and has none.
+        padding = slots.numel() - sum(counts.send)
+        lines = owners.argsort(stable=True).argsort() - padding
         returned, work = self.group.all_to_all(y[places], counts.receive, counts.send)
 
         def receive() -> Tensor:

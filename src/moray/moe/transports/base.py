@@ -34,6 +34,12 @@ class TransportSpec:
     """Steps with at most this many rows on every rank take a second, expert-major transport."""
     timeout: float = 60
     """Seconds that a kernel waits for a peer, where that can be set."""
+    peak_capacity: int = 0
+    """A rank may send this many rows in a round, as long as all together send no more than `capacity` each."""
+
+    @property
+    def most_sent(self) -> int:
+        return max(self.capacity, self.peak_capacity)
 
     def expert_major_rows(self, ranks: int) -> int:
         """In a batch that has room for every rank's tokens in every slot; 0 if no step takes that layout."""
@@ -46,7 +52,7 @@ class Transport(Protocol):
 
     `dispatch` and `combine` send, and return the function that receives, so that other work can run in between.
     A dispatch is combined before the next begins, unless the table says that the transport `overlaps`. Then two may
-    be open in an eager step, in the same order on all ranks.
+    be open, in the same order on all ranks.
     """
 
     reserved_bytes: int = 0
@@ -62,6 +68,10 @@ class Transport(Protocol):
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
         """Yields `[tokens, hidden]`: for each token sent, the weighted sum over all its experts."""
+
+    def before_replay(self) -> None:
+        """Collective. A graph that holds its calls is about to be replayed."""
+        return
 
     def check(self) -> None:
         """Raise if work that the device has finished went without a peer. It never waits."""

@@ -158,6 +158,7 @@ class DeepEPLowLatency(Transport):
     def __init__(self, spec: TransportSpec, group: Group, buffer: Any = None) -> None:
         self.spec, self.ranks, self.wire = spec, group.size, Wire(spec, group.device)
         self.shape = self._shape(spec, group.size)
+        self._hook: Callable[[], None] | None = None  # of the call whose rows have not been received
         self.buffer = buffer or _buffer(group, self.needs(spec, group.size))
         self.reserved_bytes = self.buffer.num_nvl_bytes + self.buffer.num_rdma_bytes
 
@@ -187,13 +188,15 @@ class DeepEPLowLatency(Transport):
         shared = self.wire.shared_scale(scale)
         wide = padded(x, width, 1)
         nvfp4 = {} if shared is None else {"use_nvfp4": True, "x_global_scale": shared.reciprocal().view(())}
+        self._receive()
         arrived, counts, layout, _, hook = self.buffer.low_latency_dispatch(
             wide, ids, tokens, slots, use_fp8=self.spec.format is Format.FP8_GROUP, return_recv_hook=True, **nvfp4
         )
+        self._hook = hook
 
         # `_keep` holds the kernel's inputs until the results are in.
         def receive(_keep: object = (wide, nvfp4)) -> tuple[ExpertMajor, Sent]:
-            hook()
+            self._receive(hook)
             parts = list(arrived) if isinstance(arrived, tuple) else [arrived]
             if nvfp4:  # both come as permuted views
                 tiles = parts[1].permute(5, 2, 4, 0, 1, 3).view(torch.float8_e4m3fn)
@@ -208,20 +211,28 @@ class DeepEPLowLatency(Transport):
 
     def combine(self, y: Tensor, handle: Sent) -> Callable[[], Tensor]:
         wide = resize_rows(y, handle.counts, self.shape[1])
+        self._receive()
         summed, _, hook = self.buffer.low_latency_combine(
             wide, handle.ids, handle.weights, handle.layout, return_recv_hook=True
         )
+        self._hook = hook
 
         def receive(_keep: object = wide) -> Tensor:
-            hook()
+            self._receive(hook)
             out: Tensor = summed[: handle.tokens, : self.spec.hidden]
             return out.contiguous()
 
         return receive
 
+    def _receive(self, only: Callable[[], None] | None = None) -> None:
+        """A send clears the signals of the call before it, so the other micro-batch's rows must be in by then."""
+        if self._hook is not None and only in (None, self._hook):
+            hook, self._hook = self._hook, None
+            hook()
+
 
 class DeepEPByStep(Transport):
-    """Low latency when no rank exceeds `spec.small_steps`, and high throughput otherwise. All ranks have one plan.
+    """Low latency when no rank exceeds `spec.small_steps`, and high throughput otherwise, for a whole step.
 
     A process can start NVSHMEM only once, so the two share a buffer.
     """
@@ -235,27 +246,25 @@ class DeepEPByStep(Transport):
         self.small = DeepEPLowLatency(small, group, self.buffer)
         self.large = DeepEPHighThroughput(spec, group, self.buffer)
         self.reserved_bytes = self.small.reserved_bytes
-        self._open = 0  # large dispatches whose results have not been received
+        self._dirty = False  # between nodes both write to the RDMA buffer, and low latency needs zeros there
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[Batch, Any]]:
-        if max(plan.rows) <= self.spec.small_steps and not self._open:
+        if plan.fullest <= self.spec.small_steps:
+            self._clean()
             return self.small.dispatch(x, routes, plan, scale)
-        self._open += 1
+        self._dirty = self.ranks > DEEPEP_NODE_RANKS
         return self.large.dispatch(x, routes, plan, scale)
 
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
-        if isinstance(handle, Sent):
-            return self.small.combine(y, handle)
-        results = self.large.combine(y, handle)
+        return self.small.combine(y, handle) if isinstance(handle, Sent) else self.large.combine(y, handle)
 
-        def receive() -> Tensor:
-            out = results()
-            self._open -= 1
-            if self.ranks > DEEPEP_NODE_RANKS and not self._open:
-                # Between nodes both write to the RDMA buffer. The next step may replay a graph, so it cannot wait.
-                self.buffer.clean_low_latency_buffer(*self.small.shape)
-            return out
+    def before_replay(self) -> None:
+        """Between nodes, a graph holds low latency only."""
+        self._clean()
 
-        return receive
+    def _clean(self) -> None:
+        if self._dirty:
+            self._dirty = False
+            self.buffer.clean_low_latency_buffer(*self.small.shape)

@@ -29,7 +29,7 @@ class PeerMemory(Transport):
     @staticmethod
     def _shape(spec: TransportSpec, ranks: int) -> ExchangeShape:
         return ExchangeShape(
-            ranks, spec.slots, spec.top_k, spec.capacity, round_up(spec.hidden, WIDTH_GRAIN), spec.format
+            ranks, spec.slots, spec.top_k, spec.most_sent, round_up(spec.hidden, WIDTH_GRAIN), spec.format
         )
 
     @classmethod
@@ -41,8 +41,8 @@ class PeerMemory(Transport):
     ) -> Callable[[], tuple[ExpertMajor, tuple[Routes, Tensor, int]]]:
         self.check()
         tokens = max(*plan.rows, 1)
-        if len(x) > tokens or tokens > self.spec.capacity or x.dtype != torch.bfloat16:
-            raise ValueError(f"{len(x)} {x.dtype} rows do not fit {plan.rows} and {self.spec.capacity} in bfloat16")
+        if len(x) > tokens or tokens > self.spec.most_sent or x.dtype != torch.bfloat16:
+            raise ValueError(f"{len(x)} {x.dtype} rows do not fit {plan.rows} and {self.spec.most_sent} in bfloat16")
         counts = routes.slots.new_empty(self.spec.slots)
         wide = padded(x, self.wide.spec.hidden)
         self.exchange.send_tokens(wide, routes.slots.contiguous(), self.wire.shared_scale(scale), counts, tokens)

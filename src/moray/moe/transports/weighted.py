@@ -26,5 +26,8 @@ class WeightedBySender(Transport):
     def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
         return self.transport.combine(y, handle)
 
+    def before_replay(self) -> None:
+        self.transport.before_replay()
+
     def check(self) -> None:
         self.transport.check()
