@@ -18,6 +18,8 @@ from moray.llm.prompts import CallReader, Messages, Prompt, blame, name_prompt
 from moray.messages.sampling import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+FEW_LOGPROBS = 32
+"""So many are unpacked while the ranks work on the next token. More would hold up the event loop."""
 
 
 @dataclass(slots=True)
@@ -117,6 +119,8 @@ class LLM(BaseLLM):
                 for delta in deltas:
                     builder, choice = owners[delta.sequence.index]
                     builder.add(choice, delta)
+                    if (delta.sequence.request.params.logprobs or 0) <= FEW_LOGPROBS:
+                        builder.read_logprobs(choice)
                     progress.output_tokens += delta.detokenizer.count - delta.start
                     if not builder.running:
                         progress.prompts += 1

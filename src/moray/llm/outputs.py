@@ -83,6 +83,18 @@ class OutputBuilder:
             if finish == "error" and error and error.code not in SEQUENCE_ERRORS:
                 raise error
 
+    def read_logprobs(self, index: int) -> None:
+        """Of that choice's new tokens. This is most of `build`'s work, so do it early if there is time to spare."""
+        choice = self._choices[index]
+        if choice.latest is None or self._request.params.logprobs is None:
+            return
+        sequence, detokenizer, _, _ = choice.latest
+        new = slice(choice.start + len(choice.logprobs), detokenizer.count)
+        scores = list(sequence.logprobs[new])
+        for score in scores:  # one by one, so that the sum does not depend on how the tokens arrived
+            choice.cumulative_logprob += score.chosen
+        choice.logprobs += self._logprobs(sequence.tokens[new], scores)
+
     def build(self, request_id: str, *, only_new: bool = False) -> RequestOutput:
         """With `only_new`, it holds what has been added since the last call, and only the choices that have any."""
         prompt, prompt_logprobs = self._request.tokens, None if only_new else self._prompt_logprobs
@@ -112,12 +124,7 @@ class OutputBuilder:
             finish, stop_reason = detokenizer.finish, detokenizer.stop_reason
             if finish == "error":  # `AsyncLLM.abort` ends a sequence in this way too, but with no error
                 finish, stop_reason = ("error", str(sequence.error)) if sequence.error else ("abort", None)
-            if scored:
-                known = len(choice.logprobs)
-                scores = sequence.logprobs[choice.start + known : detokenizer.count]
-                for score in scores:  # one by one, so that the sum does not depend on how the tokens arrived
-                    choice.cumulative_logprob += score.chosen
-                choice.logprobs += self._logprobs(tokens[known:], scores)
+            self.read_logprobs(index)
         choice.texts = ["".join(choice.texts)]
         return CompletionOutput(
             index=index,

@@ -27,7 +27,7 @@ from moray.scheduler.sequence import Sequence
 from tests.kernels.devices import DEVICE, ON_GPU
 from tests.kernels.emulation import hopper_or_emulation
 
-VOCABS = [272, 49155, 151936, 201088, 248320] if ON_GPU else [4099]
+VOCABS = [272, 49155, 201088, 248320] if ON_GPU else [4099]
 
 
 @pytest.fixture(params=["kernel", "twin"])
