@@ -1,10 +1,14 @@
 """The fixed limits on a request, from HTTP and from `moray.LLM` alike. api/limits.py has those of HTTP alone."""
 
+from moray.messages.sampling import MOST_BAD_WORDS, MOST_BIASES
+
 JSON_DEPTH = 64
 STOP_STRINGS = 64
 STOP_LENGTH = 1024
 STOP_IDS = 256
-BIASED_TOKENS = 1024
+BIASED_TOKENS = MOST_BIASES
+BAD_WORDS = MOST_BAD_WORDS // 2  # each has two spellings
+BAD_WORD_LENGTH = 1024
 MESSAGES = 16384
 TOOLS = 512
 CACHE_SALT_LENGTH = 1024

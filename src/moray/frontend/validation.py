@@ -2,22 +2,20 @@
 
 import random
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 
 from moray.errors import ErrorCode, RequestError
-from moray.frontend import limits
+from moray.frontend import limits, token_rules
 from moray.frontend.cancellation import check_cancelled
 from moray.frontend.request import GenerationRequest
 from moray.frontend.tokenizer import HubTokenizer, MarkedText, Tokenizer
 from moray.messages.requests import Grammar, Request
-from moray.messages.sampling import SamplingParams
+from moray.messages.sampling import COLDEST, SamplingParams
 from moray.messages.status import ModelInfo
 
 IDS_AT_ONCE = 2**16
 """A call into C holds the GIL until it returns."""
-COLDEST = 1e-5
-"""Lower temperatures are greedy: dividing by them could overflow float32."""
 
 
 def check_ids(tokens: Iterable[int], model: ModelInfo, param: str) -> None:
@@ -52,6 +50,9 @@ class Validator:
         self._tokenizer = tokenizer
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._max_logprobs = max_logprobs
+        # The prompts of one call share the work, and the result.
+        self._distinct_ids = lru_cache(4)(token_rules.distinct_ids)
+        self._bad_word_tokens = lru_cache(4)(partial(token_rules.bad_word_tokens, tokenizer))
 
     def encode(self, text: str | MarkedText, model: ModelInfo, param: str, *, add_special_tokens: bool) -> list[int]:
         """Text that runs far past the context is only begun."""
@@ -90,6 +91,10 @@ class Validator:
             raise RequestError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
         if grammar is not None:
             self._check_with_grammar(params)
+        allowed = self._distinct_ids(tuple(params.allowed_token_ids)) if params.allowed_token_ids else None
+        words = self._bad_word_tokens(tuple(params.bad_words), model.vocab_size) if params.bad_words else ()
+        if allowed:
+            token_rules.check_a_token_is_left(allowed, words, stop_ids if params.min_tokens else frozenset())
         # What ranks get: extremes that would overflow are clamped, and what the ingress handles is left out.
         safe = params.model_copy(
             update={
@@ -98,6 +103,8 @@ class Validator:
                 "top_p": max(params.top_p, 1e-9),
                 "n": 1,
                 "stop": [],
+                "allowed_token_ids": [],
+                "bad_words": [],
                 "structured_outputs": None,
             }
         )
@@ -106,6 +113,7 @@ class Validator:
         sequence = partial(
             Request, salt=request.salt, priority=request.priority, client=request.client, parent=request.id
         )
+        sequence = partial(sequence, allowed_ids=allowed, bad_words=words)
         return [sequence("", prompt, len(prompt), max_tokens, seed, stop_ids, safe, grammar) for seed in seeds]
 
     def check_logprobs(self, count: int | None, model: ModelInfo, param: str) -> None:
@@ -118,6 +126,8 @@ class Validator:
             ("stop", len(params.stop), limits.STOP_STRINGS),
             ("stop_token_ids", len(params.stop_token_ids), limits.STOP_IDS),
             ("logit_bias", len(params.logit_bias), limits.BIASED_TOKENS),
+            ("allowed_token_ids", len(params.allowed_token_ids), model.vocab_size),
+            ("bad_words", len(params.bad_words), limits.BAD_WORDS),
         ):
             if count > most:
                 raise RequestError(f"has {count} entries, and the limit is {most}", param)
@@ -126,6 +136,7 @@ class Validator:
         if params.stop and not params.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
         check_ids(params.stop_token_ids, model, "stop_token_ids")
+        check_ids(params.allowed_token_ids, model, "allowed_token_ids")
         check_ids(params.logit_bias, model, "logit_bias")
         if any(abs(bias) > 100 for bias in params.logit_bias.values()):
             raise RequestError("each bias must lie between -100 and 100", "logit_bias")

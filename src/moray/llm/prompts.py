@@ -64,7 +64,7 @@ class CallReader:
             raise MorayError(f"sampling_params takes moray.SamplingParams, and this is {type(given)}")
         if id(given) not in self._known:
             # A copy, since the program may change its own while this runs.
-            fields = {"stop": list(given.stop), "stop_token_ids": list(given.stop_token_ids)}
+            fields = {name: list(value) for name, value in given if isinstance(value, list)}
             counts = {
                 name: self._model.vocab_size for name in LOGPROB_COUNTS if getattr(given, name) == WHOLE_VOCABULARY
             }

@@ -58,8 +58,6 @@ class SamplingParams(Arguments):
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
     lacking: ClassVar[Mapping[str, str]] = {
-        "bad_words": "logit_bias can ban single tokens",
-        "allowed_token_ids": "structured_outputs with a choice can limit the answer",
         "skip_reading_prefix_cache": "give the prompt a cache_salt of its own",
         **dict.fromkeys(["logits_processors", "extra_args", "watermarking", "repetition_detection"], ""),
         **dict.fromkeys(["logprob_token_ids", "prompt_logprob_token_ids", "prompt_logprob_start"], ""),
@@ -85,6 +83,9 @@ class SamplingParams(Arguments):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.001, le=1000)
     logit_bias: dict[int, float] = Field({})
+    allowed_token_ids: list[int] = Field([], fail_fast=True)
+    """Empty allows all."""
+    bad_words: list[str] = Field([], fail_fast=True)
     logprobs: NonNegativeInt | None = None
     """Report each output token's logprob and this many of the likeliest."""
     prompt_logprobs: NonNegativeInt | None = None

@@ -113,6 +113,13 @@ def test_a_character_over_four_tokens_arrives_whole_with_its_raw_bytes(stage):
     assert (cut["message"]["content"], cut["finish_reason"]) == ("\ufffd", "length")
 
 
+def test_allowed_ids_and_bad_words_reach_the_rank_as_tokens(stage):
+    stage.post(COMPLETIONS, prompt="x", allowed_token_ids=[9, 7, 9], bad_words=["ab", " ab", " c", "\n"])
+    request = stage.last_request
+    assert sorted(request.allowed_ids) == [7, 9]
+    assert list(map(bytes, request.bad_words)) == [b"ab", b" ab", b"c", b" c", b"\n"]
+
+
 def test_sampling_fields_reach_the_rank(stage):
     fields = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "min_tokens": 2, "presence_penalty": 1.5}
     fields |= {"frequency_penalty": -1.0, "repetition_penalty": 1.2}

@@ -30,10 +30,13 @@ EITHER = [
         "stop": [7, ["x"] * (limits.STOP_STRINGS + 1), "x" * (limits.STOP_LENGTH + 1)],
         "stop_token_ids": [[-1], [10**6], [1] * (limits.STOP_IDS + 1)],
         "logit_bias": [{"-1": 1}, {"1000000": 1}, {"1": 101}, [1]],
-        "best_of": [2], "use_beam_search": [True], "bad_words": [["x"]], "vllm_xargs": [{"a": 1}],
+        "best_of": [2], "use_beam_search": [True], "vllm_xargs": [{"a": 1}],
+        "bad_words": ["x", ["x"] * (limits.BAD_WORDS + 1)], "allowed_token_ids": [[-1], [10**6], [1] * 10**5, 1],
         "thinking_token_budget": [0, 100],
         "guided_regex": ["(", "a\\", "(?=a)"], "structured_outputs": [{}, {"json": "{"}],
     }.items() for value in values),
+    *(({"bad_words": ["a", word]}, "bad_words[1]") for word in ("", 7, "x" * 32, "x" * 10**5)),
+    ({"allowed_token_ids": [97, 98], "bad_words": ["a"], "stop_token_ids": [98], "min_tokens": 1}, "allowed_token_ids"),
     ({"logit_bias": {"a": 1}}, "logit_bias.a"),
     ({"logit_bias": {"1": "up"}}, "logit_bias.1"),
     ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
@@ -114,7 +117,7 @@ def test_messages_help(stage):
     def error(**fields):
         return stage.send(COMPLETIONS, {"prompt": "x"} | fields).json["error"]
 
-    assert error(bad_words=["x"])["message"] == "bad_words: is not supported; logit_bias can ban single tokens"
+    assert error(bad_words=["x" * 40])["message"] == "bad_words[0]: has 40 tokens, and the limit is 32"
     assert error(prompt="x" * 9000)["code"] == "context_length_exceeded"
     assert "maximum context length is 8192 tokens" in error(max_tokens=9000)["message"]
     assert "contains" in error(**schema({"type": "array", "contains": {}}))["message"]

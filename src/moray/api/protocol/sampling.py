@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from moray.api.protocol.reading import Addressed
 from moray.errors import RequestError
 from moray.frontend import limits
-from moray.frontend.body import Body, Harmless, TokenIds, validate
+from moray.frontend.body import Body, Harmless, Items, TokenIds, validate
 from moray.frontend.frontend import Frontend
 from moray.frontend.grammar import output_rule
 from moray.messages.requests import Grammar
@@ -45,8 +45,6 @@ class SamplingBody(Addressed):
     """The ranges of the sampling fields are those of SamplingParams."""
 
     unsupported: ClassVar[Mapping[str, str]] = {
-        "bad_words": "is not supported; logit_bias can ban single tokens",
-        "allowed_token_ids": "is not supported; structured_outputs.choice can limit the answer",
         "chat_template": "is not supported; start the server with --chat-template",
         **dict.fromkeys(["logits_processors", "vllm_xargs", "kv_transfer_params", "prompt_embeds"], NOT_SUPPORTED),
         **dict.fromkeys(["repetition_detection", "logprob_token_ids", "guided_whitespace_pattern"], NOT_SUPPORTED),
@@ -63,6 +61,10 @@ class SamplingBody(Addressed):
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[str, Any], Field(max_length=limits.BIASED_TOKENS)] | None = None
     """Token ids, as strings, and a number from -100 to 100 for each."""
+    allowed_token_ids: Annotated[TokenIds, Field(max_length=2**20)] | None = None
+    """Only these may be drawn."""
+    bad_words: Annotated[Items[str], Field(max_length=limits.BAD_WORDS)] | None = None
+    """Texts whose tokens the output may not hold, with or without a space before them."""
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
