@@ -94,7 +94,9 @@ def test_a_small_request_is_answered_in_the_next_step(stage_of, keys, load, page
     with ExitStack() as connections:
         for body in LOADS[load]:
             connections.enter_context(open_as(stage, "one", **body))
-        until(lambda: len({request.parent for request in rank.seen}) == len(LOADS[load]))
+        prompts = [1 if isinstance(body["prompt"], str) else len(body["prompt"]) for body in LOADS[load]]
+        sequences = sum(count * body.get("n", 1) for count, body in zip(prompts, LOADS[load], strict=True))
+        until(lambda: len(rank.seen) == sequences)
         rank.until, before = 10, len(rank.seen)
         until(lambda: rank.steps == 10)
         small = open_as(stage, "two", prompt="Is the tide in? " * 3, max_tokens=1)
