@@ -18,16 +18,19 @@ from moray.kernels.codes import (
     fp8_scale,
     reciprocal,
 )
+from moray.kernels.moe import counted
+from moray.kernels.moe.counted import find_tile, slot_tiles
 from moray.kernels.operands import aligned, ceil_div, raw
 from moray.quant.quantise import E2M1_MAX, E4M3_MAX, SMALLEST_PEAK
 from moray.quant.tensor import FOUR_BIT, FP8, GRAINS, Format, QuantTensor
 
 _ROWS = 8
 _WHOLE = 1 << 30  # a grain that spans its dimension
-_SCALE_KINDS = dict.fromkeys(FP8, 0) | {Format.MXFP8: 1, Format.MXFP4: 1, Format.NVFP4: 2}  # see `_dequantise`
+_SCALE_KINDS = dict.fromkeys(FP8, 0) | {Format.MXFP8: 1, Format.MXFP4: 1, Format.NVFP4: 2}  # see `_dequantise_tile`
 
 
-def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> QuantTensor:
+def quantise(values: Tensor, format: Format, scale: Tensor | None = None, counts: Tensor | None = None) -> QuantTensor:
+    """With `counts`, only so many rows of each matrix of `[slots, capacity, cols]`, in a format scaled by row."""
     whole = format in (Format.FP8_TENSOR, Format.NVFP4)
     if scale is not None and not whole:
         raise MorayError(f"{format} takes no fixed scale")
@@ -41,14 +44,20 @@ def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> Qua
         out.parts[-1].copy_(scale)
     rows, cols = values.shape[-2:]
     tile = 128 if format is Format.FP8_BLOCK else _ROWS
-    if values.numel():
-        grid = (
-            ceil_div(rows, tile) * math.prod(values.shape[:-2]),
-            1 if format is Format.FP8_ROW else ceil_div(cols, 128),
-        )
-        codes, scales, last = raw(out.codes), raw(out.parts[1]), raw(out.parts[-1])
-        _quantise[grid](values, codes, scales, last, rows, cols, format.value, tile, num_warps=8 if tile > _ROWS else 4)
+    if not values.numel():
+        return out
+    grid = (ceil_div(rows, tile) * math.prod(values.shape[:-2]), 1 if format is Format.FP8_ROW else ceil_div(cols, 128))
+    operands = (values, raw(out.codes), raw(out.parts[1]), raw(out.parts[-1]))
+    if counts is None:
+        _quantise[grid](*operands, rows, cols, format.value, tile, num_warps=8 if tile > _ROWS else 4)
+    else:
+        span = triton.next_power_of_2(len(counts))
+        _quantise_counted[_bounded(grid)](*operands, rows, cols, format.value, tile, counts, len(counts), span)
     return out
+
+
+def _bounded(grid: tuple[int, int]) -> tuple[int, int]:
+    return min(grid[0], ceil_div(2 * counted.PROGRAMS, grid[1])), grid[1]
 
 
 def _tensor_scale(values: Tensor, largest_code: float) -> Tensor:
@@ -60,8 +69,11 @@ def _tensor_scale(values: Tensor, largest_code: float) -> Tensor:
     return peaks * (1 / largest_code)
 
 
-def dequantise(x: QuantTensor, dtype: torch.dtype) -> Tensor:
-    """One compiled kernel serves every format, so a new wire format never compiles while serving."""
+def dequantise(x: QuantTensor, dtype: torch.dtype, counts: Tensor | None = None) -> Tensor:
+    """One compiled kernel serves every format, so a new wire format never compiles while serving.
+
+    With `counts`, only so many rows of each matrix of `[slots, capacity, cols]`.
+    """
     if x.scales is None:
         return x.codes.to(dtype)
     out = torch.empty(x.shape, dtype=dtype, device=x.codes.device)
@@ -73,10 +85,13 @@ def dequantise(x: QuantTensor, dtype: torch.dtype) -> Tensor:
         overall = scales if x.global_scale is None else aligned(x.global_scale.float().expand(*x.shape[:-2], 1, 1))
         kind = _SCALE_KINDS[x.format]
         grains = (grain or _WHOLE for grain in GRAINS[x.format])
-        _dequantise[(ceil_div(rows, _ROWS) * matrices, ceil_div(cols, 128))](
-            raw(aligned(x.codes)), scales.view(torch.uint8), overall.view(torch.uint8), out,
-            rows, cols, *grains, int(x.format in FOUR_BIT), kind, _ROWS,
-        )  # fmt: skip
+        grid = (ceil_div(rows, _ROWS) * matrices, ceil_div(cols, 128))
+        tensors = (raw(aligned(x.codes)), scales.view(torch.uint8), overall.view(torch.uint8), out)
+        operands = (*tensors, rows, cols, *grains, int(x.format in FOUR_BIT), kind, _ROWS)
+        if counts is None:
+            _dequantise[grid](*operands)
+        else:
+            _dequantise_counted[_bounded(grid)](*operands, counts, len(counts), triton.next_power_of_2(len(counts)))
     return out
 
 
@@ -105,7 +120,29 @@ def _quantise(
     FORMAT: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix, row = _tile_rows(rows, ROWS)
-    line, real = (matrix * rows + row)[:, None], (row < rows)[:, None]
+    _quantise_tile(values, codes, scales, overall, rows, cols, FORMAT, ROWS, matrix, row, rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantise_counted(
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, overall: tl.tensor, rows: int, cols: tl.constexpr,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, counts: tl.tensor, SLOTS: tl.constexpr, SLOT_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    _, tiles, through = slot_tiles(counts, SLOTS, rows, SLOT_SPAN, ROWS)
+    tile, total = tl.program_id(0), tl.sum(tiles)
+    while tile < total:
+        slot, row = find_tile(tile, tiles, through, ROWS)
+        used = tl.minimum(tl.load(counts + slot), rows)
+        _quantise_tile(values, codes, scales, overall, rows, cols, FORMAT, ROWS, slot.to(tl.int64), row, used)
+        tile += tl.num_programs(0)
+
+
+@triton.jit
+def _quantise_tile(
+    values: tl.tensor, codes: tl.tensor, scales: tl.tensor, overall: tl.tensor, rows: int, cols: tl.constexpr,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, matrix: tl.tensor, row: tl.tensor, used: int,
+) -> None:  # fmt: skip
+    line, real = (matrix * rows + row)[:, None], (row < used)[:, None]
     col = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     if FORMAT == "fp8_row":
         sizes = tl.zeros([ROWS, 128], tl.float32)
@@ -167,9 +204,37 @@ def _dequantise(
     codes: tl.tensor, scales: tl.tensor, overall: tl.tensor, out: tl.tensor, rows: int, cols: int,
     row_grain: int, col_grain: int, four_bit: int, kind: int, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`kind` is the type of the scales: 0 for float32, 1 for e8m0, 2 for e4m3 under a global scale."""
     matrix, row = _tile_rows(rows, ROWS)
-    line, real = (matrix * rows + row)[:, None], (row < rows)[:, None]
+    _dequantise_tile(
+        codes, scales, overall, out, rows, cols, row_grain, col_grain, four_bit, kind, ROWS, matrix, row, rows
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "row_grain", "col_grain", "four_bit", "kind"])
+def _dequantise_counted(
+    codes: tl.tensor, scales: tl.tensor, overall: tl.tensor, out: tl.tensor, rows: int, cols: int,
+    row_grain: int, col_grain: int, four_bit: int, kind: int, ROWS: tl.constexpr,
+    counts: tl.tensor, SLOTS: tl.constexpr, SLOT_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    _, tiles, through = slot_tiles(counts, SLOTS, rows, SLOT_SPAN, ROWS)
+    tile, total = tl.program_id(0), tl.sum(tiles)
+    while tile < total:
+        slot, row = find_tile(tile, tiles, through, ROWS)
+        matrix, used = slot.to(tl.int64), tl.minimum(tl.load(counts + slot), rows)
+        _dequantise_tile(
+            codes, scales, overall, out, rows, cols, row_grain, col_grain, four_bit, kind, ROWS, matrix, row, used
+        )
+        tile += tl.num_programs(0)
+
+
+@triton.jit
+def _dequantise_tile(
+    codes: tl.tensor, scales: tl.tensor, overall: tl.tensor, out: tl.tensor, rows: int, cols: int,
+    row_grain: int, col_grain: int, four_bit: int, kind: int, ROWS: tl.constexpr,
+    matrix: tl.tensor, row: tl.tensor, used: int,
+) -> None:  # fmt: skip
+    """`kind` is the type of the scales: 0 for float32, 1 for e8m0, 2 for e4m3 under a global scale."""
+    line, real = (matrix * rows + row)[:, None], (row < used)[:, None]
     col = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     inside = real & (col < cols)
     if four_bit:

@@ -1,4 +1,6 @@
 // One layer's experts as a chain of launches. Built once for each pairing of weight and activation formats.
+#include <algorithm>
+
 #include "moe/single.cuh"
 #if MORAY_BLOCK_SCALED
 #include "moe/scaled.cuh"
@@ -9,6 +11,7 @@
 // The two structures have twins in kernels/moe/hopper.py.
 struct Layer {
   Matrix gate_up, down;
+  int* tickets;  // the two grouped GEMMs' work counters, which start at zero
   Activation activation;
   int slot_count, grouped_scales, weight_on_input, processors;
 };
@@ -23,13 +26,14 @@ struct Call {
   uint8_t* scratch;
   void* stream;
   int rows, top_k;        // expert-major has slot_count * capacity rows, and a top_k of 1
+  int most_pairs;         // that may be real
   int single_stages[2];   // for each GEMM; zero selects the grouped kernel
   int clusters[2];        // blocks in a cluster of the grouped kernel
   int prefetch_steps;
 };
 
 struct Scratch {
-  int *tickets, *counts, *order;
+  int *counts, *order;
   float *x_scales, *inner_scales;
   uint8_t *x, *inner_codes;
   uint16_t *inner, *y;
@@ -38,12 +42,11 @@ struct Scratch {
   Scratch(const Layer& layer, const Call& call) : end(uintptr_t(call.scratch)) {
     const int64_t pairs = int64_t(call.rows) * call.top_k, hidden = layer.gate_up.cols, width = layer.down.cols;
     const bool rounds = FP8_INPUT && !call.single_stages[0], rounds_x = rounds && !call.x_scales;
-    take(tickets, 2);
     take(counts, layer.slot_count);
     take(order, call.counts ? 0 : pairs);
     take(x, rounds_x * call.rows * hidden);
     take(x_scales, int64_t(rounds_x) * call.rows * layer.gate_up.steps);
-    take(inner, rounds && layer.grouped_scales ? 0 : pairs * width);
+    take(inner, (call.single_stages[0] ? call.most_pairs : rounds && layer.grouped_scales ? 0 : pairs) * width);
     take(inner_codes, rounds * pairs * width);
     take(inner_scales, rounds * pairs * scale_stride(layer.down.cols));
     take(y, call.counts ? 0 : pairs * hidden);
@@ -55,39 +58,39 @@ struct Scratch {
   }
 };
 
-static const char* run_single(const Gemm& gemm, const Call& call, int stages) {
-  const int pairs = call.rows * call.top_k;
+static const char* run_single(const Gemm& gemm, const Routing& routing, const Call& call, int stages) {
+  const int pairs = call.most_pairs;
   const Grid grid{pairs * gemm.w.bands * 2, SingleTile::THREADS, single_shared_bytes(stages, gemm.w.steps)};
-  return launch(single_gemm, grid, call.stream, Single{gemm, call.slots, pairs, stages});
+  return launch(single_gemm, grid, call.stream, Single{gemm, routing, pairs, stages});
 }
 
-static const char* run_prepare(const Prepare& p, void* stream) {
-  const int blocks = p.sorters + ceil_div(p.quantise.rows, p.quantise.warp_a_row ? PREPARE_THREADS / 32 : 1);
-  return launch(prepare, {blocks ? blocks : 1, PREPARE_THREADS, prepare_shared_bytes(p)}, stream, p);
+static const char* run_prepare(const Prepare& p, const Layer& layer, const Call& call) {
+  int blocks = p.sorters + ceil_div(p.quantise.rows, p.quantise.warp_a_row ? PREPARE_WARPS : 1);
+  if (call.counts && blocks) blocks = std::min(call.most_pairs, PREPARE_RESIDENT * layer.processors);
+  return blocks ? launch(prepare, {blocks, PREPARE_THREADS, prepare_shared_bytes(p)}, call.stream, p) : nullptr;
 }
 
-static const char* run_grouped(const Layer& layer, const Call& call, const Scratch& s, Gemm first, Gemm second) {
-  const int pairs = call.rows * call.top_k;
-  const Routing routing{call.slots, call.counts ? call.counts : s.counts, pairs, layer.slot_count,
-                        call.counts ? call.rows / layer.slot_count : 0};
+static const char* run_grouped(const Layer& layer, const Routing& routing, const Call& call, const Scratch& s,
+                               Gemm first, Gemm second) {
   auto run_gemm = [&](const Gemm& gemm, int index) {
     const int cluster = call.clusters[index];
     const Grid grid{layer.processors / cluster * cluster, GROUPED_THREADS, sizeof(GroupedShared), cluster};
-    const Grouped p{gemm, routing, s.order, s.tickets + index, index ? call.prefetch_steps : 0, cluster};
+    const Grouped p{gemm, routing, s.order, layer.tickets + index, layer.tickets + !index,
+                    index ? call.prefetch_steps : 0, cluster};
     return launch(grouped_gemm, grid, call.stream, p);
   };
   Quantise x{};
   if (FP8_INPUT && !call.x_scales) {
     x = {reinterpret_cast<const uint16_t*>(call.x), s.x, s.x_scales, call.rows, first.w.cols, call.top_k,
-         first.grouped_scales, call.rows > 4 * layer.processors};
+         first.grouped_scales, call.rows > PREPARE_RESIDENT * layer.processors};
     first.x = s.x, first.x_scales = s.x_scales;
   }
-  TRY(run_prepare({routing, x, s.order, s.counts, s.tickets, call.counts ? 0 : layer.slot_count}, call.stream));
+  TRY(run_prepare({routing, x, s.order, s.counts, call.counts ? 0 : layer.slot_count}, layer, call));
   if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
   TRY(run_gemm(first, 0));
   if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
-    TRY(run_prepare({routing, {s.inner, s.inner_codes, s.inner_scales, pairs, second.w.cols, 1, false, true}},
-        call.stream));
+    const Quantise inner{s.inner, s.inner_codes, s.inner_scales, routing.pairs, second.w.cols, 1, false, true};
+    TRY(run_prepare({routing, inner}, layer, call));
   }
   if (FP8_INPUT) second.x = s.inner_codes, second.x_scales = s.inner_scales;
   return run_gemm(second, 1);
@@ -112,11 +115,13 @@ extern "C" const char* moray_experts(const Layer* layer, const Call* call) {
                    s.inner, call->top_k, grouped_scales, true, layer->activation};
   const Gemm second{layer->down, reinterpret_cast<uint8_t*>(s.inner), nullptr, nullptr,
                     call->counts ? call->out : s.y, 1, grouped_scales, false};
+  const Routing routing{call->slots, call->counts ? call->counts : s.counts, call->rows * call->top_k,
+                        layer->slot_count, call->counts ? call->rows / layer->slot_count : 0};
   if (call->single_stages[0]) {
-    TRY(run_single(first, *call, call->single_stages[0]));
-    TRY(run_single(second, *call, call->single_stages[1]));
+    TRY(run_single(first, routing, *call, call->single_stages[0]));
+    TRY(run_single(second, routing, *call, call->single_stages[1]));
   } else {
-    TRY(run_grouped(*layer, *call, s, first, second));
+    TRY(run_grouped(*layer, routing, *call, s, first, second));
   }
   if (call->counts) return nullptr;
   const Combine sum{s.y, call->slots, layer->weight_on_input ? nullptr : call->weights, call->out,

@@ -156,6 +156,7 @@ struct Copier {
     Job job = find(blockIdx.x);
     int started = !job.count ? 0 : is_narrow(job.count) ? head_start<Narrow>(job) : head_start<Wide>(job);
     await_previous_kernel();
+    p.clear_spent(thread == 0);
     Ring ring{shared.full, shared.empty, STAGES}, briefs{books.brief_full, books.brief_empty, 2};
     for (;; briefs.advance(), started = 0) {
       briefs.await_room();

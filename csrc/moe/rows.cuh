@@ -9,9 +9,36 @@ struct Routing {
   int pairs, slot_count;
   int capacity;       // of each slot when expert-major, else 0
 
-  DEVICE int slot_of(int pair) const {
-    if (capacity) return pair % capacity < counts[pair / capacity] ? pair / capacity : -1;
-    return slots[pair];
+  DEVICE int count_of(int slot) const { return capacity ? max(0, min(counts[slot], capacity)) : counts[slot]; }
+};
+
+// The sum over this lane and those before it.
+DEVICE int running_sum(int value) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int more = __shfl_up_sync(WARP, value, distance);
+    if (threadIdx.x % 32 >= distance) value += more;
+  }
+  return value;
+}
+
+// A warp numbers the real rows of an expert-major batch. Each lane has a run of slots, of which there are at most 32.
+struct RealRows {
+  const Routing& r;
+  const int each = ceil_div(r.slot_count, 32), lane = threadIdx.x % 32;
+  int before, through, total;  // the rows in the runs before this lane's, in those and its own, and in all
+
+  DEVICE RealRows(const Routing& routing) : r(routing) {
+    int own = 0;
+    for (int slot = lane * each; slot < min((lane + 1) * each, r.slot_count); slot++) own += r.count_of(slot);
+    through = running_sum(own), before = through - own, total = __shfl_sync(WARP, through, 31);
+  }
+
+  // The row of the batch, for a number below `total`.
+  DEVICE int find(int number) const {
+    const int run = __popc(__ballot_sync(WARP, through <= number)), slot = run * each + lane;
+    const int own = lane < each && slot < r.slot_count ? r.count_of(slot) : 0;
+    const int place = number - __shfl_sync(WARP, before, run) - (running_sum(own) - own);
+    return __shfl_sync(WARP, slot * r.capacity + place, __popc(__ballot_sync(WARP, place >= own)));
   }
 };
 
@@ -75,7 +102,13 @@ struct Quantise {
   uint8_t* codes;
   float* scales;
   int rows, cols, fan_out;  // row r is used by `fan_out` pairs from r * fan_out
-  bool grouped, warp_a_row;
+  bool grouped, warp_a_row;  // an expert-major batch settles the second on the device
+
+  template <int TEAM> DEVICE void run(int row, float* peaks) const {
+    const int64_t start = int64_t(row) * cols;
+    float* own_scales = scales + int64_t(row) * (grouped ? ceil_div(cols, 128) : 1);
+    quantise_row<TEAM>(values + start, cols, grouped, codes + start, own_scales, peaks);
+  }
 };
 
 struct Prepare {
@@ -83,11 +116,11 @@ struct Prepare {
   Quantise quantise;  // may have no rows
   int* order;         // slot s owns order[sum(counts[:s]):][:counts[s]]
   int* counts;
-  int* tickets;       // the two GEMMs' work counters, or null once they are cleared
   int sorters;        // blocks that group pairs, one a slot; the others quantise
 };
 
 constexpr int PREPARE_THREADS = 256, SORT_ROUND = PREPARE_THREADS * 32, PREPARE_WORDS = 16;
+constexpr int PREPARE_WARPS = PREPARE_THREADS / 32, PREPARE_RESIDENT = 4;
 
 // A few words for every block, and for those that sort a bit for each pair.
 inline int prepare_shared_bytes(const Prepare& p) {
@@ -141,29 +174,40 @@ DEVICE void group_pairs(const Prepare& p, int* cursor) {
   }
 }
 
-KERNEL(PREPARE_THREADS, 4) prepare(ARGUMENT Prepare p) {
+// However large the batch, the grid fits the card at once. A block takes a row if that covers them, and else a warp.
+DEVICE void quantise_real_rows(const Prepare& p, float* peaks) {
+  const RealRows real(p.routing);
+  if (real.total <= int(gridDim.x)) {
+    if (int(blockIdx.x) < real.total) p.quantise.run<PREPARE_THREADS>(real.find(blockIdx.x), peaks);
+    return;
+  }
+  const int first = threadIdx.x / 32 * gridDim.x + blockIdx.x;
+  for (int number = first; number < real.total; number += PREPARE_WARPS * gridDim.x) {
+    p.quantise.run<32>(real.find(number), peaks);
+  }
+}
+
+KERNEL(PREPARE_THREADS, PREPARE_RESIDENT) prepare(ARGUMENT Prepare p) {
   int* scratch = reinterpret_cast<int*>(shared_memory());
   allow_next_kernel();
   if (threadIdx.x < 2) scratch[threadIdx.x] = 0;
   __syncthreads();
   await_previous_kernel();
-  if (p.tickets && blockIdx.x == 0 && threadIdx.x < 2) p.tickets[threadIdx.x] = 0;
   if (int(blockIdx.x) < p.sorters) return group_pairs(p, scratch);
+  float* peaks = reinterpret_cast<float*>(scratch);
+  if (p.routing.capacity) return quantise_real_rows(p, peaks);
 
   const Quantise& q = p.quantise;
   const int block = blockIdx.x - p.sorters;
-  const int row = q.warp_a_row ? block * (PREPARE_THREADS / 32) + threadIdx.x / 32 : block;
+  const int row = q.warp_a_row ? block * PREPARE_WARPS + threadIdx.x / 32 : block;
   if (row >= q.rows) return;
   if (q.warp_a_row) {  // with few rows, checking costs more than rounding a row that nobody reads
     bool used = false;
-    for (int i = threadIdx.x % 32; i < q.fan_out; i += 32) used |= p.routing.slot_of(row * q.fan_out + i) >= 0;
+    for (int i = threadIdx.x % 32; i < q.fan_out; i += 32) used |= p.routing.slots[row * q.fan_out + i] >= 0;
     if (!__ballot_sync(WARP, used)) return;
   }
-  const int64_t start = int64_t(row) * q.cols;
-  float* scales = q.scales + int64_t(row) * (q.grouped ? ceil_div(q.cols, 128) : 1);
-  float* peaks = reinterpret_cast<float*>(scratch);
-  if (q.warp_a_row) quantise_row<32>(q.values + start, q.cols, q.grouped, q.codes + start, scales, peaks);
-  else quantise_row<PREPARE_THREADS>(q.values + start, q.cols, q.grouped, q.codes + start, scales, peaks);
+  if (q.warp_a_row) q.run<32>(row, peaks);
+  else q.run<PREPARE_THREADS>(row, peaks);
 }
 
 struct Combine {

@@ -165,7 +165,6 @@ DEVICE void copy_weights(const Grouped& p, GroupedShared& shared) {
   for (Ring briefs = shared.brief_ring();; briefs.advance()) {
     briefs.await_data();
     const Brief& brief = shared.briefs[briefs.stage];
-    auto uniform = [](int value) { return __shfl_sync(WARP, value, 0); };
     if (!uniform(brief.job.count)) return;
     const int band = uniform(brief.job.band);
     const bool multicast = uniform(brief.job.multicast), both_bands = band + 1 < w.bands;
@@ -210,6 +209,7 @@ DEVICE void gather_tokens(const Grouped& p, GroupedShared& shared) {
   const int line = threadIdx.x % GATHERERS / 8, chunk = threadIdx.x % 8;
   Cursor cursor{shared};
   await_previous_kernel();
+  p.clear_spent(threadIdx.x % GATHERERS == 0);
   for (Ring briefs = shared.brief_ring();; briefs.advance()) {
     briefs.await_data();
     const Brief& brief = shared.briefs[briefs.stage];

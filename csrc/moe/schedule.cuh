@@ -9,11 +9,16 @@ struct Grouped {
   Routing routing;
   const int* order;  // unused when expert-major
   int* tickets;      // counts those drawn after each cluster's first
+  int* spent;        // the same of the layer's other GEMM
   int prefetch_steps;
   int cluster;       // 1 or 2 blocks
 
   DEVICE int rank() const { return blockIdx.x & (cluster - 1); }
   DEVICE int over_cluster(int count) const { return count >> (cluster - 1); }
+  // Each GEMM clears the other's counter, once the kernel before has ended. That spares a launch to do it.
+  DEVICE void clear_spent(bool leads) const {
+    if (leads && blockIdx.x == 0) *spent = 0;
+  }
   DEVICE int pair_at(int place) const { return routing.capacity ? place : order[place]; }
 };
 
@@ -30,9 +35,7 @@ struct Schedule {
   // By a warpgroup.
   DEVICE void fill(const Routing& r) {
     const int thread = threadIdx.x % 128;
-    for (int slot = thread; slot < r.slot_count; slot += 128) {
-      pairs_before[slot + 1] = r.capacity ? max(0, min(r.counts[slot], r.capacity)) : r.counts[slot];
-    }
+    for (int slot = thread; slot < r.slot_count; slot += 128) pairs_before[slot + 1] = r.count_of(slot);
     sync_threads(1, 128);
     if (thread < 32) {
       const int each = ceil_div(r.slot_count, 32), first = thread * each, last = min(first + each, r.slot_count);
@@ -40,11 +43,7 @@ struct Schedule {
       for (int slot = first; slot < last; slot++) {
         pairs += pairs_before[slot + 1], tiles += ceil_div(pairs_before[slot + 1], TILE_PAIRS);
       }
-      UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        const int more_pairs = __shfl_up_sync(WARP, pairs, distance);
-        const int more_tiles = __shfl_up_sync(WARP, tiles, distance);
-        if (thread >= distance) pairs += more_pairs, tiles += more_tiles;
-      }
+      pairs = running_sum(pairs), tiles = running_sum(tiles);
       for (int slot = last - 1; slot >= first; slot--) {
         const int count = pairs_before[slot + 1];
         pairs_before[slot + 1] = pairs, tiles_before[slot + 1] = tiles;

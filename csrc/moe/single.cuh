@@ -6,8 +6,8 @@
 
 struct Single {
   Gemm gemm;
-  const int* slots;
-  int pairs, stages;
+  Routing routing;
+  int pairs, stages;  // when expert-major, no fewer pairs than there are real rows
 };
 
 struct SingleTile {
@@ -77,7 +77,15 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
   // The second GEMM starts after the first has seen the routes, so its weights need not wait for the first's results.
   if (g.gated) await_previous_kernel();
   allow_next_kernel();
-  const int slot = p.slots[pair];
+  int slot = -1, source = pair / g.fan_out, target = pair;
+  if (!p.routing.capacity) {
+    slot = p.routing.slots[pair];
+  } else if (const RealRows real(p.routing); pair < real.total) {  // between the GEMMs, the rows lie side by side
+    const int in_batch = real.find(pair);
+    slot = in_batch / p.routing.capacity;
+    if (g.gated) source = in_batch;
+    else target = in_batch;
+  }
   Ring ring{shared.full, shared.empty, p.stages};
   if (thread >= 128) {
     if (slot >= 0 && first_lane()) stream_tile(g.w, slot, tile, ring);
@@ -94,7 +102,7 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
   for (int i = thread; i < scale_count; i += 128) row_scales[i] = all_scales[i];
   await_previous_kernel();
   float factor = g.factors ? g.factors[pair] : 1;
-  fetch_row(g, pair / g.fan_out, row, token_scales, shared.peaks);
+  fetch_row(g, source, row, token_scales, shared.peaks);
 
   float sums[1][4] = {};
   Multiplier<8, SingleTile>{sums, ring, g.shifts, shared.magnitudes}.run(g.w.steps, [&](int step) {
@@ -105,7 +113,7 @@ KERNEL(SingleTile::THREADS, 4) single_gemm(ARGUMENT Single p) {
   if (FP8_INPUT && !BLOCK_SCALED) factor *= token_scales[0];
   const float even = fmaf(sums[0][0] * factor, scale.x, bias.x), odd = fmaf(sums[0][2] * factor, scale.y, bias.y);
   const int first = tile / 2 * 128 + place;
-  const int64_t index = int64_t(pair) * g.w.rows + first;
+  const int64_t index = int64_t(target) * g.w.rows + first;
   if (thread % 4 || first >= g.w.rows) return;
   if (g.gated) g.out[index / 2] = pack_bf16(g.activation(even, odd), 0);
   else at<uint32_t>(g.out + index) = pack_bf16(even, odd);

@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moray.kernels.codes import decode_e2m1, decode_e4m3, decode_e8m0, encode_e4m3, reciprocal
+from moray.kernels.moe import counted
+from moray.kernels.moe.counted import find_tile, slot_tiles
 from moray.kernels.moe.pairs import Groups
 from moray.kernels.operands import ceil_div, raw
 from moray.quant.tensor import FP8, QuantTensor
@@ -31,16 +33,17 @@ def grouped_gemm(
 
     Per-tensor FP8 comes with one scale a slot, and may come as plain values that are then rounded on the way in.
     """
-    weights, pairs = projection.weights, len(groups.order)
+    weights, pairs = projection.weights, groups.most_pairs
     slots, halves, rows, cols = weights.shape
-    out = torch.empty(pairs, rows, dtype=projection.dtype, device=x.codes.device)
+    out = torch.empty(slots * groups.capacity or pairs, rows, dtype=projection.dtype, device=x.codes.device)
     tile = 64 if projection.one_tile or pairs > 16 * slots else 16
     fp8_cores = x.format in FP8 and weights.format in FP8
     # A step never straddles two float32 scales.
     step = 128 if fp8_cores else 64
-    _gemm[((pairs // tile + min(slots, pairs)) * ceil_div(rows * halves, _COLS),)](
+    jobs = (pairs // tile + min(slots, pairs)) * ceil_div(rows * halves, _COLS)
+    _gemm[(min(jobs, counted.PROGRAMS) if groups.capacity else jobs,)](
         raw(x.codes), x.scales, *(None if part is None else raw(part) for part in (weights.codes, weights.scales)),
-        weights.global_scale, projection.bias, factors, *groups, out, top_k,
+        weights.global_scale, projection.bias, factors, groups.order, groups.counts, out, top_k, groups.capacity,
         slots, triton.next_power_of_2(slots), halves, rows, cols, x.format.value, weights.format.value,
         x.format in FP8, fp8_cores, projection.clamp, tile, _COLS, step, num_stages=3,
     )  # fmt: skip
@@ -83,74 +86,73 @@ def _operand(tile: tl.tensor, dtype: tl.constexpr, FP8_CORES: tl.constexpr) -> t
     return result
 
 
-@triton.jit(do_not_specialize=["top_k"])
+@triton.jit(do_not_specialize=["top_k", "capacity"])
 def _gemm(
     x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, w_scales: tl.tensor, w_global: tl.tensor, bias: tl.tensor,
-    factors: tl.tensor, order: tl.tensor, counts: tl.tensor, out: tl.tensor, top_k: int,
+    factors: tl.tensor, order: tl.tensor, counts: tl.tensor, out: tl.tensor, top_k: int, capacity: int,
     SLOTS: tl.constexpr, SLOT_SPAN: tl.constexpr, HALVES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, X_FP8: tl.constexpr, FP8_CORES: tl.constexpr, CLAMP: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     COL_TILES: tl.constexpr = (N * HALVES + COLS - 1) // COLS
     GROUPS: tl.constexpr = (K + 127) // 128
-    tile, col_tile = tl.program_id(0) // COL_TILES, tl.program_id(0) % COL_TILES
-    every = tl.arange(0, SLOT_SPAN)
-    sizes = tl.load(counts + every, every < SLOTS, 0)
-    tiles = tl.cdiv(sizes, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    slot = tl.sum(before.to(tl.int32))
-    if slot >= SLOTS:
-        return
-    index = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    real = index < tl.load(counts + slot)
-    pair = tl.load(order + tl.sum(tl.where(before, sizes, 0)) + index, real, 0).to(tl.int64)
-    source = pair // top_k
+    sizes, tiles, through = slot_tiles(counts, SLOTS, tl.where(capacity > 0, capacity, 1 << 30), SLOT_SPAN, ROWS)
+    job, jobs = tl.program_id(0), tl.sum(tiles) * COL_TILES
+    while job < jobs:
+        col_tile = job % COL_TILES
+        slot, index = find_tile(job // COL_TILES, tiles, through, ROWS)
+        every = tl.arange(0, SLOT_SPAN)
+        real = index < tl.sum(tl.where(every == slot, sizes, 0))
+        ordered = real & (capacity == 0)  # the rows of an expert-major batch have neither an order nor factors
+        pair = tl.load(order + tl.sum(tl.where(every < slot, sizes, 0)) + index, ordered, 0).to(tl.int64)
+        pair = tl.where(capacity > 0, slot.to(tl.int64) * capacity + index, pair)
+        source = pair // top_k
 
-    # Gate and up alternate, so that the activation finds them side by side.
-    col = col_tile * COLS + tl.arange(0, COLS)
-    matrix, channel = slot.to(tl.int64) * HALVES + col % HALVES, col // HALVES
-    line, wanted = matrix * N + channel, channel < N
-    total = tl.zeros([ROWS, COLS], tl.float32)
-    for start in range(0, K, STEP):
-        a = _load_codes(x, x_scales, source, real, start, K, X_FORMAT, STEP)
-        if X_FORMAT == "fp8_tensor" and x.dtype.element_ty != tl.uint8:
-            a = encode_e4m3(a.to(tl.float32) * reciprocal(tl.load(x_scales + slot)))
-        b = _load_codes(w, w_scales, line, wanted, start, K, W_FORMAT, STEP)
-        if X_FP8 and W_FORMAT == "nvfp4":  # as `widen_to_fp8` rounds them
-            b = decode_e4m3(encode_e4m3(b * 0.125)) * 8.0
-        a, b = _operand(a, out.dtype.element_ty, FP8_CORES), _operand(b, out.dtype.element_ty, FP8_CORES)
-        part = tl.dot(a, tl.trans(b), input_precision="ieee")
-        if X_FORMAT == "fp8_group":
-            part *= tl.load(x_scales + source * GROUPS + start // 128, real, 0.0)[:, None]
-        if W_FORMAT == "fp8_group":
-            part *= tl.load(w_scales + line * GROUPS + start // 128, wanted, 0.0)[None, :]
-        if W_FORMAT == "fp8_block":
-            block = matrix * ((N + 127) // 128) + channel // 128
-            part *= tl.load(w_scales + block * GROUPS + start // 128, wanted, 0.0)[None, :]
-        total += part
+        # Gate and up alternate, so that the activation finds them side by side.
+        col = col_tile * COLS + tl.arange(0, COLS)
+        matrix, channel = slot.to(tl.int64) * HALVES + col % HALVES, col // HALVES
+        line, wanted = matrix * N + channel, channel < N
+        total = tl.zeros([ROWS, COLS], tl.float32)
+        for start in range(0, K, STEP):
+            a = _load_codes(x, x_scales, source, real, start, K, X_FORMAT, STEP)
+            if X_FORMAT == "fp8_tensor" and x.dtype.element_ty != tl.uint8:
+                a = encode_e4m3(a.to(tl.float32) * reciprocal(tl.load(x_scales + slot)))
+            b = _load_codes(w, w_scales, line, wanted, start, K, W_FORMAT, STEP)
+            if X_FP8 and W_FORMAT == "nvfp4":  # as `widen_to_fp8` rounds them
+                b = decode_e4m3(encode_e4m3(b * 0.125)) * 8.0
+            a, b = _operand(a, out.dtype.element_ty, FP8_CORES), _operand(b, out.dtype.element_ty, FP8_CORES)
+            part = tl.dot(a, tl.trans(b), input_precision="ieee")
+            if X_FORMAT == "fp8_group":
+                part *= tl.load(x_scales + source * GROUPS + start // 128, real, 0.0)[:, None]
+            if W_FORMAT == "fp8_group":
+                part *= tl.load(w_scales + line * GROUPS + start // 128, wanted, 0.0)[None, :]
+            if W_FORMAT == "fp8_block":
+                block = matrix * ((N + 127) // 128) + channel // 128
+                part *= tl.load(w_scales + block * GROUPS + start // 128, wanted, 0.0)[None, :]
+            total += part
 
-    if X_FORMAT == "fp8_tensor":
-        total *= tl.load(x_scales + slot)
-    if X_FORMAT == "fp8_row":
-        total *= tl.load(x_scales + source, real, 0.0)[:, None]
-    if W_FORMAT == "fp8_tensor":
-        total *= tl.load(w_scales + matrix)[None, :]
-    if W_FORMAT == "fp8_row":
-        total *= tl.load(w_scales + line, wanted, 0.0)[None, :]
-    if W_FORMAT == "nvfp4":
-        total *= tl.load(w_global + matrix)[None, :]
-    if factors is not None:
-        total *= tl.load(factors + pair, real, 0.0)[:, None]
-    if bias is not None:
-        total += tl.load(bias + line, wanted, 0.0)[None, :]
-    if HALVES == 2:
-        gate, up = tl.split(tl.reshape(total, [ROWS, COLS // 2, 2]))
-        if CLAMP is None:
-            total = gate * tl.sigmoid(gate) * up
-        else:  # by selection, so that NaN stays NaN
-            gate = tl.where(gate > CLAMP, CLAMP, gate)
-            total = (
-                gate * tl.sigmoid(1.702 * gate) * (tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up)) + 1)
-            )
-    at = col_tile * (COLS // HALVES) + tl.arange(0, COLS // HALVES)[None, :]
-    tl.store(out + pair[:, None] * N + at, total, real[:, None] & (at < N))
+        if X_FORMAT == "fp8_tensor":
+            total *= tl.load(x_scales + slot)
+        if X_FORMAT == "fp8_row":
+            total *= tl.load(x_scales + source, real, 0.0)[:, None]
+        if W_FORMAT == "fp8_tensor":
+            total *= tl.load(w_scales + matrix)[None, :]
+        if W_FORMAT == "fp8_row":
+            total *= tl.load(w_scales + line, wanted, 0.0)[None, :]
+        if W_FORMAT == "nvfp4":
+            total *= tl.load(w_global + matrix)[None, :]
+        if factors is not None:
+            total *= tl.load(factors + pair, ordered, 1.0)[:, None]
+        if bias is not None:
+            total += tl.load(bias + line, wanted, 0.0)[None, :]
+        if HALVES == 2:
+            gate, up = tl.split(tl.reshape(total, [ROWS, COLS // 2, 2]))
+            if CLAMP is None:
+                total = gate * tl.sigmoid(gate) * up
+            else:  # by selection, so that NaN stays NaN
+                gate = tl.where(gate > CLAMP, CLAMP, gate)
+                up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
+                total = gate * tl.sigmoid(1.702 * gate) * (up + 1)
+        at = col_tile * (COLS // HALVES) + tl.arange(0, COLS // HALVES)[None, :]
+        tl.store(out + pair[:, None] * N + at, total, real[:, None] & (at < N))
+        job += tl.num_programs(0)

@@ -33,6 +33,7 @@ class _ExpertsLayer(Structure):
     _fields_ = (
         ("gate_up", _PackedMatrix),
         ("down", _PackedMatrix),
+        *fields("tickets"),
         *fields(floats="clamp slope offset"),
         *fields(integers="slot_count grouped_scales weight_on_input processors"),
     )
@@ -41,7 +42,7 @@ class _ExpertsLayer(Structure):
 class _ExpertsCall(Structure):
     _fields_ = fields(
         "x x_scales slots weights counts out scratch stream",
-        "rows top_k first_stages second_stages first_cluster second_cluster prefetch_steps",
+        "rows top_k most_pairs first_stages second_stages first_cluster second_cluster prefetch_steps",
     )
 
 
@@ -81,7 +82,7 @@ class Options(NamedTuple):
 
 
 class HopperLayer:
-    """Runs the experts whose weights lie in `gate_up` and `down`."""
+    """Runs the experts whose weights lie in `gate_up` and `down`, on one stream at a time."""
 
     def __init__(self, variant: tiles.Variant, gate_up: Packed, down: Packed, options: Options) -> None:
         self.variant, self.device = variant, down.units.device
@@ -92,8 +93,10 @@ class HopperLayer:
             _PackedMatrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
         ]
         activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
+        self._tickets = torch.zeros(2, dtype=torch.int32, device=self.device)
         self.layer = _ExpertsLayer(
             *matrices,
+            address(self._tickets),
             *activation,
             len(down.units),
             options.grouped_scales,
@@ -108,21 +111,21 @@ class HopperLayer:
         each = tiles.slice_rows(rows, top_k)
         for start in range(0, rows, each):
             parts = (_row_address(part, start) for part in (x.codes, x.scales, slots, weights, None, out))
-            call = _ExpertsCall(*parts, rows=min(each, rows - start), top_k=top_k)
-            if tiles.runs_singly(pairs := slots.numel(), self.layer.slot_count):
-                first, second = self.layer.gate_up, self.layer.down
-                call.first_stages = self.variant.single_stages(0, 2 * pairs * first.bands, first.steps)
-                call.second_stages = self.variant.single_stages(1, 2 * pairs * second.bands, second.steps)
-            self._run(call)
+            count = min(each, rows - start)
+            self._run(_ExpertsCall(*parts, rows=count, top_k=top_k, most_pairs=count * top_k))
         return out
 
-    def expert_major(self, x: QuantTensor, counts: Tensor) -> Tensor:
+    def expert_major(self, x: QuantTensor, counts: Tensor, most_rows: int) -> Tensor:
         out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
         parts = map(address, (x.codes, x.scales, None, None, counts, out))
-        self._run(_ExpertsCall(*parts, rows=x.shape[0] * x.shape[1], top_k=1))
+        self._run(_ExpertsCall(*parts, rows=x.shape[0] * x.shape[1], top_k=1, most_pairs=most_rows))
         return out
 
     def _run(self, call: _ExpertsCall) -> None:
+        if tiles.runs_singly(call.most_pairs, self.layer.slot_count):
+            first, second = self.layer.gate_up, self.layer.down
+            call.first_stages = self.variant.single_stages(0, 2 * call.most_pairs * first.bands, first.steps)
+            call.second_stages = self.variant.single_stages(1, 2 * call.most_pairs * second.bands, second.steps)
         size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
         call.scratch, call.stream = scratch.data_ptr(), hopper.stream(self.device)

@@ -12,11 +12,15 @@ from moray.kernels.operands import ceil_div
 class Groups(NamedTuple):
     order: Tensor  # int32 [pairs]: slot s owns the pairs order[sum(counts[:s]):][:counts[s]]
     counts: Tensor  # int32 [slots]
+    most_pairs: int  # that have a slot
+    capacity: int = (
+        0  # of an expert-major batch, where slot s owns the pairs from s * capacity on, and no order is read
+    )
 
 
 def group_pairs(slots: Tensor, slot_count: int) -> Groups:
-    groups = Groups(slots.new_empty(slots.numel()), slots.new_empty(slot_count))
-    _group[(slot_count,)](slots, *groups, slots.numel(), 2048, num_warps=8)
+    groups = Groups(slots.new_empty(slots.numel()), slots.new_empty(slot_count), slots.numel())
+    _group[(slot_count,)](slots, groups.order, groups.counts, slots.numel(), 2048, num_warps=8)
     return groups
 
 

@@ -138,6 +138,7 @@ def run_the_rest():
         wire.Wire(spec, META).encode(torch.empty(256, 7168, dtype=BF16, device=META), None)
     static = ExpertSpec(4096, 14336, BF16, Format.FP8_TENSOR, Format.FP8_TENSOR, static_scales=True)  # Mixtral's
     TritonExperts(static, 8, META).compile()
+    TritonExperts(ExpertSpec(7168, 2048, BF16, Format.FP8_BLOCK, Format.FP8_GROUP), 9, META).compile()
     counts = torch.empty(16, dtype=torch.int32, device=META)
     for dtype in (BF16, FP8):  # gpt-oss's rows, which DeepEP carries in a wider buffer
         wire.resize_rows(torch.empty(16, 512, 3072, dtype=dtype, device=META), counts, 2880)

@@ -276,12 +276,14 @@ struct Grid { int blocks, threads, shared_bytes = 0, cluster = 1; };
 
 template <class Argument> const char* ready(void (*)(Argument), int) { return nullptr; }
 
+int emulated_blocks = 0;  // of all launches so far
+
 template <class Argument> const char* launch(void (*kernel)(Argument), Grid grid, void*, const Argument& argument) {
   constexpr int STACK = 32 << 10;
   alignas(1024) static uint8_t memory[8][228 << 10], stacks[4096][STACK];
   if (grid.blocks <= 0 || grid.blocks % grid.cluster || grid.shared_bytes > 227 << 10) return "invalid launch";
   e::body = [&] { kernel(argument); };
-  e::fault = nullptr, gridDim.x = grid.blocks;
+  e::fault = nullptr, gridDim.x = grid.blocks, emulated_blocks += grid.blocks;
   for (int first = 0; first < grid.blocks; first += grid.cluster) {
     e::blocks.clear(), e::threads.clear(), e::barriers.clear(), e::cluster_gate = {};
     for (int block = 0; block < grid.cluster; block++) {

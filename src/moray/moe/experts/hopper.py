@@ -9,7 +9,7 @@ from moray.kernels.operands import aligned
 from moray.kernels.quantise import dequantise, quantise
 from moray.moe.batch import Batch, ExpertMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
-from moray.moe.experts.store import check_batch, check_weights
+from moray.moe.experts.store import check_batch, check_weights, most_rows
 from moray.quant.tensor import FOUR_BIT, Format, QuantTensor
 
 
@@ -44,18 +44,22 @@ class HopperExperts:
 
     def compile(self) -> None:
         """Only rows that arrive in a foreign format need Triton."""
-        shape = (1, self.spec.hidden)
-        dequantise(QuantTensor.empty(Format.FP8_ROW, shape, self.spec.dtype, self.device), self.spec.dtype)
+        x = QuantTensor.empty(Format.FP8_ROW, (self.slots, 1, self.spec.hidden), self.spec.dtype, self.device)
+        dequantise(x, self.spec.dtype)
+        dequantise(x, self.spec.dtype, torch.zeros(self.slots, dtype=torch.int32, device=self.device))
 
     def forward(self, batch: Batch) -> Tensor:
         check_batch(self.spec, self.slots, batch)
         x = batch.x
         if x.codes.numel() == 0:
             return torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
-        if x.scales is not None and x.format is self.spec.activations:
-            x = QuantTensor(x.format, aligned(x.codes), aligned(x.scales.float()))
-        else:
-            x = QuantTensor.plain(aligned(dequantise(x, torch.bfloat16)))
         if isinstance(batch, ExpertMajor):
-            return self.layer.expert_major(x, batch.counts.int().contiguous())
-        return self.layer.token_major(x, aligned(batch.slots.int()), batch.weights.float().contiguous())
+            counts = aligned(batch.counts.int())
+            return self.layer.expert_major(self._inputs(x, counts), counts, most_rows(batch))
+        slots, weights = aligned(batch.slots.int()), batch.weights.float().contiguous()
+        return self.layer.token_major(self._inputs(x, None), slots, weights)
+
+    def _inputs(self, x: QuantTensor, counts: Tensor | None) -> QuantTensor:
+        if x.scales is not None and x.format is self.spec.activations:
+            return QuantTensor(x.format, aligned(x.codes), aligned(x.scales.float()))
+        return QuantTensor.plain(aligned(dequantise(x, torch.bfloat16, counts)))

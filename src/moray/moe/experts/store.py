@@ -70,6 +70,12 @@ def check_weights(spec: ExpertSpec, weights: ExpertWeights) -> None:
                 raise MorayError(f"static FP8 activations need one positive scale for each projection, not {scale}")
 
 
+def most_rows(batch: ExpertMajor) -> int:
+    """That may be in use, and at least one."""
+    room = batch.x.shape[0] * batch.x.shape[1]
+    return room if batch.most_rows is None else max(1, min(batch.most_rows, room))
+
+
 def check_batch(spec: ExpertSpec, slots: int, batch: Batch) -> None:
     batch.x.check()
     shape = batch.x.shape

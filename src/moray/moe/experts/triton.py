@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from moray.kernels.moe.grouped_gemm import GroupedProjection, grouped_gemm
-from moray.kernels.moe.pairs import group_pairs, sum_pairs
+from moray.kernels.moe.pairs import Groups, group_pairs, sum_pairs
 from moray.kernels.operands import aligned
 from moray.kernels.quantise import dequantise, quantise
 from moray.moe.batch import Batch, ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
-from moray.moe.experts.store import ExpertStore, check_batch
+from moray.moe.experts.store import ExpertStore, check_batch, most_rows
 from moray.quant.tensor import FP8, Format, QuantTensor
 
 
@@ -27,13 +27,17 @@ class TritonExperts:
         return self.store.record(slot)
 
     def compile(self) -> None:
-        """Run each tile on rows that go nowhere, plain and quantised. The two layouts share their kernels."""
+        """Run each tile on rows that go nowhere, plain and quantised. The two layouts share their GEMMs."""
         device = self.store.device
         for pairs in (1, 16 * self.slots + 1):
             x = torch.zeros(1, self.spec.hidden, dtype=self.spec.dtype, device=device)
             slots = torch.full((1, pairs), -1, dtype=torch.int32, device=device)
             for rows in (QuantTensor.plain(x), quantise(x, self.spec.activations)):
                 self.forward(TokenMajor(rows, slots, slots.float()))
+        buffer, counts = x.new_zeros(self.slots, 1, self.spec.hidden), slots.new_zeros(self.slots)
+        dequantise(QuantTensor.empty(Format.FP8_ROW, x.shape, x.dtype, device), x.dtype)
+        dequantise(QuantTensor.empty(Format.FP8_ROW, buffer.shape, x.dtype, device), x.dtype, counts)
+        self.forward(ExpertMajor(QuantTensor.plain(buffer), counts))
 
     def forward(self, batch: Batch) -> Tensor:
         check_batch(self.spec, self.slots, batch)
@@ -41,28 +45,31 @@ class TritonExperts:
         if batch.x.codes.numel() == 0:
             return torch.empty(batch.x.shape, dtype=self.spec.dtype, device=device)
         if isinstance(batch, ExpertMajor):
-            every = torch.arange(max(batch.x.shape[:2]), dtype=torch.int32, device=device)
-            slots = torch.where(every[: batch.x.shape[1]] < batch.counts[:, None], every[: self.slots, None], -1)
-            ones = torch.ones(slots.numel(), device=device) if self.spec.weight_on_input else None
-            return self._pairs(batch.x, slots.view(-1, 1), ones).view(batch.x.shape)
+            counts = aligned(batch.counts.int())
+            groups = Groups(counts, counts, most_rows(batch), capacity=batch.x.shape[1])
+            unread = torch.empty(1, device=device) if self.spec.weight_on_input else None  # to share the kernel
+            return self._pairs(batch.x, groups, 1, unread).view(batch.x.shape)
         slots, weights = aligned(batch.slots.int()), aligned(batch.weights.float())
+        groups, top_k = group_pairs(slots, self.slots), slots.shape[1]
         if self.spec.weight_on_input:
-            return sum_pairs(self._pairs(batch.x, slots, weights), slots, None)
-        return sum_pairs(self._pairs(batch.x, slots, None), slots, weights)
+            return sum_pairs(self._pairs(batch.x, groups, top_k, weights), slots, None)
+        return sum_pairs(self._pairs(batch.x, groups, top_k, None), slots, weights)
 
-    def _pairs(self, x: QuantTensor, slots: Tensor, factors: Tensor | None) -> Tensor:
-        groups = group_pairs(slots, self.slots)
-        inner = grouped_gemm(self._inputs(x), self.gate_up, groups, slots.shape[1], factors)
-        return grouped_gemm(self._round(inner, 1), self.down, groups, 1, None)
+    def _pairs(self, x: QuantTensor, groups: Groups, top_k: int, factors: Tensor | None) -> Tensor:
+        counts = groups.counts if groups.capacity else None
+        inner = grouped_gemm(self._inputs(x, counts), self.gate_up, groups, top_k, factors)
+        if groups.capacity:
+            inner = inner.view(self.slots, groups.capacity, -1)
+        return grouped_gemm(self._round(inner, 1, counts), self.down, groups, 1, None)
 
-    def _inputs(self, x: QuantTensor) -> QuantTensor:
+    def _inputs(self, x: QuantTensor, counts: Tensor | None) -> QuantTensor:
         if x.scales is None or x.format is not self.spec.activations or self.spec.static_scales:
-            return self._round(aligned(dequantise(x, self.spec.dtype)).flatten(0, -2), 0)
+            return self._round(aligned(dequantise(x, self.spec.dtype, counts)), 0, counts)
         scales = x.scales.float() if x.format in FP8 else x.scales
         return QuantTensor(x.format, aligned(x.codes), aligned(scales))
 
-    def _round(self, x: Tensor, gemm: int) -> QuantTensor:
+    def _round(self, x: Tensor, gemm: int, counts: Tensor | None) -> QuantTensor:
         static = self.store.static_scales
         if static is None:
-            return quantise(x, self.spec.activations)
+            return quantise(x, self.spec.activations, counts=counts)
         return QuantTensor(Format.FP8_TENSOR, x, aligned(static[:, gemm]))  # the GEMM rounds, under each slot's scale
