@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moray.errors import MorayError
 from moray.kernels.codes import (
     decode_e2m1,
     decode_e4m3,
@@ -21,8 +20,8 @@ from moray.kernels.codes import (
 from moray.kernels.moe import counted
 from moray.kernels.moe.counted import find_tile, slot_tiles
 from moray.kernels.operands import aligned, ceil_div, raw
-from moray.quant.quantise import E2M1_MAX, E4M3_MAX, SMALLEST_PEAK
-from moray.quant.tensor import FOUR_BIT, FP8, GRAINS, Format, QuantTensor
+from moray.quant.quantise import E2M1_MAX, E4M3_MAX, SMALLEST_PEAK, check_target
+from moray.quant.tensor import FP4, FP8, GRAINS, Format, QuantTensor
 
 _ROWS = 8
 _WHOLE = 1 << 30  # a grain that spans its dimension
@@ -31,14 +30,12 @@ _SCALE_KINDS = dict.fromkeys(FP8, 0) | {Format.MXFP8: 1, Format.MXFP4: 1, Format
 
 def quantise(values: Tensor, format: Format, scale: Tensor | None = None, counts: Tensor | None = None) -> QuantTensor:
     """With `counts`, only so many rows of each matrix of `[slots, capacity, cols]`, in a format scaled by row."""
-    whole = format in (Format.FP8_TENSOR, Format.NVFP4)
-    if scale is not None and not whole:
-        raise MorayError(f"{format} takes no fixed scale")
+    check_target(format, scale)
     if format is Format.PLAIN:
         return QuantTensor.plain(values)
     values = aligned(values)
     out = QuantTensor.empty(format, values.shape, values.dtype, values.device)
-    if whole:
+    if format in (Format.FP8_TENSOR, Format.NVFP4):
         if scale is None:
             scale = _tensor_scale(values, E4M3_MAX if format is Format.FP8_TENSOR else E2M1_MAX * E4M3_MAX)
         out.parts[-1].copy_(scale)
@@ -87,7 +84,7 @@ def dequantise(x: QuantTensor, dtype: torch.dtype, counts: Tensor | None = None)
         grains = (grain or _WHOLE for grain in GRAINS[x.format])
         grid = (ceil_div(rows, _ROWS) * matrices, ceil_div(cols, 128))
         tensors = (raw(aligned(x.codes)), scales.view(torch.uint8), overall.view(torch.uint8), out)
-        operands = (*tensors, rows, cols, *grains, int(x.format in FOUR_BIT), kind, _ROWS)
+        operands = (*tensors, rows, cols, *grains, int(x.format in FP4), kind, _ROWS)
         if counts is None:
             _dequantise[grid](*operands)
         else:

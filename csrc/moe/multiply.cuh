@@ -3,16 +3,22 @@
 // A *step* is 128 bytes of each token's row. A *unit* is what 64 rows of weights hold for one step, laid out by
 // kernels/moe/packing.py so that one bulk copy fetches it ready for use.
 #pragma once
+#include <moe/bf16.cuh>
+
 #include "common.cuh"
 
-enum Weights { BF16, FP8, MXFP4, NVFP4 };
+enum Weights { BF16, FP8, MXFP4, NVFP4, INT4 };
 constexpr Weights WEIGHTS = MORAY_WEIGHTS;
 constexpr bool FP8_INPUT = MORAY_FP8_INPUT;
-constexpr bool UNPACKED = WEIGHTS == MXFP4 || WEIGHTS == NVFP4;  // the weights go through registers
-constexpr bool BLOCK_SCALED = WEIGHTS == FP8;                    // each step's product has scales of its own
+constexpr int STEP_GROUPS = MORAY_STEP_GROUPS;                // of INT4, each with a bfloat16 scale
+constexpr bool ZERO_POINTS = MORAY_ZERO_POINTS;
+constexpr bool UNPACKED = WEIGHTS != BF16 && WEIGHTS != FP8;  // the weights go through registers
+constexpr bool BLOCK_SCALED = WEIGHTS == FP8;                 // each step's product has scales of its own
 constexpr int STEP_COLS = FP8_INPUT ? 128 : 64;
 constexpr int CODE_BYTES = UNPACKED ? 32 * STEP_COLS : 64 * 128;
-constexpr int UNIT_BYTES = CODE_BYTES + (UNPACKED ? 64 * STEP_COLS / (WEIGHTS == MXFP4 ? 32 : 16) : 0);
+constexpr int SCALE_BYTES = !UNPACKED ? 0 : WEIGHTS == INT4 ? 128 * STEP_GROUPS
+    : 64 * STEP_COLS / (WEIGHTS == MXFP4 ? 32 : 16);
+constexpr int UNIT_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_POINTS * 32 * STEP_GROUPS;
 
 // Rows come in bands of 128, each two tiles of 64. Gate and up alternate row by row.
 struct Matrix {
@@ -81,12 +87,16 @@ DEVICE void fill_magnitudes(uint2* table, int code) {
 
 // One thread's share of a 4-bit unit: of rows r and r + 8, for each of a step's four wgmmas.
 struct Packed {
-  uint32_t codes[CODE_BYTES / 512], scales[UNPACKED ? (UNIT_BYTES - CODE_BYTES) / 128 : 1];
+  uint32_t codes[CODE_BYTES / 512], scales[UNPACKED ? SCALE_BYTES / 128 : 1], zeros;
 
   DEVICE void read(const uint8_t* unit) {
     const int thread = threadIdx.x % 128;
     UNROLL for (int i = 0; i < CODE_BYTES / 2048; i++) read_words<4>(codes + 4 * i, unit + 2048 * i + 16 * thread);
     read_words<sizeof(scales) / 4>(scales, unit + CODE_BYTES + sizeof(scales) * (thread / 4));
+    if constexpr (ZERO_POINTS) {
+      const uint8_t* from = unit + CODE_BYTES + SCALE_BYTES + STEP_GROUPS * (thread / 4);
+      zeros = STEP_GROUPS == 2 ? at<uint16_t>(from) : *from;
+    }
   }
 
   template <int COUNT> static DEVICE void read_words(uint32_t* to, const uint8_t* from) {
@@ -95,8 +105,36 @@ struct Packed {
     UNROLL for (int i = 0; i < COUNT; i++) to[i] = words.word[i];
   }
 
-  // A code's bits sit where bfloat16 has its sign and its smallest values; the scale carries 2 ** 126 to make up.
   DEVICE void to_bf16(uint32_t (&a)[16], const Shifts& by) const {
+    if constexpr (WEIGHTS == INT4) from_integers(a);
+    else from_e2m1(a, by);
+  }
+
+  // The lowest byte of a bfloat16 counts in steps of 2 ** -133, so a mask makes a number of either nibble: the low one
+  // for row r, and the high one for row r + 8. A weight is rounded once, since 8 times a scale is exact.
+  DEVICE void from_integers(uint32_t (&a)[16]) const {
+    constexpr uint32_t LOW = 0x000f000f, HIGH = 0x00f000f0, MINUS_EIGHTS = 0x80808008;
+    UNROLL for (int j = 0; j < 4; j++) {
+      const int group = j * STEP_GROUPS / 4;
+      const uint32_t scale = scales[group];
+      UNROLL for (int far = 0; far < 2; far++) {
+        const uint32_t w = codes[j] >> 8 * far;
+        uint32_t* to = a + 4 * j + 2 * far;
+        if constexpr (ZERO_POINTS) {
+          const uint32_t zero = permute_bytes(zeros, 0, 0x4040 + 0x0101 * group);
+          to[0] = scale_pair<0>(subtract_pairs(w & LOW, zero & LOW), scale);
+          to[1] = scale_pair<1>(subtract_pairs(w & HIGH, zero & HIGH), scale);
+        } else {
+          const uint32_t offset = multiply_pairs(scale, MINUS_EIGHTS);
+          to[0] = scale_and_shift_pair<0>(w & LOW, scale, offset);
+          to[1] = scale_and_shift_pair<1>(w & HIGH, scale, offset);
+        }
+      }
+    }
+  }
+
+  // A code's bits sit where bfloat16 has its sign and its smallest values; the scale carries 2 ** 126 to make up.
+  DEVICE void from_e2m1(uint32_t (&a)[16], const Shifts& by) const {
     constexpr uint32_t BITS = 0x81c081c0;
     UNROLL for (int j = 0; j < 4; j++) {
       uint32_t scale;

@@ -12,7 +12,7 @@ from moray.kernels.moe import counted
 from moray.kernels.moe.counted import find_tile, slot_tiles
 from moray.kernels.moe.pairs import Groups
 from moray.kernels.operands import ceil_div, raw
-from moray.quant.tensor import FP8, QuantTensor
+from moray.quant.tensor import FP8, GRAINS, INT4, QuantTensor
 
 _COLS = 128
 
@@ -40,12 +40,13 @@ def grouped_gemm(
     fp8_cores = x.format in FP8 and weights.format in FP8
     # A step never straddles two float32 scales.
     step = 128 if fp8_cores else 64
+    int4_group = GRAINS[weights.format][1] if weights.format in INT4 else 0
     jobs = (pairs // tile + min(slots, pairs)) * ceil_div(rows * halves, _COLS)
     _gemm[(min(jobs, counted.PROGRAMS) if groups.capacity else jobs,)](
         raw(x.codes), x.scales, *(None if part is None else raw(part) for part in (weights.codes, weights.scales)),
-        weights.global_scale, projection.bias, factors, groups.order, groups.counts, out, top_k, groups.capacity,
-        slots, triton.next_power_of_2(slots), halves, rows, cols, x.format.value, weights.format.value,
-        x.format in FP8, fp8_cores, projection.clamp, tile, _COLS, step, num_stages=3,
+        weights.global_scale, weights.zeros, projection.bias, factors, groups.order, groups.counts, out, top_k,
+        groups.capacity, slots, triton.next_power_of_2(slots), halves, rows, cols, x.format.value, weights.format.value,
+        x.format in FP8, fp8_cores, int4_group, projection.clamp, tile, _COLS, step, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -76,6 +77,25 @@ def _load_codes(
 
 
 @triton.jit
+def _load_int4(
+    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, line: tl.tensor, real: tl.tensor, start: int,
+    K: tl.constexpr, GROUP: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[lines, STEP]` values from column `start`. Those past the end are finite, and meet activations of zero."""
+    LINES: tl.constexpr = line.shape[0]
+    byte = start // 2 + tl.arange(0, STEP // 2)[None, :]
+    packed = tl.load(codes + line[:, None] * (K // 2) + byte, real[:, None] & (byte < K // 2), 0)
+    tile = tl.reshape(tl.interleave(packed & 15, packed >> 4).to(tl.float32), [LINES, STEP // 32, 32])
+    first = start + tl.arange(0, STEP // 32)[None, :] * 32  # no group is smaller
+    at, inside = line[:, None] * ((K + GROUP - 1) // GROUP) + first // GROUP, real[:, None] & (first < K)
+    if zeros is None:
+        tile -= 8.0
+    else:
+        tile -= tl.load(zeros + at, inside, 0).to(tl.float32)[:, :, None]
+    return tl.reshape(tile * tl.load(scales + at, inside, 0.0).to(tl.float32)[:, :, None], [LINES, STEP])
+
+
+@triton.jit
 def _operand(tile: tl.tensor, dtype: tl.constexpr, FP8_CORES: tl.constexpr) -> tl.tensor:
     if FP8_CORES:
         result = tile.to(tl.float8e4nv, bitcast=True)
@@ -88,11 +108,12 @@ def _operand(tile: tl.tensor, dtype: tl.constexpr, FP8_CORES: tl.constexpr) -> t
 
 @triton.jit(do_not_specialize=["top_k", "capacity"])
 def _gemm(
-    x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, w_scales: tl.tensor, w_global: tl.tensor, bias: tl.tensor,
-    factors: tl.tensor, order: tl.tensor, counts: tl.tensor, out: tl.tensor, top_k: int, capacity: int,
+    x: tl.tensor, x_scales: tl.tensor, w: tl.tensor, w_scales: tl.tensor, w_global: tl.tensor,
+    w_zeros: tl.tensor, bias: tl.tensor, factors: tl.tensor, order: tl.tensor, counts: tl.tensor,
+    out: tl.tensor, top_k: int, capacity: int,
     SLOTS: tl.constexpr, SLOT_SPAN: tl.constexpr, HALVES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, X_FP8: tl.constexpr, FP8_CORES: tl.constexpr, CLAMP: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr,
+    X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, X_FP8: tl.constexpr, FP8_CORES: tl.constexpr,
+    INT4_GROUP: tl.constexpr, CLAMP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     COL_TILES: tl.constexpr = (N * HALVES + COLS - 1) // COLS
     GROUPS: tl.constexpr = (K + 127) // 128
@@ -117,7 +138,10 @@ def _gemm(
             a = _load_codes(x, x_scales, source, real, start, K, X_FORMAT, STEP)
             if X_FORMAT == "fp8_tensor" and x.dtype.element_ty != tl.uint8:
                 a = encode_e4m3(a.to(tl.float32) * reciprocal(tl.load(x_scales + slot)))
-            b = _load_codes(w, w_scales, line, wanted, start, K, W_FORMAT, STEP)
+            if INT4_GROUP:
+                b = _load_int4(w, w_scales, w_zeros, line, wanted, start, K, INT4_GROUP, STEP)
+            else:
+                b = _load_codes(w, w_scales, line, wanted, start, K, W_FORMAT, STEP)
             if X_FP8 and W_FORMAT == "nvfp4":  # as `widen_to_fp8` rounds them
                 b = decode_e4m3(encode_e4m3(b * 0.125)) * 8.0
             a, b = _operand(a, out.dtype.element_ty, FP8_CORES), _operand(b, out.dtype.element_ty, FP8_CORES)

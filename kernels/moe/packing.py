@@ -13,7 +13,7 @@ from torch import Tensor
 from moray.kernels.moe.tiles import Variant
 from moray.kernels.operands import ceil_div
 from moray.quant.quantise import to_e2m1
-from moray.quant.tensor import E2M1_VALUES, Format, QuantTensor
+from moray.quant.tensor import E2M1_VALUES, GRAINS, Format, QuantTensor, unpack_nibbles
 
 
 class Packed(NamedTuple):
@@ -58,10 +58,21 @@ def pack(variant: Variant, halves: list[QuantTensor], biases: list[Tensor | None
         else:
             blocks = [half.parts[1].float().expand(ceil_div(rows, 128), steps) for half in halves]
             step_scales = torch.stack([blocks[0], blocks[-1]], -1).repeat_interleave(len(halves), 0)[:bands]
+    elif variant.weights == "INT4":
+        repeats = (GRAINS[format][1] or 0) * variant.step_groups // variant.step_cols
+
+        def by_step(parts: list[Tensor]) -> Tensor:
+            width = steps * variant.step_groups
+            return merged([part.repeat_interleave(repeats, 1)[:, :width] for part in parts], width)
+
+        codes = unpack_nibbles(merged([half.codes for half in halves], steps * variant.step_cols // 2))
+        scales, row_scales = _relative_scales(by_step([half.parts[1].float() for half in halves]))
+        zeros = by_step([half.parts[2] for half in halves]) if variant.zero_points else None
+        units = _integers(codes, scales, zeros, steps)
     else:
         width, grain = steps * variant.step_cols, 32 if format is Format.MXFP4 else 16
         pairs = merged([half.codes for half in halves], width // 2)
-        codes = torch.stack([pairs & 15, pairs >> 4], -1).view(len(pairs), -1, grain)
+        codes = unpack_nibbles(pairs).view(len(pairs), -1, grain)
         scales = merged([half.parts[1].view(torch.uint8) for half in halves], width // grain).int()
         if format is Format.MXFP4:
             codes, scales, row_scales = _relative_exponents(codes, scales, variant.fp8_input)
@@ -105,6 +116,32 @@ def _unsigned_scales(codes: Tensor, scales: Tensor, for_fp8: bool) -> tuple[Tens
     # Five bits of exponent and three of mantissa, with no subnormals and no zero.
     bits = scales.to(torch.uint8).view(torch.float8_e4m3fn).float().view(torch.int32)
     return codes * (scales != 0)[..., None], ((bits >> 20) - (118 << 3)).clamp(min=0), 2.0**20
+
+
+def _relative_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """INT4's scales in bfloat16, under a power of two for each row.
+
+    A code is unpacked as a multiple of 2 ** -133 in even rows, and of 2 ** -129 in odd ones. These make up for most of
+    that, and the row's factor for the rest.
+    """
+    top = torch.exp2(torch.frexp(scales.abs().amax(1, keepdim=True)).exponent.float().clamp(-60, 60))
+    factors = top * 2.0 ** (133 - 126)
+    factors[1::2] /= 16
+    return (scales / top * 2.0**126).bfloat16(), factors
+
+
+def _integers(codes: Tensor, scales: Tensor, zeros: Tensor | None, steps: int) -> Tensor:
+    """A thread gets a word for each wgmma, in which each byte has one column of its two rows."""
+    bands = len(codes) // 128
+    # band, line, tile, half, step, wgmma, far, quad, odd -> half, band, tile, step, line, quad, wgmma, odd, far
+    even, odd = codes.view(bands, 32, 2, 2, steps, 4, 2, 4, 2).permute(3, 0, 2, 4, 1, 7, 5, 8, 6)
+    # band, line, tile, half, step, group -> band, tile, step, line, group, half
+    order = (0, 2, 4, 1, 5, 3)
+    parts = [even | odd << 4, scales.view(bands, 32, 2, 2, steps, -1).permute(order).contiguous().view(torch.uint8)]
+    if zeros is not None:
+        even, odd = zeros.view(bands, 32, 2, 2, steps, -1).permute(order).unbind(-1)
+        parts.append(even | odd << 4)
+    return torch.cat([part.reshape(bands, 2, steps, -1) for part in parts], -1)
 
 
 def _for_bf16(codes: Tensor, scales: Tensor, steps: int) -> Tensor:

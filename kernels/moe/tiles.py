@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moray.quant.tensor import FOUR_BIT, FP8, Format
+from moray.quant.tensor import FP4, FP8, GRAINS, INT4, UINT4, Format
 
 MAX_SLOTS = 512
 MOST_PAIRS = 65_536
@@ -14,7 +14,7 @@ ROUTER_CLUSTER_TOKENS = 1536
 """The most that the CUDA router takes in one launch."""
 ROUTER_NARROW_TOKENS = 2048
 """The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
-_IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13)}
+_IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13), "INT4": (12, 13)}
 """MiB of weights that all the blocks of each single-pair GEMM hold between them."""
 _PREFETCH = 64 << 10
 """Bytes that each block of the second grouped GEMM asks L2 for, beyond its stages, while it waits for the first."""
@@ -30,11 +30,15 @@ class Variant:
     """The most pairs in a job of the grouped kernel: as many as the registers hold."""
     steps: int
     """In a stage of that kernel, for jobs of 32 pairs or fewer."""
+    step_groups: int = 0
+    """Of INT4. A group that is wider than a step has its scale in each."""
+    zero_points: bool = False
 
     @property
     def defines(self) -> tuple[str, ...]:
         values = {"WEIGHTS": self.weights, "FP8_INPUT": int(self.fp8_input), "TOKENS": self.tokens, "STEPS": self.steps}
         values["BLOCK_SCALED"] = int(self.weights == "FP8")
+        values |= {"STEP_GROUPS": self.step_groups, "ZERO_POINTS": int(self.zero_points)}
         return tuple(f"MORAY_{name}={value}" for name, value in values.items())
 
     @property
@@ -43,12 +47,14 @@ class Variant:
 
     @property
     def unit_bytes(self) -> int:
+        if self.weights == "INT4":
+            return 32 * self.step_cols + self.step_groups * (64 * 2 + 32 * self.zero_points)
         grain = {"MXFP4": 32, "NVFP4": 16}.get(self.weights)
         return 64 * 128 if grain is None else 32 * self.step_cols + 64 * self.step_cols // grain
 
     def single_stages(self, gemm: int, blocks: int, steps: int) -> int:
         """Deep enough to keep memory busy, and shallow enough for both GEMMs to be resident at once."""
-        each = 4 if self.weights in ("MXFP4", "NVFP4") and not self.fp8_input else 2
+        each = 4 if self.weights in ("MXFP4", "NVFP4", "INT4") and not self.fp8_input else 2
         wanted = round((_IN_FLIGHT[self.weights][gemm] << 20) / (blocks * each * self.unit_bytes))
         return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
 
@@ -66,8 +72,10 @@ def choose_variant(weights: Format, activations: Format) -> Variant | None:
         return Variant("BF16", False, 160, 1)
     if weights in FP8 and weights is not Format.FP8_GROUP and activations in (Format.FP8_ROW, Format.FP8_GROUP):
         return Variant("FP8", True, 128, 1)
-    if weights in FOUR_BIT and activations in (Format.PLAIN, Format.FP8_ROW):
+    if weights in FP4 and activations in (Format.PLAIN, Format.FP8_ROW):
         return Variant(weights.name, activations is Format.FP8_ROW, 160, 4 if activations is Format.PLAIN else 1)
+    if weights in INT4 and activations is Format.PLAIN:
+        return Variant("INT4", False, 160, 4, 2 if GRAINS[weights][1] == 32 else 1, weights in UINT4)
     return None
 
 

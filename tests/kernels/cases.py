@@ -19,6 +19,7 @@ WHOLE = 1 << 30
 SHARING = {
     "fp8_tensor": (WHOLE, WHOLE), "fp8_row": (1, WHOLE), "fp8_group": (1, 128), "fp8_block": (128, 128),
     "mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16),
+    **{f"{kind}_g{size}": (1, size) for kind in ("int4", "uint4") for size in (32, 64, 128)},
 }  # fmt: skip
 
 
@@ -28,9 +29,10 @@ def decode(q):
         return q.codes.float()
     device = q.codes.device
     e4m3, codes = torch.tensor(E4M3, device=device), q.codes.view(torch.uint8).int()
-    if q.format in ("mxfp4", "nvfp4"):
+    if "4" in q.format:
         col = torch.arange(codes.shape[1] * 2, device=device)
-        values = torch.tensor(E2M1, device=device)[codes[:, col // 2] // 16 ** (col % 2) % 16]
+        values = codes[:, col // 2] // 16 ** (col % 2) % 16
+        values = values if "int4" in q.format else torch.tensor(E2M1, device=device)[values]
     else:
         values = e4m3[codes]
     if q.format == "nvfp4":
@@ -38,6 +40,8 @@ def decode(q):
     else:
         scales = 2.0 ** (q.scales.float() - 127) if q.format.startswith("mx") else q.scales.float()
     row, col = (torch.arange(n, device=device) // g for n, g in zip(values.shape, SHARING[q.format], strict=True))
+    if "int4" in q.format:
+        values = values - (q.zeros[:, col].int() if q.format.startswith("u") else 8)
     return values * scales[row][:, col]
 
 
@@ -48,7 +52,7 @@ def random_matrix(format, rows, cols, device, gain=1.0):
         return QuantTensor.plain((torch.randn(rows, cols, device=device) * std).bfloat16())
     shape = [-(-n // g) for n, g in zip((rows, cols), SHARING[name], strict=True)]
     spread = 2 ** (torch.rand(shape, device=device) * 3 - 2)
-    if name.endswith("fp4"):
+    if "4" in name:
         codes, size = torch.randint(256, (rows, cols // 2), dtype=torch.uint8, device=device), 3
     else:
         codes, size = (torch.randn(rows, cols, device=device) * 64).clamp(-448, 448).to(torch.float8_e4m3fn), 64
@@ -56,6 +60,10 @@ def random_matrix(format, rows, cols, device, gain=1.0):
         overall = torch.tensor(std / size / 128, device=device)
         return QuantTensor(format, codes, (spread * 128).to(torch.float8_e4m3fn), overall)
     scales = spread * std / size
+    if "int4" in name:  # some tools give scales a sign
+        scales = (scales / 2 * torch.randn(shape, device=device).sign()).bfloat16()
+        zeros = torch.randint(16, shape, dtype=torch.uint8, device=device) if name.startswith("u") else None
+        return QuantTensor(format, codes, scales, zeros=zeros)
     return QuantTensor(format, codes, (scales.log2().round() + 127).byte() if name.startswith("mx") else scales)
 
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from moray.quant.quantise import quantise as twin
-from moray.quant.tensor import Format
+from moray.quant.tensor import INT4, Format
 from tests.kernels.devices import DEVICE, DTYPE
 
 pytest.importorskip("triton")
 from moray.kernels.quantise import dequantise, quantise
 
-FORMATS = [format for format in Format if format is not Format.PLAIN]
+FORMATS = [format for format in Format if format not in (Format.PLAIN, *INT4)]
 
 
 def awkward_values():

@@ -7,11 +7,11 @@ import torch
 
 from moray.errors import MorayError
 from moray.quant.quantise import quantise, to_e2m1
-from moray.quant.tensor import Format
+from moray.quant.tensor import INT4, Format
 from moray.quant.widen import widen_to_fp8
 from tests.kernels.cases import E2M1, decode, random_matrix
 
-FORMATS = [format for format in Format if format is not Format.PLAIN]
+FORMATS = [format for format in Format if format not in (Format.PLAIN, *INT4)]
 
 
 @pytest.fixture(autouse=True)

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moray.quant.tensor import GRAINS, Format, QuantTensor, unpack_e2m1
+from moray.quant.tensor import GRAINS, INT4, SYMMETRIC_ZERO, Format, QuantTensor, unpack_e2m1, unpack_nibbles
 
 E4M3 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """`[rows, cols]`. A value is its code, times its block's scale, times its row's factor."""
+    """`[rows, cols]`. A value is its code, less its block's zero point, times its scale and its row's factor."""
 
-    codes: Tensor  # floats, or as uint8: one e4m3 or two e2m1
+    codes: Tensor  # floats, or as uint8: one e4m3, two e2m1 or two integers
     cols: int
-    scales: Tensor | None = None  # [rows, blocks]: float32 for FP8, and e4m3 as uint8 for NVFP4
+    scales: Tensor | None = None  # [rows, blocks]: float32 for FP8, e4m3 as uint8 for NVFP4, any float for INT4
     factors: Tensor | None = None  # float32 [rows]
+    zeros: Tensor | None = None  # uint8 [rows, blocks], for all INT4 and nothing else
 
     @staticmethod
     def plain(values: Tensor) -> "Matrix":
@@ -27,7 +28,8 @@ class Matrix:
 
     @staticmethod
     def of(stored: QuantTensor) -> "Matrix":
-        """From plain values, FP8 or NVFP4. Scales that span rows are repeated for each."""
+        """From plain values, FP8, NVFP4 or INT4. Scales that span rows are repeated for each."""
+        stored = stored.to(stored.codes.device)  # out of a checkpoint's own layout
         if stored.scales is None:
             return Matrix.plain(stored.codes)
         rows, cols = stored.shape
@@ -37,16 +39,24 @@ class Matrix:
             factors = stored.global_scale.float().view(1).repeat(rows)
             return Matrix(codes, cols, stored.scales.view(torch.uint8), factors)
         height, width = GRAINS[stored.format]
+        if stored.format in INT4:
+            assert width is not None
+            zeros = stored.zeros
+            if zeros is None:
+                zeros = torch.full_like(stored.scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+            grain = math.gcd(width, cols)  # the last group may be partial
+            scales, zeros = (_regrain(part, width, grain, 0, cols) for part in (stored.scales, zeros))
+            return Matrix(codes, cols, scales, zeros=zeros)
         scales = torch.atleast_2d(stored.scales.float()).repeat_interleave(height or rows, 0)[:rows]
         if width is None or cols <= width:
             return Matrix(codes, cols, factors=scales[:, 0])
-        grain = math.gcd(width, cols)  # the last block may be partial
-        return Matrix(codes, cols, scales.repeat_interleave(width // grain, 1)[:, : cols // grain])
+        return Matrix(codes, cols, _regrain(scales, width, math.gcd(width, cols), 0, cols))
 
     @staticmethod
     def join(parts: Sequence["Matrix"], dtype: torch.dtype) -> "Matrix":
-        """One under the other. Where a checkpoint quantises only some of them, all are widened to `dtype`."""
-        if not all(part.quantised for part in parts):
+        """One under the other. Where a checkpoint stores them in different formats, all are widened to `dtype`."""
+        kinds = {(part.bits, part.grain, part.factors is None, part.zeros is None) for part in parts}
+        if len(kinds) > 1 or not parts[0].quantised:
             return Matrix.plain(torch.cat([part.widen(dtype) for part in parts]))
 
         def stack(tensors: list[Tensor | None]) -> Tensor | None:
@@ -54,7 +64,8 @@ class Matrix:
             return torch.cat(present) if present else None
 
         scales, factors = stack([part.scales for part in parts]), stack([part.factors for part in parts])
-        return Matrix(torch.cat([part.codes for part in parts]), parts[0].cols, scales, factors)
+        zeros = stack([part.zeros for part in parts])
+        return Matrix(torch.cat([part.codes for part in parts]), parts[0].cols, scales, factors, zeros)
 
     @property
     def quantised(self) -> bool:
@@ -75,27 +86,36 @@ class Matrix:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         """`change` may pick, reorder or copy the rows of a tensor."""
-        scales, factors = (None if part is None else change(part) for part in (self.scales, self.factors))
-        return Matrix(change(self.codes), self.cols, scales, factors)
+        others = (None if part is None else change(part) for part in (self.scales, self.factors, self.zeros))
+        return Matrix(change(self.codes), self.cols, *others)
 
     def columns(self, span: slice) -> "Matrix":
         """From one even column to another. A cut through a block makes all blocks smaller."""
         start, stop, _ = span.indices(self.cols)
-        scales = self.scales
-        if scales is not None:
-            grain = math.gcd(self.grain, start, stop)
-            scales = scales.repeat_interleave(self.grain // grain, 1)[:, start // grain : stop // grain]
+        grain = math.gcd(self.grain, start, stop)
+        scales, zeros = (
+            None if part is None else _regrain(part, self.grain, grain, start, stop)
+            for part in (self.scales, self.zeros)
+        )
         packed = 2 if self.bits == 4 else 1
-        return Matrix(self.codes[:, start // packed : stop // packed], stop - start, scales, self.factors)
+        return Matrix(self.codes[:, start // packed : stop // packed], stop - start, scales, self.factors, zeros)
 
     def widen(self, dtype: torch.dtype) -> Tensor:
         if not self.quantised:
             return self.codes.to(dtype)
-        values = (unpack_e2m1(self.codes) if self.bits == 4 else self.codes.view(E4M3)).float()
+        if self.zeros is not None:
+            values = unpack_nibbles(self.codes).float() - self.zeros.repeat_interleave(self.grain, 1)
+        else:
+            values = (unpack_e2m1(self.codes) if self.bits == 4 else self.codes.view(E4M3)).float()
         if self.scales is not None:
-            scales = self.scales.view(E4M3) if self.bits == 4 else self.scales
+            scales = self.scales.view(E4M3) if self.scales.dtype == torch.uint8 else self.scales
             values = (values.view(self.rows, -1, self.grain) * scales.float()[..., None]).flatten(1)
         return (values if self.factors is None else values * self.factors[:, None]).to(dtype)
+
+
+def _regrain(by_block: Tensor, width: int, grain: int, start: int, stop: int) -> Tensor:
+    """From one for each `width` columns to one for each `grain` of those from `start` to `stop`."""
+    return by_block.repeat_interleave(width // grain, 1)[:, start // grain : stop // grain]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moray.errors import MorayError
-from moray.quant.tensor import E2M1_VALUES, FP8, GRAINS, Format, QuantTensor, check_width, scale_shape
+from moray.quant.tensor import E2M1_VALUES, FP8, GRAINS, INT4, Format, QuantTensor, check_width, scale_shape, spread
 
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
@@ -22,8 +22,7 @@ def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> Qua
     `scale` fixes per-tensor FP8's scale or NVFP4's global scale; values beyond its range saturate.
     NaN and infinity have no say in any scale.
     """
-    if scale is not None and format not in (Format.FP8_TENSOR, Format.NVFP4):
-        raise MorayError(f"{format} takes no fixed scale")
+    check_target(format, scale)
     if format is Format.PLAIN:
         return QuantTensor.plain(values)
     check_width(format, values.shape[-1])
@@ -50,6 +49,13 @@ def quantise(values: Tensor, format: Format, scale: Tensor | None = None) -> Qua
     scaled = _scaled(values, ((254 - exponents) << 23).view(torch.float32), format)
     codes = to_e4m3(scaled) if format is Format.MXFP8 else pack_nibbles(to_e2m1(scaled))
     return QuantTensor(format, codes, exponents.to(torch.uint8))
+
+
+def check_target(format: Format, scale: Tensor | None) -> None:
+    if scale is not None and format not in (Format.FP8_TENSOR, Format.NVFP4):
+        raise MorayError(f"{format} takes no fixed scale")
+    if format in INT4:
+        raise MorayError(f"Moray reads {format} from checkpoints, and quantises nothing to it")
 
 
 def to_e4m3(values: Tensor) -> Tensor:
@@ -85,7 +91,4 @@ def _peaks(values: Tensor, format: Format) -> Tensor:
 
 
 def _scaled(values: Tensor, factors: Tensor, format: Format) -> Tensor:
-    for dim, grain in zip((-2, -1), GRAINS[format], strict=True):
-        if grain is not None and grain > 1:
-            factors = factors.repeat_interleave(grain, dim).narrow(dim, 0, values.shape[dim])
-    return (values * factors).contiguous()
+    return (values * spread(factors, format, values.shape)).contiguous()

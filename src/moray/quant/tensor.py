@@ -1,6 +1,6 @@
 """Codes, scales and their meaning as one value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -23,6 +23,14 @@ class Format(StrEnum):
     MXFP8 = "mxfp8"  # e4m3; uint8 scales [..., rows, cols / 32] that mean 2 ** (scale - 127)
     MXFP4 = "mxfp4"  # uint8 pairs of e2m1, low nibble first; scales as MXFP8
     NVFP4 = "nvfp4"  # pairs as MXFP4; e4m3 scales [..., rows, cols / 16]; a float32 global scale
+    # Pairs as MXFP4, of integers from 0 to 15 that count from 8; float scales [..., rows, ceil(cols / group)]
+    INT4_G32 = "int4_g32"
+    INT4_G64 = "int4_g64"
+    INT4_G128 = "int4_g128"
+    # The same, but they count from a zero point: a uint8 for each scale
+    UINT4_G32 = "uint4_g32"
+    UINT4_G64 = "uint4_g64"
+    UINT4_G128 = "uint4_g128"
 
 
 # The block size: the (rows, cols) that share a scale; None spans the whole dimension.
@@ -34,8 +42,16 @@ GRAINS: dict[Format, tuple[int | None, int | None]] = {
     Format.MXFP8: (1, 32),
     Format.MXFP4: (1, 32),
     Format.NVFP4: (1, 16),
+    **dict.fromkeys((Format.INT4_G32, Format.UINT4_G32), (1, 32)),
+    **dict.fromkeys((Format.INT4_G64, Format.UINT4_G64), (1, 64)),
+    **dict.fromkeys((Format.INT4_G128, Format.UINT4_G128), (1, 128)),
 }
-FOUR_BIT = (Format.MXFP4, Format.NVFP4)
+FP4 = (Format.MXFP4, Format.NVFP4)
+UINT4 = (Format.UINT4_G32, Format.UINT4_G64, Format.UINT4_G128)
+INT4 = (Format.INT4_G32, Format.INT4_G64, Format.INT4_G128, *UINT4)
+"""With zero points or without. Only a checkpoint's weights have these formats."""
+FOUR_BIT = (*FP4, *INT4)
+SYMMETRIC_ZERO = 8
 FP8 = (Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.FP8_BLOCK)
 """The formats with e4m3 codes and float32 scales."""
 _SCALE_TYPES = {Format.MXFP8: torch.uint8, Format.MXFP4: torch.uint8, Format.NVFP4: torch.float8_e4m3fn}
@@ -43,8 +59,8 @@ _FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def check_width(format: Format, cols: int) -> None:
-    """The small blocks must be whole; the last 128-wide one may be partial."""
-    grain = GRAINS[format][1] if format in _SCALE_TYPES else None
+    """The blocks under one-byte scales must be whole, and so must INT4's words. Other last blocks may be partial."""
+    grain = GRAINS[format][1] if format in _SCALE_TYPES else 8 if format in INT4 else None
     if grain and cols % grain:
         raise MorayError(f"{format} needs a width that is a multiple of {grain}, not {cols}")
 
@@ -55,9 +71,21 @@ def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], rows, cols)
 
 
+def spread(scales: Tensor, format: Format, shape: Sequence[int]) -> Tensor:
+    """One for each block, repeated so that they broadcast over values of this shape."""
+    for dim, grain in zip((-2, -1), GRAINS[format], strict=True):
+        if grain is not None and grain > 1:
+            scales = scales.repeat_interleave(grain, dim).narrow(dim, 0, shape[dim])
+    return scales
+
+
+def unpack_nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
 def unpack_e2m1(codes: Tensor) -> Tensor:
     table = torch.tensor([*E2M1_VALUES, *(-v for v in E2M1_VALUES)], device=codes.device)
-    return table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
+    return table[unpack_nibbles(codes).int()]
 
 
 @dataclass(frozen=True)
@@ -66,6 +94,7 @@ class QuantTensor:
     codes: Tensor
     scales: Tensor | None = None
     global_scale: Tensor | None = None
+    zeros: Tensor | None = None
 
     @staticmethod
     def plain(values: Tensor) -> "QuantTensor":
@@ -73,7 +102,7 @@ class QuantTensor:
 
     @staticmethod
     def empty(format: Format, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "QuantTensor":
-        """Uninitialised storage for values of this shape. `dtype` matters to the plain format only."""
+        """Uninitialised storage for values of this shape. `dtype` is that of plain values and of INT4's scales."""
         if format is Format.PLAIN:
             return QuantTensor(format, torch.empty(shape, dtype=dtype, device=device))
         check_width(format, shape[-1])
@@ -81,9 +110,11 @@ class QuantTensor:
             codes = torch.empty((*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device=device)
         else:
             codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device=device)
-        scales = torch.empty(scale_shape(format, shape), dtype=_SCALE_TYPES.get(format, torch.float32), device=device)
+        scale_type = dtype if format in INT4 else _SCALE_TYPES.get(format, torch.float32)
+        scales = torch.empty(scale_shape(format, shape), dtype=scale_type, device=device)
         global_scale = torch.empty((*shape[:-2], 1, 1), device=device) if format is Format.NVFP4 else None
-        return QuantTensor(format, codes, scales, global_scale)
+        zeros = torch.empty_like(scales, dtype=torch.uint8) if format in UINT4 else None
+        return QuantTensor(format, codes, scales, global_scale, zeros)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,14 +123,18 @@ class QuantTensor:
 
     @property
     def parts(self) -> list[Tensor]:
-        return [part for part in (self.codes, self.scales, self.global_scale) if part is not None]
+        return [part for part in (self.codes, self.scales, self.global_scale, self.zeros) if part is not None]
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "QuantTensor":
+        others = (None if part is None else change(part) for part in (self.scales, self.global_scale, self.zeros))
+        return QuantTensor(self.format, change(self.codes), *others)
 
     def to(self, device: torch.device) -> "QuantTensor":
-        return QuantTensor(self.format, *(part.to(device) for part in self.parts))
+        return self._map(lambda part: part.to(device))
 
     def select(self, index: int) -> "QuantTensor":
         """A view of one entry of the first dimension, which every part must have."""
-        return QuantTensor(self.format, *(part[index] for part in self.parts))
+        return self._map(lambda part: part[index])
 
     def check(self) -> None:
         """Refuse codes and scales that are not laid out as the format says."""
@@ -126,14 +161,20 @@ class QuantTensor:
         has_global_scale = self.global_scale is not None
         if has_global_scale != (self.format is Format.NVFP4):
             raise MorayError(f"nvfp4 and no other format has a global scale; this {self.format} tensor breaks that")
+        zeros = None if self.zeros is None else (self.zeros.dtype, tuple(self.zeros.shape))
+        if zeros != ((torch.uint8, expected) if self.format in UINT4 else None):
+            raise MorayError(
+                f"uint4 and no other format has a uint8 zero point a scale; this {self.format} breaks that"
+            )
 
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.scales is None:
             return self.codes.to(dtype)
-        values = unpack_e2m1(self.codes) if self.format in FOUR_BIT else self.codes.float()
+        if self.format in INT4:
+            zeros = SYMMETRIC_ZERO if self.zeros is None else spread(self.zeros, self.format, self.shape)
+            values = unpack_nibbles(self.codes).float() - zeros
+        else:
+            values = unpack_e2m1(self.codes) if self.format in FP4 else self.codes.float()
         scales = torch.exp2(self.scales.float() - 127) if self.scales.dtype == torch.uint8 else self.scales.float()
-        for dim, grain in zip((-2, -1), GRAINS[self.format], strict=True):
-            if grain is not None and grain > 1:
-                scales = scales.repeat_interleave(grain, dim).narrow(dim, 0, values.shape[dim])
-        values = values * scales
+        values = values * spread(scales, self.format, self.shape)
         return (values if self.global_scale is None else values * self.global_scale).to(dtype)

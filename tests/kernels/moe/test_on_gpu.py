@@ -28,6 +28,7 @@ from moray.moe.experts.triton import TritonExperts  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 PAIRINGS = ["plain plain", "fp8_block fp8_group", "mxfp4 plain", "mxfp4 fp8_row", "nvfp4 plain", "nvfp4 fp8_row"]
+PAIRINGS += ["int4_g32 plain", "uint4_g128 plain"]
 
 
 def random_layer(formats, hidden, inner, slots, **options):
@@ -111,7 +112,7 @@ def test_more_than_two_billion_elements(formats, cls):
 
 
 @pytest.mark.parametrize("tokens", [2, 40])
-@pytest.mark.parametrize("formats", [*PAIRINGS[1:5], "fp8_tensor fp8_tensor"])
+@pytest.mark.parametrize("formats", [*PAIRINGS[1:5], PAIRINGS[-1], "fp8_tensor fp8_tensor"])
 def test_a_graph_follows_new_inputs_and_moved_experts(formats, tokens):
     layer = random_layer(formats, 160, 96, 8, bias=True)
     experts, router = layer.build(FusedExperts), random_router(8, 2, 160)

@@ -4,7 +4,7 @@ import pytest
 
 from moray.moe.experts.base import ExpertSpec
 from moray.moe.experts.reference import TorchExperts
-from moray.quant.tensor import Format
+from moray.quant.tensor import INT4, Format
 from tests.kernels.cases import Layer
 from tests.kernels.devices import DEVICE, DTYPE
 
@@ -12,9 +12,10 @@ pytest.importorskip("triton")
 from moray.moe.experts.triton import TritonExperts
 
 ACTIVATIONS = ["plain", "fp8_tensor", "fp8_row", "fp8_group", "mxfp8"]
+PAIRINGS = [pair for pair in product(Format, ACTIVATIONS) if pair[0] not in INT4 or pair[1] == "plain"]
 
 
-@pytest.mark.parametrize(("weights", "activations"), list(product(Format, ACTIVATIONS)))
+@pytest.mark.parametrize(("weights", "activations"), PAIRINGS)
 def test_every_format_in_both_layouts(weights, activations):
     static, variant = activations == "fp8_tensor", ACTIVATIONS.index(activations) + list(Format).index(weights)
     spec = ExpertSpec(

@@ -9,7 +9,7 @@ from torch import Tensor
 from moray.errors import MorayError
 from moray.kernels.moe import tiles
 from moray.moe.batch import Batch
-from moray.quant.tensor import Format, QuantTensor, check_width
+from moray.quant.tensor import FOUR_BIT, INT4, Format, QuantTensor, check_width
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,10 @@ class ExpertSpec:
         return self.hopper and known and aligned and 0 < slots <= tiles.MAX_SLOTS
 
     def check(self) -> None:
-        if self.activations in (Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4):
+        if self.activations is Format.FP8_BLOCK or self.activations in FOUR_BIT:
             raise MorayError(f"experts cannot quantise their activations to {self.activations}")
+        if self.weights in INT4 and self.activations is not Format.PLAIN:
+            raise MorayError(f"{self.weights} experts take 16-bit activations, not {self.activations}")
         if self.static_scales != (self.activations is Format.FP8_TENSOR):
             raise MorayError(f"{Format.FP8_TENSOR} activations, and no others, have static scales")
         for format in (self.weights, self.activations):

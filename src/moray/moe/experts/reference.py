@@ -10,7 +10,7 @@ from moray.moe.batch import Batch, ExpertMajor, TokenMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.moe.experts.store import ExpertStore, check_batch
 from moray.quant.quantise import quantise
-from moray.quant.tensor import FOUR_BIT, FP8, Format, QuantTensor
+from moray.quant.tensor import FP4, FP8, Format, QuantTensor
 from moray.quant.widen import widen_to_fp8
 
 Runs = list[tuple[int, int]]
@@ -100,7 +100,7 @@ class TorchExperts:
         results = []
         for (slot, _), rows in zip(runs, x.split([count for _, count in runs]), strict=True):
             if isinstance(matrix := weights[slot], QuantTensor):
-                if matrix.format in FOUR_BIT and self.spec.activations in FP8:
+                if matrix.format in FP4 and self.spec.activations in FP8:
                     matrix = widen_to_fp8(matrix)
                 matrix = matrix.dequantise().flatten(0, 1)
             results.append(self._multiply(rows, matrix if matrix.dtype == x.dtype else matrix.to(x.dtype)))

@@ -9,7 +9,7 @@ from moray.errors import MorayError
 from moray.moe.batch import Batch, ExpertMajor
 from moray.moe.experts.base import ExpertSpec, ExpertWeights
 from moray.quant.quantise import quantise
-from moray.quant.tensor import Format, QuantTensor
+from moray.quant.tensor import INT4, Format, QuantTensor
 
 Quantiser = Callable[[Tensor, Format], QuantTensor]
 
@@ -31,6 +31,8 @@ class ExpertStore:
         for target, source in zip(targets, (weights.gate, weights.up, weights.down), strict=True):
             if source.format is not target.format:
                 source = quantiser(source.codes.to(self.device), target.format)
+            elif source.format in INT4:
+                source = source.to(self.device)  # out of the checkpoint's own layout
             for to, part in zip(target.parts, source.parts, strict=True):
                 to.copy_(part)
         if self.gate_up_bias is not None and self.down_bias is not None:
