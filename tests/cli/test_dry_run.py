@@ -320,9 +320,7 @@ def test_every_published_config_gets_a_plan_or_a_refusal_by_name(dry_run, test_d
         kind = json.loads(path.read_text())["model_type"]
         ranks = 8 if kind == "mixtral" else 16 if "Scout" in path.parent.name else 32  # no more than its experts
         report, complaint = dry_run(path.parent, "--card-gib", 79.6, "-dp", ranks, "--json")
-        if path.parent.name == "moonshotai--Kimi-K2.5":
-            assert "'compressed-tensors' quantization to INT4 is not supported" in complaint
-        elif kind in FAMILIES:
+        if kind in FAMILIES:
             assert not complaint and report["fits"] and report["graphs"], path
             planned.add(kind)
         else:

@@ -41,13 +41,13 @@ def test_the_source_is_on_the_same_node_if_one_is():
 def test_steps_keep_the_budget_and_carry_every_byte_once():
     for seed in range(100):
         rng = np.random.default_rng(seed)
-        copies = [Copy(0, source, 0, target, 0) for source, target in rng.integers(0, 4, (9, 2)).tolist()]
-        size, budget = rng.integers(1, 60, 2).tolist()
-        seen = np.zeros((len(copies), size), int)
-        for pieces in plan_steps(copies, size, budget):
+        copies = [Copy(layer, source, 0, target, 0) for layer, source, target in rng.integers(0, 4, (9, 3)).tolist()]
+        *sizes, budget = rng.integers(1, 60, 5).tolist()
+        seen = np.zeros((len(copies), 60), int)
+        for pieces in plan_steps(copies, sizes, budget):
             flow = np.zeros((4, 4), int)
             for index, start, stop in pieces:
                 seen[index, start:stop] += 1
                 flow[copies[index].source, copies[index].target] += stop - start
             assert 0 < max(flow.sum(0).max(), flow.sum(1).max()) <= budget
-        assert (seen == 1).all()
+        assert (seen == (np.arange(60) < [[sizes[copy.layer]] for copy in copies])).all()

@@ -16,7 +16,7 @@ from moray.errors import MorayError
 from moray.models.registry import open_weights, read_spec
 from moray.moe.batch import Routes, TokenMajor
 from moray.moe.experts.base import Experts, ExpertSpec
-from moray.moe.experts.formats import resolve_formats
+from moray.moe.experts.formats import under_flags
 from moray.moe.experts.fused import FusedExperts
 from moray.moe.experts.reference import TorchExperts
 from moray.moe.routing import Router, choose
@@ -94,21 +94,18 @@ def bench_layer(
     folder: Path, token_counts: Sequence[int], quantization: str | None, activations: str
 ) -> dict[str, Any]:
     model = read_spec(folder)
-    formats = resolve_formats(model.experts.weights, model.experts.activations, quantization, activations)
+    spec = replace(under_flags(model.experts, quantization, activations), dtype=torch.bfloat16, other_layers=())
     if not torch.cuda.is_available():
         raise MorayError("moray bench layer needs an NVIDIA GPU")
-    static = model.experts.static_scales and formats[1] is Format.FP8_TENSOR
-    spec = replace(
-        model.experts, dtype=torch.bfloat16, weights=formats[0], activations=formats[1], static_scales=static
-    )
     weights, device, count = open_weights(folder, model), torch.device("cuda"), model.routing.experts
     exact = replace(spec, dtype=torch.float32, activations=Format.PLAIN, static_scales=False)
     reference = TorchExperts(exact, count, device)
-    layers = [FusedExperts(spec, count, device) for _ in range(min(model.num_moe_layers, CALLS_PER_GRAPH))]
+    usual = [layer for layer in range(model.num_moe_layers) if layer not in dict(model.experts.other_layers)]
+    layers = [FusedExperts(spec, count, device) for _ in usual[:CALLS_PER_GRAPH]]
     blocks = []
-    for layer, experts in enumerate(layers):
+    for layer, experts in zip(usual, layers, strict=False):
         for expert in range(count):
-            for target in (experts, reference) if layer == 0 else (experts,):
+            for target in (experts, reference) if layer == usual[0] else (experts,):
                 target.load(expert, weights.expert(layer, expert))
         weight, bias = weights.router(layer)
         blocks.append(

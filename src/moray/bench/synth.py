@@ -92,6 +92,9 @@ QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
             "weight_block_size": [128, 128]},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16,
               "ignore": ["lm_head", "*self_attn*", "*mlp.gate"]},
+    "int4": {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["re:.*_attn.*"],
+             "config_groups": {"group_0": {"targets": ["Linear"], "weights": {
+                 "type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}}}},
 }  # fmt: skip
 
 
@@ -122,6 +125,9 @@ def linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tens
             f"{name}.weight_scale_2": torch.tensor(std / 384),
             f"{name}.input_scale": torch.tensor(8 / (6 * 448)),
         }
+    if fmt == "int4":  # a scale of either sign, since the codes' mean is not zero
+        codes = random_bytes(rows, cols // 2).view(torch.int32)
+        return {f"{name}.weight_packed": codes, f"{name}.weight_scale": normal(rows, cols // 32, std=std / 4.6)}
     return {f"{name}.weight": normal(rows, cols, std=std)}
 
 
@@ -273,7 +279,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--format", choices=["bf16", "fp8", "nvfp4"], default="fp8", help="gpt-oss is always MXFP4")
+    parser.add_argument(
+        "--format", choices=["bf16", "fp8", "nvfp4", "int4"], default="fp8", help="gpt-oss is always MXFP4"
+    )
     parser.add_argument("--layers", type=int)
     args = parser.parse_args()
     write_checkpoint(args.model, args.folder, args.format, args.layers)

@@ -137,18 +137,21 @@ def _chains(table: Placement, goal: Placement) -> Iterator[list[tuple[int, int, 
         yield chain
 
 
-def plan_steps(copies: Sequence[Copy], record_bytes: int, budget: int) -> Iterator[list[Piece]]:
-    """What travels in each step, so that no rank sends more than `budget` bytes in one, and none receives more."""
+def plan_steps(copies: Sequence[Copy], record_bytes: Sequence[int], budget: int) -> Iterator[list[Piece]]:
+    """What travels in each step, so that no rank sends more than `budget` bytes in one, and none receives more.
+
+    `record_bytes` has the size of an expert in each layer.
+    """
     done = dict.fromkeys(range(len(copies)), 0)
     while done:
         sent, received, pieces = Counter[int](), Counter[int](), []
         for index, start in list(done.items()):
-            source, target = copies[index].source, copies[index].target
-            if size := min(record_bytes - start, budget - sent[source], budget - received[target]):
+            source, target, whole = copies[index].source, copies[index].target, record_bytes[copies[index].layer]
+            if size := min(whole - start, budget - sent[source], budget - received[target]):
                 pieces.append(Piece(index, start, start + size))
                 sent[source] += size
                 received[target] += size
                 done[index] += size
-                if done[index] == record_bytes:
+                if done[index] == whole:
                     del done[index]
         yield pieces

@@ -29,7 +29,7 @@ from moray.models.families import (
     qwen3_5,
     qwen3_next,
 )
-from moray.models.families.base import Family
+from moray.models.families.base import Family, stored_experts
 from moray.models.loader.checkpoint import Checkpoint, DummyCheckpoint
 from moray.models.loader.weights import Weights
 from moray.models.overrides import apply_overrides, refuse_idle_overrides
@@ -79,6 +79,7 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model
         raise MorayError(f"{source} is invalid or not supported: {problems}") from None
     if overrides:
         refuse_idle_overrides(stored, overrides, family, spec)
+    spec = replace(spec, experts=stored_experts(family, spec))
     if unread := unread_keys(values, family, spec):
         with suppress(MorayError):  # the weights may not be here yet
             unread += replace(open_weights(folder, spec), fp8_cache=False).unread()

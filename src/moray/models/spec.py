@@ -1,6 +1,5 @@
 """A model's shape, read from config.json, in the terms of the shared decoder."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +22,8 @@ from moray.attention.state import StateSpec
 from moray.errors import MorayError
 from moray.hub import read_json
 from moray.models.layers.rope import Rope
-from moray.models.loader.formats import declared_formats, ignore_list
+from moray.models.loader.schemes import Quantization
+from moray.models.loader.tools import read_quantization
 from moray.models.mixers.base import MixerSpec
 from moray.models.mixers.gqa import GqaSpec
 from moray.models.mixers.mla import MlaSpec
@@ -51,8 +51,7 @@ class ModelSpec:
     rope: Rope
     routing: RoutingSpec
     experts: ExpertSpec
-    unquantised: tuple[re.Pattern[str], ...] = ()
-    """Patterns for the modules that a quantised checkpoint leaves in 16 bits."""
+    quantization: Quantization
     zero_centred_norms: bool = False
     """The RMS norms multiply by 1 + weight."""
     query_growth: TemperatureTuning | None = None
@@ -163,8 +162,8 @@ class HubConfig(BaseModel):
         return GqaSpec(heads, kv_heads, dim, scale, self.rms_norm_eps, bias=self.attention_bias, **features)
 
     def experts(self, inner: int, **extras: Any) -> ExpertSpec:
-        declared = declared_formats(self.quantization_config)._asdict()
-        return ExpertSpec(self.hidden_size, inner, torch.bfloat16, **declared, **extras)
+        """Their formats are settled by `read_spec`, which knows their names."""
+        return ExpertSpec(self.hidden_size, inner, torch.bfloat16, **extras)
 
     def spec(
         self, mixers: MixerSpec | list[MixerSpec], routing: RoutingSpec, experts: ExpertSpec, **extras: Any
@@ -195,7 +194,7 @@ class HubConfig(BaseModel):
             rope=rope,
             routing=routing,
             experts=experts,
-            unquantised=ignore_list(self.quantization_config),
+            quantization=read_quantization(self.quantization_config),
             **extras,
         )
         head_dim = spec.attention.head_dim
@@ -221,6 +220,9 @@ def text_model(values: dict[str, Any]) -> dict[str, Any]:
 def read_config(folder: Path) -> dict[str, Any]:
     """config.json, with ModelOpt's separate file folded in."""
     values, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
-    if not values.get("quantization_config") and modelopt.exists():
+    own = values.get("quantization_config")
+    # Only that file may say which layers of a mixed checkpoint have which format.
+    partial = isinstance(own, dict) and own.get("quant_algo") == "MIXED_PRECISION" and "quantized_layers" not in own
+    if (not own or partial) and modelopt.exists():
         values["quantization_config"] = {"quant_method": "modelopt", **read_json(modelopt).get("quantization", {})}
     return values

@@ -9,8 +9,8 @@ from typing import Any
 from moray.errors import MorayError
 from moray.models.families.base import Family
 from moray.models.loader.checkpoint import Checkpoint
-from moray.models.loader.formats import IGNORE_KEYS
 from moray.models.loader.scales import KV_SCALE_NAMES
+from moray.models.loader.tools import IGNORE_KEYS
 from moray.models.spec import ModelSpec, text_model
 
 Implied = Mapping[str, tuple[Any, ...]]
@@ -34,6 +34,14 @@ SAMPLING = r"""
     num_beam_groups num_return_sequences (diversity|length|repetition)_penalty exponential_decay_length_penalty
     (encoder_)?no_repeat_ngram_size bad_words_ids (begin_)?suppress_tokens remove_invalid_values prefix"""
 HARMLESS_KEYS = " ".join([BOOKKEEPING, TRAINING, OTHER_RUNTIMES, SAMPLING])
+
+# Keys of GPTQ's and AWQ's configs that say how the checkpoint was calibrated, or how another runtime should run it.
+INT4_BOOKKEEPING = r"""
+    meta provider .*_version model_name_or_path model_file_base_name tokenizer dataset (model_)?seqlen batch_size
+    pad_token_id nsamples iters (minmax_)?lr amp enable_.*_tuning enable_quanted_input gradient_accumulate_steps
+    low_gpu_mem_usage scale_dtype damp_.* true_sequential static_groups act_group_aware mse pack_impl
+    block_name_to_quantize to_quant_block_names module_name_preceding_first_block cache_block_outputs use_cuda_fp16
+    (use|disable)_exllama exllama_config max_input_length do_fuse fuse_max_seq_len modules_to_fuse"""
 
 # Calibration for what Moray quantises only under some flags, or keeps in 16 bits; and what it works out itself.
 HARMLESS_TENSORS = [
@@ -106,8 +114,8 @@ def unread_tensors(checkpoint: Checkpoint, family: Family, spec: ModelSpec) -> l
 
 
 def _changes_nothing(checkpoint: Checkpoint, name: str) -> bool:
-    """A zero point of zero, or a tied head's copy of the embedding."""
-    if name.endswith("_zero_point"):
+    """A zero point of zero, AutoGPTQ's biases of zeros, or a tied head's copy of the embedding."""
+    if name.endswith(("_zero_point", "proj.bias", "w1.bias", "w2.bias", "w3.bias")):
         return not checkpoint.tensor(name).float().any()
     if name.endswith("lm_head.weight") and checkpoint.has(embedding := name.replace("lm_head", "model.embed_tokens")):
         table = checkpoint.tensor(embedding)
@@ -116,7 +124,7 @@ def _changes_nothing(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _unread_quantization(values: dict[str, Any]) -> Iterator[str]:
-    """`declared_formats` has accepted it. How each projection is stored is plain from its tensors."""
+    """`read_quantization` has accepted it. How each projection is stored is plain from its tensors."""
     path, method = "quantization_config.", values["quant_method"]
     known = " ".join([*IGNORE_KEYS, "quant_method version producer kv_cache_scheme"])
     implied: Implied = {"kv_cache_quant_algo": ("FP8",), "dequantize": (False,)}
@@ -128,15 +136,21 @@ def _unread_quantization(values: dict[str, Any]) -> Iterator[str]:
             "fmt": ("e4m3", "float8_e4m3fn"),
             "scale_fmt": ("float", "ue8m0"),  # powers of two, in either type
             "expert_dtype": ("fp8",),
+            **dict.fromkeys(("weight_per_tensor", "act_per_tensor"), (False,)),
         }
     elif method == "modelopt":
-        known += " quant_algo config_groups packed_modules_mapping"
+        known += " quant_algo quantized_layers config_groups packed_modules_mapping"
         implied = {**implied, "group_size": (16,), "has_zero_point": (False,), "pre_quant_scale": (False,)}
     elif method == "compressed-tensors":
         known += " config_groups format quantization_status global_compression_ratio sparsity_config"
         implied = {**implied, "transform_config": ({"config_groups": {}},)}
         statistics = "global_sparsity sparsity_structure targets ignore registry_requires_subclass"
         yield from _unread(f"{path}sparsity_config.", values.get("sparsity_config"), statistics, {"format": ("dense",)})
+    elif method in ("gptq", "awq"):
+        known += f" bits group_size sym format checkpoint_format backend {INT4_BOOKKEEPING}"
+        known += " zero_point" if method == "awq" else " desc_act dynamic lm_head modules_in_block_to_quantize"
+        implied = {"method": (method,), "pack_dtype": ("int32",), "is_marlin_format": (False,), "data_type": ("int",)}
+        implied |= {"desc_act": (False,), "lm_head": (False,)}
     yield from _unread(path, values, known, implied)
 
     yield from _unread_rounding(f"{path}kv_cache_scheme.", values.get("kv_cache_scheme"), "strategy dynamic", 8)
@@ -145,8 +159,10 @@ def _unread_quantization(values: dict[str, Any]) -> Iterator[str]:
         group, sizes = f"{path}config_groups.{name}.", "strategy group_size block_structure"
         yield from _unread(group, scheme, "targets format weights input_activations", {})
         if isinstance(scheme, dict):
-            bits = {"NVFP4": (4,), "FP8": (8,)}[values["quant_algo"]] if method == "modelopt" else (4, 8)
-            yield from _unread_rounding(f"{group}weights.", scheme.get("weights"), sizes, *bits)
+            bits = {"NVFP4": (4,), "FP8": (8,)}.get(values.get("quant_algo", ""), (4, 8))
+            weights = scheme.get("weights") or {}
+            integers = method == "compressed-tensors" and weights["type"] == "int"
+            yield from _unread_rounding(f"{group}weights.", weights, sizes + " type symmetric" * integers, *bits)
             inputs = scheme.get("input_activations")
             yield from _unread_rounding(f"{group}input_activations.", inputs, f"{sizes} dynamic", *bits)
 

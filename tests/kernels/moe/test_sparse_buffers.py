@@ -85,6 +85,6 @@ def test_a_bound_on_the_rows_changes_no_result(cls, formats, used, monkeypatch):
     batch = layer.expert_major([used.get(slot, 0) for slot in range(40)], 17, poison=0)
     batch = replace(batch, x=quantise(batch.x.codes, arrives))
     bounded = real_rows(experts.forward(replace(batch, most_rows=8 if used else 0)), batch)
-    assert_close(bounded, layer.expected(batch), 0.08)
+    assert_close(bounded, layer.expected(batch), 0.15)  # one short row in FP8
     if cls is HopperExperts:
         assert torch.equal(bounded, real_rows(experts.forward(batch), batch))

@@ -76,8 +76,8 @@ class Mover:
 
     def __init__(self, layers: Sequence[MoeLayer], table: Placement, group: Group, config: EplbConfig) -> None:
         self.layers, self.group, self.config = layers, group, config
-        self._size = sum(len(part) for part in self._record(0, 0))
-        self.state = MoverState(table, 0, self._size)
+        self._sizes = [sum(len(part) for part in self._record(layer, 0)) for layer in range(len(layers))]
+        self.state = MoverState(table, 0, max(self._sizes))
         self._load: HostCopy | None = None
         self._proposed: Migration | None = None
         self._active: Migration | None = None
@@ -91,9 +91,9 @@ class Mover:
         """
         group, (layers, _, slots) = self.group, self.state.table.shape
         line_bytes = 8 * LINE_WORDS
-        width = -(-self._size // line_bytes) * line_bytes  # an expert's bytes, rounded up to whole lines
+        width = -(-max(self._sizes) // line_bytes) * line_bytes  # the largest expert's bytes, rounded up to whole lines
         staging = min(max(self.config.staging_bytes // width, 1), layers * slots)
-        # The padding after each record stays zero. The extra row is where outgoing records are summed.
+        # A record is summed with zeros after it. The extra row is where outgoing records are summed.
         memory = torch.zeros(staging + 1, width, dtype=torch.uint8, device=group.device)
         self._staged, self._outgoing = memory[:-1], memory[-1:]
         self._staged_sums = torch.zeros(staging, 1, dtype=torch.int64, device=group.device)
@@ -164,7 +164,10 @@ class Mover:
             return
         round_ = self._active.rounds[committed]
         mine = [index for index, copy in enumerate(round_.copies) if copy.target == self.group.rank]
-        steps = deque(plan_steps(round_.copies, self._size + SUM_BYTES, self.config.bytes_per_step))
+        for row, index in enumerate(mine):
+            self._staged[row, self._sizes[round_.copies[index].layer] :] = 0
+        sizes = [size + SUM_BYTES for size in self._sizes]
+        steps = deque(plan_steps(round_.copies, sizes, self.config.bytes_per_step))
         self._transfer = _Transfer(round_, steps or deque([[]]), {index: row for row, index in enumerate(mine)})
 
     def _settle(self, number: int, failure: Failure | None) -> None:
@@ -186,7 +189,7 @@ class Mover:
                 outgoing[copy.target] += _slices(parts, piece)
             if copy.target == rank:
                 row = transfer.rows[piece.copy]
-                parts = [self._staged[row, : self._size], self._staged_sums[row].view(torch.uint8)]
+                parts = [self._staged[row, : self._sizes[copy.layer]], self._staged_sums[row].view(torch.uint8)]
                 incoming[copy.source] += _slices(parts, piece)
         send = [sum(map(len, parts)) for parts in outgoing]
         receive = [sum(map(len, parts)) for parts in incoming]
@@ -211,7 +214,7 @@ class Mover:
         """In place, so captured graphs stay valid; and on the stream, so steps already queued see the old experts."""
         for index, row in transfer.rows.items():
             copy = transfer.round.copies[index]
-            _scatter(self._staged[row, : self._size], self._record(copy.layer, copy.target_slot))
+            _scatter(self._staged[row, : self._sizes[copy.layer]], self._record(copy.layer, copy.target_slot))
         table = self.state.table.copy()
         for layer, rows in transfer.round.tables.items():
             table[layer] = rows
@@ -224,7 +227,8 @@ class Mover:
 
     def _sum(self, layer: int, slot: int, salt: int) -> Tensor:
         """Salted with the copy's place in its round, so that a whole record in the wrong place fails too."""
-        torch.cat(self._record(layer, slot), out=self._outgoing[0, : self._size])
+        torch.cat(self._record(layer, slot), out=self._outgoing[0, : self._sizes[layer]])
+        self._outgoing[0, self._sizes[layer] :] = 0
         return checksums(self._outgoing, torch.full((1,), salt, device=self.group.device))
 
 

@@ -15,7 +15,9 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         moe, table = decoder.layers[index].moe, new.placement[layer]
         assert moe is not None
         held, wanted = old.placement[layer, old.rank].tolist(), table[new.rank].tolist()
-        experts = moe.experts if len(wanted) == len(held) else new.make_experts(new.experts, len(wanted), new.device)
+        experts = moe.experts
+        if len(wanted) != len(held):
+            experts = new.make_experts(new.experts.in_layer(layer), len(wanted), new.device)
         for slot, expert in enumerate(wanted):
             if expert < 0 or (experts is moe.experts and held[slot] == expert):
                 continue

@@ -22,7 +22,7 @@ from moray.models.registry import StoredModel, open_weights
 from moray.models.spec import ModelSpec
 from moray.moe.backends import MoeChoice, choose, resolve
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.experts.formats import resolve_formats
+from moray.moe.experts.formats import under_flags
 from moray.moe.table import EXPERTS, FLASHINFER
 from moray.moe.transports.base import TransportSpec
 
@@ -175,10 +175,8 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> ExpertSpec:
             )
         if config.device == "cuda" and (shape := (state.key_dim, state.value_dim, state.taps)) != GPU_STATE_SHAPE:
             raise MorayError(f"a gated delta net on GPUs has keys, values and taps of {GPU_STATE_SHAPE}, not {shape}")
-    stored = spec.experts
-    formats = resolve_formats(stored.weights, stored.activations, config.quantization, config.moe_activations)
-    experts = replace(stored, dtype=getattr(torch, config.dtype), weights=formats[0], activations=formats[1])
-    experts = replace(experts, static_scales=stored.static_scales and experts.activations is stored.activations)
+    experts = under_flags(spec.experts, config.quantization, config.moe_activations)
+    experts = replace(experts, dtype=getattr(torch, config.dtype))
     experts.check()
     if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
         raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")

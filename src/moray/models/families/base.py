@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from moray.errors import MorayError
 from moray.models.loader.checkpoint import Source
 from moray.models.loader.formats import read_matrix
 from moray.models.loader.scales import has_input_scale, read_input_scale
 from moray.models.spec import HubConfig, ModelSpec
-from moray.moe.experts.base import ExpertWeights
+from moray.moe.experts.base import ExpertSpec, ExpertWeights, Scheme
+from moray.moe.experts.formats import as_stored
 from moray.quant.tensor import QuantTensor
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -53,18 +55,35 @@ class Family:
     """Given the names of the unread tensors, the prefixes of those that text generation does not need."""
 
 
+def stored_experts(family: Family, spec: ModelSpec) -> ExpertSpec:
+    """In the formats that config.json gives each layer's. Its first and last experts speak for the layer."""
+
+    def scheme(layer: int) -> Scheme:
+        found = {}
+        for expert in (0, spec.routing.experts - 1):
+            for own, common in zip(family.projections, PROJECTIONS, strict=True):  # transformers 5 renames them all
+                name = f"model.layers.{layer}.{family.block}.experts.{expert}.{own}"
+                found[spec.quantization.declared(name, f"model.layers.{layer}.mlp.experts.{expert}.{common}")] = name
+        if len(found) > 1:
+            both = " and ".join(f"{name} is {' by '.join(formats)}" for formats, name in found.items())
+            raise MorayError(f"config.json: formats that differ among one layer's experts are not supported: {both}")
+        return next(iter(found))
+
+    return as_stored(spec.experts, [scheme(layer) for layer in spec.moe_layers], spec.quantization.of_fp8())
+
+
 def read_expert(
     source: Source, spec: ModelSpec, block: str, index: int, names: tuple[str, str, str] = PROJECTIONS
 ) -> ExpertWeights:
     """From experts that are stored one by one, or stacked as transformers 5 holds them."""
     if source.has(f"{block}.experts.gate_up_proj"):
         return read_stacked(source, spec, (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"), index)
-    experts = spec.experts
+    experts, packing = spec.experts, spec.quantization.packing
     gate, up, down = (f"{block}.experts.{index}.{name}" for name in names)
     weights = ExpertWeights(
-        read_matrix(source, gate, (experts.inner, experts.hidden), experts.weights),
-        read_matrix(source, up, (experts.inner, experts.hidden), experts.weights),
-        read_matrix(source, down, (experts.hidden, experts.inner), experts.weights),
+        read_matrix(source, gate, (experts.inner, experts.hidden), experts.weights, packing),
+        read_matrix(source, up, (experts.inner, experts.hidden), experts.weights, packing),
+        read_matrix(source, down, (experts.hidden, experts.inner), experts.weights, packing),
     )
     if not (experts.static_scales or has_input_scale(source, gate)):
         return weights

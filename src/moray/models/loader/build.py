@@ -104,7 +104,7 @@ class Builder:
 
     def _moe(self, layer: int) -> MoeLayer:
         shard, table = self.shard, self.shard.placement[layer]
-        experts = shard.make_experts(shard.experts, table.shape[1], shard.device)
+        experts = shard.make_experts(shard.experts.in_layer(layer), table.shape[1], shard.device)
         for slot, expert in enumerate(table[shard.rank].tolist()):
             if expert >= 0:
                 experts.load(slot, self.weights.expert(layer, expert))

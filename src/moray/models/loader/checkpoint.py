@@ -147,6 +147,8 @@ class DummyCheckpoint:
             return torch.full(shape, 120 if dtype == torch.uint8 else 2**-4).to(dtype or torch.float32)
         if dtype == torch.uint8:
             return torch.randint(256, shape, dtype=dtype, generator=generator)
+        if dtype == torch.int32:
+            return torch.randint(-(2**31), 2**31, shape, dtype=dtype, generator=generator)
         if "norm" in name:
             return torch.ones(shape)
         return (torch.randn(shape, generator=generator) * (0.3 if dtype else 0.02)).to(dtype or torch.bfloat16)

@@ -34,7 +34,7 @@ class Parts:
     ops: Ops
     device: torch.device
     formats: ExpertSpec
-    """The dense layers follow the experts' type and activations."""
+    """The dense layers follow the experts' type and, unless the checkpoint is mixed, their activations."""
     tp_size: int
     tp_rank: int
 
@@ -80,7 +80,8 @@ class Parts:
         return self.owned_linear(self.own_matrix(weight), None if bias is None else self.own(bias), input_scale)
 
     def owned_linear(self, owned: Matrix, bias: Tensor | None, input_scale: Tensor | None) -> Linear:
-        return Linear.of(self.ops.project, owned, bias, self.dtype, self.formats.activations, input_scale)
+        declared = (self.formats.dense or self.formats).activations
+        return Linear.of(self.ops.project, owned, bias, self.dtype, declared, input_scale)
 
     def output(self, stored: LayerWeights, name: str) -> Linear:
         """A block's last projection. The TP ranks' results are summed, so only the first adds the bias."""

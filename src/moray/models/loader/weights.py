@@ -11,7 +11,7 @@ from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.models.families.base import PROJECTIONS, Family
 from moray.models.loader.checkpoint import Checkpoint, Source
-from moray.models.loader.formats import read_dense
+from moray.models.loader.formats import dense_scheme, is_quantised, read_matrix
 from moray.models.loader.parts import LayerWeights, Projection
 from moray.models.loader.scales import has_input_scale, read_input_scale, read_kv_scales, read_scale
 from moray.models.spec import ModelSpec
@@ -109,28 +109,33 @@ class Weights:
     def router(self, layer: int) -> tuple[Tensor, Tensor | None]:
         """Here and in `expert`, layers are counted as in a placement: only those with experts."""
         block, experts, bias = self._block(layer), self.spec.routing.experts, self.family.router_bias
-        weight = self.source.read(f"{block}.{self.family.router}.weight", (experts, self.spec.hidden))
+        name, shape = f"{block}.{self.family.router}", (experts, self.spec.hidden)
+        if is_quantised(self.source, name):
+            weight = self._projection(name, shape, False).weight.dequantise()
+        else:
+            weight = self.source.read(f"{name}.weight", shape)
         if not bias:
             return weight, None
         return weight, self.source.read(f"{block}.{bias}", (experts,))
 
     def expert(self, layer: int, index: int) -> ExpertWeights:
-        weights = self.family.expert(self.source, self.spec, self._block(layer), index)
-        declared = self.spec.experts
+        declared = self.spec.experts.in_layer(layer)
+        weights = self.family.expert(self.source, replace(self.spec, experts=declared), self._block(layer), index)
         if weights.gate.format is not declared.weights:
             raise MorayError(f"config.json declares {declared.weights} experts, but they are {weights.gate.format}")
         return weights
 
     def input_scale(self, layer: int) -> Tensor | None:
         """For a wire format with a fixed scale. Tokens are quantised once for all experts, so it covers the widest."""
-        calibrated, wire = _RANGES.get(self.spec.experts.activations), _RANGES.get(self.wire_format)
+        declared = self.spec.experts.in_layer(layer)
+        calibrated, wire = _RANGES.get(declared.activations), _RANGES.get(self.wire_format)
         if not calibrated or not wire:
             return None
         if self.source.has(stacked := f"{self._block(layer)}.experts.gate_up_proj_input_scale"):
             return read_scale(self.source, stacked) * (calibrated / wire)
         experts, gate_and_up = range(self.spec.routing.experts), self.family.projections[:2]
         names = [f"{self._block(layer)}.experts.{index}.{part}" for index in experts for part in gate_and_up]
-        if not self.spec.experts.static_scales:
+        if not declared.static_scales:
             names = [name for name in names if has_input_scale(self.source, name)]
         if not names:
             return None
@@ -163,8 +168,9 @@ class Weights:
         return weight.float() + 1 if self.spec.zero_centred_norms else weight
 
     def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
-        weight = read_dense(self.source, name, shape, self.spec.experts.weights, self.spec.unquantised)
+        scheme = dense_scheme(self.source, name, shape, self.spec.quantization)
+        weight = read_matrix(self.source, name, shape, scheme.weights, self.spec.quantization.packing)
         input_scale = None
-        if self.spec.experts.static_scales and weight.format is not Format.PLAIN:
+        if scheme.activations is Format.FP8_TENSOR:
             input_scale = read_scale(self.source, f"{name}.input_scale")
         return Projection(weight, self.source.read(f"{name}.bias", shape[:1]) if bias else None, input_scale)

@@ -1,7 +1,7 @@
 """What a rank's experts in one layer look like from outside."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,16 @@ from moray.errors import MorayError
 from moray.kernels.moe import tiles
 from moray.moe.batch import Batch
 from moray.quant.tensor import FOUR_BIT, INT4, Format, QuantTensor, check_width
+
+
+class Scheme(NamedTuple):
+    """The formats of a projection's weights and of its inputs."""
+
+    weights: Format = Format.PLAIN
+    activations: Format = Format.PLAIN
+
+
+UNQUANTISED = Scheme()
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,24 @@ class ExpertSpec:
     """A row's bits depend on nothing else in the batch, and a token-major sum has the bits of an expert-major one."""
     hopper: bool = True
     """Every GPU of the group is a Hopper."""
+    other_layers: tuple[tuple[int, Scheme], ...] = ()
+    """In a mixed checkpoint: the MoE layers whose formats are not the usual ones above."""
+    dense: Scheme | None = None
+    """In a mixed checkpoint: the formats of its FP8 dense layers, which otherwise follow the experts."""
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.weights, self.activations)
+
+    def with_scheme(self, scheme: Scheme) -> "ExpertSpec":
+        static = scheme.activations is Format.FP8_TENSOR
+        return replace(self, weights=scheme.weights, activations=scheme.activations, static_scales=static)
+
+    def in_layer(self, layer: int) -> "ExpertSpec":
+        """Layers are counted as in a placement."""
+        if not self.other_layers:
+            return self
+        return replace(self.with_scheme(dict(self.other_layers).get(layer, self.scheme)), other_layers=())
 
     def takes_hopper_kernels(self, slots: int) -> bool:
         """Whether `--moe-backend moray` runs these experts in CUDA C++, or else in Triton."""
@@ -50,6 +78,8 @@ class ExpertSpec:
         for format in (self.weights, self.activations):
             check_width(format, self.hidden)
             check_width(format, self.inner)
+        for layer, _ in self.other_layers:
+            self.in_layer(layer).check()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,35 @@
 """From a checkpoint's formats and the user's flags to the formats that the experts run in."""
 
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
 from moray.errors import MorayError
-from moray.quant.tensor import FP8, Format
+from moray.moe.experts.base import UNQUANTISED, ExpertSpec, Scheme
+from moray.quant.tensor import FP8, INT4, Format
 
 _ON_LOAD = {"fp8": Format.FP8_BLOCK, "mxfp4": Format.MXFP4, "nvfp4": Format.NVFP4}
+
+
+def as_stored(spec: ExpertSpec, layers: Sequence[Scheme], dense: Scheme | None) -> ExpertSpec:
+    """With each MoE layer's formats, and those of FP8 dense layers. The commonest quantised ones are the usual."""
+    quantised = Counter(scheme for scheme in layers if scheme != UNQUANTISED)
+    usual = max(quantised, key=quantised.__getitem__, default=UNQUANTISED)
+    others = tuple((layer, scheme) for layer, scheme in enumerate(layers) if scheme != usual)
+    return replace(spec.with_scheme(usual), other_layers=others, dense=None if dense == usual else dense)
+
+
+def under_flags(stored: ExpertSpec, quantization: str | None, moe_activations: str) -> ExpertSpec:
+    """The flags must suit the usual formats. Those of other layers follow `--moe-activations` where they can."""
+
+    def follow(scheme: Scheme) -> Scheme:
+        if scheme.weights is Format.PLAIN or scheme.weights in INT4:
+            return scheme
+        return Scheme(*resolve_formats(*scheme, None, moe_activations))
+
+    usual = Scheme(*resolve_formats(*stored.scheme, quantization, moe_activations))
+    others = tuple((layer, follow(scheme)) for layer, scheme in stored.other_layers)
+    return replace(stored.with_scheme(usual), other_layers=others, dense=stored.dense and follow(stored.dense))
 
 
 def resolve_formats(
@@ -33,6 +59,8 @@ def resolve_formats(
         raise MorayError(
             "--moe-activations fp8 needs quantised expert weights. Add --quantization fp8, mxfp4 or nvfp4."
         )
+    if weights in INT4:
+        raise MorayError(f"--moe-activations fp8 does not go with {weights} experts, which take 16 bits. Leave it out.")
     if declared in FP8:
         return weights, declared
     return weights, Format.FP8_GROUP if weights is Format.FP8_BLOCK else Format.FP8_ROW
