@@ -3,6 +3,8 @@
 //   receive_tokens   copies the tokens that have arrived into the rows of their slots
 //   send_results     writes each of those rows' results to its token's rank
 //   receive_results  sums a token's results in routing order
+// In a token-major round trip, a token has one row on each of those ranks, which weights and sums its own experts'
+// results. That sum returns as the result of the token's first choice there.
 // A signal carries the number of its round trip, so none is ever cleared. That number lives on the device, so the
 // kernels can be replayed from a graph. Every rank signals to every other in each dispatch, so none gets two round
 // trips ahead, and two sets of headers suffice. Rows need one set: a sender has had their results before it sends again.
@@ -29,6 +31,7 @@ struct Shape {
 struct Heap {
   int64_t headers;  // uint64 [2, ranks, capacity, top_k]: trip << 16 | 1 + the slot here, or 0 for one elsewhere
   int64_t flags;    // uint64 [capacity, top_k]: trip << 16 once the result is there
+  int64_t weights;  // float [ranks, capacity, top_k], when token-major
   int64_t codes;    // [ranks, capacity, code_bytes]
   int64_t scales;   // [ranks, capacity, scale_bytes]
   int64_t results;  // bf16 [capacity, top_k, width]
@@ -39,8 +42,8 @@ static Heap lay_out(const Shape& s) {
   const int64_t rows = int64_t(s.ranks) * s.capacity, pairs = int64_t(s.capacity) * s.top_k;
   int64_t end = 0;
   const auto take = [&](int64_t bytes) { return (end += (bytes + 255) / 256 * 256) - (bytes + 255) / 256 * 256; };
-  return {take(16 * rows * s.top_k), take(8 * pairs), take(rows * s.code_bytes()), take(rows * s.scale_bytes()),
-          take(pairs * s.width * 2), end};
+  return {take(16 * rows * s.top_k), take(8 * pairs), take(4 * rows * s.top_k), take(rows * s.code_bytes()),
+          take(rows * s.scale_bytes()), take(pairs * s.width * 2), end};
 }
 
 // One rank's own. No kernel writes a trip number that it also reads.
@@ -63,10 +66,14 @@ struct Link {
 struct Call {
   uint8_t *rows, *scales;  // what the kernel reads or fills
   const int* slots;
-  const float* weights;  // or, when sending tokens, the scale that all of them share
-  int* counts;
+  const float* weights;
+  const float* shared_scale;  // of the formats that have one for all tokens
+  int* counts;                // expert-major: of each slot. Token-major: the batch's local slots, [batch_rows, top_k]
+  float* batch_weights;       // token-major: [batch_rows, top_k]
   void* stream;
-  int tokens, most_tokens, batch_rows;  // on this rank; on any rank; in each slot of the batch
+  int tokens, most_tokens;  // on this rank; on any rank
+  int batch_rows;           // in each slot of the batch, or in all of a token-major one
+  int token_major;
 };
 
 struct Job : Link, Call {
@@ -76,6 +83,7 @@ struct Job : Link, Call {
     return reinterpret_cast<uint64_t*>(base + heap.headers) + (((trip & 1) * shape.ranks + sender) * shape.capacity + token) * shape.top_k;
   }
   DEVICE uint64_t* flag(uint8_t* base, int pair) const { return reinterpret_cast<uint64_t*>(base + heap.flags) + pair; }
+  DEVICE float* sent_weights(uint8_t* base, int64_t line) const { return reinterpret_cast<float*>(base + heap.weights) + line * shape.top_k; }
   DEVICE bool failed() const { return *static_cast<volatile int*>(&state->failed); }
 
   // The low bits of the signal, or 0 once any wait has missed its deadline.
@@ -120,6 +128,14 @@ DEVICE uint32_t eight_e2m1(const float (&values)[8], float by) {
   return word;
 }
 
+// Of a warp whose lanes hold a token's choices: whether this one is the first on its rank.
+DEVICE bool first_on_its_rank(int slot, const Shape& s) {
+  const int owner = slot < 0 ? -1 : slot / s.slots;
+  bool first = owner >= 0;
+  for (int k = 0; k < s.top_k; k++) first &= __shfl_sync(WARP, owner, k) != owner || k >= int(threadIdx.x);
+  return first;
+}
+
 // A block takes a token, and a thread 16 of its values. The bits are those of moray.quant.quantise.
 template <int FORMAT> KERNEL(WIDE, 2) send_tokens(ARGUMENT Job job) {
   struct Shared { uint8_t* targets[MAX_TOP_K]; int slots[MAX_TOP_K], count; float peaks[WIDE / 32]; };
@@ -129,24 +145,23 @@ template <int FORMAT> KERNEL(WIDE, 2) send_tokens(ARGUMENT Job job) {
   await_previous_kernel();
   allow_next_kernel();
   const uint64_t trip = job.state->trip + 1;
-  if (blockIdx.x == 0) {
-    if (thread == 0) job.state->next_trip = trip, job.state->owed_count = 0;
-    for (int slot = thread; slot < s.slots; slot += WIDE) job.counts[slot] = 0;
-  }
-  const float fixed = FORMAT == FP8_TENSOR || FORMAT == NVFP4 ? *job.weights : 1;
+  if (blockIdx.x == 0 && thread == 0) job.state->next_trip = trip, job.state->owed_count = 0;
+  const int cleared = job.token_major ? job.batch_rows * s.top_k : s.slots;
+  for (int i = blockIdx.x * WIDE + thread; i < cleared; i += gridDim.x * WIDE) job.counts[i] = job.token_major ? -1 : 0;
+  const float fixed = FORMAT == FP8_TENSOR || FORMAT == NVFP4 ? *job.shared_scale : 1;
   for (int token = blockIdx.x; token < job.most_tokens; token += gridDim.x) {
     const bool real = token < job.tokens;
     const uint8_t* row = job.rows + int64_t(token) * s.width * 2;
+    const int64_t line = int64_t(job.rank) * s.capacity + token;
     uint4 raw[2];
     float values[2][8];
     load16(row, thread, real && thread < pieces, raw);
     if (thread < 32) {
       const int slot = real && thread < s.top_k ? job.slots[token * s.top_k + thread] : -1;
-      const int owner = slot < 0 ? -1 : slot / s.slots;
-      bool first = owner >= 0;
-      for (int k = 0; k < s.top_k; k++) first &= __shfl_sync(WARP, owner, k) != owner || k >= thread;
+      const bool first = first_on_its_rank(slot, s);
       const unsigned firsts = __ballot_sync(WARP, first);
-      if (first) shared.targets[count_bits(firsts & ((1u << thread) - 1))] = job.heaps[owner];
+      if (first) shared.targets[count_bits(firsts & ((1u << thread) - 1))] = job.heaps[slot / s.slots];
+      if (job.token_major && slot >= 0) job.sent_weights(job.heaps[slot / s.slots], line)[thread] = job.weights[token * s.top_k + thread];
       shared.slots[thread] = slot;
       if (thread == 0) shared.count = count_bits(firsts);
     }
@@ -161,7 +176,6 @@ template <int FORMAT> KERNEL(WIDE, 2) send_tokens(ARGUMENT Job job) {
       if (thread % 32 == 0) shared.peaks[thread / 32] = peak;
     }
     __syncthreads();
-    const int64_t line = int64_t(job.rank) * s.capacity + token;
     const int targets = shared.count;
     for (int piece = thread; targets && piece - thread % 32 < pieces; piece += WIDE) {
       if (piece != thread) load16(row, piece, piece < pieces, raw);
@@ -201,7 +215,7 @@ template <int FORMAT> KERNEL(WIDE, 2) send_tokens(ARGUMENT Job job) {
   }
 }
 
-// A block takes one sender's token. A slot's rows are in the order of their arrival.
+// A block takes one sender's token. The rows of a slot, or of a token-major batch, are in the order of their arrival.
 KERNEL(WIDE, 2) receive_tokens(ARGUMENT Job job) {
   struct Shared { int rows[MAX_TOP_K], count; };
   Shared& shared = at<Shared>(shared_memory());
@@ -213,20 +227,28 @@ KERNEL(WIDE, 2) receive_tokens(ARGUMENT Job job) {
   if (blockIdx.x == 0 && thread == 0) job.state->trip = trip;
   for (int item = blockIdx.x; item < s.ranks * job.most_tokens; item += gridDim.x) {
     const int sender = item % s.ranks, token = item / s.ranks;
+    const int64_t line = int64_t(sender) * s.capacity + token;
     if (thread < 32) {
       const int slot = thread < s.top_k ? job.await(job.header(job.mine, trip, sender, token) + thread, trip, sender, DISPATCH) - 1 : -1;
       const unsigned here = __ballot_sync(WARP, slot >= 0);
-      if (slot >= 0) {
+      if (job.token_major && here) {
+        const int first = count_bits((here & -here) - 1);
+        const int row = __shfl_sync(WARP, thread == first ? atomicAdd(&job.state->owed_count, 1) : 0, first);
+        if (thread == first) shared.rows[0] = row, job.owed[row] = {row, sender, token * s.top_k + first, 0};
+        if (thread < s.top_k) {
+          job.counts[row * s.top_k + thread] = slot;
+          job.batch_weights[row * s.top_k + thread] = slot < 0 ? 0 : job.sent_weights(job.mine, line)[thread];
+        }
+      } else if (slot >= 0) {
         const int place = atomicAdd(job.counts + slot, 1), debt = atomicAdd(&job.state->owed_count, 1);
         const int row = slot * job.batch_rows + place;
         shared.rows[count_bits(here & ((1u << thread) - 1))] = row;
         job.owed[debt] = {row, sender, token * s.top_k + thread, 0};
       }
-      if (thread == 0) shared.count = count_bits(here);
+      if (thread == 0) shared.count = job.token_major ? here != 0 : count_bits(here);
     }
     __syncthreads();
     if (const int copies = shared.count) {
-      const int64_t line = int64_t(sender) * s.capacity + token;
       for (int i = thread; 16 * i < code_bytes; i += WIDE) {
         const uint4 codes = at<uint4>(job.mine + job.heap.codes + line * code_bytes + 16 * i);
         for (int k = 0; k < copies; k++) at<uint4>(job.rows + int64_t(shared.rows[k]) * code_bytes + 16 * i) = codes;
@@ -275,9 +297,10 @@ KERNEL(NARROW, 4) receive_results(ARGUMENT Job job) {
     const int token = item / parts, word = item % parts * NARROW + thread;
     if (thread < 32) {
       const int pair = token * s.top_k + thread, slot = thread < s.top_k ? job.slots[pair] : -1;
-      if (thread < s.top_k) shared.weights[thread] = job.weights[pair];
-      if (slot >= 0) job.await(job.flag(job.mine, pair), trip, slot / s.slots, COMBINE);
-      const unsigned chosen = __ballot_sync(WARP, slot >= 0);
+      const bool returns = job.token_major ? first_on_its_rank(slot, s) : slot >= 0;
+      if (thread < s.top_k) shared.weights[thread] = job.token_major ? 1 : job.weights[pair];
+      if (returns) job.await(job.flag(job.mine, pair), trip, slot / s.slots, COMBINE);
+      const unsigned chosen = __ballot_sync(WARP, returns);
       if (thread == 0) shared.chosen = chosen;
     }
     __syncthreads();

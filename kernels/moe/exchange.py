@@ -1,4 +1,4 @@
-"""Calls into csrc/moe/exchange.cu, whose structures have twins here. Its torch twin is the expert-major `alltoall`."""
+"""Calls into csrc/moe/exchange.cu, whose structures have twins here. Its torch twin is `alltoall`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -25,6 +25,21 @@ class ExchangeShape(NamedTuple):
     format: Format
 
 
+class RoundTrip(NamedTuple):
+    """What the four calls share."""
+
+    slots: Tensor
+    weights: Tensor
+    most_tokens: int
+    """On any rank. All give the same."""
+    batch_rows: int
+    """In each slot of the batch, or in all of a token-major one."""
+    counts: Tensor
+    """To be filled: each slot's count, or a token-major batch's `[rows, top_k]` local slots."""
+    batch_weights: Tensor | None
+    """To be filled, for a token-major batch."""
+
+
 class _ShapeStruct(Structure):
     _fields_ = tuple((name, c_int) for name in ExchangeShape._fields)
 
@@ -41,8 +56,9 @@ class _Peers(Structure):
 
 class _ExchangeCall(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("rows", "scales", "slots", "weights", "counts", "stream")),
-        *((name, c_int) for name in ("tokens", "most_tokens", "batch_rows")),
+        *((name, c_void_p) for name in ("rows", "scales", "slots", "weights", "shared_scale")),
+        *((name, c_void_p) for name in ("counts", "batch_weights", "stream")),
+        *((name, c_int) for name in ("tokens", "most_tokens", "batch_rows", "token_major")),
     )
 
 
@@ -55,7 +71,7 @@ def _shape(shape: ExchangeShape) -> _ShapeStruct:
 
 
 class Exchange:
-    """One rank's end. All ranks make the four calls in order, with the same `most_tokens`. None blocks the host."""
+    """One rank's end. All ranks make the four calls in order. None blocks the host."""
 
     @staticmethod
     def heap_bytes(shape: ExchangeShape, device: torch.device) -> int:
@@ -79,21 +95,20 @@ class Exchange:
         addresses = (tensor.data_ptr() for tensor in self._tensors)
         self._peers = _Peers(_shape(shape), rank, max(blocks, 1), int(timeout * 1e9), *addresses)
 
-    def send_tokens(self, x: Tensor, slots: Tensor, scale: Tensor | None, counts: Tensor, most_tokens: int) -> None:
-        self._run("send_tokens", (aligned(x), None, slots, scale, counts), len(x), most_tokens)
+    def send_tokens(self, trip: RoundTrip, x: Tensor, scale: Tensor | None) -> None:
+        self._run("send_tokens", trip, aligned(x), shared_scale=scale)
 
-    def receive_tokens(self, parts: Sequence[Tensor], counts: Tensor, most_tokens: int) -> None:
-        """Fills `[slots, rows, any]` codes and perhaps scales, and the counts that `send_tokens` was given."""
-        codes, scales = parts[0], parts[1] if len(parts) > 1 else None
-        self._run("receive_tokens", (codes, scales, None, None, counts), 0, most_tokens, codes.shape[1])
+    def receive_tokens(self, trip: RoundTrip, parts: Sequence[Tensor]) -> None:
+        """Fills the batch's codes, and perhaps its scales."""
+        self._run("receive_tokens", trip, *parts)
 
-    def send_results(self, y: Tensor, most_tokens: int) -> None:
-        self._run("send_results", (aligned(y), None, None, None, None), 0, most_tokens)
+    def send_results(self, trip: RoundTrip, y: Tensor) -> None:
+        self._run("send_results", trip, aligned(y))
 
-    def receive_results(self, slots: Tensor, weights: Tensor) -> Tensor:
-        out = torch.empty(len(slots), self.shape.width, dtype=torch.bfloat16, device=self.device)
-        if len(slots):
-            self._run("receive_results", (out, None, slots, weights, None), len(slots))
+    def receive_results(self, trip: RoundTrip) -> Tensor:
+        out = torch.empty(len(trip.slots), self.shape.width, dtype=torch.bfloat16, device=self.device)
+        if len(out):
+            self._run("receive_results", trip, out)
         return out
 
     def missed(self) -> tuple[int, str] | None:
@@ -103,8 +118,12 @@ class Exchange:
             return None
         return code // 2 - 1, "combine" if code % 2 else "dispatch"
 
-    def _run(self, name: str, tensors: Sequence[Tensor | None], *sizes: int) -> None:
+    def _run(
+        self, name: str, trip: RoundTrip, rows: Tensor, scales: Tensor | None = None, shared_scale: Tensor | None = None
+    ) -> None:
         function = getattr(self.library, f"moray_{name}")
         function.restype = c_char_p
+        tensors = rows, scales, trip.slots, trip.weights, shared_scale, trip.counts, trip.batch_weights
+        sizes = len(trip.slots), trip.most_tokens, trip.batch_rows, trip.batch_weights is not None
         call = _ExchangeCall(*map(hopper.address, tensors), hopper.stream(self.device), *sizes)
         hopper.check(function(byref(self._peers), byref(call)))

@@ -223,7 +223,10 @@ def test_rounds_graphs_and_buffers_suit_the_transport():
     choice, wire = pick(all2all_backend="deepep_low_latency")
     assert (wire.capacity, choice.graph_rows(wire, 512)) == (256, 512)
     assert choice.buffer_bytes(wire, 8) == 8 * 128 * 256 * 2048
-    assert pick(replace(BF16, hidden=7168), all2all_backend="nvshmem")[1].capacity == 576
+    for exact, expected in ((False, (4096, 256)), (True, (576, 0))):
+        wire = pick(replace(BF16, hidden=7168), all2all_backend="nvshmem", deterministic=exact)[1]
+        assert (wire.capacity, wire.small_steps) == expected
+    assert pick(ranks=16)[1].peak_capacity == 8192 and not pick(ranks=16, all2all_max_tokens=100)[1].peak_capacity
     assert pick(all2all_backend="nvshmem", all2all_max_tokens=4000)[1].capacity == 4000
 
 
@@ -232,6 +235,7 @@ def test_rounds_graphs_and_buffers_suit_the_transport():
 def test_the_dummy_transport_hands_the_experts_the_real_format_and_the_largest_batch(backend, format):
     spec = ExpertSpec(64, 32, torch.bfloat16)
     flags = {"all2all_backend": backend, "dispatch_format": format, "all2all_max_tokens": 300}
+    flags["deterministic"] = backend == "nvshmem"
     choice, wire, _ = choose_on(group_on(node(16, 90 if backend == "nvshmem" else 100)), spec, **flags)
     experts, seen = TorchExperts(spec, wire.slots, torch.device("cpu")), []
     forward = experts.forward
@@ -239,8 +243,7 @@ def test_the_dummy_transport_hands_the_experts_the_real_format_and_the_largest_b
     router = Router(RoutingSpec(128, 8, "sigmoid"), torch.randn(128, 64), None, np.arange(128).reshape(16, 8))
     x = torch.randn(301, 64).bfloat16()
     y = MoeLayer(router, experts)(x, torch.tensor(301), choice.dummy_transport(wire, 16), StepPlan((601,), 300))
-    expected = {"nvshmem": [(8, 4800, 64)] * 3, BY_STEP: [(4800, 64), (8, 4096, 64), (8, 4096, 64)]}
-    shapes = expected.get(choice.transport.name, [(4800, 64), (16, 64), (0, 64)])
+    shapes = [(8, 4800, 64)] * 3 if backend == "nvshmem" else [(4800, 64), (16, 64), (0, 64)]
     assert (y.shape, seen) == (x.shape, [(table.DISPATCH_FORMATS[format], shape) for shape in shapes])
 
 

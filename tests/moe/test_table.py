@@ -60,6 +60,7 @@ def test_no_template_of_the_chart_names_a_transport():
 @pytest.mark.parametrize(("hidden", "chosen"), [(2048, "new"), (4096, table.FIRST_CHOICE.name)])
 def test_a_new_entry_is_chosen_sized_and_checked_by_its_fields(hidden, chosen, monkeypatch):
     new = replace(table.TRANSPORTS["alltoall"], name="new", auto_order=1, small_steps=32, max_hidden=2048)
+    new = replace(new, deterministic=())
     monkeypatch.setattr("moray.moe.backends.AUTO_TRANSPORTS", [new, *table.AUTO_TRANSPORTS])
     config = EngineConfig(model="m", device="cuda", data_parallel_size=8).settle(8)
     choice, passed_over = choose(config, ExpertSpec(hidden, 768, torch.bfloat16), 8, group_on(node()))

@@ -62,12 +62,16 @@ def stand_ins(tmp_path_factory):
     return install
 
 
+def delivered(name, layout):
+    return set(BatchLayout) if ALL[name].is_pair and layout is BatchLayout.TOKEN_MAJOR else {layout}
+
+
 @poisoned_memory()
 def conform(group, way, kinds, placement, widths, tp_group=None):
     """Every case at the first width with the first experts, and a few of them otherwise."""
     backend, layout, faults, runs = ALL[way[0]], way[1], [], 0
     dtype = torch.float32 if group.device.type == "cpu" and "cpu" in backend.devices else torch.bfloat16
-    layouts = set(BatchLayout) if backend is DEEPEP_BY_STEP else {layout}
+    layouts = delivered(*way)
     for hidden in widths:
         models = [
             CheckedLayer(group, kind, spec, placement, GraphPool, tp_group)
@@ -126,7 +130,7 @@ def test_libraries_through_their_stand_ins(stand_ins, name, layout):
 def test_two_processes_on_a_gpu(name, layout, kind):
     for backend in (ALL[name], EXPERTS[kind]):
         need(backend)
-    if not set(BatchLayout if ALL[name] is DEEPEP_BY_STEP else [layout]) <= set(EXPERTS[kind].layouts):
+    if not delivered(name, layout) <= set(EXPERTS[kind].layouts):
         pytest.skip("they share no layout")
     placement = np.array([[7, -1, 0, 3, 2, 5], [0, 6, 4, -1, 2, 1]])
     assert on_ranks(2, lambda group: conform(group, (name, layout), [kind], placement, (2880, 96)), "cuda") == [[], []]
@@ -315,7 +319,7 @@ def test_nvshmem_quantises_to_the_bits_of_the_torch_quantiser(with_peers):
     def main(make, device):
         for format in WIRE_FORMATS:
             for hidden in (96, 8352, *[50] * (format in FP8)):
-                spec = TransportSpec(hidden, 1, 6, 6, torch.bfloat16, format)
+                spec = TransportSpec(hidden, 1, 6, 6, torch.bfloat16, format, BatchLayout.EXPERT_MAJOR)
                 x, routes = sample(spec, 0, 1, 6, device)
                 x *= torch.logspace(-3, 2, hidden, device=device)
                 x[0], x[1], x[2, ::7], x[3, 5], x[4, 9] = 0, 1e-38, torch.finfo(x.dtype).max, 1e4, torch.inf
@@ -336,7 +340,7 @@ def test_nvshmem_gives_the_same_bits_for_any_number_of_ranks(with_peers):
     def main(make, device):
         outputs = []
         for ranks in (1, 2, 5):
-            spec = TransportSpec(160, 10, 20 // ranks, 4, torch.bfloat16, Format.MXFP8)
+            spec = TransportSpec(160, 10, 20 // ranks, 4, torch.bfloat16, Format.MXFP8, BatchLayout.EXPERT_MAJOR)
             transports, plan = make(spec, ranks), StepPlan((3,) * ranks, 4)
             receives = [
                 one.dispatch(*sample(spec, rank, ranks, 3, device), plan) for rank, one in enumerate(transports)
@@ -352,9 +356,10 @@ def test_nvshmem_gives_the_same_bits_for_any_number_of_ranks(with_peers):
 
 
 @pytest.mark.parametrize("phase", ["dispatch", "combine"])
-def test_nvshmem_names_the_silent_rank_and_returns_no_partial_sum(with_peers, phase):
+@pytest.mark.parametrize("layout", BatchLayout)
+def test_nvshmem_names_the_silent_rank_and_returns_no_partial_sum(with_peers, layout, phase):
     def main(make, device):
-        spec, plan = TransportSpec(64, 3, 1, 4, torch.bfloat16, timeout=0.2), StepPlan((2, 2, 2), 4)
+        spec, plan = TransportSpec(64, 3, 1, 4, torch.bfloat16, layout=layout, timeout=0.2), StepPlan((2, 2, 2), 4)
         transports = make(spec, 3)
         senders = [0, 1] if phase == "dispatch" else [0, 1, 2]
         receives = [transports[rank].dispatch(*sample(spec, rank, 3, 2, device), plan) for rank in senders]

@@ -82,14 +82,14 @@ def poisoned_memory() -> Iterator[None]:
 
 
 def layouts_to_check(backend: TransportBackend) -> tuple[BatchLayout, ...]:
-    """A pair delivers both layouts over one wire, so one wire checks both."""
-    return backend.layouts[:1] if backend.is_pair else backend.layouts
+    """A pair delivers both layouts over its token-major wire, and may have no other."""
+    return backend.layouts[:1] if backend.needs_both_layouts else backend.layouts
 
 
 def wire_for(
     backend: TransportBackend, spec: ExpertSpec, slots: int, format: Format, layout: BatchLayout, timeout: float
 ) -> TransportSpec:
-    small_steps = SMALL_STEPS if backend.is_pair else 0
+    small_steps = SMALL_STEPS if backend.is_pair and layout is BatchLayout.TOKEN_MAJOR else 0
     return TransportSpec(spec.hidden, TOP_K, slots, CAPACITY, spec.dtype, format, layout, small_steps, timeout)
 
 

@@ -36,7 +36,8 @@ class MoeChoice:
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         """The shape of what the transport carries."""
         capacity = config.round_tokens
-        if not self.transport.is_pair and self.layout is BatchLayout.EXPERT_MAJOR and not config.all2all_max_tokens:
+        expert_major = self.layout is BatchLayout.EXPERT_MAJOR
+        if expert_major and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
             capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
         wire = TransportSpec(
@@ -47,7 +48,7 @@ class MoeChoice:
             dtype=experts.dtype,
             format=self.format,
             layout=self.layout,
-            small_steps=min(capacity, self.transport.small_steps),
+            small_steps=0 if expert_major else min(capacity, self.transport.small_steps),
             timeout=DEADLINE_SHARE * config.step_timeout,
         )
         if config.all2all_max_tokens:
@@ -226,6 +227,13 @@ class _Rules:
             found.append("its bits depend on the batch, which --deterministic rules out")
         return found
 
+    def missing_layout(self, transport: TransportBackend, shared: list[BatchLayout]) -> BatchLayout | None:
+        if transport.is_pair and BatchLayout.EXPERT_MAJOR not in shared:
+            return BatchLayout.EXPERT_MAJOR
+        if transport.needs_both_layouts and BatchLayout.TOKEN_MAJOR not in shared:
+            return BatchLayout.TOKEN_MAJOR
+        return None if shared else transport.layouts[0]
+
     def against_pair(self, transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
         config, layouts = self.config, self.layouts(transport, experts)
         found = transport.limits(self.spec.hidden, self.top_k)
@@ -235,8 +243,8 @@ class _Rules:
             token_major = BatchLayout.TOKEN_MAJOR in transport.layouts
             cause = "sums on each rank" if token_major else "promises no order of summation"
             found.append(f"it {cause}, which --deterministic rules out")
-        elif len(layouts) < (2 if transport.is_pair else 1):
-            found.append(f"it delivers {transport.layouts[0]} batches, and {experts.name} takes {experts.layouts[0]}")
+        elif missing := self.missing_layout(transport, layouts):
+            found.append(f"it delivers {missing} batches, and {experts.name} takes {experts.layouts[0]}")
         elif (
             self.spec.weight_on_input
             and self.top_k > 1

@@ -168,6 +168,11 @@ class TransportBackend(MoeBackend):
         return self.small_steps > 0
 
     @property
+    def needs_both_layouts(self) -> bool:
+        """A pair that can be deterministic can also keep every step expert-major."""
+        return self.is_pair and not self.deterministic
+
+    @property
     def crosses_nodes(self) -> bool:
         return self.node_ranks != WHOLE_GROUP
 

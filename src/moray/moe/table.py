@@ -168,7 +168,8 @@ ALL_TRANSPORTS = {
         TransportBackend(
             "nvshmem",
             f"{_TRANSPORTS}.nvshmem:Nvshmem",
-            EXPERT_MAJOR,
+            BOTH,
+            small_steps=256,
             library=NVSHMEM,
             maps_peers=True,
             node_ranks=WHOLE_GROUP,

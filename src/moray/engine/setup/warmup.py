@@ -33,7 +33,7 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
     from moray.kernels.moe import tiles
 
     config, experts, attention = resolved.config, resolved.experts, resolved.attention
-    builds: dict[str, tuple[str, ...]] = {"moe/router.cu": (), "dense/tiled.cu": ()}
+    builds: dict[str, tuple[str, ...]] = {"moe/router.cu": (), "dense/tiled.cu": (), "sampling/refine.cu": ()}
     if not config.deterministic:
         builds["dense/dense.cu"] = ()
     variant = tiles.choose_variant(experts.weights, experts.activations)
@@ -105,7 +105,7 @@ def _graph_bytes(runner: Runner, planner: StepPlanner, wire: TransportSpec) -> i
     resting = torch.cuda.memory_allocated()
     runner.planner = planner
     # A pair of transports has another batch for small steps, and the halves of a split step have one each.
-    kinds = {(not shape.reach, shape.rows <= wire.small_steps, shape.split): shape for shape in reversed(shapes)}
+    kinds = {(not shape.reach, shape.reach <= wire.small_steps, shape.split): shape for shape in reversed(shapes)}
     runner.capture_graphs(_RunOnce(), lambda done: None, list(kinds.values()))
     return torch.cuda.max_memory_allocated() - resting
 

@@ -23,7 +23,7 @@ class DummyTransport(Transport):
         spec, wire = self.spec, Wire(self.spec, x.device)
         parts = wire.encode(x, scale)
         batch = None
-        if spec.layout is BatchLayout.EXPERT_MAJOR or (spec.small_steps and len(x) <= spec.small_steps):
+        if spec.layout is BatchLayout.EXPERT_MAJOR or plan.fullest <= spec.small_steps:
             room = wire.empty(spec.slots, self.ranks * (spec.small_steps or spec.capacity))
             used = min(len(x), 1)  # rows in each slot
             for target, part in zip(room, parts, strict=True):

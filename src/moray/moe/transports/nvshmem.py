@@ -8,15 +8,19 @@ from torch import Tensor
 
 from moray.comm.group import Group, PeerLost
 from moray.errors import MorayError
-from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, ExchangeShape
+from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, ExchangeShape, RoundTrip
 from moray.messages.plan import StepPlan
-from moray.moe.batch import ExpertMajor, Routes
-from moray.moe.transports.base import Transport, TransportSpec, padded, round_up
+from moray.moe.batch import Batch, ExpertMajor, Routes, TokenMajor
+from moray.moe.transports.base import BatchLayout, Transport, TransportSpec, padded, round_up
 from moray.moe.transports.wire import Wire, resize_rows
 
 
 class PeerMemory(Transport):
-    """Over any heaps that this process can address: one for each rank, of `heap_bytes` zeros."""
+    """Over any heaps that this process can address: one for each rank, of `heap_bytes` zeros.
+
+    Small steps go expert-major, which spares the experts two kernels. Large ones go token-major if the wire allows,
+    since such a batch needs no room for every token in every slot.
+    """
 
     def __init__(self, spec: TransportSpec, rank: int, heaps: Sequence[Tensor], sharers: int = 1) -> None:
         """`sharers` ranks of this process run at once on the card, and must leave room for one another."""
@@ -38,40 +42,47 @@ class PeerMemory(Transport):
 
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
-    ) -> Callable[[], tuple[ExpertMajor, tuple[Routes, Tensor, int]]]:
+    ) -> Callable[[], tuple[Batch, RoundTrip]]:
         self.check()
-        tokens = max(*plan.rows, 1)
-        if len(x) > tokens or tokens > self.spec.most_sent or x.dtype != torch.bfloat16:
-            raise ValueError(f"{len(x)} {x.dtype} rows do not fit {plan.rows} and {self.spec.most_sent} in bfloat16")
-        counts = routes.slots.new_empty(self.spec.slots)
-        wide = padded(x, self.wide.spec.hidden)
-        self.exchange.send_tokens(wide, routes.slots.contiguous(), self.wire.shared_scale(scale), counts, tokens)
+        spec, tokens, rows = self.spec, max(*plan.rows, 1), max(sum(plan.rows), 1)
+        if len(x) > tokens or tokens > spec.most_sent or x.dtype != torch.bfloat16:
+            raise ValueError(f"{len(x)} {x.dtype} rows do not fit {plan.rows} and {spec.most_sent} in bfloat16")
+        slots, weights = routes.slots.contiguous(), routes.weights.contiguous()
+        if spec.layout is BatchLayout.TOKEN_MAJOR and plan.fullest > spec.small_steps:
+            filled = slots.new_empty(rows, spec.top_k), weights.new_empty(rows, spec.top_k)
+            trip = RoundTrip(slots, weights, tokens, rows, *filled)
+        else:
+            trip = RoundTrip(slots, weights, tokens, rows, slots.new_empty(spec.slots), None)
+        self.exchange.send_tokens(trip, padded(x, self.wide.spec.hidden), self.wire.shared_scale(scale))
 
-        def receive() -> tuple[ExpertMajor, tuple[Routes, Tensor, int]]:
-            parts = self.wide.empty(self.spec.slots, max(sum(plan.rows), 1))
-            self.exchange.receive_tokens(parts, counts, tokens)
-            if self.wide.spec.hidden != self.spec.hidden:
-                widths = [part.shape[1] for part in self.wire.empty(0)]
-                parts = [resize_rows(part, counts, width) for part, width in zip(parts, widths, strict=True)]
-            batch = ExpertMajor(self.wire.assemble(parts, scale), counts, sum(plan.rows) * self.spec.top_k)
-            return batch, (routes, counts, tokens)
-
-        return receive
-
-    def combine(self, y: Tensor, handle: tuple[Routes, Tensor, int]) -> Callable[[], Tensor]:
-        routes, counts, tokens = handle
-        self.exchange.send_results(resize_rows(y, counts, self.wide.spec.hidden), tokens)
-
-        def receive() -> Tensor:
-            out = self.exchange.receive_results(routes.slots.contiguous(), routes.weights.contiguous())
-            return out[:, : self.spec.hidden].contiguous()
+        def receive() -> tuple[Batch, RoundTrip]:
+            parts = self.wide.empty(spec.slots, rows) if trip.batch_weights is None else self.wide.empty(rows)
+            self.exchange.receive_tokens(trip, parts)
+            if self.wide.spec.hidden != spec.hidden:
+                parts = [
+                    _resized(part, trip, like.shape[1]) for part, like in zip(parts, self.wire.empty(0), strict=True)
+                ]
+            arrived = self.wire.assemble(parts, scale)
+            if trip.batch_weights is None:
+                return ExpertMajor(arrived, trip.counts, rows * spec.top_k), trip
+            return TokenMajor(arrived, trip.counts, trip.batch_weights), trip
 
         return receive
+
+    def combine(self, y: Tensor, handle: RoundTrip) -> Callable[[], Tensor]:
+        self.exchange.send_results(handle, _resized(y, handle, self.wide.spec.hidden))
+        return lambda: self.exchange.receive_results(handle)[:, : self.spec.hidden].contiguous()
 
     def check(self) -> None:
         if missed := self.exchange.missed():
             rank, phase = missed
             raise PeerLost(f"rank {rank} was silent for {self.spec.timeout:g} s in {phase}")
+
+
+def _resized(rows: Tensor, trip: RoundTrip, width: int) -> Tensor:
+    if trip.batch_weights is None:
+        return resize_rows(rows, trip.counts, width)
+    return padded(rows[:, :width], width)
 
 
 class Nvshmem(PeerMemory):
