@@ -127,7 +127,9 @@ def test_the_command_on_a_narrow_r1_rank(tmp_path, monkeypatch, capsys):
     synth.write_checkpoint("r1-rank", tmp_path, "fp8", 2)
     workloads = ["3x20/4", "3x~6/~4,top_p=0.9,logprobs=2"]
     flags = ["--device", "cpu", "--kv-cache-memory-bytes", "8M", "--repeats", "1", "--json"]
+    flags += ["--all2all-backend", "alltoall"]
     main(["bench", "engine", str(tmp_path), *flags, *(f"--workload={text}" for text in workloads)])
     row = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert [text for text, rate in row["tokens_per_s"].items() if rate > 0] == workloads
+    assert (row["transport"], row["lone_rank_all2all"]) == ("alltoall", True)
     assert row["logprob_error"] <= row["logprob_error_p99"] < 0.1

@@ -11,6 +11,7 @@ import pytest
 from moray.comm.group import Group
 from moray.engine import lockstep
 from moray.engine import worker as startup
+from moray.engine.inbox import Submit
 from moray.engine.runner.runner import Runner
 from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
 from tests.engine.standins import as_on_a_gpu
@@ -82,6 +83,37 @@ def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_round
     seen = {(plan.rows, bool(plan.shapes), plan.rounds) for plan in plans[0]}
     padded = {"naive": [((1, 1, 1), True, 1), ((32, 32, 32), True, 4)], "alltoall": [((0, 1, 11), True, 2)]}
     assert seen >= {((0, 1, 3 * chunk + 1), False, 4), *padded[transport]}
+
+
+def test_a_step_is_agreed_before_the_tokens_of_the_last_one_are_waited_for(tiny):
+    def note_order(engine):
+        as_on_a_gpu(engine)
+        engine.overlapped, share = [], engine.group.share
+        engine.group.share = lambda vote: engine.overlapped.append(bool(engine._in_flight.samples)) or share(vote)
+
+    with Engines(tiny(), 2, after=note_order) as engines:
+        engines.generate([request(random_prompt(9), 6)])
+        assert engines.call(lambda engine: engine.overlapped)[:7] == [False] + [True] * 6
+
+
+def test_prompts_that_come_to_busy_ranks_begin_a_few_steps_apart(tiny):
+    def feed(engine):
+        """While the rank decodes, a prompt arrives before every third step."""
+        schedule, left = engine.scheduler.schedule, [request(random_prompt(6, seed), 1) for seed in range(8)]
+
+        def fed(**options):
+            if left and engine.step > 5 and engine.scheduler.running and engine.step % 3 == engine.group.rank:
+                engine.inbox.post(Submit([left.pop()]))
+            return schedule(**options)
+
+        engine.scheduler.schedule = fed
+
+    with Engines(tiny(), 3, before=record, after=feed, all2all_backend="naive") as engines:
+        engines.generate([request([seed], 120) for seed in range(3)])
+        plans = logs(engines, "plans")[0]
+    prompts = [[max(rows - 1, 0) // 5 for rows in plan.rows] for plan in plans if max(plan.rows) > 1]
+    assert sum(map(sum, prompts)) == 24
+    assert len(prompts) <= 14, "each would have had a step of its own"
 
 
 def test_a_warm_up_far_longer_than_a_step_delays_the_start_of_every_rank(tiny, tmp_path):
