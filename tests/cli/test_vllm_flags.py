@@ -124,7 +124,7 @@ def test_the_case_of_names_and_keys_is_kept():
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: fp8_e5m2 is not supported; use 'auto' or 'fp8'"),
         ("--dtype half", "--dtype: half is not supported"),
         ("--kv-cache-dtype bfloat16 --dtype float", "--kv-cache-dtype bfloat16 needs --dtype bfloat16"),
-        ("-q awq", "--quantization: awq is not supported"),
+        ("-q bitsandbytes", "--quantization: bitsandbytes is not supported"),
         ("--moe-backend marlin", "--moe-backend: marlin is not supported"),
         ("--load-format mistral", "--load-format: mistral is not supported"),
         ("--no-enable-chunked-prefill", "--no-enable-chunked-prefill: prompts always run in chunks"),

@@ -41,8 +41,11 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
     "moe_backend": dict.fromkeys(
         ["triton", "batched_triton", "triton_unfused", "cutlass", "deep_gemm", "deep_gemm_mega_moe"], "auto"
     ),
-    "quantization": dict.fromkeys(["modelopt", "modelopt_fp4", "compressed-tensors", "gpt_oss_mxfp4"]),
-}
+    "quantization": dict.fromkeys([
+        "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "gpt_oss_mxfp4",
+        "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
+    ]),
+}  # fmt: skip
 
 # The first setting's value holds only with the second's: an unquantised KV cache has the activations' type.
 REQUIRES = {("kv_cache_dtype", "bfloat16"): ("dtype", "bfloat16")}

@@ -202,6 +202,7 @@ class _Rules:
         config = self.config
         experts_format = self.as_run_by(experts).activations
         scaled_by_token = experts_format in (Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8)
+        scaled_by_token &= all(scheme.activations is experts_format for _, scheme in self.spec.other_layers)
         if config.dispatch_format == "auto":
             wanted = [Format.PLAIN]
             prefers_experts_format = scaled_by_token and config.exchanges_tokens
@@ -219,6 +220,8 @@ class _Rules:
         if experts.formats and (spec.weights, spec.activations) not in experts.formats:
             known = ", ".join(f"{weights} with {activations}" for weights, activations in experts.formats)
             found.append(f"it takes weights with activations as {known}, not {spec.weights} with {spec.activations}")
+        if experts.formats and spec.other_layers:
+            found.append("it takes one format for all layers, and this checkpoint's experts have several")
         if experts.plain_swiglu and (spec.bias or spec.clamp is not None):
             found.append("it has no biases and no clamp, and this model's experts do")
         if experts.formats and spec.weight_on_input:
