@@ -114,8 +114,8 @@ class _RunOnce:
     """It allocates what a capture would."""
 
     def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:
-        step()
-        return step
+        result = step()
+        return lambda: result
 
     def on_host(self, function: Callable[[], None]) -> None:
         return
