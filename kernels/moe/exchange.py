@@ -83,10 +83,13 @@ class Exchange:
         self.shape, self.heaps, self.device = shape, heaps, heaps[rank].device
         self.library = _library(self.device)
         self._missed = torch.zeros(1, dtype=torch.int64, pin_memory=self.device.type == "cuda")
+        state = torch.zeros(3, dtype=torch.int64, device=self.device)
+        self.arrived = state.view(torch.int32)[4:5]
+        """`State.owed_count`: how many rows a token-major batch has received."""
         self._tensors = (
             torch.tensor([heap.data_ptr() for heap in heaps], device=self.device),
             heaps[rank],
-            torch.zeros(3, dtype=torch.int64, device=self.device),
+            state,
             torch.zeros(shape.ranks * shape.capacity * shape.top_k, 4, dtype=torch.int32, device=self.device),
             self._missed,
         )

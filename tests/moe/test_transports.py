@@ -336,6 +336,20 @@ def test_nvshmem_quantises_to_the_bits_of_the_torch_quantiser(with_peers):
     with_peers(main)
 
 
+def test_nvshmem_puts_the_rows_that_arrive_first_and_counts_them(with_peers):
+    def main(make, device):
+        spec, plan = TransportSpec(64, 1, 2, 8, torch.bfloat16), StepPlan((8, 8, 8), 8)
+        given = [sample(spec, rank, 3, tokens, device) for rank, tokens in enumerate((8, 0, 5))]
+        receives = [one.dispatch(*tokens, plan) for one, tokens in zip(make(spec, 3), given, strict=True)]
+        for rank, receive in enumerate(receives):
+            batch, _ = receive()
+            count = sum(int((routes.slots // 2 == rank).sum()) for _, routes in given)
+            assert int(batch.live) == count > 0
+            assert (batch.slots[:, 0] >= 0).tolist() == [True] * count + [False] * (24 - count)
+
+    with_peers(main)
+
+
 def test_nvshmem_gives_the_same_bits_for_any_number_of_ranks(with_peers):
     def main(make, device):
         outputs = []

@@ -25,6 +25,8 @@ class TokenMajor:
     x: QuantTensor  # [tokens, hidden]
     slots: Tensor  # int32 [tokens, top_k]: local slots, -1 where the choice lives elsewhere
     weights: Tensor  # float32 [tokens, top_k]
+    live: Tensor | None = None
+    """An int32 on the device. Rows from there on have no slot, and their results may be anything."""
 
 
 @dataclass(frozen=True)

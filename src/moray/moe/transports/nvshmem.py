@@ -65,7 +65,7 @@ class PeerMemory(Transport):
             arrived = self.wire.assemble(parts, scale)
             if trip.batch_weights is None:
                 return ExpertMajor(arrived, trip.counts, rows * spec.top_k), trip
-            return TokenMajor(arrived, trip.counts, trip.batch_weights), trip
+            return TokenMajor(arrived, trip.counts, trip.batch_weights, self.exchange.arrived), trip
 
         return receive
 
