@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
@@ -14,6 +15,8 @@ from moray.engine.stack import large_stacks
 from moray.errors import MorayError
 
 MOST_HELPERS = 7
+SLOW_SECONDS = 2e-4
+"""With quicker masks, threads lose more in passing the GIL around than they gain."""
 Filled = dict[int, NDArray[np.int32] | MorayError]
 """By row: its mask, or why its request must end."""
 
@@ -28,7 +31,7 @@ class MaskFiller:
         self._filled: Filled = {}
 
     def start(self, matchers: dict[int, Matcher], *, joining: bool) -> None:
-        """`joining` says that `finish` follows at once."""
+        """`joining` says that `finish` follows at once. That begins alone, and gets help if a mask is slow."""
         self._work.clear()  # of a step that a lost peer cut short
         wait(self._busy)
         by_grammar: defaultdict[CompiledGrammar, list[tuple[int, Matcher]]] = defaultdict(list)
@@ -36,9 +39,14 @@ class MaskFiller:
             by_grammar[matcher.grammar].append((row, matcher))
         self._work.extend(by_grammar.values())
         self._filled = {}
-        self._busy = [self._pool.submit(self._fill) for _ in range(min(self._helpers, len(by_grammar) - joining))]
+        self._busy = [] if joining else self._call_helpers()
 
     def finish(self) -> Filled:
+        while self._work and not self._busy:
+            began = time.perf_counter()
+            self._fill_rows(self._work.popleft())
+            if time.perf_counter() - began > SLOW_SECONDS:
+                self._busy = self._call_helpers()
         self._fill()
         for helper in self._busy:
             if not helper.cancel():
@@ -46,17 +54,23 @@ class MaskFiller:
         self._busy = []
         return self._filled
 
+    def _call_helpers(self) -> list[Future[None]]:
+        return [self._pool.submit(self._fill) for _ in range(min(self._helpers, len(self._work)))]
+
     def _fill(self) -> None:
         while True:
             try:
                 rows = self._work.popleft()
             except IndexError:
                 return
-            for row, matcher in rows:
-                try:
-                    self._filled[row] = matcher.mask()
-                except MorayError as error:
-                    self._filled[row] = error
+            self._fill_rows(rows)
+
+    def _fill_rows(self, rows: list[tuple[int, Matcher]]) -> None:
+        for row, matcher in rows:
+            try:
+                self._filled[row] = matcher.mask()
+            except MorayError as error:
+                self._filled[row] = error
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:
