@@ -1,4 +1,4 @@
-"""Dense projections in Triton, over plain, FP8 or NVFP4 weights. Their twin is `twins.Projector`.
+"""Dense projections in Triton, over plain, FP8, NVFP4 or INT4 weights. Their twin is `twins.Projector`.
 
 No tile splits the sum over the columns, so a row's bits are the same whichever tile its step takes.
 """
@@ -50,7 +50,7 @@ def widen(weight: Matrix, dtype: torch.dtype) -> Tensor:
 def matrix_operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
     grain = 0 if weight.scales is None else weight.grain
     return {
-        "codes": weight.codes, "scales": weight.scales, "factors": weight.factors,
+        "codes": weight.codes, "scales": weight.scales, "factors": weight.factors, "zeros": weight.zeros,
         "rows": weight.rows, "cols": weight.cols,
         "BITS": weight.bits, "GRAIN": grain, "ROWS": tile.rows, "COLS": tile.cols,
         "SPAN": min(grain & -grain, tile.cols),  # the power of two of columns that are sure to share a scale
@@ -60,15 +60,18 @@ def matrix_operands(weight: Matrix, tile: Tile) -> dict[str, Any]:
 
 @triton.jit
 def matrix_values(
-    codes: tl.tensor, scales: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr, BITS: tl.constexpr,
-    GRAIN: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, start: int, cols: tl.constexpr,
+    BITS: tl.constexpr, GRAIN: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr, NATIVE_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[rows, COLS]` from column `start` on, without the rows' factors, and zero past the end."""
     line = row.to(tl.int64)[:, None]
     if BITS == 4:
         byte = start // 2 + tl.arange(0, COLS // 2)[None, :]
         pairs = tl.load(codes + line * (cols // 2) + byte, byte < cols // 2, 0)
-        values = tl.interleave(decode_e2m1(pairs), decode_e2m1(pairs >> 4))
+        if zeros is None:
+            values = tl.interleave(decode_e2m1(pairs), decode_e2m1(pairs >> 4))
+        else:
+            values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32)
     else:
         col = start + tl.arange(0, COLS)[None, :]
         values = tl.load(codes + line * cols + col, col < cols, 0)
@@ -76,19 +79,23 @@ def matrix_values(
             values = values.to(tl.float8e4nv, bitcast=True).to(tl.float16) if NATIVE_FP8 else decode_e4m3(values)
     if GRAIN:
         first = start + tl.arange(0, COLS // SPAN)[None, :] * SPAN
-        found = tl.load(scales + line * (cols // GRAIN) + first // GRAIN, first < cols, 0)
-        if BITS == 4:
+        block = line * (cols // GRAIN) + first // GRAIN
+        found = tl.load(scales + block, first < cols, 0)
+        spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN])
+        if zeros is not None:
+            spans -= tl.load(zeros + block, first < cols, 0).to(tl.float32)[:, :, None]
+        elif BITS == 4:
             found = decode_e4m3(found)
-        spans = tl.reshape(values, [row.shape[0], COLS // SPAN, SPAN]) * found[:, :, None]
-        values = tl.reshape(spans, [row.shape[0], COLS])
+        values = tl.reshape(spans * found[:, :, None], [row.shape[0], COLS])
     return values
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     x: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: int, TOKENS: tl.constexpr,
-    codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: tl.constexpr, BITS: tl.constexpr,
-    GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, zeros: tl.tensor, rows: int, cols: tl.constexpr,
+    BITS: tl.constexpr, GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together cover a block of eight token tiles, which keeps both operands in L2.
     per_block = 8 * tl.cdiv(rows, ROWS)
@@ -102,7 +109,7 @@ def _gemm(
     for step in range((cols + COLS - 1) // COLS):
         col = step * COLS + tl.arange(0, COLS)[:, None]
         inputs = tl.load(x + line * cols + col, (token < tokens)[None, :] & (col < cols), 0)
-        values = matrix_values(codes, scales, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
+        values = matrix_values(codes, scales, zeros, held, step * COLS, cols, BITS, GRAIN, SPAN, COLS, CHAINED)
         sums = tl.dot(values.to(inputs.dtype), inputs, sums)
     factor = 1.0 if factors is None else tl.load(factors + held)[:, None]
     offset = 0.0 if bias is None else tl.load(bias + held)[:, None].to(tl.float32)
@@ -113,13 +120,13 @@ def _gemm(
 
 @triton.jit
 def _widen(
-    out: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, rows: int, cols: tl.constexpr,
-    BITS: tl.constexpr, GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    out: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor, zeros: tl.tensor, rows: int,
+    cols: tl.constexpr, BITS: tl.constexpr, GRAIN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)
     start = tl.program_id(1) * COLS
-    values = matrix_values(codes, scales, row, start, cols, BITS, GRAIN, SPAN, COLS, CHAINED).to(tl.float32)
+    values = matrix_values(codes, scales, zeros, row, start, cols, BITS, GRAIN, SPAN, COLS, CHAINED).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + row)[:, None]
     take_turn(CHAINED)

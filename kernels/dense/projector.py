@@ -1,6 +1,7 @@
 """The choice of kernel for a dense projection on a GPU, and the call into csrc/dense/dense.cu."""
 
 from ctypes import c_char_p, c_int, c_void_p
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from moray.kernels import hopper
 from moray.kernels.dense import gemm as dense_gemm
 from moray.kernels.dense import rows
+from moray.kernels.dense.int4 import INT4_TOKENS, ThinInt4
 from moray.kernels.dense.tiled import Tiled
 from moray.kernels.dense.twins import Projector
 from moray.kernels.operands import aligned
@@ -31,8 +33,14 @@ class GpuProjector(Projector):
         super().__init__(deterministic)
         self._thin = Thin(device) if hopper.is_hopper(device) and not deterministic else None
         self._tiled = Tiled(device, deterministic) if hopper.is_hopper(device) else None
+        self._device = device
+        self._int4: ThinInt4 | None = None  # compiled only for a model that has such weights
 
     def pack(self, weight: Matrix, takes: InputFormat, dtype: torch.dtype) -> Weight:
+        if weight.zeros is not None and weight.scales is not None:
+            if self._thin and not self._int4:
+                self._int4 = ThinInt4(self._device)
+            return replace(weight, scales=weight.scales.to(dtype))
         if self._tiled and takes.quantised and Tiled.takes(weight.codes):
             return BlockMatrix.of(weight) or weight
         return weight
@@ -47,6 +55,8 @@ class GpuProjector(Projector):
             return out
         if self._thin and tokens <= (THIN_TOKENS if weight.quantised else THIN_PLAIN_TOKENS) and Thin.takes(weight):
             self._thin(x, weight, bias, out)
+        elif self._int4 and tokens <= INT4_TOKENS and ThinInt4.takes(weight):
+            self._int4(x, weight, bias, out)
         elif not weight.quantised:
             most = TILED_HEAD_TOKENS if weight.codes.nbytes > HEAD_BYTES else TILED_TOKENS
             tiled = tokens <= most or self.deterministic or live is not None

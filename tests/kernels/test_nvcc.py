@@ -15,6 +15,7 @@ VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for
 BUILDS = [
     ("moe/router.cu", ()),
     ("dense/dense.cu", ()),
+    ("dense/int4.cu", ()),
     ("dense/tiled.cu", ()),
     ("mla/expanded.cu", ()),
     ("mla/heads.cu", ()),

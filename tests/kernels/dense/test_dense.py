@@ -6,15 +6,26 @@ import torch
 from moray.kernels.dense.twins import Projector
 from moray.quant.matrix import Matrix
 from moray.quant.quantise import quantise
-from moray.quant.tensor import Format
+from moray.quant.rows import InputFormat
+from moray.quant.tensor import INT4, Format
+from tests.kernels.cases import random_matrix
 from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
 from tests.kernels.emulation import hopper_or_emulation
 
 pytest.importorskip("triton")
 from moray.kernels.dense import gemm as dense_gemm
 from moray.kernels.dense import projector as dense
+from moray.kernels.dense.int4 import ThinInt4
 
-FORMATS = [Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_BLOCK, Format.NVFP4]
+FORMATS = [
+    Format.PLAIN,
+    Format.FP8_TENSOR,
+    Format.FP8_ROW,
+    Format.FP8_BLOCK,
+    Format.NVFP4,
+    Format.INT4_G32,
+    Format.UINT4_G128,
+]
 
 
 def weights(format, rows, cols, dtype=DTYPE):
@@ -22,7 +33,7 @@ def weights(format, rows, cols, dtype=DTYPE):
     torch.manual_seed(rows * cols)
     sizes = 4 ** torch.rand(rows, 1) * 4 ** torch.rand(-(-cols // 16)).repeat_interleave(16)[:cols]
     values = (torch.randn(rows, cols) * sizes / 4 / cols**0.5).to(DEVICE, dtype)
-    stored = quantise(values, format)
+    stored = random_matrix(format, rows, cols, DEVICE) if format in INT4 else quantise(values, format)
     return Matrix.of(stored).map(torch.Tensor.contiguous), stored.dequantise().double()
 
 
@@ -68,12 +79,21 @@ def test_the_thin_kernel(monkeypatch, format, tokens, rows, cols):
     check(dense.Thin(DEVICE), format, tokens, rows, cols, torch.bfloat16)
 
 
+@pytest.mark.parametrize("format", [Format.INT4_G32, Format.UINT4_G128])
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 16, 128), (8, 13, 4384), (9, 70, 96), (43, 40, 2240)])
+def test_the_thin_kernel_for_int4(monkeypatch, format, tokens, rows, cols):
+    hopper_or_emulation(monkeypatch)
+    check(ThinInt4(DEVICE), format, tokens, rows, cols, torch.bfloat16)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_batch_size_is_right_and_a_deterministic_one_gives_the_same_bits(format):
+    project = dense.GpuProjector(DEVICE, False)
+    project.pack(weights(format, 16, 128)[0], InputFormat(), DTYPE)  # which readies the format's kernels
     for tokens in (*dense.WARM_UP_SIZES, 8, 32, 48, 256, 2500):
-        check(dense.GpuProjector(DEVICE, False), format, tokens, 1104, 2048)
+        check(project, format, tokens, 1104, 2048)
     project = dense.GpuProjector(DEVICE, True)
     check(project, format, 2500, 1104, 2048)
     for cols in (96, 2048):  # the first takes one step in some tiles, and two in others
