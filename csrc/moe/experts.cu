@@ -23,13 +23,17 @@ struct Call {
   const float* weights;
   const int* counts;      // expert-major
   uint16_t* out;
+  const int* live;        // token-major: the batch's rows of interest, or null
   uint8_t* scratch;
   void* stream;
   int rows, top_k;        // expert-major has slot_count * capacity rows, and a top_k of 1
+  int rows_before;        // this slice of a token-major batch
   int most_pairs;         // that may be real
   int single_stages[2];   // for each GEMM; zero selects the grouped kernel
   int clusters[2];        // blocks in a cluster of the grouped kernel
   int prefetch_steps;
+
+  LiveRows tokens() const { return {live, rows_before, rows, top_k}; }
 };
 
 struct Scratch {
@@ -85,7 +89,8 @@ static const char* run_grouped(const Layer& layer, const Routing& routing, const
          first.grouped_scales, call.rows > PREPARE_RESIDENT * layer.processors};
     first.x = s.x, first.x_scales = s.x_scales;
   }
-  TRY(run_prepare({routing, x, s.order, s.counts, call.counts ? 0 : layer.slot_count}, layer, call));
+  const int sorters = call.counts ? 0 : layer.slot_count;
+  TRY(run_prepare({routing, x, s.order, s.counts, sorters, call.tokens()}, layer, call));
   if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
   TRY(run_gemm(first, 0));
   if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
@@ -99,6 +104,7 @@ static const char* run_grouped(const Layer& layer, const Routing& routing, const
 extern "C" const char* moray_ready() {
   TRY(ready(prepare, 48 << 10));
   TRY(ready(combine, 0));
+  TRY(ready(combine_live, 0));
   TRY(ready(single_gemm, SHARED_LIMIT));
   return ready(grouped_gemm, sizeof(GroupedShared));
 }
@@ -125,7 +131,9 @@ extern "C" const char* moray_experts(const Layer* layer, const Call* call) {
   }
   if (call->counts) return nullptr;
   const Combine sum{s.y, call->slots, layer->weight_on_input ? nullptr : call->weights, call->out,
-                    call->rows, call->top_k, layer->down.rows};
-  const int blocks = (int64_t(sum.tokens) * (sum.cols / 8) + COMBINE_THREADS - 1) / COMBINE_THREADS;
-  return launch(combine, {blocks, COMBINE_THREADS}, call->stream, sum);
+                    call->tokens(), layer->down.rows};
+  const int blocks = (int64_t(call->rows) * (sum.cols / 8) + COMBINE_THREADS - 1) / COMBINE_THREADS;
+  if (!call->live) return launch(combine, {blocks, COMBINE_THREADS}, call->stream, sum);
+  const Grid grid{std::min(blocks, COMBINE_RESIDENT * layer->processors), COMBINE_THREADS};
+  return launch(combine_live, grid, call->stream, sum);
 }

@@ -2,6 +2,14 @@
 #pragma once
 #include "common.cuh"
 
+// The rows of a token-major slice, of which the last may be of no interest.
+struct LiveRows {
+  const int* live;  // in the whole batch, or null for all
+  int before, rows, top_k;
+
+  DEVICE int count() const { return live ? max(0, min(*live - before, rows)) : rows; }
+};
+
 // Which rows of a batch are real.
 struct Routing {
   const int* slots;   // token-major: [pairs], -1 for none
@@ -117,6 +125,7 @@ struct Prepare {
   int* order;         // slot s owns order[sum(counts[:s]):][:counts[s]]
   int* counts;
   int sorters;        // blocks that group pairs, one a slot; the others quantise
+  LiveRows tokens;
 };
 
 constexpr int PREPARE_THREADS = 256, SORT_ROUND = PREPARE_THREADS * 32, PREPARE_WORDS = 16;
@@ -140,12 +149,12 @@ DEVICE int4 four_slots(const Routing& r, int first) {
 
 // The order within a slot is arbitrary. No result depends on it.
 DEVICE void group_pairs(const Prepare& p, int* cursor) {
-  const int mine = blockIdx.x, rounds = ceil_div(p.routing.pairs, SORT_ROUND);
+  const int mine = blockIdx.x, pairs = p.tokens.count() * p.tokens.top_k, rounds = ceil_div(pairs, SORT_ROUND);
   uint32_t* found = reinterpret_cast<uint32_t*>(cursor + PREPARE_WORDS) + threadIdx.x;
   int lower = 0, equal = 0;
   for (int round = 0; round < rounds; round++) {
     int4 fours[8];
-    const int loads = ceil_div(p.routing.pairs - round * SORT_ROUND, 4 * PREPARE_THREADS);
+    const int loads = ceil_div(pairs - round * SORT_ROUND, 4 * PREPARE_THREADS);
     UNROLL for (int i = 0; i < 8; i++) {
       if (i == loads) break;
       fours[i] = four_slots(p.routing, pair_of_bit(round, 4 * i));
@@ -215,26 +224,27 @@ struct Combine {
   const int* slots;
   const float* weights;  // or null for a plain sum
   uint16_t* out;
-  int tokens, top_k, cols;
+  LiveRows tokens;
+  int cols;
 };
 
-constexpr int COMBINE_THREADS = 256;
+constexpr int COMBINE_THREADS = 256, COMBINE_RESIDENT = 4;
 
 // A thread sums eight columns of one token, in routing order. The routes were complete before the first GEMM began.
-KERNEL(COMBINE_THREADS, 4) combine(ARGUMENT Combine p) {
+DEVICE void sum_chunk(const Combine& p, unsigned index, int tokens) {
   constexpr int DEPTH = 8;
-  allow_next_kernel();
-  const unsigned index = blockIdx.x * COMBINE_THREADS + threadIdx.x, chunks = p.cols / 8;
+  const unsigned chunks = p.cols / 8;
+  const int top_k = p.tokens.top_k;
   const int64_t token = index / chunks;
   const int col = index % chunks * 8;
   float total[8] = {}, values[8];
-  for (int first = 0; first < p.top_k; first += DEPTH) {
-    const int64_t pair = token * p.top_k + first;
+  for (int first = 0; first < top_k; first += DEPTH) {
+    const int64_t pair = token * top_k + first;
     bool here[DEPTH];
     float weights[DEPTH];
     uint4 rows[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; i++) {
-      const bool exists = token < p.tokens && first + i < p.top_k;
+      const bool exists = token < tokens && first + i < top_k;
       here[i] = exists && p.slots[pair + i] >= 0;
       weights[i] = exists && p.weights ? p.weights[pair + i] : 1;
     }
@@ -245,8 +255,25 @@ KERNEL(COMBINE_THREADS, 4) combine(ARGUMENT Combine p) {
       UNROLL for (int k = 0; k < 8; k++) total[k] = fmaf(values[k], here[i] ? weights[i] : 0, total[k]);
     }
   }
-  if (token < p.tokens) {
+  if (token < tokens) {
     at<uint4>(p.out + token * p.cols + col) = {pack_bf16(total[0], total[1]), pack_bf16(total[2], total[3]),
                                                pack_bf16(total[4], total[5]), pack_bf16(total[6], total[7])};
   }
+}
+
+// With a thread for every chunk.
+KERNEL(COMBINE_THREADS, COMBINE_RESIDENT) combine(ARGUMENT Combine p) {
+  allow_next_kernel();
+  sum_chunk(p, blockIdx.x * COMBINE_THREADS + threadIdx.x, p.tokens.rows);
+}
+
+// With a grid that fits the card at once, where only the device knows how many rows there are.
+KERNEL(COMBINE_THREADS, COMBINE_RESIDENT) combine_live(ARGUMENT Combine p) {
+  allow_next_kernel();
+  const int tokens = p.tokens.count();
+  const unsigned chunks = unsigned(tokens) * (p.cols / 8), threads = gridDim.x * COMBINE_THREADS;
+  for (unsigned index = blockIdx.x * COMBINE_THREADS + threadIdx.x; index < chunks; index += threads) {
+    sum_chunk(p, index, tokens);
+  }
+  await_previous_kernel();  // the next kernel waits for this one alone
 }

@@ -41,8 +41,8 @@ class _ExpertsLayer(Structure):
 
 class _ExpertsCall(Structure):
     _fields_ = fields(
-        "x x_scales slots weights counts out scratch stream",
-        "rows top_k most_pairs first_stages second_stages first_cluster second_cluster prefetch_steps",
+        "x x_scales slots weights counts out live scratch stream",
+        "rows top_k rows_before most_pairs first_stages second_stages first_cluster second_cluster prefetch_steps",
     )
 
 
@@ -104,7 +104,7 @@ class HopperLayer:
             hopper.processors(self.device),
         )
 
-    def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor) -> Tensor:
+    def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor, live: Tensor | None) -> Tensor:
         """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
         out = torch.empty(x.shape, dtype=torch.bfloat16, device=self.device)
         rows, top_k = slots.shape
@@ -112,7 +112,8 @@ class HopperLayer:
         for start in range(0, rows, each):
             parts = (_row_address(part, start) for part in (x.codes, x.scales, slots, weights, None, out))
             count = min(each, rows - start)
-            self._run(_ExpertsCall(*parts, rows=count, top_k=top_k, most_pairs=count * top_k))
+            sizes = {"rows": count, "top_k": top_k, "rows_before": start, "most_pairs": count * top_k}
+            self._run(_ExpertsCall(*parts, address(live), **sizes))
         return out
 
     def expert_major(self, x: QuantTensor, counts: Tensor, most_rows: int) -> Tensor:

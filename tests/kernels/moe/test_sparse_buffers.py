@@ -1,4 +1,4 @@
-"""Expert-major buffers that are mostly empty: the work follows the rows in use."""
+"""Buffers that are mostly empty: the work follows the rows in use."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
 from tests.kernels.emulation import hopper_or_emulation
 
 triton = pytest.importorskip("triton")
-from moray.kernels.moe import counted  # noqa: E402
+from moray.kernels.moe import counted, tiles  # noqa: E402
 from moray.moe.experts.hopper import HopperExperts  # noqa: E402
 from moray.moe.experts.triton import TritonExperts  # noqa: E402
 
@@ -88,3 +88,17 @@ def test_a_bound_on_the_rows_changes_no_result(cls, formats, used, monkeypatch):
     assert_close(bounded, layer.expected(batch), 0.15)  # one short row in FP8
     if cls is HopperExperts:
         assert torch.equal(bounded, real_rows(experts.forward(batch), batch))
+
+
+@pytest.mark.parametrize("live", [0, 5, 12, 17, 25])
+def test_a_token_major_batch_stops_at_its_last_live_row(live, monkeypatch):
+    layer, experts, _ = build(HopperExperts, "fp8_block fp8_group plain", 4, monkeypatch)
+    monkeypatch.setattr(tiles, "MOST_PAIRS", 40)  # slices of 12 rows
+    batch = layer.token_major(25, top_k=3)
+    batch.slots[live:] = -1
+    whole = experts.forward(batch)
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: empty(*shape, **options).fill_(7))
+    out = experts.forward(replace(batch, live=torch.tensor(live, dtype=torch.int32, device=DEVICE)))
+    assert torch.equal(out[:live], whole[:live])
+    assert (out[live:] == 7).all()

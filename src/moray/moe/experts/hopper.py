@@ -57,7 +57,7 @@ class HopperExperts:
             counts = aligned(batch.counts.int())
             return self.layer.expert_major(self._inputs(x, counts), counts, most_rows(batch))
         slots, weights = aligned(batch.slots.int()), batch.weights.float().contiguous()
-        return self.layer.token_major(self._inputs(x, None), slots, weights)
+        return self.layer.token_major(self._inputs(x, None), slots, weights, batch.live)
 
     def _inputs(self, x: QuantTensor, counts: Tensor | None) -> QuantTensor:
         if x.scales is not None and x.format is self.spec.activations:
