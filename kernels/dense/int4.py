@@ -8,7 +8,7 @@ from torch import Tensor
 from moray.kernels import hopper
 from moray.quant.matrix import Matrix
 
-INT4_TOKENS = 64
+INT4_TOKENS = 32
 """Beyond these, it is quicker to widen the weights once."""
 
 

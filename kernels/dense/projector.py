@@ -61,7 +61,7 @@ class GpuProjector(Projector):
             most = TILED_HEAD_TOKENS if weight.codes.nbytes > HEAD_BYTES else TILED_TOKENS
             tiled = tokens <= most or self.deterministic or live is not None
             self._plain(x, weight, bias, out, live, tiled=tiled)
-        elif self.deterministic or (tokens <= FUSED_TOKENS and weight.codes.nbytes > FUSED_BYTES):
+        elif self.deterministic or _fuses(tokens, weight):
             dense_gemm.gemm(x, weight, bias, out)
         else:
             # `Tiled` would fetch these weights before they are written, unless it has to wait for `live`.
@@ -102,6 +102,11 @@ class GpuProjector(Projector):
 
     def swiglu(self, gate_up: Tensor, to: InputFormat) -> Activations:
         return rows.swiglu(gate_up, to)
+
+
+def _fuses(tokens: int, weight: Matrix) -> bool:
+    """On INT4, the Triton GEMM takes twice as long as widening and cuBLAS."""
+    return tokens <= FUSED_TOKENS and weight.codes.nbytes > FUSED_BYTES and weight.zeros is None
 
 
 class Thin:

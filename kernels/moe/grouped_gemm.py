@@ -117,16 +117,18 @@ def _gemm(
 ) -> None:  # fmt: skip
     COL_TILES: tl.constexpr = (N * HALVES + COLS - 1) // COLS
     GROUPS: tl.constexpr = (K + 127) // 128
-    sizes, tiles, through = slot_tiles(counts, SLOTS, tl.where(capacity > 0, capacity, 1 << 30), SLOT_SPAN, ROWS)
+    sizes, tiles, through = slot_tiles(counts, SLOTS, capacity if order is None else 1 << 30, SLOT_SPAN, ROWS)
     job, jobs = tl.program_id(0), tl.sum(tiles) * COL_TILES
     while job < jobs:
         col_tile = job % COL_TILES
         slot, index = find_tile(job // COL_TILES, tiles, through, ROWS)
         every = tl.arange(0, SLOT_SPAN)
-        real = index < tl.sum(tl.where(every == slot, sizes, 0))
-        ordered = real & (capacity == 0)  # the rows of an expert-major batch have neither an order nor factors
-        pair = tl.load(order + tl.sum(tl.where(every < slot, sizes, 0)) + index, ordered, 0).to(tl.int64)
-        pair = tl.where(capacity > 0, slot.to(tl.int64) * capacity + index, pair)
+        real = index < tl.load(counts + slot)
+        if order is None:
+            real &= index < capacity
+            pair = slot.to(tl.int64) * capacity + index
+        else:
+            pair = tl.load(order + tl.sum(tl.where(every < slot, sizes, 0)) + index, real, 0).to(tl.int64)
         source = pair // top_k
 
         # Gate and up alternate, so that the activation finds them side by side.
@@ -166,7 +168,7 @@ def _gemm(
         if W_FORMAT == "nvfp4":
             total *= tl.load(w_global + matrix)[None, :]
         if factors is not None:
-            total *= tl.load(factors + pair, ordered, 1.0)[:, None]
+            total *= tl.load(factors + pair, real, 0.0)[:, None]
         if bias is not None:
             total += tl.load(bias + line, wanted, 0.0)[None, :]
         if HALVES == 2:
@@ -179,4 +181,5 @@ def _gemm(
                 total = gate * tl.sigmoid(1.702 * gate) * (up + 1)
         at = col_tile * (COLS // HALVES) + tl.arange(0, COLS // HALVES)[None, :]
         tl.store(out + pair[:, None] * N + at, total, real[:, None] & (at < N))
-        job += tl.num_programs(0)
+        # A token-major batch has a program for every job, and is quicker once the compiler has dropped the loop.
+        job = job + tl.num_programs(0) if order is None else jobs

@@ -10,12 +10,10 @@ from moray.kernels.operands import ceil_div
 
 
 class Groups(NamedTuple):
-    order: Tensor  # int32 [pairs]: slot s owns the pairs order[sum(counts[:s]):][:counts[s]]
+    order: Tensor | None  # int32 [pairs]: slot s owns the pairs order[sum(counts[:s]):][:counts[s]]
     counts: Tensor  # int32 [slots]
     most_pairs: int  # that have a slot
-    capacity: int = (
-        0  # of an expert-major batch, where slot s owns the pairs from s * capacity on, and no order is read
-    )
+    capacity: int = 0  # of an expert-major batch, where slot s owns the pairs from s * capacity on, in no other order
 
 
 def group_pairs(slots: Tensor, slot_count: int) -> Groups:

@@ -27,17 +27,17 @@ class TritonExperts:
         return self.store.record(slot)
 
     def compile(self) -> None:
-        """Run each tile on rows that go nowhere, plain and quantised. The two layouts share their GEMMs."""
-        device = self.store.device
-        for pairs in (1, 16 * self.slots + 1):
-            x = torch.zeros(1, self.spec.hidden, dtype=self.spec.dtype, device=device)
-            slots = torch.full((1, pairs), -1, dtype=torch.int32, device=device)
-            for rows in (QuantTensor.plain(x), quantise(x, self.spec.activations)):
-                self.forward(TokenMajor(rows, slots, slots.float()))
-        buffer, counts = x.new_zeros(self.slots, 1, self.spec.hidden), slots.new_zeros(self.slots)
-        dequantise(QuantTensor.empty(Format.FP8_ROW, x.shape, x.dtype, device), x.dtype)
-        dequantise(QuantTensor.empty(Format.FP8_ROW, buffer.shape, x.dtype, device), x.dtype, counts)
-        self.forward(ExpertMajor(QuantTensor.plain(buffer), counts))
+        """Run each tile in both layouts on rows that go nowhere: plain, in the activations' format, and in another."""
+        spec, device = self.spec, self.store.device
+        counts = torch.zeros(self.slots, dtype=torch.int32, device=device)
+        foreign = Format.FP8_GROUP if spec.activations is Format.FP8_ROW else Format.FP8_ROW
+        for format in (Format.PLAIN, spec.activations, foreign):
+            for each in (1, 17):  # pairs a slot
+                slots = counts.new_full((1, each * self.slots), -1)
+                row = QuantTensor.empty(format, (1, spec.hidden), spec.dtype, device)
+                self.forward(TokenMajor(row, slots, slots.float()))
+                buffer = QuantTensor.empty(format, (self.slots, each, spec.hidden), spec.dtype, device)
+                self.forward(ExpertMajor(buffer, counts))
 
     def forward(self, batch: Batch) -> Tensor:
         check_batch(self.spec, self.slots, batch)
@@ -45,10 +45,8 @@ class TritonExperts:
         if batch.x.codes.numel() == 0:
             return torch.empty(batch.x.shape, dtype=self.spec.dtype, device=device)
         if isinstance(batch, ExpertMajor):
-            counts = aligned(batch.counts.int())
-            groups = Groups(counts, counts, most_rows(batch), capacity=batch.x.shape[1])
-            unread = torch.empty(1, device=device) if self.spec.weight_on_input else None  # to share the kernel
-            return self._pairs(batch.x, groups, 1, unread).view(batch.x.shape)
+            groups = Groups(None, aligned(batch.counts.int()), most_rows(batch), capacity=batch.x.shape[1])
+            return self._pairs(batch.x, groups, 1, None).view(batch.x.shape)
         slots, weights = aligned(batch.slots.int()), aligned(batch.weights.float())
         groups, top_k = group_pairs(slots, self.slots), slots.shape[1]
         if self.spec.weight_on_input:
