@@ -103,7 +103,7 @@ def test_a_prompt_hands_its_state_on_between_micro_batches(tiny, ranks, tp_size)
     folder, flags = tiny("qwen3_next"), {"enable_dbo": True, "dbo_prefill_token_threshold": 2}
     prompts = [random_prompt(70), random_prompt(70) + [5] * 9, random_prompt(32, 1), random_prompt(32, 1)]
     with Engines(folder, ranks, tensor_parallel_size=tp_size, **flags) as engines:
-        assert engines.call(lambda engine: engine.runner.split_from) <= 4
+        assert engines.call(lambda engine: engine.runner.planner.split_mixed) <= 4
         results = [engines.generate([request(prompt, 3)], 0)[0] for prompt in prompts]
     assert [result[0].cached_tokens for result in results] == [0, 48, 0, 16]
     for prompt, result in zip(prompts, results, strict=True):
