@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moray.config.engine import EngineConfig
+from moray.engine.setup.preflight import preflight_here
 from moray.eplb.placement import spread
 from moray.errors import MorayError
 from moray.models.loader.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from moray.models.loader.formats import read_matrix
 from moray.models.registry import read_spec
 from moray.quant.tensor import Format
 from tests.checkpoints import (
+    FP8,
     assert_greedy_matches,
     assert_within_bf16_error,
     edit_tensors,
@@ -225,6 +228,26 @@ def test_each_part_takes_the_activations_that_it_declares(written, case, experts
 
     with Engines(written(case)[0]) as engines:
         assert engines.call(formats) == (experts, {attention})
+
+
+def test_flags_that_would_round_tokens_for_a_16_bit_layer(tiny, tmp_path):
+    """FP8 on the wire is `auto`'s choice only where every layer's experts would round to it anyway."""
+
+    def dispatch_format(settings, **flags):
+        spec_of(tiny, tmp_path, settings)
+        config = {"model": str(tmp_path), "device": "cpu", "data_parallel_size": 2, "load_format": "dummy"}
+        return preflight_here(EngineConfig.parse(config | flags), check=False).backends.format
+
+    assert dispatch_format(FP8) == "fp8_group"
+    assert dispatch_format(FP8 | {"modules_to_not_convert": ["model.layers.1.mlp.experts"]}) == "plain"
+    with pytest.raises(MorayError, match="does not go with uint4_g128 experts"):
+        dispatch_format(AWQ, moe_activations="fp8")
+
+
+def test_dummy_weights_give_finite_logprobs(written):
+    with Engines(written(awq)[0], load_format="dummy") as engines:
+        (result,) = engines.generate([request(PROMPT, 3)])
+    assert len(result.logprobs) == 3 and np.isfinite(result.logprobs).all()
 
 
 @pytest.mark.gpu
