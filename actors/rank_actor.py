@@ -73,22 +73,22 @@ class RankActor:
         self._mailboxes.forget(ids)
         self._free(ids)
 
-    async def isolate(self, request_id: str) -> bool:
-        """Hand all requests back, and for a few seconds run none but this one. Call again to prolong that.
+    async def isolate(self, trial: str) -> bool:
+        """Hand all requests back, and for a few seconds run none but this trial's. Call again to prolong that.
 
-        False while the rank is isolating another request.
+        False while the rank is kept for another trial.
         """
         if self._isolation is None:
             self._free(self._mailboxes.drop_all())
-            self._isolation = Isolation(request_id)
-        elif self._isolation.request_id != request_id:
+            self._isolation = Isolation(trial)
+        elif self._isolation.trial != trial:
             return False
         self._isolation.prolong()
         return True
 
-    async def reopen(self, request_id: str) -> None:
-        """End this request's isolation, and run those that were held meanwhile."""
-        if self._isolation and self._isolation.request_id == request_id:
+    async def reopen(self, trial: str) -> None:
+        """End this trial, and run the requests that were held meanwhile."""
+        if self._isolation and self._isolation.trial == trial:
             self._inbox.post(Submit(list(self._isolation.held.values())))
             self._isolation = None
 
@@ -173,7 +173,7 @@ class RankActor:
         if abandoned := self._mailboxes.drop_abandoned():
             self._free(abandoned)
         if self._isolation and self._isolation.expired:
-            await self.reopen(self._isolation.request_id)
+            await self.reopen(self._isolation.trial)
         return self._process.heartbeat()._replace(load=self._mailboxes.load)
 
     # Expert load balancing, from the controller's balancer.

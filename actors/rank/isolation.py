@@ -1,4 +1,4 @@
-"""Running one request alone on a rank, to find out whether it is the one that crashes ranks."""
+"""Running none but a trial's requests on a rank, to find the one that crashes ranks."""
 
 import time
 
@@ -10,8 +10,8 @@ ISOLATION_SECONDS = 5.0
 class Isolation:
     """It expires unless the ingress prolongs it, so that a lost ingress cannot keep a rank closed."""
 
-    def __init__(self, request_id: str) -> None:
-        self.request_id = request_id
+    def __init__(self, trial: str) -> None:
+        self.trial = trial
         self.held: dict[str, Request] = {}
         """The other requests that have arrived meanwhile, by id."""
         self.prolong()
@@ -25,8 +25,9 @@ class Isolation:
 
     def admit(self, requests: list[Request]) -> list[Request]:
         """Those that may run now. The rest are held."""
-        self.held |= {request.id: request for request in requests if request.id != self.request_id}
-        return [request for request in requests if request.id == self.request_id]
+        prefix = f"{self.trial}/"
+        self.held |= {request.id: request for request in requests if not request.id.startswith(prefix)}
+        return [request for request in requests if request.id.startswith(prefix)]
 
     def drop(self, ids: list[str]) -> list[str]:
         """Forget those that are held, and give the ids of the rest."""

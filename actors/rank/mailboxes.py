@@ -17,6 +17,7 @@ FORGOTTEN_SECONDS = 600.0
 class _Mailbox:
     outputs: list[Output] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    interrupted: list[str] = field(default_factory=list)
     filled: asyncio.Event = field(default_factory=asyncio.Event)
     seen: float = 0.0
 
@@ -47,11 +48,18 @@ class Mailboxes:
             if output.finish:
                 del self._owners[output.id]
 
+    def interrupt(self, ids: list[str]) -> None:
+        """These were running when the group broke."""
+        for request_id in ids:
+            if box := self._owners.get(request_id):
+                box.interrupted.append(request_id)
+                box.filled.set()
+
     async def poll(self, client: str) -> Report:
         box = self._visit(client)
         await wait_at_most(POLL_SECONDS, box.filled)
-        report = Report(box.outputs, self.load, box.dropped or ())
-        box.outputs, box.dropped = [], []
+        report = Report(box.outputs, self.load, box.dropped or (), box.interrupted or ())
+        box.outputs, box.dropped, box.interrupted = [], [], []
         box.filled.clear()
         return report
 

@@ -20,6 +20,9 @@ class ActorOutbox:
         else:  # not worth waking the event loop for
             self._mailboxes.load = report.load
 
+    def interrupt(self, ids: list[str]) -> None:
+        self._loop.call_soon_threadsafe(self._mailboxes.interrupt, ids)
+
     def wake_peers(self, step: int) -> None:
         if self._peers:
             self._loop.call_soon_threadsafe(self._wake_peers, step)

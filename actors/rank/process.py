@@ -15,6 +15,7 @@ import ray
 
 from moray.actors.cluster.connection import cores
 from moray.actors.cluster.network import use_ray_interface
+from moray.actors.rank.outbox import ActorOutbox
 from moray.config.engine import EngineConfig
 from moray.engine.progress import Progress
 from moray.messages.groups import BackendNames, RankAssignment, RankInventory
@@ -25,7 +26,6 @@ from moray.messages.status import Heartbeat, RankInfo, Totals
 if TYPE_CHECKING:
     import torch
 
-    from moray.engine.engine import Outbox
     from moray.engine.worker import Worker
     from moray.models.registry import StoredModel
     from moray.moe.transports.base import Transport
@@ -161,7 +161,7 @@ class RankProcess:
         self._progress.finish()
         return info._replace(summary=info.summary | {"model_context": self._model.spec.max_length})
 
-    def serve(self, outbox: "Outbox") -> None:
+    def serve(self, outbox: ActorOutbox) -> None:
         """The step loop, until the group stops or breaks. It returns at once if `join` did not succeed."""
         if not self._joined:
             return
@@ -169,6 +169,8 @@ class RankProcess:
             self.worker.serve(outbox)
         except Exception as error:
             self._raise_unless_group_broke(error)
+            assert self.worker.engine
+            outbox.interrupt(list(self.worker.engine.scheduler.running))
 
     def _raise_unless_group_broke(self, error: Exception) -> None:
         """A lost peer is no failure of this rank."""

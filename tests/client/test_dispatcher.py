@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import permutations
@@ -164,72 +165,151 @@ def test_without_a_recovery_requests_get_a_503(stage_of, state, message):
 
 
 class FragileRank(ScriptedRank):
-    """Dies at the third token of the prompt "!". It can be isolated for one request, as a real rank can."""
+    """Dies at the third token of the prompt "!". It can be kept for a trial, as a real rank can."""
 
     def __init__(self, on_crash):
         super().__init__(self._write, 0.002)
-        self.on_crash, self.isolated_for, self.kept, self.dropped = on_crash, None, [], []
+        self.on_crash, self.trial, self.kept, self.dropped, self.interrupted = on_crash, None, [], [], []
 
     def _write(self, request, output):
-        if request.tokens[0] == ord("!") and len(output) >= 2 and not self.dead:
+        if request.tokens[0] == ord("!") and len(output) >= 2 and not (self.dead or self.held):
             self.on_crash(self)
         return letters(request, output)
 
     async def submit(self, client, requests):
-        self.kept += [(client, request) for request in requests if self.isolated_for not in (None, request.id)]
-        await super().submit(client, [request for request in requests if self.isolated_for in (None, request.id)])
+        admitted = [request for request in requests if self.trial in (None, request.id.partition("/")[0])]
+        self.kept += [(client, request) for request in requests if request not in admitted]
+        await super().submit(client, admitted)
+
+    async def abort(self, ids):
+        self.kept = [(client, request) for client, request in self.kept if request.id not in ids]
+        await super().abort(ids)
 
     async def poll(self, client):
-        report, dropped, self.dropped = await super().poll(client), self.dropped, []
-        return report._replace(dropped=dropped)
+        report = (await super().poll(client))._replace(dropped=self.dropped, interrupted=self.interrupted)
+        self.dropped, self.interrupted = [], []
+        return report
 
-    async def isolate(self, isolated_for):
-        if self.isolated_for is None:
-            self.isolated_for, self.dropped, self.running = isolated_for, [*self.dropped, *self.running], {}
-        return self.isolated_for == isolated_for
+    def interrupt(self, ids):
+        self.interrupted += ids
+        for filled in self._filled.values():
+            filled.set()
 
-    async def reopen(self, isolated_for):
-        kept, self.isolated_for, self.kept = self.kept, None, []
+    async def isolate(self, trial):
+        if self.trial is None:
+            self.trial, self.dropped, self.running = trial, [*self.dropped, *self.running], {}
+        return self.trial == trial
+
+    async def reopen(self, trial):
+        kept, self.trial, self.kept = self.kept, None, []
         for client, request in kept:
             await self.submit(client, [request])
 
 
+class FragileGroup:
+    """Two such ranks, which recover soon after each crash."""
+
+    def __init__(self, stage, victim="its own rank"):
+        self.stage, self.victim, self.handles = stage, victim, {}
+        self.company = []
+        """For each crash, how many other sequences were running."""
+        stage.on_loop(self.recover)
+
+    def publish(self, paused):
+        ranks = {rank: self.handles[rank] for rank in range(2) if not self.stage.ranks[rank].dead}
+        state, paused = ("recovering", frozenset(ranks)) if paused else ("serving", frozenset())
+        self.stage.controller.publish(state=state, ranks=ranks, paused=paused, group_size=2)
+
+    def recover(self):
+        ranks = self.stage.ranks
+        for rank in range(2):
+            if ranks[rank].dead or not isinstance(ranks[rank], FragileRank):
+                ranks[rank] = FragileRank(self.crash)
+                self.handles[rank] = Handle(ranks[rank])
+            ranks[rank].held = False
+        self.publish(paused=False)
+
+    def crash(self, home):
+        ranks = self.stage.ranks
+        self.company.append(self.stage.running - 1)
+        for rank in ranks:
+            rank.held = True
+            rank.interrupt(rank.running)
+        ranks[ranks.index(home) - (self.victim == "a peer")].die()
+        self.publish(paused=True)
+        self.stage.loop.call_later(0.05, self.recover)
+
+
 @pytest.mark.parametrize("victim", ["its own rank", "a peer"])
 def test_only_a_request_that_crashes_ranks_while_alone_is_given_up(stage_of, victim):
-    stage, company = stage_of(ranks=2), []
+    stage = stage_of(ranks=2)
     fields = {"prompt": ["x", "y", "z"], "seed": 1, "max_tokens": 300, "n": 2}
     expected = stage.post(COMPLETIONS, **fields)["choices"]
-
-    def publish(paused):
-        ranks = {rank: handles[rank] for rank in range(2) if not stage.ranks[rank].dead}
-        state, paused = ("recovering", frozenset(ranks)) if paused else ("serving", frozenset())
-        stage.controller.publish(state=state, ranks=ranks, paused=paused, group_size=2)
-
-    def recover():
-        for rank in range(2):
-            if stage.ranks[rank].dead or not isinstance(stage.ranks[rank], FragileRank):
-                stage.ranks[rank] = FragileRank(crash)
-                handles[rank] = Handle(stage.ranks[rank])
-            stage.ranks[rank].held = False
-        publish(paused=False)
-
-    def crash(home):
-        company.append(stage.running - 1)
-        home._boxes.clear()
-        for rank in stage.ranks:
-            rank.held = True
-        stage.ranks[stage.ranks.index(home) - (victim == "a peer")].die()
-        publish(paused=True)
-        stage.loop.call_later(0.05, recover)
-
-    handles = {}
-    stage.on_loop(recover)
+    company = FragileGroup(stage, victim).company
     bystander = stage.open(COMPLETIONS, **fields)
     until(lambda: stage.running == 6)
     answer = stage.send(COMPLETIONS, {"prompt": "!", "max_tokens": 100})
     assert answer.status == 500 and "3 times while this request ran alone" in answer.json["error"]["message"]
     assert company[0] > 0 and company[-3:] == [0, 0, 0]
     assert finish_reading(bystander).json["choices"] == expected
+
+
+def held_through_two_faults(stage, running, **fields):
+    """A request on rank 0, whose peer is lost twice while that many of its sequences run."""
+    group, rank = FragileGroup(stage), stage.ranks[0]
+    rank.held = True
+    pending = post_to_rank(stage, 0, **fields)
+    until(lambda: len(rank.running) == fields["n"])
+    [job] = stage.dispatcher.jobs
+    for losses in (1, 2):
+        stage.on_loop(group.publish, paused=True)
+        until(lambda losses=losses: all(sequence.rank_losses == losses for sequence in job.sequences))
+        stage.on_loop(rank.interrupt, list(rank.running)[:running])
+        until(lambda losses=losses: job.sequences[0].record.crashes == losses)
+        if losses == 1:
+            stage.on_loop(group.publish, paused=False)
+            until(lambda: not stage.dispatcher.topology.paused)
+    return group, job, pending
+
+
+def test_sequences_that_only_waited_on_a_survivor_are_no_suspects(stage_of):
+    group, job, pending = held_through_two_faults(stage := stage_of(ranks=2), 3, prompt="x", n=100)
+    assert [sequence.suspect for sequence in job.sequences] == [True] * 3 + [False] * 97
+    stage.on_loop(group.recover)
+    assert len(pending.result()["choices"]) == 100
+
+
+def test_sequences_far_back_in_a_lost_ranks_queue_are_no_suspects(stage_of):
+    stage = stage_of(max_num_seqs=4)
+    stage.ranks[0].held = True
+    with stage.open(COMPLETIONS, prompt="x", n=100):
+        for _ in range(2):
+            until(lambda: stage.running == 100)
+            stage.on_loop(stage.controller.publish, state="recovering", ranks={})
+            until(lambda: not stage.dispatcher.topology.ranks)
+            [job] = stage.dispatcher.jobs
+            suspects = [sequence.suspect for sequence in job.sequences]
+            stage.on_loop(lambda: (replace_rank(stage), setattr(stage.ranks[0], "held", True)))
+    assert suspects == [True] * 4 + [False] * 96
+
+
+def test_a_crowd_of_suspects_is_halved(stage_of):
+    stage = stage_of(ranks=2)
+    fields = {"prompt": "x", "n": 64, "seed": 1, "max_tokens": 50}
+    expected = stage.post(COMPLETIONS, **fields)["choices"]
+    group, _, pending = held_through_two_faults(stage, 64, **fields)
+    stage.on_loop(group.recover)
+    assert pending.result()["choices"] == expected
+    ids = [request.id for rank in stage.ranks for request in rank.seen]
+    assert list(Counter(name.partition("/")[0] for name in ids if "/" in name).values()) == [32, 16, 8, 4, 2, 1, 1]
+
+
+def test_the_culprit_in_a_crowd_is_found_by_halves(stage_of):
+    stage = stage_of(ranks=2)
+    company = FragileGroup(stage).company
+    answer = stage.send(COMPLETIONS, {"prompt": ["!", *["x"] * 63], "max_tokens": 100})
+    assert answer.status == 500 and "3 times while this request ran alone" in answer.json["error"]["message"]
+    assert company[0] == 63 and company[-3:] == [0, 0, 0] and len(company) <= 2 + 5 + 3
 
 
 @pytest.mark.parametrize("order", list(permutations(["pause", "death", "news"])), ids="-".join)
@@ -255,7 +335,7 @@ def test_one_fault_is_one_crash_in_whatever_order_it_is_reported(stage_of, order
     assert finish_reading(waiting).status == 200
 
 
-def test_groups_that_go_with_their_controller_are_one_crash(stage_of):
+def test_groups_that_go_with_one_node_are_one_crash(stage_of):
     stage = stage_of(ranks=3)
     stage.on_loop(stage.controller.publish, generations={0: "a", 1: "b", 2: "c"})
     for rank in stage.ranks:

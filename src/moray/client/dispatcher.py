@@ -14,7 +14,7 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
-from moray.client.quarantine import GIVE_UP_AFTER, GroupClaim
+from moray.client.quarantine import GIVE_UP_AFTER, GroupClaim, Trial
 from moray.client.rank_selector import RankSelector
 from moray.client.request_state import SEQUENCES_A_TURN, Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
@@ -61,11 +61,12 @@ class Dispatcher:
         self._topologies = topologies
         self._recovery_timeout = recovery_timeout
         self._caching = config.enable_prefix_caching
+        self._slots = config.max_num_seqs
         self._rank_count = config.data_parallel_size or 0
         self._connections: dict[int, RankConnection] = {}
         self._waiting: dict[RequestState, None] = {}  # those that wait for a rank, in order
         self._unsent: dict[RankConnection, None] = {}
-        self._epoch = 0  # counts changes of the ranks and their state; a new controller starts its versions afresh
+        self._serving_generations: set[str] = set()
         self._topology_changed = asyncio.Event()
         self._numbers = count()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -202,8 +203,8 @@ class Dispatcher:
         }
         if loads and not sequence.suspect:
             rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)
-            self._submit(sequence, self._connections[rank], self._new_id())
-        elif loads:  # a suspect waits for its turn alone, not for a recovery, so its deadline moves on
+            self._submit(sequence, self._connections[rank])
+        elif loads:  # a suspect waits for its trial, not for a recovery, so its deadline moves on
             sequence.deadline = time.monotonic() + self._recovery_timeout
             self._waiting[sequence] = None
             self._retry_soon()
@@ -219,11 +220,11 @@ class Dispatcher:
     def _new_id(self) -> str:
         return f"{self.client}-{next(self._numbers)}"
 
-    def _submit(self, sequence: RequestState, connection: RankConnection, request_id: str) -> None:
+    def _submit(self, sequence: RequestState, connection: RankConnection, trial: Trial | None = None) -> None:
         sequence.connection = connection
-        sequence.id = request_id
+        sequence.id = f"{trial.name}/{self._new_id()}" if trial else self._new_id()
         sequence.last_rank, sequence.submitted_at = connection.rank, time.monotonic()
-        sequence.record.isolated = sequence.suspect
+        sequence.record.trial = trial
         request = replace(sequence.request, id=sequence.id)
         if sequence.tokens:  # the prompt has been scored already
             params = request.params.model_copy(update={"prompt_logprobs": None})
@@ -272,34 +273,46 @@ class Dispatcher:
                 self.end(sequence)
                 loads = {other.rank: len(other.live) for other in connections if len(other.live) < share}
                 rank = self.selector.choose(loads, sequence.pages)
-                self._submit(sequence, self._connections[rank], self._new_id())
+                self._submit(sequence, self._connections[rank])
 
     async def _isolate_suspects(self) -> None:
-        """One suspect after another gets an expert group to itself, until it makes progress or a rank is lost."""
+        """Half of the first suspect's crowd gets an expert group to itself, until it is cleared or a rank is lost."""
         while connections := self._open_connections():
-            suspect = next((sequence for sequence in self._waiting if sequence.suspect), None)
-            if suspect is None:
+            suspects = [sequence for sequence in self._waiting if sequence.suspect]
+            if not suspects:
                 break
-            if not await self._run_alone(suspect, connections[-1]):
+            crowd = [sequence for sequence in suspects if sequence.record.crowd == suspects[0].record.crowd]
+            half = crowd[: min(math.ceil(len(crowd) / 2), self._slots)]
+            if not await self._run_trial(half, connections[-1]):
                 await asyncio.sleep(RETRY_SECONDS)
         self._isolating = False
 
-    async def _run_alone(self, sequence: RequestState, connection: RankConnection) -> bool:
+    async def _run_trial(self, suspects: list[RequestState], connection: RankConnection) -> bool:
         """False if the ranks of that group could not be had."""
-        request_id, epoch, size = self._new_id(), self._epoch, self.topology.group_size
+        name, generation, size = self._new_id(), connection.generation, self.topology.group_size
         group = [
             peer.handle for rank, peer in sorted(self._connections.items()) if rank // size == connection.rank // size
         ]
-        claim = GroupClaim(group, request_id)
+        claim = GroupClaim(group, name)
         try:
             if not await claim.acquire():
                 return False
-            if sequence in self._waiting and self._epoch == epoch:  # nothing has changed meanwhile
+            if connection not in self._open_connections() or connection.generation != generation:
+                return True
+            suspects = [sequence for sequence in suspects if sequence in self._waiting]
+            trial = Trial(name, len(suspects))
+            for sequence in suspects:
                 del self._waiting[sequence]
-                self._submit(sequence, connection, request_id)
-            while request_id in connection.live and sequence.suspect:
+                self._submit(sequence, connection, trial)
+            while True:
+                running = [sequence for sequence in connection.live.values() if sequence.record.trial is trial]
+                cleared = [sequence for sequence in running if not sequence.suspect]
+                if len(cleared) == len(running):
+                    return True
+                for sequence in cleared:  # the others may be waiting for its pages
+                    self.end(sequence)
+                    self.resume(sequence)
                 await claim.hold()
-            return True
         except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
             return False
         finally:
@@ -389,6 +402,9 @@ class Dispatcher:
                 sequence.paused = True
             sequence.notify_reader()
         tally.counts["generation_tokens"] += tokens
+        for sequence in [live[request_id] for request_id in report.interrupted if request_id in live]:
+            self._record_fault(sequence, connection)
+            self._blame(sequence)
         dropped = [live.pop(request_id) for request_id in report.dropped if request_id in live]
         for sequence in dropped:
             sequence.connection = None
@@ -407,17 +423,19 @@ class Dispatcher:
                 self.resume(sequence)
             return
         # While the controller is away, sequences come back to dead ranks. Count and log only the first time.
-        moved = sum(self._record_crash(sequence, connection) for sequence in lost)
+        moved = sum(self._record_fault(sequence, connection) for sequence in lost)
         if moved and self.topology.state not in ("failed", "stopped"):
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
             log.warning("Moving %d sequences from rank %d: %s", moved, connection.rank, cause)
             self.tallies[connection.rank].counts["moved"] += moved
+        for sequence in _may_have_run(lost, self._slots):
+            sequence.record.blame()
         for sequence in lost:
             self._move(sequence)
 
-    def _record_crash(self, sequence: RequestState, connection: RankConnection) -> bool:
-        """Whether this crash is a new one to the sequence. If so, its wait for a recovery starts afresh."""
-        is_new = sequence.record.add_crash(connection.generation, self._epoch, len(sequence.tokens))
+    def _record_fault(self, sequence: RequestState, connection: RankConnection) -> bool:
+        """Whether this fault is a new one to the sequence. If so, its wait for a recovery starts afresh."""
+        is_new = sequence.record.add_fault(connection.generation, self._serving_generations, len(sequence.tokens))
         if is_new:
             sequence.rank_losses += 1
             sequence.deadline = time.monotonic() + self._recovery_timeout
@@ -434,12 +452,18 @@ class Dispatcher:
         else:
             self._place(sequence)
 
+    def _blame(self, sequence: RequestState) -> None:
+        """It was running when its rank lost a peer. It stays there, unless that makes it a suspect."""
+        sequence.record.blame()
+        if sequence.suspect:
+            self._move(sequence)
+
     def _pause(self, connection: RankConnection) -> None:
-        """The rank has lost a peer, perhaps through one of its own sequences. They stay, unless they are suspects."""
+        """The rank has lost a peer. It will report which sequences were running, but a trial cannot wait for that."""
         for sequence in list(connection.live.values()):
-            self._record_crash(sequence, connection)
+            self._record_fault(sequence, connection)
             if sequence.suspect:
-                self._move(sequence)
+                self._blame(sequence)
 
     async def _watch(self) -> None:
         known = -1
@@ -468,21 +492,20 @@ class Dispatcher:
             connection.retiring, connection.generation = rank in topology.retiring, topology.generations[rank]
         self._rank_count = topology.size or max(self._rank_count, max(self._connections, default=-1) + 1)
 
-        paused_or_resumed = []
+        newly_paused = []
         for rank, connection in self._connections.items():
             was_paused, is_paused = connection.paused_since is not None, rank in topology.paused
             if is_paused != was_paused:
                 connection.paused_since = time.monotonic() if is_paused else None
-                paused_or_resumed.append(connection)
+                if is_paused:
+                    newly_paused.append(connection)
         for rank, connection in old.items():
             if self._connections.get(rank) is not connection:
                 self.selector.forget(rank)
                 self._lose(connection)
-        for connection in paused_or_resumed:
-            if connection.paused_since is not None:
-                self._pause(connection)
-        if paused_or_resumed or self._connections != old:
-            self._epoch += 1
+        for connection in newly_paused:
+            self._pause(connection)
+        self._serving_generations = {topology.generations[rank] for rank in topology.ranks.keys() - topology.paused}
         self._place_waiting()
         if any(connection.rank not in old for connection in self._open_connections()):
             self._share_queues()
@@ -503,6 +526,16 @@ def _in_turns(sequences: list[RequestState]) -> Iterator[list[RequestState]]:
             tokens += len(sequence.request.tokens)
         turn.append(sequence)
     yield turn
+
+
+def _may_have_run(lost: list[RequestState], slots: int) -> Iterator[RequestState]:
+    """A lost rank cannot say. But it starts a request's sequences in order, and runs at most `slots` at once."""
+    ahead: Counter[tuple[Job, int]] = Counter()
+    for sequence in lost:
+        queue = sequence.job, sequence.request.priority
+        if ahead[queue] < slots:
+            yield sequence
+        ahead[queue] += 1
 
 
 def _error_of(output: Output, request: Request) -> RequestError:

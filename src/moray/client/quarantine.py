@@ -1,14 +1,18 @@
-"""Telling a request that crashes ranks from those that were merely there: each suspect runs alone for a while."""
+"""Telling a request that crashes ranks from those that were merely there.
+
+Suspects get an expert group to themselves, half of a crowd at a time. Those that make progress there are cleared, and
+those that crash again are the next crowd.
+"""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 SUSPECT_AFTER = 2
-"""After this many crashes without progress, a sequence runs only alone."""
+"""After this many failed steps without progress, a sequence runs only in trials."""
 GIVE_UP_AFTER = 3
 """After this many crashes while it ran alone, it fails."""
 PROGRESS_TOKENS = 4
@@ -17,38 +21,55 @@ RENEW_SECONDS = 1.0
 CHECK_SECONDS = 0.02
 
 
+class Trial(NamedTuple):
+    name: str
+    """The ids of its requests begin with this and a slash."""
+    size: int
+
+
 @dataclass(slots=True)
 class CrashRecord:
-    """The crashes that a sequence has been through since it last made progress."""
+    """The faults that a sequence has been through since it last made progress."""
 
     crashes: int = 0
+    """Those in whose failed step it was, or may have been."""
     crashes_alone: int = 0
-    """Those in which it had its expert group to itself."""
-    isolated: bool = False
-    """It has its expert group to itself now."""
-    epoch: int = -1
-    length: int = 0
-    """The dispatcher's epoch and the length of the output at the last of them."""
+    """Of those, the ones in which it had its expert group to itself."""
+    trial: Trial | None = None
+    """The one that it runs in now."""
+    crowd: Trial | None = None
+    """The last one that it crashed in."""
     generations: tuple[str, ...] = ()
-    """Of the expert groups that it has found broken."""
+    """Those of the expert groups that it found broken in the latest fault."""
+    blamed: bool = False
+    """`crashes` has counted that fault."""
+    length: int = 0
+    """Of the output at that fault."""
 
-    def add_crash(self, generation: str, epoch: int, length: int) -> bool:
-        """Whether it is a new one.
+    def add_fault(self, generation: str, serving: Set[str], length: int) -> bool:
+        """Whether it is a new one. `serving` are the generations that the controller has not yet declared broken.
 
-        A group's ranks report one fault over several epochs, and several groups go with one node or controller.
+        Several groups go with one node, and until the controller says so, a sequence is moved from one to the next.
         """
         if length >= self.length + PROGRESS_TOKENS:
-            self.crashes, self.crashes_alone, self.generations = 0, 0, ()
+            self.crashes, self.crashes_alone, self.crowd, self.generations = 0, 0, None, ()
         if generation in self.generations:
             return False
-        self.generations += (generation,)
-        if self.crashes and epoch == self.epoch:
+        if not serving.isdisjoint(self.generations):
+            self.generations += (generation,)
             return False
-        self.crashes += 1
-        if self.isolated and self.crashes > 1:
-            self.crashes_alone += 1
-        self.epoch, self.length, self.isolated = epoch, length, False
+        self.generations, self.blamed, self.length = (generation,), False, length
         return True
+
+    def blame(self) -> None:
+        """For the latest fault."""
+        if self.blamed:
+            return
+        self.blamed = True
+        self.crashes += 1
+        if self.trial and self.crashes > SUSPECT_AFTER:
+            self.crowd = self.trial
+            self.crashes_alone += self.trial.size == 1
 
     def suspect(self, length: int) -> bool:
         return self.crashes >= SUSPECT_AFTER and length < self.length + PROGRESS_TOKENS
@@ -59,19 +80,19 @@ class CrashRecord:
 
 
 class GroupClaim:
-    """Keeps the ranks of one expert group for one request. A rank reopens by itself unless the claim is renewed."""
+    """Keeps the ranks of one expert group for one trial. A rank reopens by itself unless the claim is renewed."""
 
-    def __init__(self, ranks: Sequence[Any], request_id: str) -> None:
+    def __init__(self, ranks: Sequence[Any], trial: str) -> None:
         self._ranks = ranks
-        self._request_id = request_id
+        self._trial = trial
         self._claimed: list[Any] = []
         self._renewed = 0.0
 
     async def acquire(self) -> bool:
-        """False if another request has them. Every ingress claims them in the same order, so one of two always wins."""
+        """False if another trial has them. Every ingress claims them in the same order, so one of two always wins."""
         for rank in self._ranks:
             self._claimed.append(rank)
-            if not await rank.isolate.remote(self._request_id):
+            if not await rank.isolate.remote(self._trial):
                 return False
         self._renewed = time.monotonic()
         return True
@@ -80,10 +101,10 @@ class GroupClaim:
         """Wait a moment, and renew the claim if that is due."""
         await asyncio.sleep(CHECK_SECONDS)
         if time.monotonic() - self._renewed > RENEW_SECONDS:
-            await asyncio.gather(*(rank.isolate.remote(self._request_id) for rank in self._ranks))
+            await asyncio.gather(*(rank.isolate.remote(self._trial) for rank in self._ranks))
             self._renewed = time.monotonic()
 
     async def release(self) -> None:
         for rank in self._claimed:
             with suppress(Exception):  # the rank is lost
-                await rank.reopen.remote(self._request_id)
+                await rank.reopen.remote(self._trial)
