@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from moray.moe.transports.base import Transport
 
 logger = logging.getLogger(__name__)
+CPU_SPINS = "10000"
+"""Enough to bridge two operations. At OpenMP's 300,000, threads waste most of a busy machine's time."""
 
 
 class RankLocation(NamedTuple):
@@ -55,6 +57,8 @@ class RankProcess:
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         if config.device == "cuda":  # or its idle threads would spin on cores that the machine's other processes need
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        elif "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", CPU_SPINS)
         self._config, self._pin = config, pin
         self._progress = Progress()
         self._transport: Transport | None = None

@@ -15,13 +15,19 @@ from moray.engine.stack import STACK_BYTES
 
 
 @pytest.mark.parametrize(
-    ("device", "given", "expected"), [("cuda", None, "PASSIVE"), ("cuda", "ACTIVE", "ACTIVE"), ("cpu", None, None)]
+    ("device", "given", "expected"),
+    [
+        ("cuda", None, ("PASSIVE", None)),
+        ("cuda", "ACTIVE", ("ACTIVE", None)),
+        ("cpu", None, (None, "10000")),
+        ("cpu", "ACTIVE", ("ACTIVE", None)),
+    ],
 )
-def test_a_gpu_ranks_threads_sleep_unless_the_user_says_otherwise(monkeypatch, device, given, expected):
+def test_a_ranks_idle_threads_soon_sleep_unless_the_user_says_otherwise(monkeypatch, device, given, expected):
     monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": given} if given else {})
     monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
     RankProcess(EngineConfig(model="unused", device=device))
-    assert os.environ.get("OMP_WAIT_POLICY") == expected
+    assert (os.environ.get("OMP_WAIT_POLICY"), os.environ.get("GOMP_SPINCOUNT")) == expected
 
 
 def test_the_thread_that_computes_masks_has_more_stack_than_a_grammars_trial():
