@@ -48,11 +48,12 @@ def connect(config: EngineConfig) -> Iterator[None]:
 def private_ray_fault() -> str | None:
     """Why the private Ray cannot go on, if it cannot."""
     if ended := private_api.ended_processes():
-        return f"Ray's {ended[0]} has ended, and nothing can be served without it. {_full_disk() or ''}".strip()
+        return f"Ray's {ended[0]} has ended, and nothing can be served without it. {full_disk() or ''}".strip()
     return None
 
 
-def _full_disk() -> str | None:
+def full_disk() -> str | None:
+    """Of this node. While it is full, Ray can start no process here, and no process's log reaches the driver."""
     folder = Path(private_api.temporary_folder())
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if free >= LEAST_DISK_BYTES:
@@ -75,7 +76,7 @@ def _join(address: str, cleanup: ExitStack) -> None:
 
 def _private() -> ExitStack:
     """A raylet gives up if its agents take over 15 s to load. No setting lifts that, but a try warms the caches."""
-    if full := _full_disk():
+    if full := full_disk():
         raise MorayError(full)
     for attempt in range(1, STARTS + 1):
         try:

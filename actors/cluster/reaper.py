@@ -16,12 +16,14 @@ import psutil
 
 PRIVATE_FOLDER = "MORAY_PRIVATE_FOLDER"
 """Set in the processes of a private Ray, and in no others: a folder that they share."""
+IN_MEMORY = "/dev/shm"
+"""Ranks meet through that folder, and survivors must be able to when the disk is full."""
 
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
     """Afterwards, neither the folder nor any process whose environment names it is left."""
-    folder = tempfile.mkdtemp(prefix="moray-")
+    folder = tempfile.mkdtemp(prefix="moray-", dir=IN_MEMORY if os.access(IN_MEMORY, os.W_OK) else None)
     reaper = subprocess.Popen([sys.executable, "-P", __file__, folder], stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield Path(folder)

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _serve(config: ServeConfig, signals: EndingSignals) -> None:
-    from moray.actors.cluster.connection import connect, private_ray_fault
+    from moray.actors.cluster.connection import connect, full_disk, private_ray_fault
     from moray.api.serve.launch import Server
     from moray.engine.setup.preflight import preflight_here
 
@@ -72,7 +72,7 @@ def _serve(config: ServeConfig, signals: EndingSignals) -> None:
         log.info("%s", "Starting Ray" if private else f"Joining Ray at {config.ray_address}")
         running.enter_context(connect(config))
         if private:
-            running.enter_context(failing_on(private_ray_fault))
+            running.enter_context(failing_on(private_ray_fault, full_disk))
         signals.in_order = not private  # on a cluster that stays, a half-made application must be deleted
         running.enter_context(server)
         signals.in_order = True

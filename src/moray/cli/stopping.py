@@ -58,14 +58,21 @@ class EndingSignals:
 
 
 @contextmanager
-def failing_on(find_fault: Callable[[], str | None]) -> Iterator[None]:
-    """Meanwhile a thread looks for a fault that nothing can mend, and ends the process with its message."""
+def failing_on(find_fault: Callable[[], str | None], find_risk: Callable[[], str | None]) -> Iterator[None]:
+    """Meanwhile a thread looks for a fault that nothing can mend, and ends the process with its message.
+
+    It logs a risk each time that one arises.
+    """
     done = threading.Event()
 
     def watch() -> None:
+        risk = None
         while not done.wait(WATCH_SECONDS):
             if fault := find_fault():
                 _fail(fault)
+            before, risk = risk, find_risk()
+            if risk and not before:
+                log.warning("No lost rank can be replaced for now. %s", risk)
 
     thread = threading.Thread(target=watch, name="moray-watch", daemon=True)
     thread.start()
