@@ -120,7 +120,8 @@ def _show_group(console: Console, index: int, group: dict[str, Any]) -> None:
         for line in describe_passed_over(group["passed_over"]):
             console.print(f"It {line}.")
     if tokens := group.get("kv_cache_tokens"):
-        console.print(f"Each rank's KV cache holds {tokens:,} tokens.")
+        states = f" and {group['state_slots']:,} recurrent states" if "state_slots" in group else ""
+        console.print(f"Each rank's KV cache holds {tokens:,} tokens{states}.")
     eplb = group.get("eplb")
     totals = [sum(column) for column in zip(*eplb["rank_load"], strict=True)] if eplb else []
     loads = dict(zip(eplb["ranks"], totals, strict=True)) if eplb and any(totals) else {}
