@@ -48,8 +48,19 @@ class Balancer:
         self._requests: list[asyncio.Future[dict[str, Any]]] = []
         self._requested = asyncio.Event()
 
-    def attach(self, placement: Placement, ranks: Mapping[int, tuple[Any, str]]) -> None:
-        """Take up a group that has just formed around `placement`. `ranks` gives each rank's handle and node."""
+    def attach(
+        self,
+        placement: Placement,
+        ranks: Mapping[int, tuple[Any, str]],
+        *,
+        counted: bool = False,
+        inherited: bool = False,
+    ) -> None:
+        """Take up a group that has just formed around `placement`. `ranks` gives each rank's handle and node.
+
+        With `counted`, the load that its routers hold already is left out. One that is `inherited` from a lost
+        controller may be in a migration.
+        """
         layers, experts = len(placement), int(placement.max()) + 1
         if self._recorder:
             self._recorder.check_model(layers, experts)
@@ -60,7 +71,8 @@ class Balancer:
         self._window = LoadWindow(self.config.window_size, layers, experts, len(ranks))
         self._state = MoverState(placement, 0, 0)
         self._number = self._step = self._steps_since_plan = 0
-        self._counts = np.zeros((layers, experts), np.int64)
+        self._counts = None if counted else np.zeros((layers, experts), np.int64)
+        self._inherited = inherited
         self._sampled_at = time.monotonic()
         self._retry_at: float | None = None
         self._backoff = 0.0
@@ -101,10 +113,14 @@ class Balancer:
     async def run(self) -> None:
         """Until it is cancelled. A fault here must not stop the group, so none is raised."""
         while True:
-            await wait_at_most(self._interval, self._requested)
+            if self._counts is not None:
+                await wait_at_most(self._interval, self._requested)
             self._requested.clear()
             asked = len(self._requests)
             try:
+                if self._inherited:
+                    await self._follow()
+                    self._number = max(self._number, self._state.settled + 1)
                 await self._sample()
                 if asked:
                     self._answer(asked, await self._balance(asked=True))
@@ -118,6 +134,8 @@ class Balancer:
             except Exception as error:
                 logger.exception("the balancer failed")
                 self._answer(asked, MorayError(f"the balancer failed: {error!r}"))
+            if self._counts is None:  # the first sample has failed
+                await asyncio.sleep(self._interval)
 
     @property
     def _interval(self) -> float:
@@ -158,7 +176,7 @@ class Balancer:
         assert self._window is not None and self.placement is not None
         steps, counts = zip(*await asyncio.gather(*map(read, self._handles)), strict=True)
         total, passed = np.sum(counts, 0), max(steps) - self._step
-        load = total - self._counts
+        load = total - (total if self._counts is None else self._counts)
         self._counts, self._step, self._sampled_at = total, max(steps), time.monotonic()
         if load.any():
             self._window.add(passed, load, self.placement)

@@ -12,7 +12,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from moray.actors.autoscaling.autoscaler import Autoscaler
 from moray.actors.autoscaling.policy import GroupLoad
 from moray.actors.balancer import Balancer
+from moray.actors.cluster.ownership import keep_lease, remove_all
 from moray.actors.expert_group import ExpertGroup
+from moray.actors.group.adoption import find_orphans
 from moray.actors.group.profiling import Profiling
 from moray.actors.placement_groups import cluster_gpus
 from moray.actors.rank_pool import SharedState
@@ -38,12 +40,12 @@ HEARD_SECONDS = 2.0
 
 
 class Controller:
-    """Lives on one event loop. Its ranks end with its process."""
+    """Lives on one event loop. Without a name, its ranks end with its process."""
 
     def __init__(
         self, config: EngineConfig, name: str | None = None, *, checked: bool = False, pin: ModelPin | None = None
     ) -> None:
-        """It goes on where a lost controller of the same `name` left off. `checked` skips the checkpoint's checks.
+        """It adopts the ranks of a lost controller of the same `name`. `checked` skips the checkpoint's checks.
 
         `pin` is for a caller that has already read the model's files itself.
         """
@@ -51,7 +53,9 @@ class Controller:
         self.config = EngineConfig.parse(config.model_dump(include=set(EngineConfig.model_fields)))
         self.groups: list[ExpertGroup] = []
         self._fixed_groups = config.expert_parallel_size is not None
-        self._store, self._checked = StateStore(name), checked
+        self._name, self._checked = name, checked
+        self._store = StateStore(name)
+        self._adopting = False
         self._pins, self._pin = PinStore(name), pin
         self._recorder: Recorder | None = None
         self._placements: PlacementStore | None = None
@@ -66,7 +70,12 @@ class Controller:
 
     async def start(self) -> None:
         """Returns at once; `topology` tells when the ranks serve."""
-        self._task = self._task or asyncio.create_task(self._run())
+        if self._task:
+            return
+        if saved := self._store.recall():
+            self._adopting = True
+            self._topology = Topology(time.time_ns(), "recovering", {}, saved.model)  # a version that no client knows
+        self._task = asyncio.create_task(self._run(saved))
 
     async def stop(self) -> None:
         if self._topology.state != "stopped":
@@ -79,8 +88,10 @@ class Controller:
         self._pins.forget()
         await asyncio.gather(*(asyncio.to_thread(kept.flush) for kept in (self._recorder, self._placements) if kept))
 
-    async def topology(self, known_version: int = -1) -> Topology:
-        """A long poll: answers when the version differs from the known one, or after 30 s."""
+    async def topology(self, known_version: int | None = None) -> Topology:
+        """A long poll: answers when the version differs from the known one, or after 30 s. Without one, at once."""
+        while self._adopting and known_version is not None:  # the client would take the ranks for lost
+            await self._changed.wait()
         if self._topology.version == known_version:
             await wait_at_most(LONG_POLL_SECONDS, self._changed)
         return self._topology
@@ -147,13 +158,14 @@ class Controller:
     def _is_scaling(self) -> bool:
         return self._scaling is not None and not self._scaling.done()
 
-    async def _run(self) -> None:
+    async def _run(self, saved: SavedState | None) -> None:
         autoscaling = None
+        lease = asyncio.create_task(keep_lease(self._name)) if self._name else None
         try:
             self._pin = self._pin or await asyncio.to_thread(self._pins.pin, self.config)
             self._pins.recall_tensors(self._pin)
-            self._shared = SharedState(self._ranks_by_machine, self._update_topology, self._pin)
-            self._begin()
+            self._shared = SharedState(self._ranks_by_machine, self._update_topology, self._pin, self._name)
+            await self._begin(saved)
             if self.config.autoscales:
                 self._autoscaler = Autoscaler(self.config, self)
                 autoscaling = asyncio.create_task(self._autoscaler.run())
@@ -170,6 +182,8 @@ class Controller:
                 logger.exception("the controller failed")
             self._end("failed", str(error) or repr(error))
         finally:
+            if lease:
+                lease.cancel()
             if self._scaling:
                 self._scaling.cancel()
             if autoscaling:
@@ -177,29 +191,37 @@ class Controller:
                 await asyncio.wait([autoscaling])
             await self._remove(self.groups)
 
-    def _begin(self) -> None:
+    async def _begin(self, saved: SavedState | None) -> None:
+        """The volumes may hang, so they are read in threads."""
         config = self.config = self.config.settle(cluster_gpus())
         if config.eplb_config.trace_file:
-            self._recorder = Recorder(config.eplb_config.trace_file)
-        if config.enable_eplb and config.eplb_config.placement_dir:
-            self._placements = PlacementStore(config.eplb_config.placement_dir, config, self._shared.pin)
-        if saved := self._store.recall():
-            ranks = sum(layout.size for layout in saved.layouts)
-            logger.warning("the controller was lost; starting its %d ranks again", ranks)
-            self._topology = replace(self._topology, state="recovering", model=saved.model)
-            for layout in saved.layouts:
-                group = self._add(layout)
-                group.state, group.history.last_failure = "recovering", "the controller was lost"
-                group.history.pause()
-            self._update_topology()
-        else:
-            table = self._placements.recall(config.group_size) if self._placements else None
-            if table is None:
-                table = saved_placement(config.eplb_config, config.group_size)
-            layout = GroupLayout(config.group_size, table)
-            for _ in range(config.ranks // config.group_size):
-                self._add(layout)
-            self.groups[0].checks = not self._checked
+            self._recorder = await asyncio.to_thread(Recorder, config.eplb_config.trace_file)
+        if config.enable_eplb and (folder := config.eplb_config.placement_dir):
+            self._placements = await asyncio.to_thread(PlacementStore, folder, config, self._shared.pin)
+        if saved:
+            await self._adopt(saved.layouts)
+            return
+        if self._name:  # a controller that was lost during the start has left ranks that never served
+            await asyncio.to_thread(remove_all, self._name)
+        table = await asyncio.to_thread(self._placements.recall, config.group_size) if self._placements else None
+        if table is None:
+            table = await asyncio.to_thread(saved_placement, config.eplb_config, config.group_size)
+        layout = GroupLayout(config.group_size, table)
+        for _ in range(config.ranks // config.group_size):
+            self._add(layout)
+        self.groups[0].checks = not self._checked
+
+    async def _adopt(self, layouts: list[GroupLayout]) -> None:
+        assert self._name
+        found = await find_orphans(self._name, layouts, self.config.tensor_parallel_size)
+        ranks = sum(layout.size for layout in layouts)
+        logger.warning("the controller was lost; its successor adopts %d of its %d ranks", sum(map(len, found)), ranks)
+        for layout, orphans in zip(layouts, found, strict=True):
+            self._add(layout).adopt(orphans)
+        self._profiling.adopt([rank for group in self.groups for rank in group.pool.members.values() if rank.profiling])
+        self._adopting = False
+        self._update_topology()
+        self._wake()
 
     def _add(self, layout: GroupLayout) -> ExpertGroup:
         balancer = Balancer(self.config, self._recorder)
@@ -264,7 +286,7 @@ class Controller:
             for group in new:
                 if self._running[group].done():
                     self._running[group].result()  # raises why it did not start
-            # Groups reserve in turn, so a new one that waits for nodes would hold up a lost rank's replacement.
+            # A new group that waits for nodes would take the room of a lost rank's replacement.
             if any(not group.pool.members for group in new) and any(g.pool.missing(g.layout.size) for g in old):
                 raise MorayError("a group has lost a rank, and its replacement comes first")
 
@@ -338,6 +360,7 @@ class Controller:
             )
 
     def _end(self, state: State, error: str | None = None) -> None:
+        self._adopting = False
         for group in self.groups:
             group.state = state
         self._publish(state=state, ranks={}, paused=frozenset(), retiring=frozenset(), error=error)

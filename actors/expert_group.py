@@ -6,17 +6,18 @@ and those that have loaded form its next generation around a new placement. `Exp
 
 import asyncio
 import logging
-import secrets
 from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn
 
 from moray.actors.autoscaling.policy import GroupLoad
 from moray.actors.balancer import Balancer
+from moray.actors.group.adoption import Orphan
 from moray.actors.group.backend_selector import BackendSelector
 from moray.actors.group.generation import Generation
 from moray.actors.group.layouts import plan_resize, plan_takeover
 from moray.actors.history import History
+from moray.actors.rank.record import Membership
 from moray.actors.rank_handle import RankHandle
 from moray.actors.rank_pool import RankPool, SharedState
 from moray.config.engine import EngineConfig
@@ -43,7 +44,7 @@ class ExpertGroup:
         """Names the changed file of the model that keeps the group from having all its ranks."""
         self.history = History()
         self.generation_name = ""
-        """Of the generation that serves, or served last. No other group or controller has had it."""
+        """Of the generation that serves, or served last."""
         self._layout, self._shared = layout, shared
         self._generation_numbers = count()
         self._selector = BackendSelector(config, self.pool)
@@ -114,6 +115,32 @@ class ExpertGroup:
             self._kill_all()
             await self.pool.vacated()
 
+    def adopt(self, orphans: list[Orphan]) -> None:
+        """Before `run`: go on with the ranks that a lost controller has left, which may be none."""
+        ranks = [self.pool.adopt(orphan) for orphan in orphans]
+        records = [orphan.record for orphan in orphans]
+        latest = max((record.latest_generation for record in records), default=-1)
+        self._generation_numbers = count(latest + 1)
+        self.state = "serving"
+        if ranks:
+            assert records[0].assignment
+            self._layout = replace(self._layout, backends=records[0].assignment.backends)
+            generation = self._generation = Generation(latest, ranks, whole=len(ranks) == self._layout.size)
+            generation.name = max(
+                (orphan.membership for orphan in orphans), key=lambda one: one.generation
+            ).generation_name
+            infos = [record.info for record in records if record.info]
+            in_step = all(orphan.record.serving and orphan.membership.generation == latest for orphan in orphans)
+            if in_step and infos[0].placement.shape[1] == len(ranks):
+                generation.tasks += [asyncio.create_task(self._break_when_stopped(generation, rank)) for rank in ranks]
+                self._serve(generation, infos, inherited=True)
+                return
+            self.info, self.generation_name = next(iter(infos), None), generation.name
+            generation.inherited_broken = True
+            self._break(generation)
+        self.history.last_failure = "the controller was lost, and the group did not serve on"
+        self._pause()
+
     async def resize(self, size: int) -> None:
         """Returns once the group serves at that size. If it raises, the group keeps or regains its old one."""
         generation, old = self._generation, self.layout
@@ -180,9 +207,9 @@ class ExpertGroup:
     # Forming and dissolving.
 
     async def _form(self, ranks: list[RankHandle], table: Placement) -> None:
-        backends = self._layout.backends
+        backends, size = self._layout.backends, self._layout.size
         assert backends
-        generation = Generation(next(self._generation_numbers), ranks, whole=len(ranks) == self._layout.size)
+        generation = Generation(next(self._generation_numbers), ranks, whole=len(ranks) == size)
         self._generation = generation
         self._kill_surplus()
         config = self.config.for_group(len(ranks))
@@ -195,7 +222,8 @@ class ExpertGroup:
             node_ranks = self.pool.node_ranks(rank, whole=generation.whole)
             pin, committed = None if rank.has_served else self._shared.pin, self.state != "loading"
             assignment = RankAssignment(config, index, backends, table, node_ranks, committed=committed, pin=pin)
-            call = rank.handle.join.remote(assignment, generation.number, store, peers)
+            membership = Membership(rank.rank, generation.number, generation.name, size)
+            call = rank.handle.join.remote(assignment, membership, store, peers)
             joins.append(self._join(generation, rank, call))
         joining = asyncio.gather(*joins)
         breaking = asyncio.create_task(generation.broken.wait())
@@ -211,22 +239,27 @@ class ExpertGroup:
             self._break(generation)
         elif not generation.broken.is_set():
             generation.tasks.append(asyncio.create_task(self._break_when_stopped(generation, rank)))
+            if self.state == "loading" and rank.rank % self.config.tensor_parallel_size == 0:
+                await rank.ask(rank.handle.probe.remote(info.model.vocab_size), self.config.startup_timeout)
         return info
 
     async def _break_when_stopped(self, generation: Generation, rank: RankHandle) -> None:
         await rank.ask(rank.handle.until_stopped.remote(), None)
         self._break(generation)
 
-    def _serve(self, generation: Generation, infos: list[Any]) -> None:
+    def _serve(self, generation: Generation, infos: list[Any], *, inherited: bool = False) -> None:
         before = self.info
         self.info = min(infos, key=lambda info: info.model.max_model_len)
-        generation.serving, self.generation_name = True, secrets.token_hex(6)
+        generation.serving, self.generation_name = True, generation.name
         assert self.info
         kernels = describe_backends(self.info.summary)
         if self.config.device == "cuda" and not (before and describe_backends(before.summary) == kernels):
             logger.info("%s runs %s", self._name, kernels)
         ranks = {rank.rank: (rank.handle, rank.where.node_id) for rank in generation.ranks}
-        self.balancer.attach(self.info.placement, ranks)
+        # The saved placement has the migrations since the ranks joined.
+        placement = self._layout.placement if inherited and generation.whole else self.info.placement
+        assert placement is not None
+        self.balancer.attach(placement, ranks, counted=inherited or self.state == "loading", inherited=inherited)
         generation.tasks.append(asyncio.create_task(self.balancer.run()))
         for rank in generation.ranks:
             rank.has_served = True

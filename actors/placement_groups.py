@@ -12,6 +12,7 @@ from contextlib import suppress
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
+from moray.actors.cluster.ownership import reservation_options
 from moray.actors.cluster.private_api import free_resources_by_node, placement_group_near
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
@@ -31,11 +32,11 @@ def cluster_gpus() -> int:
 
 
 async def reserve(
-    config: EngineConfig, replicas: int, near: Collection[str] = (), *, some: bool = False
+    config: EngineConfig, deployment: str | None, replicas: int, near: Collection[str] = (), *, some: bool = False
 ) -> list[PlacementGroup]:
     """On one node if any has room, and otherwise on few; first on the nodes `near`. With `some`, fewer will do."""
     nodes = await _plan_nodes(config, replicas, near)
-    groups = await _reserve_anywhere(config, nodes, some=some)
+    groups = await _reserve_anywhere(config, deployment, nodes, some=some)
     if some or None not in nodes:
         return groups
     # Ray has put each waiting replica on whichever node joined first, though a later one may hold them all.
@@ -50,7 +51,7 @@ async def reserve(
     if keep:
         return groups
     await asyncio.sleep(SETTLE_SECONDS)
-    return await _reserve_anywhere(config, await _plan_nodes(config, replicas, near), some=False)
+    return await _reserve_anywhere(config, deployment, await _plan_nodes(config, replicas, near), some=False)
 
 
 async def _plan_nodes(config: EngineConfig, replicas: int, near: Collection[str]) -> list[str | None]:
@@ -63,10 +64,12 @@ async def _plan_nodes(config: EngineConfig, replicas: int, near: Collection[str]
     return nodes
 
 
-async def _reserve_anywhere(config: EngineConfig, nodes: list[str | None], *, some: bool) -> list[PlacementGroup]:
+async def _reserve_anywhere(
+    config: EngineConfig, deployment: str | None, nodes: list[str | None], *, some: bool
+) -> list[PlacementGroup]:
     """A replica on each of these nodes, or elsewhere if it has no room. One that waits tells the autoscaler to act."""
     each, parts, replicas = bundle(config), config.tensor_parallel_size, len(nodes)
-    groups = [placement_group_near([each] * parts, node) for node in nodes]
+    groups = [placement_group_near([each] * parts, node, **reservation_options(deployment)) for node in nodes]
     waits, kept = [asyncio.ensure_future(group.ready()) for group in groups], []
     try:
         with suppress(TimeoutError):

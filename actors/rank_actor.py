@@ -7,19 +7,23 @@ import asyncio
 import os
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moray import logs
+from moray.actors.cluster.ownership import end_with_lease
 from moray.actors.cluster.reaper import PRIVATE_FOLDER
 from moray.actors.rank.engine_thread import EngineThread
 from moray.actors.rank.isolation import Isolation
 from moray.actors.rank.mailboxes import Mailboxes
 from moray.actors.rank.outbox import ActorOutbox
+from moray.actors.rank.probe import PROBE_CLIENT, probe_failure, probe_requests
 from moray.actors.rank.process import RankLocation, RankProcess
 from moray.actors.rank.profiler import RankProfile, import_profiler
+from moray.actors.rank.record import Membership, RankRecord
 from moray.actors.waiting import wait_at_most
 from moray.config.engine import EngineConfig
 from moray.config.observability import LoggingConfig, ProfilerConfig
@@ -39,7 +43,7 @@ from moray.errors import MorayError
 from moray.messages.groups import BackendNames, RankAssignment, RankInventory
 from moray.messages.hardware import GroupHardware, RankHardware
 from moray.messages.pin import ModelPin
-from moray.messages.requests import Request
+from moray.messages.requests import Output, Request
 from moray.messages.status import Heartbeat, RankInfo, Report
 
 if TYPE_CHECKING:
@@ -49,10 +53,19 @@ if TYPE_CHECKING:
 class RankActor:
     """A method that the controller calls returns a MorayError rather than raise it, which Ray would log."""
 
-    def __init__(self, config: EngineConfig, pin: ModelPin | None = None, log: LoggingConfig | None = None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        pin: ModelPin | None = None,
+        log: LoggingConfig | None = None,
+        deployment: str | None = None,
+    ) -> None:
         if log:
             logs.configure(log, "rank")
+        if deployment:
+            end_with_lease(deployment)
         self._process = RankProcess(config, pin)
+        self._record = RankRecord(self._process.location)
         self._thread = EngineThread(self._process)
         self._mailboxes = Mailboxes()
         self._isolation: Isolation | None = None
@@ -98,7 +111,10 @@ class RankActor:
         return self._process.location
 
     async def survey(self) -> RankHardware | MorayError:
-        return await self._thread.run(self._process.survey)
+        hardware = await self._thread.run(self._process.survey)
+        if not isinstance(hardware, MorayError):
+            self._record.hardware = hardware
+        return hardware
 
     async def choose_backends(self, config: EngineConfig, hardware: GroupHardware) -> BackendNames | MorayError:
         """For the whole group. The controller would do it itself, but it imports no torch."""
@@ -120,7 +136,7 @@ class RankActor:
         return await self._thread.run(self._process.open_transport, assignment, store, timeout)
 
     async def load(self, assignment: RankAssignment) -> RankInventory | MorayError:
-        return await self._thread.run(self._process.load, assignment)
+        return self._remember(await self._thread.run(self._process.load, assignment))
 
     # Joining and leaving groups, from the controller.
 
@@ -132,13 +148,32 @@ class RankActor:
         return location
 
     async def join(
-        self, assignment: RankAssignment, generation: int, store: str, peers: list[Any]
+        self, assignment: RankAssignment, membership: Membership, store: str, peers: list[Any]
     ) -> RankInfo | MorayError | None:
         """Answers once the rank serves, or with None if the group broke first."""
-        joined = self._thread.run(self._process.join, assignment, generation, store)
+        record = self._record
+        record.membership, record.assignment, record.serving = membership, replace(assignment, pin=None), False
+        self._hear_of(membership.generation)
+        joined = self._thread.run(self._process.join, assignment, membership.generation, store)
         self._served = self._thread.run(self._process.serve, ActorOutbox(self._mailboxes, peers))
         self._thread.run(self._process.worker.leave)  # unasked, so that peers that wait for this rank learn of it
-        return await joined
+        info = await joined
+        if isinstance(info, RankInfo):
+            record.info, record.serving = info, True
+        return info
+
+    async def probe(self, vocab_size: int) -> bool | MorayError:
+        """Once it has joined: check that the model gives a token."""
+        requests = probe_requests(vocab_size)
+        await self.submit(PROBE_CLIENT, requests)
+        outputs: list[Output] = []
+        while len(outputs) < len(requests):
+            report = await self.poll(PROBE_CLIENT)
+            outputs += report.outputs
+            if report.dropped:  # this loop has stalled for so long that it was taken for a client that had left
+                await self.submit(PROBE_CLIENT, [request for request in requests if request.id in report.dropped])
+        failure = probe_failure(outputs)
+        return MorayError(failure) if failure else True
 
     async def until_stopped(self) -> MorayError | None:
         """Answers when the rank has dropped out of the step loop of the group that it has joined."""
@@ -146,15 +181,17 @@ class RankActor:
 
     async def abort_group(self, generation: int) -> None:
         """A rank of that group is lost: stop waiting for it."""
+        self._hear_of(generation)
         self._process.worker.abort_group(generation)
 
     async def leave(self, generation: int, broken: bool) -> RankInventory | MorayError:
         """Answers once the rank is out of the group. Unless that is broken, its ranks all stop before one step."""
+        self._hear_of(generation)
         if broken:
             self._process.worker.abort_group(generation)
         else:
             self._inbox.post(Stop())
-        return await self._thread.run(self._process.worker.inventory)
+        return self._remember(await self._thread.run(self._process.worker.inventory))
 
     async def consider(
         self, config: EngineConfig, hardware: GroupHardware
@@ -164,6 +201,11 @@ class RankActor:
             return await asyncio.to_thread(self._process.consider, config, hardware)
         except MorayError as refusal:
             return refusal
+
+    async def record(self) -> RankRecord:
+        """For the successor of a lost controller."""
+        serving = self._record.serving and not self._served.done()
+        return replace(self._record, serving=serving, profiling=self._profile is not None)
 
     async def heartbeat(self, wait: float = 0) -> Heartbeat | MorayError:
         """What the rank is doing in `wait` seconds' time, or why it has failed as soon as it has."""
@@ -227,6 +269,14 @@ class RankActor:
     async def _ask(self, query: Query) -> Any:
         self._inbox.post(query)
         return await asyncio.shield(asyncio.wrap_future(query.reply))  # the engine cannot answer a cancelled future
+
+    def _hear_of(self, generation: int) -> None:
+        self._record.latest_generation = max(self._record.latest_generation, generation)
+
+    def _remember(self, inventory: RankInventory | MorayError) -> RankInventory | MorayError:
+        if not isinstance(inventory, MorayError):
+            self._record.inventory = inventory._replace(pin=None)
+        return inventory
 
     def _free(self, ids: list[str]) -> None:
         if self._isolation:

@@ -1,6 +1,7 @@
 """The controller's side of one rank: its actor, the calls to it, and the watch over its progress."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -10,10 +11,12 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moray import logs
-from moray.actors.cluster.connection import network_settings
+from moray.actors.cluster.connection import full_disk, network_settings
+from moray.actors.cluster.ownership import actor_options
 from moray.actors.placement_groups import bundle
 from moray.actors.rank.process import RankLocation
 from moray.actors.rank_actor import RankActor
+from moray.actors.silence import SilenceLimit
 from moray.config.engine import EngineConfig
 from moray.errors import ModelChanged, MorayError
 from moray.messages.groups import RankInventory
@@ -36,7 +39,9 @@ class SpawnedActor(NamedTuple):
         return self.where.node_id, self.where.card or 0
 
 
-async def spawn_actors(config: EngineConfig, pin: ModelPin, reservation: PlacementGroup) -> list[SpawnedActor]:
+async def spawn_actors(
+    config: EngineConfig, pin: ModelPin, deployment: str | None, reservation: PlacementGroup
+) -> list[SpawnedActor]:
     """One in each bundle, in order."""
     each = bundle(config)
     options = {
@@ -46,16 +51,17 @@ async def spawn_actors(config: EngineConfig, pin: ModelPin, reservation: Placeme
         "runtime_env": {"env_vars": network_settings() | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
         "enable_task_events": False,
     }
-    strategies = [PlacementGroupSchedulingStrategy(reservation, index) for index in range(config.tensor_parallel_size)]
-    arguments = config, pin, logs.configured()
-    handles: list[Any] = [
-        ray.remote(RankActor).options(**options, scheduling_strategy=one).remote(*arguments) for one in strategies
-    ]
+    handles: list[Any] = []
+    for index in range(config.tensor_parallel_size):
+        place = {"scheduling_strategy": PlacementGroupSchedulingStrategy(reservation, index)}
+        actor = ray.remote(RankActor).options(**options, **place, **actor_options(deployment, reservation, index))
+        handles.append(actor.remote(config, pin, logs.configured(), deployment))
     try:
         async with asyncio.timeout(config.startup_timeout):
             places = await asyncio.gather(*(handle.location.remote() for handle in handles))
     except (ray.exceptions.RayError, TimeoutError) as error:
-        raise MorayError(f"a rank's process did not start: {error}") from None
+        cause = full_disk() or f"Check that the disk of Ray's logs on its node is not full. {error}"
+        raise MorayError(f"a rank's process did not start. {cause}") from None
     return sorted(map(SpawnedActor, handles, places), key=lambda actor: actor.order)
 
 
@@ -75,6 +81,8 @@ class RankHandle:
         """None until it has loaded."""
         self.node_ranks = 1
         self.has_served = False
+        self.profiling = False
+        """Starting or stopping a profile holds the GIL, so meanwhile it may be silent for the whole step timeout."""
         self._config, self._supervisor = config, supervisor
         self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch())
@@ -89,22 +97,22 @@ class RankHandle:
             self._gone.set_result(None)
             self._watching.cancel()
 
-    async def ask(self, call: Awaitable[Any], timeout: float | None, late: Cause = "stuck") -> Any:
+    async def ask(self, call: Awaitable[Any], timeout: float | None) -> Any:
         """The answer; or None, when the rank is lost by this call or has been killed.
 
-        The timeout does not cut short the loading of weights or kernels. `late` is the fault's cause if it runs out.
+        The timeout does not cut short the loading of weights or kernels.
         """
         answer = asyncio.ensure_future(call)
         try:
             while True:
                 done, _ = await asyncio.wait([answer, self._gone], timeout=timeout, return_when="FIRST_COMPLETED")
                 working = self.heartbeat.phase in LOCAL_WORK and self.heartbeat.seconds < self._config.startup_timeout
-                if done or late == "frozen" or not working:
+                if done or not working:
                     break
             if self.gone:
                 return None
             if not answer.done():
-                self._fault(late, "has stopped answering" if late == "frozen" else f"has hung for {timeout:.0f} s")
+                self._fault("stuck", f"has hung for {timeout:.0f} s")
             elif isinstance(result := answer.result(), MorayError):
                 self.fail(result)
             else:
@@ -157,15 +165,31 @@ class RankHandle:
     async def _watch(self) -> None:
         deadline = self._config.step_timeout
         wait = min(HEARTBEAT_SECONDS, deadline / 4)
-        while True:
-            patience = wait + (deadline if self.inventory else max(deadline, IMPORT_SECONDS))
-            heartbeat = await self.ask(self.handle.heartbeat.remote(wait), patience, "frozen")
-            if not heartbeat:
-                return
+        limit = SilenceLimit(deadline)
+        while heartbeat := await self._next_heartbeat(wait, limit):
             self.heartbeat = heartbeat
             # The peers of a frozen rank overrun too, and the margin lets its silence be noticed first.
             if heartbeat.stepping and heartbeat.phase != "idle" and heartbeat.seconds > deadline + 3 * wait:
                 self._fault("stuck", f"has hung for {heartbeat.seconds:.0f} s")
+
+    async def _next_heartbeat(self, wait: float, limit: SilenceLimit) -> Heartbeat | None:
+        """Silence is counted in ticks of this loop, so that a pause of the controller is not taken for the rank's."""
+        began, silence, profiled = time.monotonic(), -wait, self.profiling
+        answer = asyncio.create_task(self.ask(self.handle.heartbeat.remote(wait), None))
+        try:
+            while not (await asyncio.wait([answer], timeout=wait))[0]:
+                silence += wait
+                profiled |= self.profiling
+                patience = self._config.step_timeout if profiled else limit.seconds
+                if silence >= (patience if self.inventory else max(patience, IMPORT_SECONDS)):
+                    self.give_up()
+                    return None
+        finally:
+            answer.cancel()
+        heartbeat: Heartbeat | None = answer.result()
+        if heartbeat and not profiled:
+            limit.observe(heartbeat, time.monotonic() - began - wait)
+        return heartbeat
 
     def _fault(self, cause: Cause, what: str) -> None:
         if not self.gone:

@@ -4,11 +4,14 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
+from moray.actors.group.adoption import Orphan
+from moray.actors.group.turns import ReservationTurns
 from moray.actors.placement_groups import reserve
-from moray.actors.rank_handle import RankHandle, Supervisor, spawn_actors
+from moray.actors.rank_handle import RankHandle, SpawnedActor, Supervisor, spawn_actors
 from moray.config.engine import EngineConfig
 from moray.messages.groups import BackendNames, GroupLayout, RankAssignment
 from moray.messages.pin import ModelPin
@@ -24,8 +27,9 @@ class SharedState:
     """Called whenever a group's state or its ranks may have changed."""
     pin: ModelPin
     """It grows as ranks load."""
-    reserving: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """One group at a time, so that each sees what the others have taken."""
+    deployment: str | None
+    """Its name. Without one, the ranks end with this process."""
+    turns: ReservationTurns = field(default_factory=ReservationTurns)
 
 
 class RankPool:
@@ -37,6 +41,7 @@ class RankPool:
         self._config, self._shared, self._supervisor = config, shared, supervisor
         self._reservations: dict[int, PlacementGroup] = {}  # by the index of the TP group's first rank
         self._removals: set[asyncio.Future[None]] = set()
+        self._has_freed_room = False  # since it last asked for some
 
     def index(self, rank: RankHandle) -> int:
         return rank.rank - self.first_rank
@@ -60,7 +65,8 @@ class RankPool:
         """Start the missing TP groups' actors, or with `some` those that find room. A node's ranks are consecutive."""
         reservations = await self._reserve(size, some=some)
         try:
-            spawned = await asyncio.gather(*(spawn_actors(self._config, self._shared.pin, one) for one in reservations))
+            spawn = partial(spawn_actors, self._config, self._shared.pin, self._shared.deployment)
+            spawned = await asyncio.gather(*map(spawn, reservations))
         except BaseException:
             for reservation in reservations:
                 remove_placement_group(reservation)
@@ -73,6 +79,16 @@ class RankPool:
                 self.members[index] = RankHandle(self.first_rank + index, actor, self._config, self._supervisor)
                 new.append(self.members[index])
         return new
+
+    def adopt(self, orphan: Orphan) -> RankHandle:
+        record = orphan.record
+        assert record.assignment
+        actor = SpawnedActor(orphan.handle, record.where)
+        rank = RankHandle(orphan.membership.rank, actor, self._config, self._supervisor)
+        rank.hardware, rank.inventory, rank.node_ranks = record.hardware, record.inventory, record.assignment.node_ranks
+        rank.has_served, rank.profiling = record.info is not None, record.profiling
+        self.members[self.index(rank)], self._reservations[self._leader(rank)] = rank, orphan.reservation
+        return rank
 
     def node_ranks(self, rank: RankHandle, *, whole: bool) -> int:
         """The ranks that share its machine. In a group that is not whole, the lost ranks' cores are kept free."""
@@ -94,6 +110,7 @@ class RankPool:
                 self.members.pop(index).kill()
             # Off the event loop, since the call can take seconds when a rank is frozen.
             removal = loop.run_in_executor(None, remove_placement_group, self._reservations.pop(first))
+            self._has_freed_room = True
             self._removals.add(removal)
             removal.add_done_callback(self._removals.discard)
 
@@ -106,9 +123,13 @@ class RankPool:
         if not self.missing(size):
             return []
         await self.vacated()
-        async with self._shared.reserving:
+        urgent, self._has_freed_room = self._has_freed_room, False
+
+        async def reserve_missing() -> list[PlacementGroup]:
             near = {rank.where.node_id for rank in self.members.values()}
-            return await reserve(self._config, len(self.missing(size)), near, some=some)
+            return await reserve(self._config, self._shared.deployment, len(self.missing(size)), near, some=some)
+
+        return await self._shared.turns.take(reserve_missing, urgent=urgent)
 
     def _leader(self, rank: RankHandle) -> int:
         return self.index(rank) - self.index(rank) % self._config.tensor_parallel_size

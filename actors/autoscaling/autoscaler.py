@@ -74,4 +74,4 @@ class Autoscaler:
             await self._deployment.scale(groups * self._replicas_per_group, self._config.drain_timeout)
         except MorayError:  # the controller has logged why
             await asyncio.sleep(RETRY_SECONDS)
-        self._policy.reset()
+            self._policy.reset()

@@ -84,9 +84,10 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return free
 
 
-def placement_group_near(bundles: list[dict[str, float]], node_id: str | None) -> PlacementGroup:
+def placement_group_near(bundles: list[dict[str, float]], node_id: str | None, **options: Any) -> PlacementGroup:
     """On one node, and on this one if it has room. Without a node, on as few as will do."""
-    group: PlacementGroup = placement_group(bundles, "STRICT_PACK" if node_id else "PACK", _soft_target_node_id=node_id)
+    strategy = "STRICT_PACK" if node_id else "PACK"
+    group: PlacementGroup = placement_group(bundles, strategy, _soft_target_node_id=node_id, **options)
     return group
 
 

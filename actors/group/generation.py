@@ -1,6 +1,7 @@
 """One generation of an expert group: a fixed set of ranks, from the call to join until they have all left."""
 
 import asyncio
+import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,10 @@ class Generation:
     ranks: list[RankHandle]
     whole: bool
     """It was formed with all the ranks that the group was meant to have."""
+    name: str = field(default_factory=lambda: secrets.token_hex(6))
+    """No other generation of any group has had it."""
+    inherited_broken: bool = False
+    """A lost controller left it unfinished or short of ranks."""
     serving: bool = False
     broken: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[Any]] = field(default_factory=list)
@@ -23,7 +28,7 @@ class Generation:
 
     @property
     def has_lost_rank(self) -> bool:
-        return any(rank.gone for rank in self.ranks)
+        return self.inherited_broken or any(rank.gone for rank in self.ranks)
 
     def abort(self) -> None:
         """The survivors may be waiting for a peer that will never come."""

@@ -35,17 +35,24 @@ class Profiling:
         async with self._lock:
             if self._ranks:
                 raise MorayError("a profile is already running; end it with /stop_profile")
+            _mark(ranks, profiling=True)
             calls = (_answer(rank.handle.start_profile.remote(config, rank.rank)) for rank in ranks)
             answers = list(zip(ranks, await asyncio.gather(*calls), strict=True))
             if failures := [f"rank {rank.rank}: {answer}" for rank, answer in answers if answer]:
                 started = (rank for rank, answer in answers if not answer)
                 await asyncio.gather(*(_answer(rank.handle.stop_profile.remote(False)) for rank in started))
+                _mark(ranks, profiling=False)
                 raise MorayError(f"the profile did not start on {failures[0]}")
             self._ranks, self._unclaimed = ranks, None
             self._timer = asyncio.create_task(self._stop_after(seconds))
         why = ", since a longer one needs a higher --step-timeout" if seconds < config.max_seconds else ""
         logger.info("profiling %d ranks, for at most %g s%s", len(ranks), seconds, why)
         return {"ranks": len(ranks), "max_seconds": seconds}
+
+    def adopt(self, ranks: list[RankHandle]) -> None:
+        """End the profile that a lost controller had started on these ranks."""
+        if ranks:
+            self._ranks, self._timer = ranks, asyncio.create_task(self._stop_after(0))
 
     async def stop(self) -> dict[str, Any]:
         """Answers once the traces are written."""
@@ -67,6 +74,7 @@ class Profiling:
     async def _write(self) -> dict[str, Any]:
         ranks, self._ranks = self._ranks, []
         answers = await asyncio.gather(*(_answer(rank.handle.stop_profile.remote(True)) for rank in ranks))
+        _mark(ranks, profiling=False)
         traces = []
         for rank, answer in zip(ranks, answers, strict=True):
             if isinstance(answer, MorayError):
@@ -76,6 +84,11 @@ class Profiling:
                 logger.info("the profile of rank %d is %s, on %s", rank.rank, answer, rank.where.node)
                 traces.append({"rank": rank.rank, "node": rank.where.node, "path": answer})
         return {"traces": traces}
+
+
+def _mark(ranks: list[RankHandle], *, profiling: bool) -> None:
+    for rank in ranks:
+        rank.profiling = profiling
 
 
 async def _answer(call: Awaitable[Any]) -> Any:

@@ -109,9 +109,9 @@ class PretendProcess(RankProcess):
 
 
 class PretendRank(RankActor):
-    def __init__(self, config, pin, log):
+    def __init__(self, *arguments):
         rank_actor.RankProcess = PretendProcess  # in the rank's own process
-        super().__init__(config, pin, log)
+        super().__init__(*arguments)
 
 
 class PretendCluster:

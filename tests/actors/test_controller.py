@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 from contextlib import asynccontextmanager
@@ -78,15 +79,16 @@ def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
                 import time
 
                 engine.runner.forward = lambda *_: time.sleep(3600)
+                return engine.step
 
-            await before.ranks[1].on_engine.remote(hang)
+            step = await before.ranks[1].on_engine.remote(hang)
             checked = asyncio.create_task(check(before.ranks[2], tiny()))
             waiting = await reach(controller, lambda topology: len(topology.ranks) == 2)
             assert (waiting.state, waiting.paused) == ("recovering", {0, 2})
             assert len((await reach(controller, lambda topology: topology.state == "serving")).ranks) == 3
             await checked  # it was never submitted again
             assert [was == now for was, now in zip(old, await pids(controller), strict=True)] == [True, False, True]
-            fault = {"rank": 1, "cause": "stuck", "step": 0, "phase": "forward"}
+            fault = {"rank": 1, "cause": "stuck", "step": step, "phase": "forward"}
             assert (await group_of(controller))["last_fault"] == fault
 
             item, rank = request([1], 2000), before.ranks[0]
@@ -213,6 +215,29 @@ def test_ten_starts_and_stops_leave_nothing(tiny, tmp_path):
         memory.append(sum(process.memory_full_info().uss for process in [me, *filter(alive, me.children(True))]))
     print("MiB of the driver and all of Ray after each cycle:", [size >> 20 for size in memory])
     assert memory[-1] < memory[1] + (50 << 20)
+
+
+def test_weights_of_nan_fail_the_start(tmp_path):
+    folder = edit_tensors(write_tiny(tmp_path, "qwen3"), lambda tensors: tensors["model.norm.weight"].fill_(math.nan))
+    with pytest.raises(MorayError, match=r"the model fails every prompt .*not finite"):
+        LLM(folder, device="cpu")
+
+
+@pytest.mark.slow
+def test_ranks_that_nobody_claims_end_and_leave_nothing(tiny):
+    config = EngineConfig(model=str(tiny()), device="cpu", data_parallel_size=2, kv_cache_memory_bytes=1 << 25)
+    controller = ray.remote(num_cpus=0)(Controller).remote(config, "unclaimed")
+    ray.get(controller.start.remote())
+    wait_until(lambda: ray.get(controller.topology.remote()).state == "serving", 240)
+    rank = ray.get(controller.topology.remote()).ranks[1]
+    ray.kill(controller)
+    wait_until(lambda: len(living_actors()) == 2)
+
+    async def serves():
+        await check(rank, tiny())
+
+    asyncio.run(serves())
+    wait_until(lambda: not living_actors(), 240)
 
 
 def test_two_replicas_of_two_ranks_and_then_one(tiny):

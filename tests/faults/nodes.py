@@ -17,6 +17,7 @@ WORKER = "127.0.0.2"
 
 class Worker:
     def __init__(self, address=WORKER, num_cpus=2, num_gpus=None):
+        self.address = address
         self._params = {"node_ip_address": address, "num_cpus": num_cpus, "num_gpus": num_gpus}
 
     def start(self):
@@ -24,6 +25,17 @@ class Worker:
         params = RayParams(gcs_address=address, object_store_memory=1 << 27, **self._params)
         self._node = Node(params, head=False, shutdown_at_exit=False)
         wait_until(lambda: any(node["NodeID"] == self._node.node_id and node["Alive"] for node in ray.nodes()))
+
+    def restart_after_losing_its_raylet(self):
+        [raylet] = self._node.all_processes["raylet"]
+        orphans = psutil.Process(raylet.process.pid).children(recursive=True)
+        raylet.process.kill()
+        wait_until(lambda: not any(node["NodeID"] == self._node.node_id and node["Alive"] for node in ray.nodes()))
+        for process in orphans:  # Ray's agents would linger for a minute
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._node.kill_all_processes(check_alive=False)
+        self.start()
 
     def kill(self):
         """As a power cut does."""
@@ -62,6 +74,6 @@ def replica(deployment):
     return psutil.Process(next(actor["Pid"] for actor in living_actors() if f"#{deployment}#" in actor["Name"]))
 
 
-def assert_nothing_is_reserved():
-    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+def assert_nothing_is_reserved(cpus=4):
+    wait_until(lambda: ray.available_resources().get("CPU") == cpus)
     wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"})

@@ -76,9 +76,10 @@ class Deployment:
         return [victim]
 
     def kill_controller(self, rng):
-        ranks = [psutil.Process(rank["pid"]) for rank in self.whole()["ranks"]]
-        replica("controller").kill()
-        return ranks
+        self.whole()
+        victim = replica("controller")
+        victim.kill()
+        return [victim]
 
     def kill_node(self, rng):
         victims = [psutil.Process(rank["pid"]) for rank in self.whole()["ranks"] if rank["node"] == WORKER]
@@ -217,11 +218,12 @@ def test_streams_outlive_a_kill_during_a_migration_and_another_during_the_recove
     deployment.survive(traffic, twice, random.Random(1))
 
 
+@pytest.mark.slow
 def test_streams_outlive_the_worker_node(deployment, traffic):
     deployment.survive(traffic, deployment.kill_node, random.Random(1))
 
 
-def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_placement(deployment, traffic):
+def test_resizing_fails_no_request_and_a_new_controller_adopts_the_ranks_and_their_placement(deployment, traffic):
     first, rng = pids(deployment.whole()), random.Random(0)
     with pytest.raises(urllib.error.HTTPError) as refusal:
         deployment.scale(99)
@@ -241,8 +243,12 @@ def test_resizing_fails_no_request_and_a_new_controller_knows_the_size_and_the_p
     time.sleep(1.5)
     events = ("not resized to 99", "resizing from 2 to 4", "resized to 4", "rebalanced")
     wait_until(lambda: all(event in deployment.server.log.read_text() for event in events))
-    group, _ = deployment.survive(traffic, deployment.kill_controller, rng)
+    before = pids(deployment.whole())
+    group, gap = deployment.survive(traffic, deployment.kill_controller, rng)
+    print(f"a new controller, with a longest gap of {gap:.2f} s")
     assert (group["size"], group["eplb"]["placement"]) == (2, placement)
+    assert (pids(group), group["restarts"], group["last_failure"]) == (before, 0, None)
+    assert deployment.migrate(rng).result()["groups"][0]["moves"]
 
 
 def test_a_lost_ingress_frees_its_streams_caches_and_comes_back(deployment):

@@ -5,7 +5,7 @@ import json
 import random
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count
 
 from tests.api.stage import COMPLETIONS, Client, comparable, joined
@@ -48,7 +48,7 @@ def read_stream(url, body, on_chunk=lambda: False):
                 assert "error" not in chunks[-1], chunks[-1]
                 if on_chunk():
                     return None
-    raise AssertionError("the stream broke off")
+    raise ConnectionError("the stream broke off")
 
 
 class Traffic:
@@ -58,7 +58,7 @@ class Traffic:
         self.url, self.requests, self.cancelled, self.keep = url, requests, cancelled, keep
         self.replies, self.errors, self.finished, self.hung_up = {}, [], 0, 0
         self.chunks, self.longest_gap = [0] * streams, 0.0
-        self._turns, self._stopping = count(), False
+        self._turns, self._stopping, self._breaking = count(), False, False
         self._threads = [threading.Thread(target=self._run, args=[n], daemon=True) for n in range(streams)]
 
     def __enter__(self):
@@ -81,6 +81,14 @@ class Traffic:
             return all(now >= then + chunks for now, then in zip(self.chunks, before, strict=True))
 
         wait_until(moved, seconds, 0.02)
+
+    @contextmanager
+    def breaking(self):
+        """Meanwhile a connection may break. An error that the server sends still counts."""
+        self._breaking = True
+        yield
+        self.flows()
+        self._breaking = False
 
     def take_gap(self):
         """The longest that any stream has waited between two chunks since the last call."""
@@ -110,6 +118,8 @@ class Traffic:
             try:
                 reply = read_stream(self.url, self.requests[index], on_chunk)
             except Exception as error:
+                if self._breaking and isinstance(error, ConnectionError | http.client.IncompleteRead):
+                    continue
                 self.errors.append(repr(error))
                 return
             self.finished, self.hung_up = self.finished + bool(reply), self.hung_up + (not reply)

@@ -21,6 +21,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from moray import logs
+from moray.actors.cluster.ownership import keep_lease
 from moray.actors.cluster.serve_proxy import DIRECT_INGRESS
 from moray.actors.controller import Controller
 from moray.actors.state_store import PinStore
@@ -48,6 +49,8 @@ log = logging.getLogger(__name__)
 MakeController = Callable[[ServeConfig], Controller]
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 STATS_SECONDS = 10.0
+FROZEN_SECONDS = (10.0, 30.0)
+"""A silent controller or ingress replica is replaced after --step-timeout, within these bounds."""
 LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(64 << 20), "RAY_ROTATION_BACKUP_COUNT": "2"}
 PROXY_QUEUE = 8192
 """Requests that may wait in a proxy of Serve's while no ingress replica runs."""
@@ -55,6 +58,7 @@ OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # the ingress has a queue limit of its own, which answers 429
     "logging_config": QUIET,
     "graceful_shutdown_wait_loop_s": 0.1,
+    "health_check_period_s": 1,
 }
 
 
@@ -179,6 +183,7 @@ class Ingress:
         controller = ControllerHandle(controller_deployment)
         self._dispatcher = Dispatcher(controller.topology, config, config.recovery_timeout)
         self._dispatcher.open()
+        self._dispatcher.spawn(keep_lease(name))
         if config.api_server_count > 1:
             share_prefixes(self._dispatcher, controller)
         if proxied:
@@ -225,25 +230,39 @@ def _ingress_environment(config: ServeConfig) -> dict[str, Any]:
     return job | {"env_vars": variables | job.get("env_vars", {})}
 
 
+def _health_check_seconds(config: ServeConfig) -> float:
+    """Serve replaces a replica that has missed three checks in a row."""
+    shortest, longest = FROZEN_SECONDS
+    return min(max(config.step_timeout, shortest), longest) / 3
+
+
 def application(
-    config: ServeConfig, *, listen: bool, home: Home | None = None, make_controller: MakeController | None = None
+    config: ServeConfig,
+    *,
+    listen: bool,
+    home: Home | None = None,
+    make_controller: MakeController | None = None,
+    name: str | None = None,
 ) -> Any:
-    """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy."""
+    """With `listen`, the replicas take requests on the config's port as well as from Serve's proxy.
+
+    Ray keeps the deployment's state and its ranks under `name`, which no other deployment may have had.
+    """
     if config.chat_template is not None:  # the file is here, and the replicas may be elsewhere
         config = config.model_copy(update={"chat_template": read_template(config.chat_template)})
-    name = secrets.token_hex(8)  # under which Ray's store keeps the deployment's state
+    name = name or secrets.token_hex(8)
     if make_controller is None:
         checked = home is not None and config.ray_address is None  # `moray serve` has checked the checkpoint
         make_controller = partial(Controller, name=name, checked=checked)
     placement = {"label_selector": {"ray.io/node-id": home.node}} if home else {}
+    options: dict[str, Any] = {**OPTIONS, "health_check_timeout_s": _health_check_seconds(config)}
     # Long polls are always open on the controller, so there is no point in waiting for its calls to end.
-    controller = serve.deployment(ControllerReplica, name=CONTROLLER_DEPLOYMENT, **OPTIONS).options(
-        ray_actor_options={"num_cpus": 0, **placement}, graceful_shutdown_timeout_s=2, health_check_period_s=1
+    controller = serve.deployment(ControllerReplica, name=CONTROLLER_DEPLOYMENT, **options).options(
+        ray_actor_options={"num_cpus": 0, **placement}, graceful_shutdown_timeout_s=2
     )
-    ingress = serve.deployment(serve.ingress()(Ingress), name=INGRESS_DEPLOYMENT, **OPTIONS).options(
+    ingress = serve.deployment(serve.ingress()(Ingress), name=INGRESS_DEPLOYMENT, **options).options(
         num_replicas=config.api_server_count,
         max_queued_requests=PROXY_QUEUE,
-        health_check_period_s=1,
         ray_actor_options={"num_cpus": 0, "runtime_env": _ingress_environment(config), **placement},
     )
     owner = home.pid if home else None

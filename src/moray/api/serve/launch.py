@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import time
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPException
@@ -13,6 +14,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from moray import logs
+from moray.actors.cluster.ownership import remove_all
 from moray.api.access import is_loopback
 from moray.api.serve.deployments import QUIET, Home, MakeController, application
 from moray.api.serve.handles import BlockingControllerHandle
@@ -47,7 +49,7 @@ class Server:
 
     def __enter__(self) -> Self:
         config = self._config
-        home = Home(ray.get_runtime_context().get_node_id(), os.getpid())
+        home, deployment = Home(ray.get_runtime_context().get_node_id(), os.getpid()), secrets.token_hex(8)
         name = f"moray-{home.node[:8]}-{config.port}-{home.pid}"
         logging.getLogger("ray.serve").addFilter(_is_error)
         if logs.configured():
@@ -59,9 +61,12 @@ class Server:
                     cleanup.callback(_stop_serve_if_unused)
                 serve.start(proxy_location="Disabled", logging_config=QUIET, controller_options=NO_WARNINGS)
             bind(config.host, config.port, shared=False).close()  # Ray took some seconds to start
+            cleanup.callback(remove_all, deployment)  # the ranks of a controller that is lost just then
             cleanup.callback(serve.delete, name)
             try:
-                app = application(config, listen=True, home=home, make_controller=self._make_controller)
+                app = application(
+                    config, listen=True, home=home, make_controller=self._make_controller, name=deployment
+                )
                 serve.run(app, name=name, route_prefix=None)
             except RuntimeError as error:
                 raise MorayError(f"the server did not start: {str(error).strip().splitlines()[-1]}") from error
@@ -107,7 +112,7 @@ class Server:
                 return False
 
     def _stop_ranks(self) -> None:
-        with suppress(TimeoutError):  # they also end with the controller's process
+        with suppress(TimeoutError):  # `remove_all` ends them too
             self._controller.stop(timeout=30)
 
 
