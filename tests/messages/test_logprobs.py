@@ -14,6 +14,8 @@ def test_packed_logprobs_read_as_the_list_that_they_were(alternatives):
     assert repr(list(packed)) == repr(entries)  # the ids are integers again
     for index in (0, -1, slice(2, 5), slice(-3, None), slice(7, 99), slice(5, 2), slice(None, None, -2)):
         assert packed[index] == entries[index]
+    rows = [(entry.chosen, [token for token, _ in entry.top], [value for _, value in entry.top]) for entry in entries]
+    assert list(PackedLogprobs(packed).rows(7, 99)) == rows[7:]
     with pytest.raises(IndexError):
         packed[9]
     packed.truncate(4)

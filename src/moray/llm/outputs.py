@@ -1,19 +1,19 @@
 """Results in vLLM's shape, and how they are gathered from a prompt's deltas."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count, repeat
 
 from moray.errors import ErrorCode
 from moray.frontend.deltas import Delta
 from moray.frontend.frontend import PreparedRequest
 from moray.frontend.tokenizer import Tokenizer
-from moray.messages.requests import Logprobs
+from moray.messages.logprobs import PackedLogprobs
 
 SEQUENCE_ERRORS = (ErrorCode.INVALID_REQUEST, ErrorCode.INTERNAL)
 """These end one sequence and spoil no other. Any other error is raised."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes four times as long to make
 class Logprob:
     logprob: float
     rank: int | None
@@ -89,11 +89,10 @@ class OutputBuilder:
         if choice.latest is None or self._request.params.logprobs is None:
             return
         sequence, detokenizer, _, _ = choice.latest
-        new = slice(choice.start + len(choice.logprobs), detokenizer.count)
-        scores = list(sequence.logprobs[new])
-        for score in scores:  # one by one, so that the sum does not depend on how the tokens arrived
-            choice.cumulative_logprob += score.chosen
-        choice.logprobs += self._logprobs(sequence.tokens[new], scores)
+        start, stop = choice.start + len(choice.logprobs), detokenizer.count
+        for token, row in zip(sequence.tokens[start:stop], sequence.logprobs.rows(start, stop), strict=True):
+            choice.cumulative_logprob += row[0]
+            choice.logprobs.append(self._ranked(token, *row))
 
     def build(self, request_id: str, *, only_new: bool = False) -> RequestOutput:
         """With `only_new`, it holds what has been added since the last call, and only the choices that have any."""
@@ -102,7 +101,8 @@ class OutputBuilder:
             self._cached_tokens = first.sequence.cached_tokens
             scores = first.sequence.prompt_logprobs
             if scores is not None and self._prompt_logprobs is None:  # nothing predicts the first token
-                prompt_logprobs = self._prompt_logprobs = [None, *self._logprobs(prompt[1:], scores)]
+                rows = zip(prompt[1:], PackedLogprobs(scores).rows(0, len(scores)), strict=True)
+                prompt_logprobs = self._prompt_logprobs = [None, *(self._ranked(token, *row) for token, row in rows)]
         outputs = []
         for index, choice in enumerate(self._choices):
             if choice.latest or not only_new:
@@ -136,12 +136,10 @@ class OutputBuilder:
             stop_reason=stop_reason,
         )
 
-    def _logprobs(self, tokens: list[int], scores: Sequence[Logprobs]) -> list[dict[int, Logprob]]:
-        name, named = self._tokenizer.name, self._request.params.detokenize
-        return [
-            {
-                token: Logprob(logprob, rank, name(token) if named else None)
-                for token, (logprob, rank) in score.ranked(chosen, len(score.top)).items()
-            }
-            for chosen, score in zip(tokens, scores, strict=True)
-        ]
+    def _ranked(self, chosen: int, logprob: float, likeliest: list[float], values: list[float]) -> dict[int, Logprob]:
+        """The chosen token comes first. This runs for every token, so its loops are left to C."""
+        tokens, named = list(map(int, likeliest)), self._request.params.detokenize
+        names = map(self._tokenizer.name, tokens) if named else repeat(None)
+        ranked = {chosen: Logprob(logprob, None, self._tokenizer.name(chosen) if named else None)}
+        ranked.update(zip(tokens, map(Logprob, values, count(1), names), strict=True))
+        return ranked

@@ -29,11 +29,21 @@ class PackedLogprobs(Sequence[Logprobs]):
         self._numbers.extend(chain.from_iterable(entry.top))
 
     def extend(self, entries: Iterable[Logprobs]) -> None:
+        if isinstance(entries, PackedLogprobs) and not self._numbers:
+            self._numbers, self._width = entries._numbers[:], entries._width
+            return
         for entry in entries:
             self.append(entry)
 
     def truncate(self, length: int) -> None:
         del self._numbers[length * self._width :]
+
+    def rows(self, start: int, stop: int) -> Iterator[tuple[float, list[float], list[float]]]:
+        """Quicker than entries. For each: the chosen token's logprob, the likeliest tokens, and their logprobs."""
+        width = self._width
+        for at in range(start * width, min(stop * width, len(self._numbers)), width):
+            row = self._numbers[at : at + width].tolist()
+            yield row[0], row[1::2], row[2::2]
 
     def __len__(self) -> int:
         return len(self._numbers) // self._width
