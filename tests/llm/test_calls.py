@@ -12,6 +12,7 @@ import pytest
 from tqdm import tqdm
 
 from moray import LLM, AsyncLLM, MorayError, RequestOutputKind, SamplingParams
+from moray.frontend import validation
 from tests.api.scripted import VOCAB, ScriptedRank, letters, write_model
 from tests.llm.standins import scripted
 from tests.server import wait_until
@@ -71,6 +72,17 @@ def test_an_error_names_its_prompt(llm, rank):
 def test_minus_one_asks_for_every_logprob(llm, rank):
     llm.generate("ab", SamplingParams(max_tokens=0, logprobs=-1, prompt_logprobs=-1, detokenize=False))
     assert (rank.seen[0].params.logprobs, rank.seen[0].params.prompt_logprobs) == (VOCAB, VOCAB)
+
+
+def test_the_prompts_of_a_call_share_one_check_of_its_allowed_tokens(llm, rank, monkeypatch):
+    checked, check = [], validation.check_ids
+    monkeypatch.setattr(validation, "check_ids", lambda *given: (checked.append(given[-1]), check(*given)))
+    params = SamplingParams(max_tokens=1, allowed_token_ids=[5, 6])
+    llm.generate(["a", "b", "c"], params)
+    assert checked.count("allowed_token_ids") == 1 and [sorted(seen.allowed_ids) for seen in rank.seen] == [[5, 6]] * 3
+    params.allowed_token_ids.append(VOCAB)
+    with pytest.raises(MorayError, match="outside the vocabulary"):
+        llm.generate("a", params)
 
 
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_pipe(llm, monkeypatch):

@@ -1,6 +1,7 @@
 """The checks between clients and ranks. Ranks trust a Request, so every id, length and number is checked here."""
 
 import random
+from array import array
 from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import islice
@@ -52,6 +53,7 @@ class Validator:
         self._max_logprobs = max_logprobs
         # The prompts of one call share the work, and the result.
         self._distinct_ids = lru_cache(4)(token_rules.distinct_ids)
+        self._last_allowed: tuple[list[int], array[int] | None] = [], None
         self._bad_word_tokens = lru_cache(4)(partial(token_rules.bad_word_tokens, tokenizer))
 
     def encode(self, text: str | MarkedText, model: ModelInfo, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -91,7 +93,7 @@ class Validator:
             raise RequestError("holds every token, so min_tokens cannot be reached", "stop_token_ids")
         if grammar is not None:
             self._check_with_grammar(params)
-        allowed = self._distinct_ids(tuple(params.allowed_token_ids)) if params.allowed_token_ids else None
+        allowed = self._allowed_ids(params.allowed_token_ids, model)
         words = self._bad_word_tokens(tuple(params.bad_words), model.vocab_size) if params.bad_words else ()
         if allowed:
             token_rules.check_a_token_is_left(allowed, words, stop_ids if params.min_tokens else frozenset())
@@ -121,6 +123,17 @@ class Validator:
         if count is not None and count > most:
             raise RequestError(f"is above the limit of {most}", param)
 
+    def _allowed_ids(self, given: list[int], model: ModelInfo) -> "array[int] | None":
+        """A call may have thousands of prompts and one list of the whole vocabulary, which is read once."""
+        if not given:
+            return None
+        checked, allowed = self._last_allowed
+        if given is not checked:
+            check_ids(given, model, "allowed_token_ids")
+            allowed = self._distinct_ids(tuple(given))
+            self._last_allowed = given, allowed
+        return allowed
+
     def _check(self, params: SamplingParams, model: ModelInfo) -> None:
         for param, count, most in (
             ("stop", len(params.stop), limits.STOP_STRINGS),
@@ -136,7 +149,6 @@ class Validator:
         if params.stop and not params.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
         check_ids(params.stop_token_ids, model, "stop_token_ids")
-        check_ids(params.allowed_token_ids, model, "allowed_token_ids")
         check_ids(params.logit_bias, model, "logit_bias")
         if any(abs(bias) > 100 for bias in params.logit_bias.values()):
             raise RequestError("each bias must lie between -100 and 100", "logit_bias")

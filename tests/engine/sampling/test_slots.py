@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from moray.engine.sampling import draws
+from moray.engine.sampling import draws, slots
 from moray.eplb.placement import spread
 from moray.errors import ErrorCode
 from tests.checkpoints import random_prompt
@@ -108,6 +108,24 @@ def test_a_sequences_settings_are_sent_once(tiny):
     with Engines(tiny("gpt_oss"), after=count_loads, **FLAGS) as engines:
         engines.generate(requests())
         assert engines.call(lambda engine: len(engine.loaded)) == len(requests()) - 2
+
+
+def test_choices_that_start_together_have_their_lists_read_once(tiny, eager):
+    def count_reads(engine):
+        engine.reads = []
+        for name in ("_load_marks", "_load_bad_words"):
+            read = getattr(slots, name)
+            setattr(slots, name, lambda *arguments, read=read: (engine.reads.append(0), read(*arguments)))
+
+    first = request([7, 8], 12, temperature=2, repetition_penalty=9, min_tokens=5, stop_ids=[9])
+    first = replace(first, allowed_ids=array("i", range(7, 14)), bad_words=WORDS)
+    choices = [replace(first, id=str(seed), seed=seed) for seed in range(4)]
+    others = [replace(first, id="a", tokens=[11, 12]), replace(first, id="b", stop_ids=frozenset([13]))]
+    batch = [*choices, *others, replace(first, id="c", tokens=[7, 8, 8, 9])]
+    with Engines(tiny("gpt_oss"), after=count_reads, **FLAGS) as engines:
+        together = list(map(drawn, engines.generate(batch)))
+        assert engines.call(lambda engine: len(engine.reads)) == 4 + 1
+    assert together == [drawn(eager.generate([item])[0]) for item in batch]
 
 
 @pytest.mark.gpu

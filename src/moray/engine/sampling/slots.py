@@ -1,6 +1,7 @@
 """Puts a sequence's sampling settings, and what its tokens so far mean for them, into a slot on the device."""
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -44,15 +45,33 @@ def load_slots(state: SamplingState, arrivals: list[tuple[int, Sequence, SlotSet
     where = state.settings.device
     slots = upload(np.array([slot for slot, _, _ in arrivals]), where)
     state.settings.index_copy_(0, slots, upload(np.array([settings for _, _, settings in arrivals], np.float64), where))
+    marks_in: dict[Hashable, int] = {}  # hundreds of choices may arrive at once, while the whole group waits
+    words_in: dict[Hashable, int] = {}
     for slot, sequence, settings in arrivals:
         if settings.marked:
-            _load_marks(state, slot, sequence)
+            if (like := marks_in.setdefault(_source_of_marks(sequence), slot)) == slot:
+                _load_marks(state, slot, sequence)
+            else:
+                state.marks[slot] = state.marks[like]
         if biases := sequence.request.params.logit_bias:
             state.bias_tokens[slot, : len(biases)] = upload(np.array(list(biases), np.int32), state.marks.device)
             amounts = np.array(list(biases.values()), np.float32)
             state.bias_amounts[slot, : len(biases)] = upload(amounts, state.marks.device)
-        if settings.bad_words:
-            _load_bad_words(state, slot, sequence)
+        if words := sequence.request.bad_words:
+            if (like := words_in.setdefault(id(words), slot)) == slot:
+                _load_bad_words(state, slot, words)
+            else:
+                state.bad_words[slot, : len(words)] = state.bad_words[like, : len(words)]
+            _load_recent(state, slot, sequence)
+
+
+def _source_of_marks(sequence: Sequence) -> Hashable:
+    """Equal for sequences whose marks are. Those of one call share their lists, so identity will do."""
+    request = sequence.request
+    if len(sequence.tokens) > request.prompt_len:
+        return sequence
+    prompt = id(request.tokens) if request.params.repetition_penalty != 1 else None
+    return prompt, id(request.allowed_ids), request.stop_ids if request.params.min_tokens else None
 
 
 def _load_marks(state: SamplingState, slot: int, sequence: Sequence) -> None:
@@ -73,12 +92,16 @@ def _load_marks(state: SamplingState, slot: int, sequence: Sequence) -> None:
         marks.index_add_(0, tokens, amounts)
 
 
-def _load_bad_words(state: SamplingState, slot: int, sequence: Sequence) -> None:
-    request, end = sequence.request, len(sequence.tokens)
-    table = np.full((1 + len(request.bad_words), BAD_WORD_TOKENS), -1, np.int32)
-    start = max(request.prompt_len, end - BAD_WORD_TOKENS)
-    table[0, np.arange(start, end) % BAD_WORD_TOKENS] = sequence.tokens[start:]
-    for line, word in zip(table[1:], request.bad_words, strict=True):
+def _load_bad_words(state: SamplingState, slot: int, words: tuple[tuple[int, ...], ...]) -> None:
+    table = np.full((len(words), BAD_WORD_TOKENS), -1, np.int32)
+    for line, word in zip(table, words, strict=True):
         line[: len(word)] = word[::-1]
-    sent = upload(table, state.marks.device)
-    state.recent[slot], state.bad_words[slot, : len(request.bad_words)] = sent[0], sent[1:]
+    state.bad_words[slot, : len(words)] = upload(table, state.marks.device)
+
+
+def _load_recent(state: SamplingState, slot: int, sequence: Sequence) -> None:
+    end = len(sequence.tokens)
+    start = max(sequence.request.prompt_len, end - BAD_WORD_TOKENS)
+    recent = np.full(BAD_WORD_TOKENS, -1, np.int32)
+    recent[np.arange(start, end) % BAD_WORD_TOKENS] = sequence.tokens[start:]
+    state.recent[slot] = upload(recent, state.marks.device)
