@@ -77,6 +77,7 @@ def test_eight_ranks_replay_graphs_of_their_own_size_and_send_only_what_is_neede
         assert_greedy_matches(oracle(tiny()), item.tokens, result.tokens, result.logprobs)
     assert share == 1
     assert any({(1, False), (48, True)} <= {shape[:2] for shape in plan.shapes} for plan in plans)
+    print(f"{len(plans)} steps; sent {counted['sent'] / counted['needed']:.2f} times the bytes that were needed")
     assert counted["needed"] <= counted["sent"] <= 1.5 * counted["needed"]
 
 
@@ -85,6 +86,7 @@ def test_eight_ranks_replay_graphs_of_their_own_size_and_send_only_what_is_neede
     [
         ("deepseek", {"all2all_backend": "naive", "tensor_parallel_size": 2, **DBO}, {}),
         ("deepseek", {"all2all_backend": "alltoall", "tensor_parallel_size": 2, "all2all_max_tokens": 7, **DBO}, {}),
+        ("qwen35", {"all2all_backend": "alltoall", **DBO}, {}),
         # Whole graphs with each rank's own rows up to 16, and stretches beyond, as with DeepEP's two modes.
         ("gpt_oss", {"all2all_backend": "naive", "all2all_max_tokens": 8}, {"same_graph": False, "whole_rows": 16}),
     ],
