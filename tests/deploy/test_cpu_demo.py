@@ -147,6 +147,7 @@ def test_every_panel_shows_what_happened(history):
     assert shows("Steps per second", "loaded", WINDOW) == approx({"group 0": 8 * 16}, abs=8)
     assert shows("Step time", "loaded") == approx(per_step("step_seconds"))
     assert shows("All2all wait", "loaded") == approx(per_step("all2all_seconds"))
+    assert shows("Steps in graphs", "loaded") == dict.fromkeys(RANKS, 0), "CPUs have none"
     assert all(0 < per_step("all2all_seconds")[rank] < per_step("step_seconds")[rank] for rank in RANKS)
     assert shows("Stragglers", "loaded") == approx({rank: max(waits.values()) - waits[rank] for rank in RANKS})
     assert shows("Groups by state", "down") == {"loading": 0, "serving": 0, "recovering": 1, "failed": 0}
