@@ -54,11 +54,11 @@ class Builder:
 
     def decoder(self, layers: list[Layer]) -> Decoder:
         spec, ends = self.spec, self.weights.ends(self.shard.device)
-        embedding, norm = self.parts.own(self._own_vocabulary(ends.embedding)), self._gain(ends.norm)
+        embedding, norm = self.parts.own(self.own_vocabulary(ends.embedding)), self.gain(ends.norm)
         if ends.head is None:
             head = Linear.of(self.ops.project, Matrix.plain(embedding), None, embedding.dtype)
         else:
-            head = self.parts.linear(Matrix.of(ends.head).map(self._own_vocabulary))
+            head = self.parts.linear(Matrix.of(ends.head).map(self.own_vocabulary))
         self.weights.source.release()
         frequencies = spec.rope.frequencies(spec.rotary_dim)
         if spec.partial_rotary_factor < 1:
@@ -72,28 +72,28 @@ class Builder:
             weight = parts.matrix(stored, "shared_expert_gate").widen(torch.float32)[0]
             shared_gate = SharedGate(parts.own(weight), Gates.of(self.ops).by_row)
         layer = Layer(
-            self._gain(stored.vectors["input_layernorm"]),
+            self.gain(stored.vectors["input_layernorm"]),
             spec.mixers[index].build(stored, parts, spec.cache_index(index)),
-            self._gain(stored.vectors["post_attention_layernorm"]),
+            self.gain(stored.vectors["post_attention_layernorm"]),
             None if index in spec.dense_layers else self._moe(spec.moe_layers.index(index)),
-            self._mlp(stored) if "down_proj" in stored.projections else None,
+            self.mlp(stored) if "down_proj" in stored.projections else None,
             shared_gate,
         )
         self.weights.source.release()
         return layer
 
-    def _gain(self, stored: Tensor) -> Tensor:
+    def gain(self, stored: Tensor) -> Tensor:
         """In 16 bits, 1 + weight would lose most of a small weight."""
         return self.parts.own(stored, torch.float32 if self.spec.zero_centred_norms else None)
 
-    def _own_vocabulary(self, rows: Tensor) -> Tensor:
+    def own_vocabulary(self, rows: Tensor) -> Tensor:
         """This TP rank's tokens. All ranks have equally many: past the end, the last token repeats."""
         if self.tp_size == 1:
             return rows
         size = -(-len(rows) // (self.tp_size * VOCABULARY_STEP)) * VOCABULARY_STEP
         return rows[(torch.arange(size, device=rows.device) + self.tp_rank * size).clamp(max=len(rows) - 1)]
 
-    def _mlp(self, stored: LayerWeights) -> Mlp:
+    def mlp(self, stored: LayerWeights) -> Mlp:
         """A dense layer's MLP or a shared expert. The TP group splits its inner size."""
         parts = self.parts
         gate, up = (parts.matrix(stored, name) for name in ("gate_proj", "up_proj"))

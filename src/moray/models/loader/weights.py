@@ -53,6 +53,9 @@ class Weights:
         found = (name for name in others if self.source.has(f"{name}.0.input_layernorm.weight"))
         return next(found, f"{self._root}.layers")
 
+    def layer_name(self, index: int) -> str:
+        return f"{self._layers}.{index}"
+
     def ends(self, device: torch.device | None = None) -> EndWeights:
         """The embedding, the final norm and the LM head.
 
@@ -80,7 +83,7 @@ class Weights:
 
     def layer(self, index: int) -> LayerWeights:
         """All of a layer but its router and routed experts."""
-        spec, prefix, hidden = self.spec, f"{self._layers}.{index}", self.spec.hidden
+        spec, prefix, hidden = self.spec, self.layer_name(index), self.spec.hidden
         mixer = spec.mixers[index]
         tensors = mixer.tensors(hidden)
         module = f"{prefix}.{tensors.module}"
@@ -161,7 +164,7 @@ class Weights:
                 self.expert(layer, index)
 
     def _block(self, layer: int) -> str:
-        return f"{self._layers}.{self.spec.moe_layers[layer]}.{self.family.block}"
+        return f"{self.layer_name(self.spec.moe_layers[layer])}.{self.family.block}"
 
     def _gain(self, norm: str, size: int) -> Tensor:
         weight = self.source.read(f"{norm}.weight", (size,))
