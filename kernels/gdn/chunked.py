@@ -12,6 +12,7 @@ import triton.language as tl
 
 from moray.kernels.chain import take_turn
 from moray.kernels.gdn import operands
+from moray.kernels.gdn.pending import clear_pending, load_settled
 from moray.kernels.gdn.shared import (
     DIM,
     KEPT,
@@ -110,11 +111,58 @@ def solve(
 
 
 @triton.jit(do_not_specialize=["run_count"], do_not_specialize_on_alignment=LISTS)
-def keep_rows(
-    qkvz: tl.tensor, conv: tl.tensor, runs: tl.tensor, run_count: int, blocks: tl.tensor, KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr, CHAINED: tl.constexpr,
+def scan(
+    qkv: tl.tensor, squares: tl.tensor, decays: tl.tensor, recurrent: tl.tensor, pending: tl.tensor, runs: tl.tensor,
+    run_count: int, blocks: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores the convolution's state for each block that has a target, once `convolve` has read the sources."""
+    """Carries `WIDTH` columns of one head's state through a run, and puts the results in the values' place.
+
+    All is transposed, so that what depends on the state stays in registers as the left operand.
+    """
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    head, part, run = tl.program_id(1), tl.program_id(0), tl.program_id(2)
+    index, key_column, column = tl.arange(0, ROWS), tl.arange(0, DIM), part * WIDTH + tl.arange(0, WIDTH)
+    inside = head * DIM * DIM + column[:, None] + key_column[None, :] * DIM
+    first_block, count, source, _ = read_entry(runs, run, run_count)
+    take_turn(CHAINED)
+    while count > 0:
+        own = blocks + first_block * WORDS
+        state = load_settled(recurrent, pending, source, head, key_column[None, :], column[:, None], HEADS)
+        for block in range(count):
+            first, rows = tl.load(own + block * WORDS), tl.load(own + block * WORDS + 1)
+            row, real = (first + index).to(tl.int64), index < rows
+            line = qkv + row[:, None] * CHANNELS
+            queries = tl.load(line + first_channel(0, head, KEY_HEADS, HEADS) + key_column[None, :], real[:, None], 0)
+            keys = tl.load(line + first_channel(1, head, KEY_HEADS, HEADS) + key_column[None, :], real[:, None], 0)
+            at_values = line + first_channel(2, head, KEY_HEADS, HEADS) + column[None, :]
+            values = tl.load(at_values, real[:, None], 0)
+            square = squares + (row[:, None] * HEADS + head) * 2 * ROWS + index[None, :]
+            solver, scores = tl.load(square, real[:, None], 0), tl.load(square + ROWS, real[:, None], 0)
+            g = tl.load(decays + row * HEADS + head, real, 0)
+            last = tl.load(decays + (first + rows - 1) * HEADS + head)
+
+            rounded, faded = state.to(dtype), tl.exp(g)[None, :]
+            errors = tl.trans(values).to(tl.float32) - tl.dot(rounded, tl.trans(keys)) * faded
+            mixed = tl.dot(rounded, tl.trans(queries)) * faded
+            corrections = tl.dot(errors.to(dtype), tl.trans(solver))
+            state = tl.dot((corrections * tl.exp(last - g)[None, :]).to(dtype), keys, state * tl.exp(last))
+            mixed = tl.dot(corrections.to(dtype), tl.trans(scores), mixed)
+            tl.store(at_values, tl.trans(mixed.to(dtype)), real[:, None])
+            target = tl.load(own + block * WORDS + 2)
+            if target != NULL_SLOT:
+                tl.store(recurrent + target.to(tl.int64) * HEADS * DIM * DIM + inside, state)
+        run += tl.num_programs(2)
+        first_block, count, source, _ = read_entry(runs, run, run_count)
+
+
+@triton.jit(do_not_specialize=["run_count"], do_not_specialize_on_alignment=LISTS)
+def keep_rows(
+    qkvz: tl.tensor, conv: tl.tensor, pending: tl.tensor, runs: tl.tensor, run_count: int, blocks: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores all but the matrix for each block that has a target, once `convolve` and `scan` have read the sources."""
     head, run = tl.program_id(0), tl.program_id(1)
     line, part = tl.arange(0, 16)[:, None] // 3, tl.arange(0, 16)[:, None] % 3
     column, wanted = tl.arange(0, DIM)[None, :], line < KEPT
@@ -141,54 +189,9 @@ def keep_rows(
                 values = tl.load(at + column, wanted & (row >= begin), 0)
                 values = tl.where(row >= begin, values, tl.where(first + rows - begin == 1, after_one, after_two))
                 tl.store(conv + target.to(tl.int64) * SLOT + inside, values, wanted)
+                clear_pending(pending, target, head, HEADS)
         run += tl.num_programs(1)
         first_block, count, source, begin = read_entry(runs, run, run_count)
-
-
-@triton.jit(do_not_specialize=["run_count"], do_not_specialize_on_alignment=LISTS)
-def scan(
-    qkv: tl.tensor, squares: tl.tensor, decays: tl.tensor, recurrent: tl.tensor, runs: tl.tensor, run_count: int,
-    blocks: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    """Carries `WIDTH` columns of one head's state through a run, and puts the results in the values' place.
-
-    All is transposed, so that what depends on the state stays in registers as the left operand.
-    """
-    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    dtype: tl.constexpr = qkv.dtype.element_ty
-    head, part, run = tl.program_id(1), tl.program_id(0), tl.program_id(2)
-    index, key_column, column = tl.arange(0, ROWS), tl.arange(0, DIM), part * WIDTH + tl.arange(0, WIDTH)
-    inside = head * DIM * DIM + column[:, None] + key_column[None, :] * DIM
-    first_block, count, source, _ = read_entry(runs, run, run_count)
-    take_turn(CHAINED)
-    while count > 0:
-        own = blocks + first_block * WORDS
-        state = tl.load(recurrent + source.to(tl.int64) * HEADS * DIM * DIM + inside, source != NULL_SLOT, 0)
-        for block in range(count):
-            first, rows = tl.load(own + block * WORDS), tl.load(own + block * WORDS + 1)
-            row, real = (first + index).to(tl.int64), index < rows
-            line = qkv + row[:, None] * CHANNELS
-            queries = tl.load(line + first_channel(0, head, KEY_HEADS, HEADS) + key_column[None, :], real[:, None], 0)
-            keys = tl.load(line + first_channel(1, head, KEY_HEADS, HEADS) + key_column[None, :], real[:, None], 0)
-            at_values = line + first_channel(2, head, KEY_HEADS, HEADS) + column[None, :]
-            values = tl.load(at_values, real[:, None], 0)
-            square = squares + (row[:, None] * HEADS + head) * 2 * ROWS + index[None, :]
-            solver, scores = tl.load(square, real[:, None], 0), tl.load(square + ROWS, real[:, None], 0)
-            g = tl.load(decays + row * HEADS + head, real, 0)
-            last = tl.load(decays + (first + rows - 1) * HEADS + head)
-
-            rounded, faded = state.to(dtype), tl.exp(g)[None, :]
-            errors = tl.trans(values).to(tl.float32) - tl.dot(rounded, tl.trans(keys)) * faded
-            mixed = tl.dot(rounded, tl.trans(queries)) * faded
-            corrections = tl.dot(errors.to(dtype), tl.trans(solver))
-            state = tl.dot((corrections * tl.exp(last - g)[None, :]).to(dtype), keys, state * tl.exp(last))
-            mixed = tl.dot(corrections.to(dtype), tl.trans(scores), mixed)
-            tl.store(at_values, tl.trans(mixed.to(dtype)), real[:, None])
-            target = tl.load(own + block * WORDS + 2)
-            if target != NULL_SLOT:
-                tl.store(recurrent + target.to(tl.int64) * HEADS * DIM * DIM + inside, state)
-        run += tl.num_programs(2)
-        first_block, count, source, _ = read_entry(runs, run, run_count)
 
 
 @triton.jit(do_not_specialize=["block_count", "stride"], do_not_specialize_on_alignment=LISTS)

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from moray.kernels.chain import chained
-from moray.kernels.gdn import chunked, stepwise
+from moray.kernels.gdn import chunked, decode, stepwise
 from moray.kernels.gdn.operands import BLOCK_ROWS, GPU_HEAD_DIM, DeltaStates, DeltaWeights, DeltaWork
 from moray.kernels.operands import raw
 from moray.quant.rows import Activations, Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 
+DECODE = {"LINES": 32, "PREFETCHED": 256, "num_warps": 4}
 SCAN_WIDTH = 64
 """Columns of a state for one program: what one warpgroup multiplies at once."""
 RUNS_AT_ONCE = 8
@@ -34,8 +35,8 @@ def gated_delta_net(
     runs, blocks = (work.runs, len(work.runs)), (work.blocks, len(work.blocks))
 
     if len(work.singles):
-        stepwise.decode_singles[heads, len(work.singles)](
-            qkvz, ba, *weights, *states, work.singles, *target, num_warps=4, **options
+        decode.decode_singles[heads, len(work.singles)](
+            qkvz, ba, *weights, *states, work.singles, *target, **DECODE, **options
         )
     if len(work.runs) and work.stepwise:
         stepwise.walk_runs[heads, len(work.runs)](
@@ -52,11 +53,11 @@ def gated_delta_net(
             qkv, ba, weights.rates, weights.dt_bias, *blocks, squares, decays, num_warps=4, **options
         )
         runs_at_once = min(len(work.runs), RUNS_AT_ONCE)
-        chunked.keep_rows[heads, runs_at_once](qkvz, states.conv, *runs, work.blocks, **options)
         chunked.scan[GPU_HEAD_DIM // SCAN_WIDTH, heads, runs_at_once](
-            qkv, squares, decays, states.recurrent, *runs, work.blocks,
+            qkv, squares, decays, states.recurrent, states.pending, *runs, work.blocks,
             WIDTH=SCAN_WIDTH, num_warps=4, num_stages=3, **options,
         )  # fmt: skip
+        chunked.keep_rows[heads, runs_at_once](qkvz, states.conv, states.pending, *runs, work.blocks, **options)
         chunked.normalise[heads, at_once](
             qkvz, qkv, weights.gain, weights.eps, *blocks, *target, num_warps=8, **options
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 BLOCK_ROWS = 64
 ENTRY_WORDS = 4
 L2_EPS = 1e-6
+MOST_PENDING = 4
 GPU_HEAD_DIM, GPU_TAPS = 128, 4
 """What the GPU's kernels are written for. All published models have these."""
 NULL_SLOT = 0
@@ -24,12 +25,23 @@ class DeltaWeights(NamedTuple):
 
 
 class DeltaStates(NamedTuple):
-    """One layer's, by slot. Both are contiguous."""
+    """One layer's, by slot. All are contiguous."""
 
     conv: Tensor
     """`[slots, value heads, taps - 1, 2 * key_dim + value_dim]`: the last rows before the convolution, oldest first, in
     the rows' type. Each value head has its own copy of its query and key, so that no two programs share memory."""
     recurrent: Tensor  # float32 [slots, value heads, key_dim, value_dim]
+    pending: Tensor
+    """float32 `[slots, value heads, pending_words]`: decoded rows that `recurrent` lacks, on a GPU only.
+
+    For `MOST_PENDING` rows: the keys, then the corrections, then the log decay from `recurrent` up to each. Then that
+    of the last, and their number. The twin neither reads nor leaves any.
+    """
+
+
+def pending_words(key_dim: int, value_dim: int) -> int:
+    """Rounded up to cache lines."""
+    return -(-(MOST_PENDING * (key_dim + value_dim + 1) + 2) // 32) * 32
 
 
 class DeltaWork(NamedTuple):

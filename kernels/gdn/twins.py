@@ -26,9 +26,9 @@ def gated_delta_net(
     mixed = qkvz.new_empty(len(qkvz), len(weights.rates), len(weights.gain), dtype=torch.float32)
     for source, blocks in _sequences(work):
         if source == NULL_SLOT:
-            recent, state = (torch.zeros_like(part[source]) for part in states)
+            recent, state = (torch.zeros_like(part[source]) for part in states[:2])
         else:
-            recent, state = (part[source].clone() for part in states)
+            recent, state = (part[source].clone() for part in states[:2])
         recent = recent.transpose(0, 1)
         for rows, target in blocks:
             window = torch.cat([recent, qkvz[rows, by_head]])

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.attention.cache import AttentionMetadata, Ints, starts
-from moray.kernels.gdn.operands import BLOCK_ROWS, ENTRY_WORDS, NULL_SLOT, DeltaStates, DeltaWork
+from moray.kernels.gdn.operands import BLOCK_ROWS, ENTRY_WORDS, NULL_SLOT, DeltaStates, DeltaWork, pending_words
 from moray.scheduler.states import STEP_SNAPSHOTS
 
 
@@ -38,14 +38,15 @@ class StateSpec:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
         """Of one layer's slot, as in `DeltaStates`."""
         conv = self.value_heads, self.taps - 1, 2 * self.key_dim + self.value_dim
-        return conv, (self.value_heads, self.key_dim, self.value_dim)
+        pending = self.value_heads, pending_words(self.key_dim, self.value_dim)
+        return conv, (self.value_heads, self.key_dim, self.value_dim), pending
 
     def slot_bytes(self, dtype: torch.dtype) -> int:
-        conv, recurrent = map(math.prod, self.shapes)
-        return self.layers * (conv * dtype.itemsize + recurrent * torch.float32.itemsize)
+        conv, *wide = map(math.prod, self.shapes)
+        return self.layers * (conv * dtype.itemsize + sum(wide) * torch.float32.itemsize)
 
 
 class StateMetadata(NamedTuple):
@@ -66,10 +67,10 @@ class StateCache:
         self, spec: StateSpec, slots: int, dtype: torch.dtype, device: torch.device, *, deterministic: bool = False
     ) -> None:
         """Not cleared: a slot is read only once written."""
-        conv, recurrent = spec.shapes
+        conv, *wide = spec.shapes
         convs = torch.empty(spec.layers, slots, *conv, dtype=dtype, device=device)
-        recurrents = torch.empty(spec.layers, slots, *recurrent, dtype=torch.float32, device=device)
-        self.layers = [DeltaStates(*parts) for parts in zip(convs, recurrents, strict=True)]
+        others = [torch.empty(spec.layers, slots, *shape, dtype=torch.float32, device=device) for shape in wide]
+        self.layers = [DeltaStates(*parts) for parts in zip(convs, *others, strict=True)]
         self.deterministic = deterministic
 
     def describe(self, metadata: AttentionMetadata, slots: StateMetadata) -> list[Ints]:

@@ -9,7 +9,7 @@ from moray.quant.rows import Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 from tests.kernels.cases import assert_close
 from tests.kernels.devices import ON_GPU
-from tests.kernels.gdn.steps import plan, random_layer, random_rows
+from tests.kernels.gdn.steps import plan, random_layer, random_rows, settled
 
 fused = pytest.importorskip("moray.kernels.gdn.fused")
 PLAIN, TOLERANCE = InputFormat(), 0.012 if ON_GPU else 1e-4
@@ -28,6 +28,7 @@ def on_cpu(parts):
 
 def check(weights, states, work, qkvz, ba, to=PLAIN, tolerance=TOLERANCE):
     expected_states = DeltaStates(*on_cpu(states))
+    expected_states.recurrent[1:] = settled(expected_states)
     expected = twins.gated_delta_net(
         *on_cpu([qkvz, ba]), DeltaWeights(*on_cpu(weights[:4]), weights.eps), expected_states,
         DeltaWork(*on_cpu(work[:3]), work.stepwise), PLAIN,
@@ -35,12 +36,11 @@ def check(weights, states, work, qkvz, ba, to=PLAIN, tolerance=TOLERANCE):
     out = fused.gated_delta_net(qkvz, ba, weights, states, work, to)
     assert isinstance(out, Fp8Rows) == to.quantised
     assert_close((out.dequantise() if to.quantised else out).cpu(), expected, tolerance)
-    conv, recurrent = on_cpu(states)
-    assert conv[0].isnan().all() and recurrent[0].isnan().all()
-    assert torch.equal(conv[1:], expected_states.conv[1:])
-    assert_close(
-        recurrent[1:].flatten(0, 1).flatten(1), expected_states.recurrent[1:].flatten(0, 1).flatten(1), TOLERANCE
-    )
+    after = DeltaStates(*on_cpu(states))
+    assert all(part[0].isnan().all() for part in after)
+    assert torch.equal(after.conv[1:], expected_states.conv[1:])
+    matrices = settled(after), expected_states.recurrent[1:]
+    assert_close(*(part.flatten(0, 1).flatten(1) for part in matrices), TOLERANCE)
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -60,6 +60,19 @@ def test_the_result_is_quantised_for_the_output_projection(deterministic):
     cache.deterministic = deterministic
     work = plan(cache, [(1, 1, 1), (6, 2, 2)], [(3, 3)])
     check(weights, cache.layers[0], work, *random_rows(spec, 7), InputFormat(Format.FP8_GROUP), 0.04)
+
+
+def test_updates_that_decoding_leaves_pending_reach_every_later_reader():
+    torch.manual_seed(5)
+    spec, weights, cache = random_layer(1, 2, slots=5)
+    (states,), stays = cache.layers, [(1, 1, 1), (1, 2, 2)]
+    steps = [stays] * 7 + [[(1, 1, 3), (3, 1, 4), (2, 2, 2)], [*stays, (1, 3, 3), (1, 4, 4)]]
+    writes = 0
+    for sequences in steps:
+        before = states.recurrent[1].clone()
+        check(weights, states, plan(cache, sequences), *random_rows(spec, sum(count for count, _, _ in sequences)))
+        writes += not torch.equal(before, states.recurrent[1])
+    assert writes == 1
 
 
 def test_a_repeated_token_that_is_never_forgotten_stays_accurate():
@@ -85,7 +98,7 @@ def test_deterministic_bits_do_not_depend_on_the_cuts():
         for start, end, source in ((0, 1, 0), (1, 5, 2), (5, 6, 3), (6, length, 2))
     ]  # fmt: skip
     assert torch.equal(torch.cat(pieces), whole)
-    assert all(torch.equal(part[1], part[2]) for part in states)
+    assert all(torch.equal(part[1], part[2]) for part in states[:2])
 
 
 @pytest.mark.gpu

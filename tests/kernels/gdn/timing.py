@@ -6,6 +6,7 @@ import torch
 
 from moray.engine.runner.graphs import GraphPool
 from moray.kernels.gdn.fused import gated_delta_net
+from moray.kernels.gdn.operands import MOST_PENDING
 from moray.quant.rows import InputFormat
 from moray.quant.tensor import Format
 from tests.kernels.gdn.steps import plan, random_layer, random_rows
@@ -37,10 +38,11 @@ def measure(counts, deterministic=False):
         replay()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        replay()
+        for _ in range(MOST_PENDING + 1):  # decoding writes the states in one of these
+            replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / calls)
+        times.append(start.elapsed_time(end) * 1000 / calls / (MOST_PENDING + 1))
     return statistics.median(times)
 
 
