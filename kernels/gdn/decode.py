@@ -17,37 +17,19 @@ from moray.kernels.gdn.pending import (
     SIZE,
     TOTAL,
     clear_pending,
-    load_settled,
     read_pending,
 )
 from moray.kernels.gdn.row import load_recent, load_weights, read_row, store_recent, store_row
 from moray.kernels.gdn.shared import DIM, KEPT, NULL_SLOT, read_entry
 
 
-@triton.jit
-def _project(
-    state: tl.tensor, present: tl.tensor, query: tl.tensor, key: tl.tensor, LINES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The stored state times the query, and times the key."""
-    WARPS: tl.constexpr = 4  # each sums its own lines until the end
-    index = tl.arange(0, LINES)
-    inside = tl.reshape(index, [WARPS, LINES // WARPS, 1]) * DIM + tl.arange(0, DIM)[None, None, :]
-    by_query, by_key = tl.zeros([WARPS, DIM], tl.float32), tl.zeros([WARPS, DIM], tl.float32)
-    for start in range(0, DIM, LINES):
-        tile = tl.load(state + start * DIM + inside, present, 0)
-        by_query += tl.sum(tile * tl.reshape(tl.gather(query, start + index, 0), [WARPS, LINES // WARPS, 1]), 1)
-        by_key += tl.sum(tile * tl.reshape(tl.gather(key, start + index, 0), [WARPS, LINES // WARPS, 1]), 1)
-    return tl.sum(by_query, 0), tl.sum(by_key, 0)
-
-
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["singles"])
 def decode_singles(
     qkvz: tl.tensor, ba: tl.tensor, taps: tl.tensor, rates: tl.tensor, dt_bias: tl.tensor, gain: tl.tensor, eps: float,
     conv: tl.tensor, recurrent: tl.tensor, pending: tl.tensor, singles: tl.tensor, out: tl.tensor, scales: tl.tensor,
-    stride: int, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, LINES: tl.constexpr, PREFETCHED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    stride: int, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has one value head of one sequence, and takes its state `LINES` lines at a time."""
+    """A program has one value head of one sequence."""
     head, index = tl.program_id(0), tl.program_id(1)
     row, source, target, _ = read_entry(singles, index, index + 1)
     if row < 0:
@@ -56,8 +38,7 @@ def decode_singles(
     place, present = source.to(tl.int64) * HEADS + head, source != NULL_SLOT
     prefetch(conv + place * KEPT * 3 * DIM, 2 * KEPT * 3 * DIM, CHAINED)
     prefetch(pending + place * SIZE, 4 * SIZE, CHAINED)
-    if index * HEADS < PREFETCHED:
-        prefetch(recurrent + place * DIM * DIM, 4 * DIM * DIM, CHAINED)
+    prefetch(recurrent + place * DIM * DIM, 4 * DIM * DIM, CHAINED)
     weights = load_weights(taps, rates, dt_bias, gain, head, KEY_HEADS, HEADS)
     take_turn(CHAINED)
 
@@ -78,7 +59,9 @@ def decode_singles(
     if target != NULL_SLOT:
         store_recent(conv, target, head, recent, HEADS)
 
-    by_query, by_key = _project(recurrent + place * DIM * DIM, present, query, key, LINES)
+    inside = column[:, None] * DIM + column[None, :]
+    state = tl.load(recurrent + place * DIM * DIM + inside, present, 0, eviction_policy="evict_first")
+    by_query, by_key = tl.sum(state * query[:, None], 0), tl.sum(state * key[:, None], 0)
     correction = (value - noted_by_key - tl.exp(total) * by_key) * beta
     mixed = noted_by_query + tl.exp(total) * by_query + overlap * correction
     store_row(mixed, gate, weights, eps, row, head, out, scales, stride, HEADS, CHAINED)
@@ -91,11 +74,11 @@ def decode_singles(
             tl.store(notes + TOTAL, total)
             tl.store(notes + COUNT, count + 1.0)
         else:
-            matrix = recurrent + (target.to(tl.int64) * HEADS + head) * DIM * DIM + column[None, :]
-            for start in range(0, DIM, 32):
-                line = start + tl.arange(0, 32)
-                state = load_settled(recurrent, pending, source, head, line[:, None], column[None, :], HEADS)
-                state = state * tl.exp(g) + tl.gather(key, line, 0)[:, None] * correction[None, :]
-                tl.store(matrix + line[:, None] * DIM, state)
-            tl.debug_barrier()  # every warp has read the count
+            state *= tl.exp(total)
+            for earlier in range(count):
+                correction_then = tl.load(notes + CORRECTIONS + earlier * DIM + column)
+                correction_then *= tl.exp(total - tl.load(notes + DECAYS + earlier))
+                state += tl.load(notes + KEYS + earlier * DIM + column)[:, None] * correction_then[None, :]
+            state += key[:, None] * correction[None, :]
+            tl.store(recurrent + (target.to(tl.int64) * HEADS + head) * DIM * DIM + inside, state)
             clear_pending(pending, target, head, HEADS)

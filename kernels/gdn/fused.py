@@ -10,7 +10,6 @@ from moray.kernels.operands import raw
 from moray.quant.rows import Activations, Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 
-DECODE = {"LINES": 32, "PREFETCHED": 256, "num_warps": 4}
 SCAN_WIDTH = 64
 """Columns of a state for one program: what one warpgroup multiplies at once."""
 RUNS_AT_ONCE = 8
@@ -36,7 +35,7 @@ def gated_delta_net(
 
     if len(work.singles):
         decode.decode_singles[heads, len(work.singles)](
-            qkvz, ba, *weights, *states, work.singles, *target, **DECODE, **options
+            qkvz, ba, *weights, *states, work.singles, *target, num_warps=4, **options
         )
     if len(work.runs) and work.stepwise:
         stepwise.walk_runs[heads, len(work.runs)](
