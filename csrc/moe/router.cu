@@ -31,8 +31,8 @@ struct Route {
 constexpr int BLOCKS = 8, THREADS = 512, WARPS = BLOCKS * THREADS / 32, MAX_EXPERTS = THREADS, AHEAD = 4;
 
 struct RouterShared {
-  float logits[MAX_EXPERTS], keys[MAX_EXPERTS], merits[MAX_EXPERTS / 2];
-  int chosen[32], first_replica[MAX_EXPERTS], replica_counts[MAX_EXPERTS];
+  float logits[MAX_EXPERTS], keys[MAX_EXPERTS], merits[MAX_EXPERTS / 2], finalist_keys[MAX_EXPERTS / 2];
+  int finalists[MAX_EXPERTS / 2], chosen[32], first_replica[MAX_EXPERTS], replica_counts[MAX_EXPERTS];
   alignas(16) float partial[WARPS * 16];  // [splits][padded experts]; only the single launch has it
   Barrier arrived;
 };
@@ -126,19 +126,43 @@ DEVICE void keep_best_groups(const Router& r, RouterShared& shared) {
   __syncthreads();
 }
 
-// An expert's place in the routing order is the number of experts that beat it. Four threads count them.
-DEVICE void rank_experts(int top_k, int padded, int threads, RouterShared& shared) {
-  for (int mine = threadIdx.x / 4; mine < padded; mine += threads / 4) {
-    const float key = shared.keys[mine];
+// How many of the four keys from `first` on beat the one at `mine`. Of equal keys, the earlier wins.
+DEVICE int count_better(const float* keys, int first, int mine, float key) {
+  const float4 four = at<float4>(keys + first);
+  const float others[] = {four.x, four.y, four.z, four.w};
+  int count = 0;
+  UNROLL for (int k = 0; k < 4; k++) count += first + k < mine ? others[k] >= key : others[k] > key;
+  return count;
+}
+
+// Each warp passes on its best `top_k` experts, in order, so that equal keys keep theirs. Returns their padded number.
+DEVICE int pick_finalists(const Router& r, RouterShared& shared) {
+  const int thread = threadIdx.x, warps = ceil_div(r.experts, 32), count = warps * r.top_k;
+  if (thread < 32 * warps) {
+    const float key = shared.keys[thread];
     int rank = 0;
-    _Pragma("unroll 4") for (int e = threadIdx.x % 4 * 4; e < padded; e += 16) {
-      const float4 four = at<float4>(shared.keys + e);
-      const float others[] = {four.x, four.y, four.z, four.w};
-      UNROLL for (int k = 0; k < 4; k++) rank += e + k < mine ? others[k] >= key : others[k] > key;
-    }
+    UNROLL for (int e = 0; e < 32; e += 4) rank += count_better(shared.keys + thread / 32 * 32, e, thread % 32, key);
+    const int place = thread / 32 * r.top_k + rank;
+    if (rank < r.top_k) shared.finalist_keys[place] = key, shared.finalists[place] = thread;
+  }
+  if (thread >= count && thread < round_up(count, 16)) shared.finalist_keys[thread] = -INFINITY;
+  __syncthreads();
+  return round_up(count, 16);
+}
+
+// An expert's place in the routing order is the number of experts that beat it. Four threads count them. That work
+// grows with the square of the experts, so from 129 on only each warp's best take part.
+DEVICE void rank_experts(const Router& r, int threads, RouterShared& shared) {
+  const bool heats = r.experts > 128 && r.top_k <= 16;
+  const int padded = heats ? pick_finalists(r, shared) : round_up(r.experts, 16);
+  const float* keys = heats ? shared.finalist_keys : shared.keys;
+  for (int mine = threadIdx.x / 4; mine < padded; mine += threads / 4) {
+    const float key = keys[mine];
+    int rank = 0;
+    _Pragma("unroll 4") for (int e = threadIdx.x % 4 * 4; e < padded; e += 16) rank += count_better(keys, e, mine, key);
     rank += __shfl_xor_sync(WARP, rank, 1);
     rank += __shfl_xor_sync(WARP, rank, 2);
-    if (rank < top_k) shared.chosen[rank] = mine;
+    if (rank < r.top_k) shared.chosen[rank] = heats ? shared.finalists[mine] : mine;
   }
   __syncthreads();
 }
@@ -196,7 +220,7 @@ template <class Find> DEVICE void decide(const Route& p, int rows, int threads, 
   shared.logits[thread] = logit, shared.keys[thread] = key;
   __syncthreads();
   if (r.top_groups < r.groups) keep_best_groups(r, shared);
-  rank_experts(r.top_k, round_up(r.experts, 16), threads, shared);
+  rank_experts(r, threads, shared);
   if (thread < 32) write_routes(p, shared);
 }
 

@@ -23,6 +23,7 @@ SPECS = [
     RoutingSpec(256, 8, "grouped", renormalise=True, groups=8, top_groups=4, scale=2.5),
     RoutingSpec(24, 3, "grouped", groups=4, top_groups=1),
     RoutingSpec(384, 8, "grouped", renormalise=True, scale=2.827),
+    RoutingSpec(500, 10, "softmax_topk", renormalise=True),
 ]
 BY_BEST_EXPERT = RoutingSpec(160, 6, "softmax_topk", groups=8, top_groups=3, scale=16)
 

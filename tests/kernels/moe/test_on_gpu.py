@@ -182,7 +182,9 @@ def test_on_one_rank_the_block_is_an_unbroken_chain_of_our_kernels(formats, toke
 
 
 @pytest.mark.parametrize("tokens", [1, 200, 600, 3000])
-@pytest.mark.parametrize(("experts", "top_k", "hidden"), [(32, 4, 2880), (128, 8, 2048), (256, 8, 7168)])
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden"), [(32, 4, 2880), (128, 8, 2048), (256, 8, 7168), (512, 10, 2048)]
+)
 def test_routers_of_real_sizes(experts, top_k, hidden, tokens):
     torch.manual_seed(0)
     router, x = random_router(experts, top_k, hidden), torch.randn(tokens, hidden, device=DEVICE).bfloat16()
