@@ -115,7 +115,8 @@ def unread_tensors(checkpoint: Checkpoint, family: Family, spec: ModelSpec) -> l
 
 def _changes_nothing(checkpoint: Checkpoint, name: str) -> bool:
     """A zero point of zero, AutoGPTQ's biases of zeros, or a tied head's copy of the embedding."""
-    if name.endswith(("_zero_point", "proj.bias", "w1.bias", "w2.bias", "w3.bias")):
+    is_bias_of_int4 = name.endswith(".bias") and checkpoint.has(name.removesuffix("bias") + "qweight")
+    if is_bias_of_int4 or name.endswith("_zero_point"):
         return not checkpoint.tensor(name).float().any()
     if name.endswith("lm_head.weight") and checkpoint.has(embedding := name.replace("lm_head", "model.embed_tokens")):
         table = checkpoint.tensor(embedding)

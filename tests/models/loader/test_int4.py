@@ -168,10 +168,60 @@ def modelopt_mixed():
     return "qwen3", "nvfp4", settings, writers | {"(proj|lm_head)$": by_compressed_tensors("NVFP4", modelopt=True)}
 
 
+QWEN35_EXPERTS = r"language_model.*\.experts\."
+QWEN35_PROJECTIONS = r"language_model.*proj(_qkv|_z|_a|_b)?$"
+
+
+def qwen35_gptq():
+    """Qwen's own: the routed experts alone."""
+    dynamic = {"lm_head": {}, "model.language_model.embed_tokens": {}}
+    dynamic |= {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")}
+    settings = GPTQ | {"dynamic": dynamic, "modules_to_not_convert": []}
+    return "qwen35", "int4_g128", settings, {QWEN35_EXPERTS: by_gptq(128, True)}
+
+
+def qwen35_gptq_with_its_delta_nets():
+    """With AutoGPTQ's biases of zeros. Four rows of `in_proj_a` or `in_proj_b` fill no word."""
+
+    def write(weight):
+        stored, values = by_gptq(64, False)(weight)
+        return stored | {"bias": torch.zeros(len(weight))}, values
+
+    return "qwen35", "uint4_g64", GPTQ | {"sym": False, "group_size": 64}, {"_[ab]$": None, QWEN35_PROJECTIONS: write}
+
+
+def qwen35_awq():
+    """Its list spells the unquantised first layer without `language_model`."""
+    skipped = ["visual", "linear_attn", "self_attn", "shared_expert", "mlp.gate", "model.layers.0.", "mtp"]
+    writers = {r"layers\.0\.": None, QWEN35_EXPERTS: by_awq(128)}
+    return "qwen35", "uint4_g128", AWQ | {"modules_to_not_convert": skipped}, writers
+
+
+def qwen35_nvfp4_with_its_delta_nets():
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "model.visual*"]}
+    return "qwen35", "nvfp4", settings, {QWEN35_PROJECTIONS: by_compressed_tensors("NVFP4", modelopt=True)}
+
+
+def qwen36_mixed():
+    """As NVIDIA publishes it: static FP8 in both mixers, and NVFP4 in the MLPs and the LM head."""
+    fp8, fp4 = {"quant_algo": "FP8"}, {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    linear = [f"linear_attn.{part}" for part in ("in_proj_qkv", "in_proj_z", "out_proj")]
+    mlps = ["mlp.experts", *(f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down"))]
+    layers = {"lm_head": fp4}
+    for layer, mixer in enumerate([linear, [f"self_attn.{part}_proj" for part in "qkvo"], linear]):
+        formats = dict.fromkeys(mixer, fp8) | dict.fromkeys(mlps, fp4)
+        layers |= {f"model.language_model.layers.{layer}.{name}": format for name, format in formats.items()}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    writers = {"language_model.*attn.*proj(_qkv|_z)?$": by_compressed_tensors("FP8")}
+    writers["(language_model.*proj|lm_head)$"] = by_compressed_tensors("NVFP4", modelopt=True)
+    return "qwen35", "nvfp4", settings, writers
+
+
 UNIFORM = [
     kimi_k25, compressed_with_zero_points, gptq_with_its_router_and_head, gptq_with_zero_points_and_partial_groups, awq,
     awq_with_recurrent_layers,
 ]  # fmt: skip
+QWEN35 = [qwen35_gptq, qwen35_gptq_with_its_delta_nets, qwen35_awq, qwen35_nvfp4_with_its_delta_nets, qwen36_mixed]
 MIXED = [gptq_by_layer, compressed_in_three_formats, modelopt_mixed]
 
 
@@ -190,7 +240,7 @@ def written(tiny, tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("case", UNIFORM + MIXED)
+@pytest.mark.parametrize("case", UNIFORM + MIXED + QWEN35)
 def test_matches_transformers_under_tp(written, case):
     quantised, plain, format = written(case)
     with Engines(quantised, tensor_parallel_size=2, moe_activations="bf16", max_num_batched_tokens=29) as engines:
