@@ -257,6 +257,22 @@ class ChatFormat:
         raise NotImplementedError
 
 
+class SectionFormat(ChatFormat):
+    """A marked section of marked calls, each of which has a head before its arguments."""
+
+    begin_call: ClassVar[str]
+    call_beginnings = unmarked_openings = ()
+
+    def read_call(self, scanner: Scanner, *, marked: bool, listed: bool) -> Steps[bool]:
+        marked = bool((yield from scanner.accept(self.begin_call))) or marked
+        if not marked or (yield from scanner.skip_space()) == "{":
+            return (yield from super().read_call(scanner, marked=marked, listed=listed))
+        return (yield from self.read_from_head(scanner))
+
+    def read_from_head(self, scanner: Scanner) -> Steps[bool]:
+        raise NotImplementedError
+
+
 def _arguments_as_text(arguments: Json | str, form: CallForm) -> str:
     """They are text already if the model has garbled them."""
     tags = form.syntax

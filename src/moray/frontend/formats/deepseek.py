@@ -3,7 +3,7 @@
 In V3 and R1 a call is `function`, a separator, the name and fenced JSON. In V3.1 it is the name, a separator and JSON.
 """
 
-from moray.frontend.formats.base import ChatFormat
+from moray.frontend.formats.base import SectionFormat
 from moray.frontend.formats.calls.form import CallForm
 from moray.frontend.formats.calls.json_call import FENCE, read_fenced_call
 from moray.frontend.formats.markers import marker
@@ -23,19 +23,16 @@ V3_FORM = CallForm((SECTION,), (V3_HEAD,), f"\n{FENCE}{END_CALL}", ("\n",), (END
 V31_FORM = CallForm((SECTION,), ((CALL, SEPARATOR),), END_CALL, ("",), (END_SECTION,), tool_parsers=("deepseek_v31",))
 
 
-class DeepSeekFormat(ChatFormat):
+class DeepSeekFormat(SectionFormat):
     tool_parsers = ("deepseek_v3", *V31_FORM.tool_parsers)
     markers = SECTION + END_SECTION + CALL + SEPARATOR + END_CALL
     call_markers = SECTION + CALL
-    call_closers = (END_CALL, END_SECTION, *ChatFormat.call_closers)
-    call_beginnings = unmarked_openings = ()
+    call_closers = (END_CALL, END_SECTION, *SectionFormat.call_closers)
+    begin_call = CALL
     forms = (V3_FORM, V31_FORM)
 
-    def read_call(self, scanner: Scanner, *, marked: bool, listed: bool) -> Steps[bool]:
+    def read_from_head(self, scanner: Scanner) -> Steps[bool]:
         """Either form, or a mix of the two."""
-        marked = bool((yield from scanner.accept(CALL))) or marked
-        if not marked or (yield from scanner.skip_space()) == "{":
-            return (yield from super().read_call(scanner, marked=marked, listed=listed))
         name = yield from scanner.word()
         separated = yield from scanner.accept_repeated(SEPARATOR)
         if name == "function" and separated:

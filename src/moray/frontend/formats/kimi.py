@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from moray.frontend.cancellation import check_cancelled
-from moray.frontend.formats.base import ChatFormat, Json
+from moray.frontend.formats.base import Json, SectionFormat
 from moray.frontend.formats.calls.form import NUMBER, CallForm
 from moray.frontend.formats.calls.json_call import read_fenced_call
 from moray.frontend.formats.markers import marker
@@ -24,12 +24,12 @@ HEADERS = ("system", "developer", "user", "assistant", "tool", "tooldeclare")
 """The letters of the words that say who speaks in a turn."""
 
 
-class KimiFormat(ChatFormat):
+class KimiFormat(SectionFormat):
     tool_parsers = ("kimi_k2",)
     markers = SECTION + END_SECTION + CALL + SEPARATOR + END_CALL
     call_markers = SECTION + CALL
     call_closers = (END_CALL, END_SECTION)
-    call_beginnings = unmarked_openings = ()
+    begin_call = CALL
     forms = (FORM,)
     _numbers_each_turn = False
     _takes_typescript = False
@@ -40,10 +40,7 @@ class KimiFormat(ChatFormat):
         self._takes_typescript = DECLARATIONS in variables
         self.form = replace(FORM, required_first=self._takes_typescript)
 
-    def read_call(self, scanner: Scanner, *, marked: bool, listed: bool) -> Steps[bool]:
-        marked = bool((yield from scanner.accept(CALL))) or marked
-        if not marked or (yield from scanner.skip_space()) == "{":
-            return (yield from super().read_call(scanner, marked=marked, listed=listed))
+    def read_from_head(self, scanner: Scanner) -> Steps[bool]:
         call_id = yield from scanner.word()
         separated = yield from scanner.accept_repeated(SEPARATOR)
         return (yield from read_fenced_call(scanner, _tool_of(scanner, call_id), END_CALL, separated=separated))
