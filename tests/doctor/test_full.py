@@ -190,6 +190,5 @@ def test_two_ranks_on_one_card(tmp_path):
     ran = [outcome for outcome in report["transports"] if outcome["result"] == "passed"]
     assert [outcome["transport"] for outcome in ran] == usable
     for outcome in ran:
-        capturable = outcome["transport"] != "alltoall"
-        assert outcome["graphs"] == capturable and "nothing of a link" in outcome["times_note"]
-        assert [one["graph"] for one in outcome["times"]] == [False, True][: 1 + capturable] * 2
+        assert outcome["graphs"] and "nothing of a link" in outcome["times_note"]
+        assert [one["graph"] for one in outcome["times"]] == [False, True] * 2

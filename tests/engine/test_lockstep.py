@@ -81,8 +81,7 @@ def test_ranks_with_no_one_and_many_tokens_choose_the_same_bucket_mode_and_round
     assert plans[0] == plans[1] == plans[2]
     assert collectives[0] == collectives[1] == collectives[2]
     seen = {(plan.rows, bool(plan.shapes), plan.rounds) for plan in plans[0]}
-    padded = {"naive": [((1, 1, 1), True, 1), ((32, 32, 32), True, 4)], "alltoall": [((0, 1, 11), True, 2)]}
-    assert seen >= {((0, 1, 3 * chunk + 1), False, 4), *padded[transport]}
+    assert seen >= {((0, 1, 3 * chunk + 1), False, 4), ((1, 1, 1), True, 1), ((32, 32, 32), True, 4)}
 
 
 def test_a_step_is_agreed_before_the_tokens_of_the_last_one_are_waited_for(tiny):

@@ -18,8 +18,6 @@ from moray.quant.tensor import FP8, Format, check_width
 NEVER_RUN = "it has never run on real hardware, so it is used only when it is named"
 BATCH_BYTES = 1 << 30
 """An expert-major batch has room for every token in every slot, so by default its rounds are cut to fit this."""
-WORST_CASE_ROWS = 512
-"""A transport that could wait for its counts reserves the worst case in a graph. Beyond this, the wait costs less."""
 DEADLINE_SHARE = 0.8  # of the step's, so that a kernel can name the silent rank before the step times out
 
 
@@ -90,7 +88,7 @@ class MoeChoice:
             return 0
         if not self.transport.capturable(self.ranks):
             return min(rows, wire.small_steps)
-        return min(rows, WORST_CASE_ROWS) if self.transport.waits else rows
+        return min(rows, self.transport.worst_case_rows(wire, self.ranks)) if self.transport.waits else rows
 
 
 def choose(

@@ -141,6 +141,8 @@ class TransportBackend(MoeBackend):
     """If it `overlaps`, it does so in the graph of a decode step too."""
     same_graph: bool = False
     """All ranks must replay the graphs that they captured together, as NCCL asks. So all pad to the fullest."""
+    worst_case_rows: Callable[[TransportSpec, int], int] = lambda wire, ranks: 512
+    """If it `waits`, a graph makes it take the worst case. Beyond so many rows a rank, the wait costs less."""
     peak_rows: Callable[[TransportSpec, int], int] = lambda wire, ranks: 0
     """For a wire and a number of ranks: how many rows one may send at once, if the others leave it their room."""
     own_quantiser: bool = False

@@ -60,6 +60,12 @@ def _high_throughput_rows(wire: TransportSpec, ranks: int) -> int:
     return 4096 * queues
 
 
+def _alltoall_graph_rows(wire: TransportSpec, ranks: int) -> int:
+    """As many as send 32 MiB a layer. At 25 GB/s, that takes as long as the host's turn between two graphs."""
+    returned = wire.top_k if wire.layout is BatchLayout.EXPERT_MAJOR else 1
+    return min((32 << 20) // (ranks * (1 + returned) * wire.hidden * wire.dtype.itemsize), 512)
+
+
 def _all_room(wire: TransportSpec, ranks: int) -> int:
     return ranks * wire.capacity
 
@@ -133,7 +139,8 @@ ALL_TRANSPORTS = {
             f"{_TRANSPORTS}.alltoall:AllToAll",
             BOTH,
             auto_order=50,
-            graph_ranks=0,
+            same_graph=True,
+            worst_case_rows=_alltoall_graph_rows,
             peak_rows=lambda wire, ranks: _all_room(wire, ranks) // min(ranks, wire.top_k),  # it packs every copy
             waits=True,
             overlaps=True,

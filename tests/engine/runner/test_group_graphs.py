@@ -69,7 +69,7 @@ def count_bytes(_):
 
 def test_eight_ranks_replay_graphs_of_their_own_size_and_send_only_what_is_needed(tiny):
     flags = {"all2all_backend": "alltoall", "max_num_batched_tokens": 48}
-    with Engines(tiny(), 8, before=count_bytes, after=padded, **flags) as engines:
+    with Engines(tiny(), 8, before=count_bytes, after=partial(padded, whole_rows=0), **flags) as engines:
         served = arrive(engines, range(8), 30, 90)
         share, plans = graph_share(engines), engines.call(lambda engine: engine.plans)
         counted = sum((engines.call(lambda _: Group.counted, rank) for rank in range(8)), Counter())
@@ -85,8 +85,12 @@ def test_eight_ranks_replay_graphs_of_their_own_size_and_send_only_what_is_neede
     ("family", "flags", "changes"),
     [
         ("deepseek", {"all2all_backend": "naive", "tensor_parallel_size": 2, **DBO}, {}),
-        ("deepseek", {"all2all_backend": "alltoall", "tensor_parallel_size": 2, "all2all_max_tokens": 7, **DBO}, {}),
-        ("qwen35", {"all2all_backend": "alltoall", **DBO}, {}),
+        (
+            "deepseek",
+            {"all2all_backend": "alltoall", "tensor_parallel_size": 2, "all2all_max_tokens": 7, **DBO},
+            {"whole_rows": 0},
+        ),
+        ("qwen35", {"all2all_backend": "alltoall", **DBO}, {"whole_rows": 1}),
         # Whole graphs with each rank's own rows up to 16, and stretches beyond, as with DeepEP's two modes.
         ("gpt_oss", {"all2all_backend": "naive", "all2all_max_tokens": 8}, {"same_graph": False, "whole_rows": 16}),
     ],
@@ -102,7 +106,7 @@ def test_every_kind_of_graph_gives_the_eager_answer(tiny, family, flags, changes
         assert_greedy_matches(oracle(tiny(family)), item.tokens, result.tokens, result.logprobs)
     assert share == 1
     assert {shape.split for plan in plans for shape in plan.shapes} == {False, "enable_dbo" in flags}
-    if changes:
+    if "same_graph" in changes:
         assert {plan.graph for plan in plans} == {True, False}
         assert any(plan.graph and len(set(plan.shapes)) == 2 for plan in plans)
 

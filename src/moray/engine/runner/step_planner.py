@@ -64,12 +64,16 @@ class StepPlanner:
         decode, mixed = self.buckets
         most_decodes = decode[-1] if decode else -1
         kinds = [not leader.decoding or count > most_decodes for count, leader in zip(rows, leaders, strict=True)]
-        if self.same_graph:
-            rows, kinds = [max(rows)] * len(rows), [any(kinds)] * len(rows)
-        wanted = set(zip(rows, kinds, strict=True))
-        if any(kind and (not mixed or count > mixed[-1]) for count, kind in wanted):
+        if any(kind and (not mixed or count > mixed[-1]) for count, kind in zip(rows, kinds, strict=True)):
             return None
-        reach = self._reach(max(_smallest(mixed if kind else decode, count) for count, kind in wanted))
+        if self.same_graph:
+            if any(kinds) and max(rows) > mixed[-1]:
+                return None
+            if reach := self._reach(_smallest(mixed if any(kinds) else decode, max(rows))):
+                return [GraphShape(reach, any(kinds), reach)] * len(rows)
+        wanted = set(zip(rows, kinds, strict=True))
+        largest = max(_smallest(mixed if kind else decode, count) for count, kind in wanted)
+        reach = 0 if self.same_graph else self._reach(largest)
         chosen = {
             (count, kind): next(shape for shape in self._ladders[reach, kind] if shape.rows >= count)
             for count, kind in wanted

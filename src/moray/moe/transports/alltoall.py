@@ -1,6 +1,7 @@
 """Each token once to each rank that holds any of its experts, over Gloo or NCCL, delivered in either layout.
 
-The host waits for the counts in every layer, so no graph can hold it, and no row travels in vain.
+The host waits for the counts in every layer, so that no row travels in vain. A graph cannot wait: in one, which only
+small steps take, every row goes to every rank.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class Handle(NamedTuple):
     routes: Routes
     order: Tensor  # the token in each row sent
     tokens: Counts
-    pairs: Counts  # of tokens and choices
+    pairs: Counts | None  # of tokens and choices; None in a graph, where every choice of every row comes back
     places: Tensor | None = None  # expert-major: [rows received, top_k] rows of the batch, -1 for other ranks'
 
 
@@ -40,7 +41,7 @@ class AllToAll(Transport):
     def dispatch(
         self, x: Tensor, routes: Routes, plan: StepPlan, scale: Tensor | None = None
     ) -> Callable[[], tuple[Batch, Handle]]:
-        handle = self._counted(routes)
+        handle = self._fixed(routes) if plan.graph else self._counted(routes)
         arrived, work = self.group.all_to_all(self.wire.pack(x, routes, scale)[handle.order], *handle.tokens)
 
         def receive() -> tuple[Batch, Handle]:
@@ -80,14 +81,23 @@ class AllToAll(Transport):
         token_counts, pair_counts = Counts(*both[0]), Counts(*both[1])
         return Handle(routes, wanted.nonzero_static(size=sum(token_counts.send))[:, 1], token_counts, pair_counts)
 
+    def _fixed(self, routes: Routes) -> Handle:
+        tokens, ranks = len(routes.slots), self.group.size
+        order = torch.arange(tokens, device=routes.slots.device).repeat(ranks)
+        return Handle(routes, order, Counts([tokens] * ranks, [tokens] * ranks), None)
+
     def _combine_pairs(self, y: Tensor, places: Tensor, handle: Handle) -> Callable[[], Tensor]:
         """Each expert's result returns unweighted, so the sum does not depend on where the experts live."""
         slots = handle.routes.slots
-        owners, counts = (slots // self.spec.slots).flatten(), handle.pairs
-        places = places[(places >= 0).nonzero_static(size=sum(counts.receive))[:, 0]]
-        # Results return sorted by owner. Padding (owner -1) sorts first, and has none.
-        padding = slots.numel() - sum(counts.send)
-        lines = owners.argsort(stable=True).argsort() - padding
+        owners, pairs = (slots // self.spec.slots).flatten(), slots.numel()
+        if handle.pairs is None:
+            counts = Counts([pairs] * self.group.size, [pairs] * self.group.size)
+            lines = owners * pairs + torch.arange(pairs, device=y.device)
+        else:
+            counts = handle.pairs
+            places = places[(places >= 0).nonzero_static(size=sum(counts.receive))[:, 0]]
+            # Results return sorted by owner. Padding (owner -1) sorts first, and has none.
+            lines = owners.argsort(stable=True).argsort() - (pairs - sum(counts.send))
         returned, work = self.group.all_to_all(y[places], counts.receive, counts.send)
 
         def receive() -> Tensor:
