@@ -78,6 +78,9 @@ def serving() -> list[Any]:
         kind: " / ".join(total("", rate(f"{VLLM}request_{kind}_tokens_{part}")) for part in ("sum", "count"))
         for kind in ("prompt", "generation")
     }
+    accepted, drafts = (
+        total("", rate(f"{VLLM}spec_decode_num_{kind}_total")) for kind in ("accepted_tokens", "drafts")
+    )
     http = "moray_http_requests_total"
     kinds = {"failed (5xx)": 'status=~"5.."', "queue full (429)": 'status="429"', "refused (4xx)": REFUSED}
     errors = {legend: f"{total('', rate(http, status))} / {total('', rate(http))}" for legend, status in kinds.items()}
@@ -96,6 +99,7 @@ def serving() -> list[Any]:
         graph("Preemptions", "ops", {ENGINE: rate(f"{VLLM}num_preemptions_total")}),
         graph("Prefix cache hits", "percentunit", {"of prompt tokens": f"{hits} / {queries}"}),
         graph("Mean length", "short", lengths, "In tokens, of finished requests."),
+        graph("Speculation", "short", {"tokens": f"1 + {accepted} / ({drafts} > 0)"}, "For each step with drafts."),
     ]
 
 

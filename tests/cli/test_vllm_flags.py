@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from operator import attrgetter
 
 import pytest
 import yaml
@@ -119,8 +120,8 @@ def test_the_case_of_names_and_keys_is_kept():
         ("-pp 2", "--pipeline-parallel-size 2: Moray lacks pipeline parallelism"),
         ("--enable-lora", "--enable-lora: Moray lacks LoRA"),
         ("--lora-modules a=b c=d", "--lora-modules: Moray lacks LoRA"),
-        ("""-sc '{"method": "mtp", "num_speculative_tokens": 1}'""", "--speculative-config: Moray lacks speculative"),
-        ("--speculative-config.method ngram", "--speculative-config: Moray lacks speculative"),
+        ("""-sc '{"method": "mtp", "quantization": "fp8"}'""", "--speculative-config.quantization: Moray lacks this"),
+        ("--speculative-config.method medusa", "--speculative-config.method: medusa is not supported"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: fp8_e5m2 is not supported; use 'auto' or 'fp8'"),
         ("--dtype half", "--dtype: half is not supported"),
         ("--kv-cache-dtype bfloat16 --dtype float", "--kv-cache-dtype bfloat16 needs --dtype bfloat16"),
@@ -221,4 +222,4 @@ def test_the_tables_agree_with_each_other_and_with_the_settings():
     for table in (vllm.SYNONYMS, vllm.SUBSTITUTES):
         for name, values in table.items():
             for theirs, ours in values.items():
-                assert getattr(ServeConfig.parse({"model": "m", name: theirs}), name) == ours
+                assert attrgetter(name)(ServeConfig.parse({"model": "m", name: theirs})) == ours

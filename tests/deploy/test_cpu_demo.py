@@ -115,6 +115,7 @@ def test_every_panel_shows_what_happened(history):
     assert shows("Requests ended", times=WINDOW) == approx({"length": 9, "stop": 0, "abort": 0, "error": 0})
     assert shows("Tokens per second", times=WINDOW) == approx({"prompt": 360, "generation": 128 + LONG["max_tokens"]})
     assert shows("Mean length", "loaded") == approx({"prompt": 40, "generation": 16})
+    assert shows("Speculation", "loaded") == {}, "it is off"
     assert shows("Prefix cache hits", "loaded") == approx({"of prompt tokens": 6 * 32 / 320})
     assert shows("Requests held", "held") == {"running": 1, "waiting": 0}
     assert shows("Requests per rank", "held") == {RANKS[busy]: 1, RANKS[1 - busy]: 0}

@@ -13,4 +13,5 @@ def build_app(args: dict[str, Any]) -> Any:
     from moray.config.serve import ServeConfig
 
     config = ServeConfig.parse(args)
+    config.speculative_config.check_for_server()
     return application(config, listen="port" in config.model_fields_set)

@@ -19,7 +19,12 @@ def check_files(config: ServeConfig, resolved: ResolvedConfig) -> dict[str, str]
     folder, spec, unchecked = resolved.folder, resolved.spec, {}
     if config.load_format != "dummy":
         if _has_weights(config, folder):
-            replace(open_weights(folder, spec), fp8_cache=resolved.weights.fp8_cache).check()
+            weights = replace(open_weights(folder, spec), fp8_cache=resolved.weights.fp8_cache)
+            weights.check()
+            if (draft := config.speculative_config.model) and not Path(draft).expanduser().is_dir():
+                unchecked["draft weights"] = f"{draft} is on the Hub"
+            elif resolved.drafter:
+                resolved.drafter.check(weights)
         else:
             unchecked["weights"] = f"they are not in {folder}"
     only_small_files = "weights" in unchecked or config.load_format == "dummy"
@@ -29,7 +34,7 @@ def check_files(config: ServeConfig, resolved: ResolvedConfig) -> dict[str, str]
         config = config.model_copy(update=without)
     Frontend(config, pin=resolved.model.files.pin)
     if config.eplb_config.trace_file:
-        Recorder(config.eplb_config.trace_file).check_model(spec.num_moe_layers, spec.routing.experts)
+        Recorder(config.eplb_config.trace_file).check_model(resolved.num_moe_layers, spec.routing.experts)
     return unchecked
 
 

@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     with logs.held() as early:
         config = read_config(arguments, ServeConfig)
+    config.speculative_config.check_for_server()
     misplaced = ["--json"] if arguments.json else dry_run.cluster_flags(arguments)
     if misplaced:
         raise MorayError(f"{misplaced[0]} goes with --dry-run")

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from moray.config.autoscaling import AutoscalingConfig
 from moray.config.base import Settings
 from moray.config.eplb import EplbConfig
+from moray.config.speculation import SpeculativeConfig
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -83,6 +84,8 @@ class EngineConfig(Settings):
     """Makes the requests that bring no seed repeat at each start, and seeds dummy weights. Default: fresh seeds."""
     enforce_eager: bool = False
     """Capture no CUDA graphs."""
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
+    """Guess tokens ahead and verify them, which changes no output; as JSON or dotted keys."""
 
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     """Prompt plus output tokens of a request. Default, and `auto`: the model's limit, or what the KV cache holds."""

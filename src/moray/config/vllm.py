@@ -21,6 +21,9 @@ RENAMED = {
     "eplb_window_size": "eplb_config.window_size",
     "eplb_step_interval": "eplb_config.step_interval",
     "eplb_log_balancedness": "eplb_config.log_balancedness",
+    "spec_method": "speculative_config.method",
+    "spec_model": "speculative_config.model",
+    "spec_tokens": "speculative_config.num_speculative_tokens",
     "kernel_config.moe_backend": "moe_backend",
     "structured_outputs_config.reasoning_parser": "reasoning_parser",
 }
@@ -33,6 +36,8 @@ SYNONYMS: dict[str, dict[str, Any]] = {
     "max_logprobs": {"-1": 2**31},
     "quantization": {"none": None},
     "seed": {"none": None},
+    "speculative_config.method": {"ngram_gpu": "ngram"}
+    | dict.fromkeys(["deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "qwen3_next_mtp", "qwen3_5_mtp"], "mtp"),
 }
 
 # Values that name a part of vLLM, or what Moray detects. Moray uses its own part, and says so.
@@ -41,6 +46,7 @@ SUBSTITUTES: dict[str, dict[str, Any]] = {
     "moe_backend": dict.fromkeys(
         ["triton", "batched_triton", "triton_unfused", "cutlass", "deep_gemm", "deep_gemm_mega_moe"], "auto"
     ),
+    "speculative_config.rejection_sample_method": dict.fromkeys(["strict", "probabilistic", "block"], "standard"),
     "quantization": dict.fromkeys([
         "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "gpt_oss_mxfp4",
         "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16",
@@ -130,6 +136,10 @@ TUNING = {
         compilation-config.* attention-config.* kernel-config.* ir-op-priority.* model-loader-extra-config.*
         watchdog-config.* fault-tolerance-config.* mm-processor-kwargs.* media-io-kwargs.* ec-manager-config.*
         engram-config.*"""),
+    **_rule(bool, "speculative-config.enforce-eager speculative-config.disable-padded-drafter-batch"),
+    **_rule(PositiveInt, "speculative-config.draft-tensor-parallel-size speculative-config.max-model-len"),
+    **_rule(str, """
+        speculative-config.attention-backend speculative-config.moe-backend speculative-config.draft-sample-method"""),
     **_rule(Literal[0, 1, 2, 3], "optimization-level compilation-config"),
     **_rule(Literal["auto", "vllm", "transformers"], "model-impl"),
     **_rule(Literal["auto", "guidance", "xgrammar", "outlines"], """
@@ -159,7 +169,7 @@ ALREADY_SO = {
     **_rule(Literal["auto"], "anthropic-disabled-thinking-effort", "set the effort in each request"),
     **_rule(Literal["auto"], "worker-cls", "Moray lacks plugins"),
     **_rule(Literal["none"], "fingerprint-mode", "Moray lacks system fingerprints"),
-    **_rule(Literal["none"], "per-request-spec-decode-metrics", "Moray lacks speculative decoding"),
+    **_rule(Literal["none"], "per-request-spec-decode-metrics", "drafts are counted for each engine, in /metrics"),
     **_rule(list[Literal["*"]], "allowed-methods allowed-headers", "an allowed origin may use any method and header"),
     **_rule(Literal[0] | Annotated[int, Field(ge=10)], "sse-keep-alive-interval", "the interval is always 10 seconds"),
 }
@@ -209,8 +219,13 @@ ELSEWHERE = {
 }  # fmt: skip
 
 LACKING = {
-    **_lacks("speculative decoding", others="""
-        speculative-config.* spec-method spec-model spec-tokens eplb-config.draft-num-redundant-experts"""),
+    **_lacks(
+        "this option of speculative decoding",
+        switches="speculative-config.parallel-drafting",
+        others="""
+            speculative-config.quantization speculative-config.speculative-token-tree
+            speculative-config.synthetic-acceptance-rates eplb-config.draft-num-redundant-experts""",
+    ),
     **_lacks("pipeline parallelism", sizes="pipeline-parallel-size"),
     **_lacks("context parallelism", sizes="decode-context-parallel-size prefill-context-parallel-size"),
     **_lacks("LoRA", switches="enable-lora", others="lora-modules default-mm-loras.*"),

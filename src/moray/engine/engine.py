@@ -1,6 +1,6 @@
 """The step loop. All ranks of a group run it in lock-step, and sleep together when none has work.
 
-`Engine._run_step` shows a whole step.
+`Engine._run_step` shows a whole step. speculation/engine.py adds drafts to four of its parts.
 """
 
 import time
@@ -26,12 +26,14 @@ from moray.engine.inbox import (
 )
 from moray.engine.lockstep import Lockstep
 from moray.engine.requests import Requests
-from moray.engine.runner.runner import Runner
+from moray.engine.runner.runner import Result, Runner
 from moray.engine.sampling.grammar import Grammars
-from moray.engine.sampling.sampler import Sampler
+from moray.engine.sampling.sampler import LastRows, Sampler
 from moray.kernels.profiling import profile_range
+from moray.messages.plan import StepPlan
 from moray.messages.status import Report, Totals
 from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.sequence import Chunk
 
 
 class BackgroundTask(Protocol):
@@ -125,7 +127,7 @@ class Engine:
 
         with self._phase("schedule"):
             self._read_inbox()
-            chunks = self._lockstep.schedule()
+            chunks = self._schedule()
             in_flight.add(chunks)
 
         with self._phase("agree"):
@@ -158,9 +160,7 @@ class Engine:
         with self._phase("forward"):
             if blocking:
                 self._requests.start_masks([chunk.sequence for chunk in chunks if chunk.samples])
-            result = self.runner.forward(chunks, self.group.rank, plan)
-            sampling = [chunk for chunk in chunks if chunk.samples]
-            last_rows = self._sampler.last_rows(result, chunks) if sampling else None
+            result, last_rows = self._forward(chunks, plan)
 
         if plan.graph:
             self._publish()
@@ -171,18 +171,28 @@ class Engine:
         with self._phase("sample"):
             self._sampler.score_prompts(result, chunks)
             self.runner.finish(result)
-            if last_rows is not None:
-                logits, drawn = last_rows
-                masks = self._requests.masks([chunk.sequence for chunk in sampling], started=blocking)
-                in_flight.expect(self._sampler.sample(logits, drawn, sampling, masks))
-            elif result.hidden.is_cpu:  # on a CPU, a forward pass that has returned has ended well
-                in_flight.confirm_all()
-        if blocking and sampling and result.hidden.is_cpu:  # a GPU is still at work, which hides the next vote
+            self._sample(chunks, result, last_rows, masks_started=blocking)
+        if blocking and last_rows and result.hidden.is_cpu:  # a GPU is still at work, which hides the next vote
             self._collect()
             self._publish()
 
         self.totals = self._lockstep.count(self.totals)
         return "busy"
+
+    def _schedule(self) -> list[Chunk]:
+        return self._lockstep.schedule()
+
+    def _forward(self, chunks: list[Chunk], plan: StepPlan) -> tuple[Result, LastRows | None]:
+        result = self.runner.forward(chunks, self.group.rank, plan)
+        return result, self._sampler.last_rows(result, chunks) if any(chunk.samples for chunk in chunks) else None
+
+    def _sample(self, chunks: list[Chunk], result: Result, last_rows: LastRows | None, *, masks_started: bool) -> None:
+        if last_rows is not None:
+            sampling = [chunk for chunk in chunks if chunk.samples]
+            masks = self._requests.masks([chunk.sequence for chunk in sampling], started=masks_started)
+            self._in_flight.expect(self._sampler.sample(*last_rows, sampling, masks))
+        elif result.hidden.is_cpu:  # on a CPU, a forward pass that has returned has ended well
+            self._in_flight.confirm_all()
 
     def _background_vote(self) -> int:
         return self.background_task.vote() if self.background_task else 0

@@ -41,11 +41,11 @@ class Lockstep:
         waits = bool(scheduler.waiting) and len(scheduler.running) < scheduler.max_sequences
         goes_on = bool(chunks) and (not chunks[-1].samples or tokens == scheduler.token_budget)
         mine = Vote(step, tokens, decoding, stop, background_vote, eager, waits, goes_on)
-        votes = [Vote._make(values) for values in self._group.share(mine)]
+        votes = self._share(mine)
         self._peer_wait = time.monotonic() - began
         if any(vote.step != step for vote in votes):
             raise RuntimeError(f"the ranks are at different steps: {[vote.step for vote in votes]}")
-        self._gate.follow(votes[:: runner.tp_group.size])
+        self._gate.follow(self._about_prompts(votes)[:: runner.tp_group.size])
         plan = runner.planner.plan(votes)
         self._replayed = bool(plan.shapes)
         return Agreement(plan, any(vote.stop for vote in votes), [vote.background_task for vote in votes])
@@ -61,3 +61,10 @@ class Lockstep:
             all2all_seconds=self._earlier_all2all + self._runner.all2all_seconds(),
             page_ages=self._scheduler.pool.clock.ages,
         )
+
+    def _share(self, mine: Vote) -> list[Vote]:
+        return [Vote._make(values) for values in self._group.share(mine)]
+
+    def _about_prompts(self, votes: list[Vote]) -> list[Vote]:
+        """The votes as the prompt gate must see them."""
+        return votes

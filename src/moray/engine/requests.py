@@ -10,7 +10,6 @@ from moray.engine.sampling.grammar import Grammars, Matcher
 from moray.engine.sampling.masks import MaskFiller
 from moray.engine.sampling.sampler import Samples
 from moray.errors import MorayError, RequestError
-from moray.kernels.ops import NO_TOKEN
 from moray.kernels.sampling.state import NONE_ALLOWED
 from moray.messages.requests import Finish, Logprobs, Output, Request
 from moray.scheduler.scheduler import Scheduler
@@ -91,27 +90,27 @@ class Requests:
         tokens, logprobs = samples.wait()
         for row, (sequence, token) in enumerate(zip(samples.sequences, tokens, strict=True)):
             sequence.unknown -= 1
-            if sequence.done:
-                continue
-            try:
-                self._extend(sequence, token, logprobs.get(row))
-            except MorayError as error:
-                self._fail(sequence.request, error)
+            if not sequence.done:
+                self.take(sequence, token, logprobs.get(row))
 
-    def _extend(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+    def take(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
+        """The sequence's next token, or the sign that its draw has failed."""
         request = sequence.request
-        if token == NO_TOKEN:
-            raise MorayError("the model's logits for this request are not finite")
-        if token == NONE_ALLOWED:
-            raise RequestError("no token is left that bad_words, allowed_token_ids and the other settings all allow")
+        if token < 0:
+            self._fail(request, _draw_error(token))
+            return
         sequence.tokens.append(token)
         matcher = self._matchers.get(request.id)
         finish: Finish | None = None
-        # A request with max_tokens 0 only scores its prompt, and its token is thrown away.
-        if request.max_tokens and (token in request.stop_ids or (matcher and matcher.advance(token))):
-            finish = "stop"
-        elif len(sequence.tokens) - request.prompt_len >= request.max_tokens:
-            finish = "length"
+        try:
+            # A request with max_tokens 0 only scores its prompt, and its token is thrown away.
+            if request.max_tokens and (token in request.stop_ids or (matcher and matcher.advance(token))):
+                finish = "stop"
+            elif len(sequence.tokens) - request.prompt_len >= request.max_tokens:
+                finish = "length"
+        except MorayError as error:
+            self._fail(request, error)
+            return
         output = Output(request.id, token, finish, logprobs) if request.max_tokens else Output(request.id, None, finish)
         if len(sequence.tokens) == len(request.tokens) + 1:  # its first output on this rank
             output = output._replace(
@@ -136,3 +135,9 @@ class Requests:
         code = error.code if isinstance(error, RequestError) else None
         self._outputs.append(Output(request.id, None, "error", error=str(error), error_code=code))
         self.remove([request.id])
+
+
+def _draw_error(token: int) -> MorayError:
+    if token == NONE_ALLOWED:
+        return RequestError("no token is left that bad_words, allowed_token_ids and the other settings all allow")
+    return MorayError("the model's logits for this request are not finite")

@@ -27,12 +27,14 @@ from moray.engine.setup.kv_cache import (
 from moray.engine.setup.memory import gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
 from moray.engine.setup.warmup import compile_ahead, warm_up
+from moray.engine.speculation.drafting import Drafting
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
 from moray.messages.groups import RankAssignment, RankInventory
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.loader.build import Shard, load_decoder
 from moray.models.registry import StoredModel
+from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport, TransportSpec
 from moray.tokenizer_files import TOKENIZER_FILES
 
@@ -66,7 +68,11 @@ class Worker:
         self._shard = _shard(resolved, assignment, device)
         progress.begin("loading")
         self._decoder = load_decoder(resolved.weights, self._shard, progress.advance)
-        self._slot_bytes = sum(part.nbytes for moe in self._decoder.moe_layers for part in moe.experts.record(0))
+        self._drafting: Drafting | None = None
+        if resolved.config.speculative_config.method:
+            self._drafting = Drafting(resolved, self._decoder, self._shard)
+            self._decoder = self._drafting.target
+        self._slot_bytes = sum(part.nbytes for moe in self._moe_layers for part in moe.experts.record(0))
         self._scratch = self._warm_up()
         gc.collect()
         gc.freeze()  # a full collection over torch's modules would stall a step
@@ -152,6 +158,10 @@ class Worker:
         self._progress.begin("waiting for peers")
 
     @property
+    def _moe_layers(self) -> list[MoeLayer]:
+        return self._decoder.moe_layers + (self._drafting.moe_layers if self._drafting else [])
+
+    @property
     def _wire(self) -> TransportSpec:
         return self._resolved.wire(self._shard.placement.shape[2])
 
@@ -162,6 +172,8 @@ class Worker:
             self._resolved = preflight(assignment.config, assignment.backends, self._resolved.model, check=False)
         self._assignment, self._shard = assignment, _shard(self._resolved, assignment, self.device)
         reassign_experts(self._decoder, self._resolved.weights, old, self._shard, self._progress)
+        if self._drafting:
+            self._drafting.reassign(self._resolved, old, self._shard, self._progress)
         if self._wire != wire or old.placement.shape != self._shard.placement.shape:
             self._scratch = self._warm_up()
 
@@ -172,7 +184,8 @@ class Worker:
         transport, tp_group = backends.dummy_transport(wire, config.group_size), SingleRank(config.tensor_parallel_size)
         states = make_states(self._resolved, self.device, 1)
         runner = Runner(self._decoder, attention, transport, tp_group, config.sequences, states)
-        return warm_up(runner, backends, wire, config)
+        scratch = warm_up(runner, backends, wire, config)
+        return scratch + (self._drafting.warm_up(self._resolved, runner, wire) if self._drafting else 0)
 
     def _connect(self, group: Group) -> Engine:
         """Collective. Opens the transport, captures the graphs, and attaches the engine to the group."""
@@ -180,11 +193,13 @@ class Worker:
         cuda, tp_size = self.device.type == "cuda", config.tensor_parallel_size
         transport = backends.connect(wire, group) if self._assignment.backends.reformable else self._transport
         assert transport is not None
-        mover = Mover(self._decoder.moe_layers, self._shard.placement, group, config.eplb_config)
+        mover = Mover(self._moe_layers, self._shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
         engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
         tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
         runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences, self._states)
+        if self._drafting:
+            self._drafting.connect(self._resolved, runner, group, wire)
         prepare_runner(runner, group, config, backends, wire, self._progress)
         self._synchronize()
         group.check()
@@ -208,7 +223,8 @@ class Worker:
             self._states = make_states(resolved, self.device, size.state_slots)
             verify = partial(resolved.model.files.verify, TOKENIZER_FILES)
             grammars = Grammars(resolved.folder, resolved.spec.vocab, verify=verify)
-            self.engine = Engine(make_scheduler(resolved, *size), grammars, self.inbox)
+            make_engine = partial(self._drafting.make_engine, resolved) if self._drafting else Engine
+            self.engine = make_engine(make_scheduler(resolved, *size), grammars, self.inbox)
         self.engine.step = max(steps)
         return self.engine
 

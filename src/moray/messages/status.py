@@ -53,6 +53,11 @@ class Totals(NamedTuple):
     page_ages: PageAges = PageAges()
     graph_steps: int = 0
     """Those of `steps` that replayed a CUDA graph, or one for each stretch between their all2alls."""
+    drafts: int = 0
+    """The times that a sequence had drafts in a step."""
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    """Empty without speculation."""
 
 
 class Report(NamedTuple):

@@ -11,6 +11,7 @@ from moray.metrics.build import build_info
 from moray.metrics.groups import (
     Groups,
     cache_info,
+    draft_families,
     engine_families,
     expert_heat,
     group_families,
@@ -29,6 +30,7 @@ class Exposition(Collector):
         config, groups = self._config, self._groups
         yield from self._requests.families(sum(group["size"] for group in groups) // config.tensor_parallel_size)
         yield from engine_families(groups, config, self._requests)
+        yield from draft_families(groups, config)
         yield cache_info(groups, config)
         yield from page_families(groups, config)
         yield from self._http.families()

@@ -59,6 +59,24 @@ def engine_families(groups: Groups, config: ServeConfig, requests: RequestMetric
     yield from (*families.values(), steps, reasons)
 
 
+def draft_families(groups: Groups, config: ServeConfig) -> Iterator[Metric]:
+    """Under vLLM's names. Without speculation they have no series."""
+    name, model_name = f"{config.metrics_prefix}spec_decode_num", config.model_names[0]
+    drafts = CounterMetricFamily(f"{name}_drafts", "Times that a sequence had drafts in a step.", labels=LABELS)
+    drafted = CounterMetricFamily(f"{name}_draft_tokens", "Tokens that were guessed.", labels=LABELS)
+    accepted = CounterMetricFamily(f"{name}_accepted_tokens", "Guessed tokens that were right.", labels=LABELS)
+    text = "The same, by their place among a step's drafts."
+    by_position = CounterMetricFamily(f"{name}_accepted_tokens_per_pos", text, labels=[*LABELS, "position"])
+    for engine, rank in engines(groups, config.tensor_parallel_size) if config.speculative_config.method else ():
+        labels = [model_name, str(engine)]
+        drafts.add_metric(labels, rank["drafts"])
+        drafted.add_metric(labels, rank["draft_tokens"])
+        accepted.add_metric(labels, sum(rank["accepted_by_position"]))
+        for position, count in enumerate(rank["accepted_by_position"]):
+            by_position.add_metric([*labels, str(position)], count)
+    yield from (drafts, drafted, accepted, by_position)
+
+
 def page_families(groups: Groups, config: ServeConfig) -> Iterator[Metric]:
     for place, name in enumerate(PageAges._fields):
         family = HistogramMetricFamily(

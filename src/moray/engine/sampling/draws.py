@@ -23,6 +23,7 @@ from moray.kernels.sampling.state import (
     MOST_TOP,
     POSITIONS,
     SCORE_COLUMNS,
+    SLOTS,
     TEMPERATURES,
     TOPS,
     DrawInputs,
@@ -127,6 +128,35 @@ class Draws:
         bits = upload(np.stack(list(masks.values())), self._device) if masks else None
         inputs = DrawInputs.of(upload(lines, self._inputs_device))
         self._refine(logits, inputs, self._state, bits, tokens, self.sampled, self.scores)
+
+    def draw_again(self, logits: Tensor, chunks: list[Chunk], counts: Tensor, masks: Masks) -> Tensor:
+        """Later draws of sequences that have drawn in this step. Where `counts` is false, a slot notes nothing."""
+        drawers = [self._drawers.get(chunk.sequence, _IDLE) for chunk in chunks]
+        records = [drawer.record if drawer.late_record == _NOTHING else drawer.late_record for drawer in drawers]
+        lines = _lines(b"".join(records), chunks, len(chunks))
+        lines[MASK_ROWS, list(masks)] = np.arange(1, len(masks) + 1)
+        inputs, rows = DrawInputs.of(upload(lines, self._device)), len(chunks)
+        tokens = self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
+        if lines[SLOTS].any() or lines[TOPS].any():
+            if self._inputs_device != self._device:
+                inputs = DrawInputs.of(upload(lines, self._inputs_device))
+            inputs.slots[:rows] *= counts.to(self._inputs_device)
+            bits = upload(np.stack(list(masks.values())), self._device) if masks else None
+            self._refine(logits, inputs, self._state, bits, tokens, None, self.scores)
+        return tokens
+
+    def guess(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
+        """From a draft model's logits, with the temperature and the very noise that the target's draws will have."""
+        requests, rows = [chunk.sequence.request for chunk in chunks], len(chunks)
+        seeds = _mix(np.array([request.seed for request in requests], np.uint64)).tolist()
+        records = [_RECORD.pack(seed, temperature_of(one), 0, 0) for seed, one in zip(seeds, requests, strict=True)]
+        inputs = DrawInputs.of(upload(_lines(b"".join(records), chunks, rows), self._device))
+        return self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
+
+    def widen(self, places: int) -> Tensor:
+        """Gives `sampled` room at its end for other tokens that stay on the device. No graph may hold it yet."""
+        self.sampled = self.sampled.new_zeros(len(self.sampled) + places)
+        return self.sampled
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Tensor:
         """Rows like those of `scores`, for given tokens."""

@@ -18,6 +18,8 @@ from moray.messages.sampling import SamplingParams
 from moray.scheduler.sequence import Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
+LastRows = tuple[Tensor, Tensor | None]
+"""The logits of each chunk that samples, and its token if a graph has drawn that."""
 
 
 class Scores(NamedTuple):
@@ -75,8 +77,7 @@ class Sampler:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.draws, self.device = runner, runner.draws, runner.device
 
-    def last_rows(self, result: Result, chunks: list[Chunk]) -> tuple[Tensor, Tensor | None]:
-        """The logits of each chunk that samples, and its token if a graph has drawn that."""
+    def last_rows(self, result: Result, chunks: list[Chunk]) -> LastRows:
         ends = accumulate(chunk.end - chunk.start for chunk in chunks)
         rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
         leading = rows[-1] == len(rows) - 1  # they are the batch's first rows, so a slice will do
@@ -90,6 +91,10 @@ class Sampler:
         if tokens is None:
             tokens = draws.draw(logits, upload(draws.pack(chunks, len(chunks)), self.device))
         draws.draw_late(logits, tokens, chunks, masks)
+        return self.send(logits, tokens, draws.sampled, chunks)
+
+    def send(self, logits: Tensor, tokens: Tensor, known: Tensor, chunks: list[Chunk]) -> Samples:
+        """The latest draws, with their logprobs. `known` has a token of the vocabulary even where a draw failed."""
         sequences = [chunk.sequence for chunk in chunks]
         few: dict[int, int] = {}
         many: dict[int, int] = {}
@@ -99,10 +104,10 @@ class Sampler:
                 (few if count <= MOST_TOP else many)[row] = count
         scores = []
         if few:
-            scores.append((list(few), Scores.send(draws.scores[: len(chunks)], list(few), list(few.values()))))
+            scores.append((list(few), Scores.send(self.draws.scores[: len(chunks)], list(few), list(few.values()))))
         if many:
             rows = upload(np.array(list(many)), self.device)
-            scores.append((list(many), Scores.of_many(logits[rows], draws.sampled[rows], list(many.values()))))
+            scores.append((list(many), Scores.of_many(logits[rows], known[rows], list(many.values()))))
         return Samples(sequences, tokens.to("cpu", non_blocking=True), scores, self._mark())
 
     def score_prompts(self, result: Result, chunks: list[Chunk]) -> None:

@@ -13,6 +13,7 @@ from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.capture import step_planner
+from moray.engine.setup.drafts import draft_logits_bytes, draft_rows
 from moray.engine.setup.kv_cache import demand, divide
 from moray.engine.setup.memory import MARGIN, OVERHEAD
 from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
@@ -105,13 +106,16 @@ def estimate(
     needed = initial_placement(1, spec.routing.experts, size, 0).shape[2]
     slots = resolved.placement(saved_placement(config.eplb_config, size)).shape[2]
     # The real loader, on tensors without storage and with every slot empty, gives all but the experts.
-    empty = np.full((spec.num_moe_layers, 1, 1), -1)
+    empty = np.full((resolved.num_moe_layers, 1, 1), -1)
     shard = Shard(empty, 0, META, resolved.experts, TorchExperts, config.tensor_parallel_size)
     ops = replace(Ops.twins(), project=_PackedForHopper(False)) if names.hopper else Ops.twins()
     build = Builder(replace(resolved.weights, source=_Shapes(0)), shard, ops)
     decoder = build.decoder([build.layer(index) for index in range(spec.num_layers)])
-    layers = decoder.moe_layers
-    dense = _bytes([decoder, [layer.router.weight for layer in layers]], set())
+    decoders = [decoder]
+    if resolved.drafter:
+        decoders.append(resolved.drafter.load(decoder, build.weights, shard, draft_rows(config)))
+    layers = [layer for one in decoders for layer in one.moe_layers]
+    dense = _bytes([decoders, [layer.router.weight for layer in layers]], set())
     slot = sum(part.nbytes for layer in layers for part in layer.experts.record(0))
 
     wire = resolved.wire(slots)
@@ -123,6 +127,8 @@ def estimate(
     step = step_bytes(resolved, wire, -(-config.token_budget // config.tensor_parallel_size))
     working = int(MARGIN * max(step, sampling_bytes(resolved)))
     working += SamplingState.allocate(config.sequences, spec.vocab, META, META).nbytes
+    if config.speculative_config.method:
+        working += draft_logits_bytes(config, spec)
     share = memory
     if config.device == "cuda":
         working += OVERHEAD

@@ -7,6 +7,7 @@ import torch
 from moray.attention.backends import build_attention
 from moray.attention.cache import FP8, AttentionBackend, allocate_cache
 from moray.attention.state import StateCache
+from moray.engine.setup.drafts import draft_slots
 from moray.engine.setup.memory import GIB, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig
 from moray.errors import MorayError
@@ -28,7 +29,11 @@ def cache_dtype(resolved: ResolvedConfig) -> torch.dtype:
 
 
 def page_bytes(resolved: ResolvedConfig) -> int:
-    return resolved.attention.page_bytes(cache_dtype(resolved))
+    """A draft model's cache has a page for each of the target's."""
+    caches = [resolved.attention]
+    if resolved.drafter:
+        caches.append(resolved.drafter.spec.attention.shard(resolved.config.tensor_parallel_size))
+    return sum(cache.page_bytes(cache_dtype(resolved)) for cache in caches)
 
 
 def demand(resolved: ResolvedConfig) -> Demand:
@@ -66,7 +71,7 @@ def divide(resolved: ResolvedConfig, room: int) -> CacheSize:
         return CacheSize(room // size, 0)
     slot = resolved.state.slot_bytes(resolved.experts.dtype)
     beside_longest = room - smallest_cache(resolved, resolved.max_length).pages * size
-    running = (FEWEST_SLOTS - 1 + config.sequences) * slot
+    running = (FEWEST_SLOTS - 1 + config.sequences + draft_slots(config)) * slot
     share = max(room // 2, min(running, room * 3 // 4, beside_longest))
     if config.max_model_len:  # otherwise the limit on a request's length gives way
         share = min(share, beside_longest)
@@ -88,7 +93,7 @@ def cache_size(resolved: ResolvedConfig, device: torch.device, node_ranks: int, 
     if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
         pages = min(pages, config.max_num_seqs * needs.pages(resolved.max_length) + 1)
         each = 4 + resolved.max_length // SNAPSHOT_EVERY  # its own, and its snapshots: of a branch, prompt and reply
-        slots = min(slots, FEWEST_SLOTS + config.max_num_seqs * each)
+        slots = min(slots, FEWEST_SLOTS + config.max_num_seqs * each + draft_slots(config))
     if pages < smallest_cache(resolved, config.max_model_len or PAGE_SIZE).pages:
         beside = f" beside {slots} recurrent states" if slots else ""
         raise MorayError(

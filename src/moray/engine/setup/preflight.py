@@ -11,12 +11,14 @@ from moray.attention.mla import HopperMla
 from moray.attention.state import StateSpec
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import gather
+from moray.engine.setup.drafts import all_experts, stored_drafter
 from moray.eplb.placement import Placement, check_model, initial_placement
 from moray.errors import MorayError
 from moray.kernels.gdn.operands import GPU_HEAD_DIM, GPU_TAPS
 from moray.kernels.moe.tiles import router_obstacle
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware
+from moray.models.drafters.base import StoredDrafter
 from moray.models.loader.weights import Weights
 from moray.models.registry import StoredModel, open_weights
 from moray.models.spec import ModelSpec
@@ -39,6 +41,7 @@ class ResolvedConfig:
     """As they will run, which the flags may make differ from how they are stored."""
     backends: MoeChoice
     attention_backend: str
+    drafter: StoredDrafter | None = None
 
     @property
     def folder(self) -> Path:
@@ -62,9 +65,14 @@ class ResolvedConfig:
     def max_length(self) -> int:
         return self.config.max_model_len or self.spec.max_length
 
+    @property
+    def num_moe_layers(self) -> int:
+        """Of a placement: the model's, and then the draft model's."""
+        return self.spec.num_moe_layers + (self.drafter.spec.num_moe_layers if self.drafter else 0)
+
     def placement(self, given: Placement | None) -> Placement:
         """The given one, which must suit the model. None stands for the even split."""
-        layers, experts, config = self.spec.num_moe_layers, self.spec.routing.experts, self.config
+        layers, experts, config = self.num_moe_layers, self.spec.routing.experts, self.config
         if given is None:
             return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
         check_model(given, layers, experts)
@@ -76,8 +84,9 @@ class ResolvedConfig:
 
 def choose_backends(config: EngineConfig, hardware: GroupHardware, model: StoredModel | None = None) -> BackendNames:
     """For one group of a settled config, from the model's small files. It needs none of the libraries itself."""
-    spec = (model or StoredModel(config)).spec
-    experts = _check_model(config, spec)
+    model = model or StoredModel(config)
+    spec = model.spec
+    experts = _check_model(config, spec, stored_drafter(config, model))
     choice, passed_over = choose(config, experts, spec.routing.top_k, hardware)
     obstacles = FLASHINFER.obstacles(hardware)
     attention, passed_over_attention = choose_attention(config, spec.attention, hardware, obstacles)
@@ -132,15 +141,17 @@ def preflight(
     `check` walks every tensor's header, which one process can do for all.
     """
     model = model or StoredModel(config)
-    spec = model.spec
-    experts = replace(_check_model(config, spec), hopper=backends.hopper)
+    spec, drafter = model.spec, stored_drafter(config, model)
+    experts = replace(_check_model(config, spec, drafter), hopper=backends.hopper)
     choice = resolve(config, experts, spec.routing.top_k, backends.transport, backends.experts)
     dummy = config.load_format == "dummy"
     weights = open_weights(model.files.folder, spec, dummy_seed=config.seed or 0) if dummy else model.weights
     weights = replace(weights, wire_format=choice.format, fp8_cache=config.kv_cache_dtype == "fp8")
     if check and not dummy:
         weights.check()
-    return ResolvedConfig(config, model, weights, choice.spec, choice, backends.attention)
+        if drafter:
+            drafter.check(weights)
+    return ResolvedConfig(config, model, weights, choice.spec, choice, backends.attention, drafter)
 
 
 def preflight_here(config: EngineConfig, *, check: bool = True) -> ResolvedConfig:
@@ -154,7 +165,7 @@ def preflight_here(config: EngineConfig, *, check: bool = True) -> ResolvedConfi
     return preflight(settled, choose_backends(settled, hardware, model), model, check=check)
 
 
-def _check_model(config: EngineConfig, spec: ModelSpec) -> ExpertSpec:
+def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter | None) -> ExpertSpec:
     """Raises unless the flags suit the model. Gives its experts in the formats that they ask for."""
     if (config.max_model_len or 0) > spec.max_length:
         raise MorayError(f"--max-model-len {config.max_model_len} is beyond the model's {spec.max_length} positions")
@@ -163,11 +174,10 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> ExpertSpec:
             f"an expert group of {config.group_size} ranks has more ranks than the model's {spec.routing.experts} "
             "experts: lower --expert-parallel-size"
         )
-    heads, kv_heads, parts = spec.attention.heads, spec.attention.kv_heads, config.tensor_parallel_size
-    if heads % parts or (kv_heads % parts and parts % kv_heads):
-        raise MorayError(
-            f"--tensor-parallel-size {parts} does not divide {heads} heads with {kv_heads} KV heads evenly"
-        )
+    parts = config.tensor_parallel_size
+    _check_attention(config, spec.attention)
+    if drafter:
+        _check_attention(config, drafter.spec.attention, " in the draft model")
     if state := spec.state:
         if state.key_heads % parts:
             raise MorayError(
@@ -175,9 +185,17 @@ def _check_model(config: EngineConfig, spec: ModelSpec) -> ExpertSpec:
             )
         if config.device == "cuda" and (shape := (state.key_dim, state.value_dim, state.taps)) != GPU_STATE_SHAPE:
             raise MorayError(f"a gated delta net on GPUs has keys, values and taps of {GPU_STATE_SHAPE}, not {shape}")
-    experts = under_flags(spec.experts, config.quantization, config.moe_activations)
+    experts = under_flags(all_experts(spec, drafter), config.quantization, config.moe_activations)
     experts = replace(experts, dtype=getattr(torch, config.dtype))
     experts.check()
-    if config.device == "cuda" and spec.attention.head_dim not in GPU_HEAD_DIMS:
-        raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {spec.attention.head_dim}")
     return experts
+
+
+def _check_attention(config: EngineConfig, attention: AttentionSpec, where: str = "") -> None:
+    heads, kv_heads, parts = attention.heads, attention.kv_heads, config.tensor_parallel_size
+    if heads % parts or (kv_heads % parts and parts % kv_heads):
+        raise MorayError(
+            f"--tensor-parallel-size {parts} does not divide {heads} heads with {kv_heads} KV heads evenly{where}"
+        )
+    if config.device == "cuda" and attention.head_dim not in GPU_HEAD_DIMS:
+        raise MorayError(f"attention on GPUs takes heads of size {GPU_HEAD_DIMS}, not {attention.head_dim}{where}")

@@ -106,11 +106,11 @@ def _graph_bytes(runner: Runner, planner: StepPlanner, wire: TransportSpec) -> i
     runner.planner = planner
     # A pair of transports has another batch for small steps, and the halves of a split step have one each.
     kinds = {(not shape.reach, shape.reach <= wire.small_steps, shape.split): shape for shape in reversed(shapes)}
-    runner.capture_graphs(_RunOnce(), lambda done: None, list(kinds.values()))
+    runner.capture_graphs(RunOnce(), lambda done: None, list(kinds.values()))
     return torch.cuda.max_memory_allocated() - resting
 
 
-class _RunOnce:
+class RunOnce:
     """It allocates what a capture would."""
 
     def capture(self, step: Callable[[], Value]) -> Callable[[], Value]:

@@ -1,0 +1,75 @@
+"""What can be decided about speculation, and refused, before any weight is loaded."""
+
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from moray.attention.backends import HOPPER_MLA
+from moray.attention.cache import AttentionSpec
+from moray.attention.hopper import HopperAttention
+from moray.config.engine import EngineConfig
+from moray.errors import MorayError
+from moray.models.drafters.base import StoredDrafter
+from moray.models.drafters.eagle3 import StoredEagle3
+from moray.models.drafters.mtp import StoredMtp
+from moray.models.registry import StoredModel
+from moray.models.spec import ModelSpec
+from moray.moe.experts.base import ExpertSpec
+from moray.scheduler.pages import AttentionWindow
+from moray.scheduler.states import STEP_SNAPSHOTS
+
+STEP_DRAFTS = 1024
+"""The most on a rank in one step, since each has a row of logits."""
+_FOUND: WeakKeyDictionary[StoredModel, StoredDrafter] = WeakKeyDictionary()
+
+
+def stored_drafter(config: EngineConfig, model: StoredModel) -> StoredDrafter | None:
+    """None if no draft model is asked for. It is found once, so that a recovery needs no Hub."""
+    method, spec = config.speculative_config.method, model.spec
+    if method not in ("mtp", "eagle3"):
+        return None
+    if AttentionWindow() not in spec.attention.attention_windows:
+        raise MorayError(f"--speculative-config: {method} needs a model with some layer of full attention")
+    if method == "eagle3" and config.enable_dbo:
+        raise MorayError("--speculative-config: eagle3 cannot be combined with --enable-dbo")
+    if model not in _FOUND:
+        _FOUND[model] = StoredMtp(spec) if method == "mtp" else StoredEagle3(config, spec)
+    return _FOUND[model]
+
+
+def all_experts(spec: ModelSpec, drafter: StoredDrafter | None) -> ExpertSpec:
+    """With the formats of the draft model's, which are often left unquantised."""
+    experts = spec.experts
+    if not (drafter and drafter.spec.num_moe_layers) or drafter.spec.experts.scheme == experts.scheme:
+        return experts
+    return replace(experts, other_layers=(*experts.other_layers, (spec.num_moe_layers, drafter.spec.experts.scheme)))
+
+
+def step_drafts(config: EngineConfig) -> int:
+    return min(config.sequences * config.speculative_config.deepest, config.token_budget, STEP_DRAFTS)
+
+
+def draft_slots(config: EngineConfig) -> int:
+    """Of recurrent state, which a step stores before each draft."""
+    return min(step_drafts(config), STEP_SNAPSHOTS) if config.speculative_config.method else 0
+
+
+def draft_logits_bytes(config: EngineConfig, spec: ModelSpec) -> int:
+    """In 16 bits. Under TP, the ranks' parts exist beside them."""
+    return 2 * step_drafts(config) * spec.vocab * min(config.tensor_parallel_size, 2)
+
+
+def draft_rows(config: EngineConfig) -> int:
+    """The most in a TP group's step, with their padding."""
+    return config.token_budget + -config.token_budget % config.tensor_parallel_size
+
+
+def draft_table(spec: ModelSpec) -> int:
+    """The KV cache group whose page tables the draft model's cache follows."""
+    return spec.attention.attention_windows.index(AttentionWindow())
+
+
+def draft_attention(target: str, spec: AttentionSpec) -> str:
+    """The back end for a draft model, given the target's."""
+    if spec.latent or target == "torch":
+        return target
+    return "hopper" if target in ("hopper", HOPPER_MLA) and HopperAttention.takes(spec) else "triton"

@@ -1,0 +1,82 @@
+"""How many drafts pay. Every rank of a group works that out from the same votes, and so comes to the same depth."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from moray.engine.speculation.drafter import DraftVote
+
+SETTLING_STEPS = 2
+"""After any change, the time between two votes is still that of an earlier step."""
+TIMED_STEPS = 8
+RETRY_AFTER = 48
+"""After so many timings, those of the other depths are stale, and the nearest are tried again."""
+MEMORY = 0.99
+"""What a step with drafts leaves of the earlier counts."""
+LEAST_GAIN = 1.03
+
+
+@dataclass
+class _Timings:
+    """Of batches of about one size."""
+
+    depth: int = 0
+    recent: list[int] = field(default_factory=list)
+    costs: dict[int, float] = field(default_factory=dict)
+    """A step's microseconds, by depth."""
+    count: int = 0
+
+
+class DepthChooser:
+    """It climbs from no drafts towards the depth with the most tokens for a step's time."""
+
+    def __init__(self, deepest: int) -> None:
+        self.depth = 0
+        self._deepest, self._size, self._steady = deepest, 0, 0
+        self._timings: defaultdict[int, _Timings] = defaultdict(_Timings)
+        self._accepted = self._rejected = self._drafting = self._decodes = 0.0
+
+    def observe(self, votes: Sequence[DraftVote]) -> None:
+        """Sets `depth` for the step after this one."""
+        self._count(votes)
+        size = max(vote.decodes for vote in votes).bit_length()
+        steady = size and size == self._size and not any(vote.prompts for vote in votes)
+        self._size, self._steady = size, self._steady + 1 if steady else 0
+        timings = self._timings[size]
+        if self._steady > SETTLING_STEPS:
+            timings.recent.append(max(vote.microseconds for vote in votes))
+            if len(timings.recent) == TIMED_STEPS:
+                self._choose(timings)
+        if timings.depth != self.depth:
+            self.depth, self._steady = timings.depth, 0
+
+    def _count(self, votes: Sequence[DraftVote]) -> None:
+        accepted, rejected = sum(vote.accepted for vote in votes), sum(vote.rejected for vote in votes)
+        if accepted or rejected:
+            self._accepted, self._rejected = MEMORY * self._accepted + accepted, MEMORY * self._rejected + rejected
+        if self.depth:
+            self._drafting = MEMORY * self._drafting + sum(vote.drafting for vote in votes)
+            self._decodes = MEMORY * self._decodes + sum(vote.decodes for vote in votes)
+
+    def _tokens(self, depth: int) -> float:
+        """That a sequence can expect of a step, if each draft has the same chance once those before it are right."""
+        chance = (self._accepted + 1) / (self._accepted + self._rejected + 2)
+        offered = (self._drafting + 1) / (self._decodes + 1)
+        return 1 + offered * sum(chance**count for count in range(1, depth + 1))
+
+    def _choose(self, timings: _Timings) -> None:
+        timings.count += 1
+        costs = timings.costs
+        if timings.count % RETRY_AFTER == 0:
+            costs.clear()
+        costs[timings.depth] = max(median(timings.recent), 1)
+        timings.recent.clear()
+        best = max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
+        may_gain = best == 0 or self._tokens(best + 1) > LEAST_GAIN * self._tokens(best)  # at 0 it learns nothing
+        if best and best - 1 not in costs:
+            timings.depth = best - 1
+        elif best < self._deepest and best + 1 not in costs and may_gain:
+            timings.depth = best + 1
+        else:
+            timings.depth = best

@@ -1,0 +1,53 @@
+"""Prompt lookup: if a sequence's last tokens have occurred before, guess that the same will follow."""
+
+from collections import abc
+from itertools import cycle, islice
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from moray.engine.speculation.drafter import DraftVote, TokenLists
+from moray.messages.plan import Vote
+from moray.scheduler.sequence import Chunk, Sequence
+
+
+def look_up(text: str, sizes: range, count: int) -> list[int]:
+    """What followed the longest end of the text that has occurred before, at its latest occurrence. Empty if none has.
+
+    A character stands for a token, so that the search runs in C and needs no index.
+    """
+    follows = None
+    for size in sizes:
+        # A longer match holds a shorter one, so it ends no later.
+        found = text.rfind(text[-size:], 0, follows or len(text) - 1)
+        if found < 0:
+            break
+        follows = found + size
+    if follows is None:
+        return []
+    return list(map(ord, islice(cycle(text[follows : follows + count]), count)))
+
+
+class NgramDrafter:
+    def __init__(self, sizes: range) -> None:
+        self._sizes = sizes
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+        self._offers: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
+
+    def offer(self, chunk: Chunk, most: int) -> int:
+        """It does not wait for a token that is still on the device, but guesses that one too."""
+        sequence = chunk.sequence
+        text = self._texts.get(sequence, "")
+        text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
+        unknown = chunk.end - len(text)
+        guesses = self._offers[sequence] = look_up(text, self._sizes, unknown + most)[unknown:]
+        return len(guesses)
+
+    def plan(self, votes: abc.Sequence[Vote], draft_votes: abc.Sequence[DraftVote]) -> None:
+        """It runs no pass."""
+
+    def draft(self, chunks: list[Chunk]) -> TokenLists:
+        return {sequence: self._offers[sequence][: end - start - 1] for sequence, start, end, _ in chunks}
+
+    def follow(self, chunks: list[Chunk], hidden: Tensor, drawn: TokenLists) -> None:
+        """The tokens are all that it needs."""

@@ -1,0 +1,1 @@
+"""The models that guess the next tokens for speculative decoding: one file each."""

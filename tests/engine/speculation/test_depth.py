@@ -1,0 +1,69 @@
+"""The choice of depth, on simulated steps; and synthetic acceptance."""
+
+import random
+from itertools import takewhile
+
+import pytest
+
+from moray.engine.speculation.depth import DepthChooser
+from moray.engine.speculation.drafter import DraftVote
+from tests.checkpoints import assert_greedy_matches, oracle
+from tests.ranks import Engines, request
+
+IDLE = DraftVote(0, 0, 0, False, 0, 0, 0)
+
+
+def simulate(chooser, steps, batch, chance, draft_cost):
+    """Tokens a sequence for each plain step's time. A vote tells of the step before it."""
+    rng, tokens, seconds = random.Random(0), 0, 0.0
+    accepted = rejected = microseconds = 0
+    for _ in range(steps):
+        depth = chooser.depth
+        chooser.observe([DraftVote(batch, batch * bool(depth), depth, False, accepted, rejected, microseconds), IDLE])
+        runs = [len(list(takewhile(lambda _: rng.random() < chance, range(depth)))) for _ in range(batch)]
+        accepted, rejected = sum(runs), sum(run < depth for run in runs)
+        microseconds = int(2000 * (1 + draft_cost * depth) * rng.uniform(0.97, 1.03))
+        tokens, seconds = tokens + batch + accepted, seconds + microseconds / 2000
+    return tokens / batch / seconds
+
+
+def best_rate(chance, draft_cost):
+    return max(sum(chance**count for count in range(depth + 1)) / (1 + draft_cost * depth) for depth in range(6))
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize(("chance", "draft_cost"), [(0, 0.1), (0, 0.6), (0.5, 0.9)])
+def test_drafts_that_do_not_pay_cost_under_three_percent(batch, chance, draft_cost):
+    assert simulate(DepthChooser(5), 512, batch, chance, draft_cost) > 0.97
+
+
+@pytest.mark.parametrize(("chance", "draft_cost"), [(0.6, 0.2), (0.8, 0.3), (0.95, 0.05)])
+def test_it_comes_near_the_best_depth_even_after_a_bad_spell(chance, draft_cost):
+    chooser = DepthChooser(5)
+    simulate(chooser, 500, 4, 0, draft_cost)
+    simulate(chooser, 1000, 4, chance, draft_cost)
+    assert simulate(chooser, 2000, 4, chance, draft_cost) > 0.95 * best_rate(chance, draft_cost)
+
+
+def test_each_size_of_batch_has_its_own_depth():
+    chooser = DepthChooser(5)
+    simulate(chooser, 100, 1, 0.9, 0.05)
+    simulate(chooser, 100, 64, 0.9, 2)
+    assert chooser.depth == 0 and simulate(chooser, 40, 1, 0.9, 0.05) > 2
+
+
+def test_synthetic_acceptance_has_the_mean_that_is_asked_for(drafted):
+    folder, config = drafted("eagle3", "gpt_oss")
+    synthetic = {
+        "num_speculative_tokens": 3,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": 2.7,
+    }
+    batch = [request(prompt, 150, logprobs=None) for prompt in ([1, 2], [3])]
+    with Engines(folder, speculative_config=config | synthetic) as engines:
+        assert [len(result) for result in engines.generate(batch)] == [150, 150]
+        totals = engines.call(lambda engine: engine.totals)
+        (checked,) = engines.generate([request([1, 2])])
+    assert_greedy_matches(oracle(folder), [1, 2], checked.tokens, checked.logprobs)
+    assert 1 + sum(totals.accepted_by_position) / totals.drafts == pytest.approx(2.7, abs=0.04)
+    assert totals.steps < 62

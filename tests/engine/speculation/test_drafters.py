@@ -1,0 +1,110 @@
+"""The drafters guess what they should, which equal outputs cannot show."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from moray.engine.speculation.ngram import look_up
+from tests.checkpoints import oracle
+from tests.drafters import write_eagle3
+from tests.engine.speculation import eagle3_reference
+from tests.engine.speculation.eagle3_reference import DEPTH, HIDDEN, PROMPT, REPLY, TEXT, summary
+from tests.engine.speculation.standins import padded
+from tests.ranks import Engines, request
+
+WRONG_AT = {len(PROMPT) + 3, len(PROMPT) + 4, len(PROMPT) + 11}
+
+
+def draft_logits(folder, config, **flags):
+    """By a step's start and a draft's index in it, as far as the earlier drafts are right.
+
+    A grammar dictates the reply, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
+    """
+
+    def listen(engine):
+        engine.heard, draws = {}, engine.runner.draws
+        padded(engine)
+
+        def guess(logits, chunks):
+            ((_, start, end, _),) = chunks
+            if WRONG_AT.isdisjoint(range(start + 1, end)) and end < len(TEXT):
+                engine.heard[start, end - start - 1] = logits[0].clone()
+            return torch.tensor([(TEXT + [0] * DEPTH)[end] + (end in WRONG_AT)], dtype=torch.int32)
+
+        draws.guess = guess
+
+    config = config | {"num_speculative_tokens": DEPTH}
+    with Engines(folder, after=listen, speculative_config=config, max_num_batched_tokens=48, **flags) as engines:
+        engines.submit([request([1] * 20, 1), item := request(PROMPT, 20, grammar=f'start: "{REPLY}"')])
+        assert PROMPT + engines.outputs(item).tokens == TEXT
+        heard = engines.call(lambda engine: engine.heard)
+    assert len(heard) >= 9 and {index for _, index in heard} == set(range(DEPTH))
+    return heard
+
+
+@pytest.mark.parametrize(("family", "tp_size"), [("deepseek", 1), ("glm4", 2), ("qwen35", 1)])
+def test_mtp_has_the_logits_of_transformers(drafted, family, tp_size):
+    from transformers.modeling_layers import MtpModel
+
+    folder, config = drafted("mtp", family)
+    heard = draft_logits(folder, config, tensor_parallel_size=tp_size, max_num_seqs=8)
+    target = oracle(folder)
+    target._keys_to_ignore_on_load_unexpected = [r"^mtp.*" if family == "qwen35" else r"model\.layers\.3.*"]
+    text_config = target.config.get_text_config()
+    text_config.num_mtp_layers, text_config.mtp_layer_types = 1, ["full_attention"]
+    decoder = target.get_decoder()
+    layers, decoder.layers = decoder.layers, decoder.layers[:2]  # it copies the last layer's kind of norm
+    mtp, tokens = MtpModel.from_pretrained(target).float(), torch.tensor([TEXT])
+    decoder.layers = layers
+    with torch.inference_mode():
+        states = target(tokens, output_hidden_states=True).hidden_states[-1]
+        for (start, index), logits in heard.items():
+            hidden = states[:, :start]
+            for end in range(start, start + index + 1):  # each pass adds a row, with its own last result
+                result = mtp.forward_layer(0, hidden, torch.arange(end)[None] + 1, None, tokens[:, 1 : end + 1])
+                hidden = torch.cat([hidden, result[:, -1:]], 1)
+            torch.testing.assert_close(logits, mtp.shared_head(result[0, -1]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("variant", eagle3_reference.VARIANTS)
+def test_eagle3_has_the_logits_of_speculators(tmp_path, variant):
+    target = eagle3_reference.write_target(tmp_path / "target")
+    draft = write_eagle3(tmp_path / "draft", HIDDEN, **eagle3_reference.VARIANTS[variant])
+    expected = json.loads(eagle3_reference.RECORD.read_text())[variant]
+    heard = draft_logits(target, {"model": str(draft)}, tensor_parallel_size=1 + (variant == "gpt_oss"), max_num_seqs=8)
+    for (start, index), logits in heard.items():
+        assert summary(logits) == pytest.approx(expected[index][start - len(PROMPT)], abs=2e-3)
+
+
+def test_ngram_goes_on_from_the_latest_of_the_longest_matches():
+    rng = random.Random(0)
+    for _ in range(2000):
+        tokens = rng.choices([0, 0xD800, 200_000], k=rng.randint(1, 14))
+        sizes = range(least := rng.randint(1, 3), least + rng.randint(1, 3))
+        matches = [
+            (size, end)
+            for size in sizes
+            for end in range(size, len(tokens))
+            if tokens[end - size : end] == tokens[-size:]
+        ]
+        expected = (tokens[max(matches)[1] :] * 4)[:4] if matches else []
+        assert look_up("".join(map(chr, tokens)), sizes, 4) == expected
+
+
+def test_ngram_yields_two_tokens_a_step_when_granite_copies(granite):
+    from tokenizers import Tokenizer
+
+    passage = (
+        "The harbour master wrote that the northern pier would close for repairs on Monday, that the ferries would "
+        "leave from the old fish market instead, and that season tickets would stay valid for nine more days."
+    )
+    tokenizer = Tokenizer.from_file(f"{granite}/tokenizer.json")
+    prompt = tokenizer.encode(f'original = "{passage}"\ncopy_of_original = "The harbour master wrote').ids
+    config = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+    with Engines(granite, speculative_config=config, dtype="bfloat16") as engines:
+        (result,) = engines.generate([request(prompt, 32)])
+        steps = engines.call(lambda engine: engine.totals.steps)
+    print(f"{len(result)} tokens in {steps} steps")
+    assert passage[25:125] in tokenizer.decode(result.tokens) and len(result) >= 2 * steps
