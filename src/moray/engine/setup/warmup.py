@@ -61,10 +61,11 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
 
-    moe = decoder.moe_layers[0]
-    for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
-        real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
-        moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
+    formats = [decoder.spec.experts.in_layer(layer).scheme for layer in range(len(decoder.moe_layers))]
+    for moe in (decoder.moe_layers[formats.index(format)] for format in dict.fromkeys(formats)):
+        for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
+            real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
+            moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
     sizes = {min(-(-size // tp_group.size), budget) for size in WARM_UP_SIZES}  # a dense layer sees the group's rows
     for rows in sorted(sizes | {budget}):
         if isinstance(runner.attention, HopperMla):  # whose prompts have kernels and scratch memory of their own
