@@ -97,6 +97,26 @@ def test_the_chunked_kernels_take_and_leave_snapshots(tiny):
     assert_within_bf16_error(folder, sequences)
 
 
+def test_conversations_hit_nearly_as_often_as_with_a_paged_model(tiny):
+    """Six of four turns under one system prompt, three at a time. Half drop the replies from their history."""
+
+    def hit_rate(family):
+        rng, histories, cached, total = random.Random(0), [random_prompt(100)] * 6, 0, 0
+        with Engines(tiny(family), max_num_seqs=3, max_num_batched_tokens=128) as engines:
+            for _ in range(4):
+                prompts = [history + rng.choices(range(250), k=rng.randint(10, 50)) for history in histories]
+                asked = [request([*prompt, 250, 251], rng.randint(10, 30)) for prompt in prompts]  # <think>\n
+                results = engines.generate(asked)
+                cached += sum(result[0].cached_tokens for result in results)
+                total += sum(item.prompt_len for item in asked)
+                histories = [asked[n].tokens + results[n].tokens if n % 2 else prompts[n] for n in range(6)]
+        return cached / total
+
+    paged, with_states = hit_rate("qwen3"), hit_rate("qwen3_next")
+    print(f"hit rates: {paged:.3f} with pages alone, {with_states:.3f} with states")
+    assert paged > 0.7 and with_states >= 0.9 * paged
+
+
 @pytest.mark.parametrize(("ranks", "tp_size"), [(2, 1), (1, 2)])
 def test_a_prompt_hands_its_state_on_between_micro_batches(tiny, ranks, tp_size):
     """One prompt is cut before its snapshot, and one right at it. The prompt after each starts from a snapshot."""

@@ -301,7 +301,9 @@ def test_dummy_weights_give_finite_logprobs(written):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [gptq_with_its_router_and_head, awq, gptq_by_layer])
+@pytest.mark.parametrize(
+    "case", [gptq_with_its_router_and_head, awq, gptq_by_layer, kimi_k25, qwen35_gptq_with_its_delta_nets]
+)
 def test_on_a_gpu(written, case):
     quantised, plain, _ = written(case)
     prompts = [random_prompt(length) for length in (3, 70, 300)]
