@@ -33,6 +33,7 @@ SPECIAL = {
     "glm": [],
     "minimax": [],
     "kimi": [],
+    "dsml": [f"<\uff5c{end}\u2581of\u2581sentence\uff5c>" for end in ("begin", "end")],
 }
 THINK = ["<think>", "</think>"]
 KIMI = {
@@ -44,6 +45,7 @@ NOT_SPECIAL = {
     "glm": [*THINK, "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
     "minimax": [*THINK, "<minimax:tool_call>", "</minimax:tool_call>"],
     "kimi": [*THINK, *KIMI.values()],
+    "dsml": [*THINK, "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "\uff5cDSML\uff5c", *SPECIAL["deepseek"]],
 }
 TURNS = "{% if tools %}{{ tools | tojson }}\n{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
 CALLS = "{% for c in m.tool_calls or [] %}<{{ c.function.name }} {{ c.function.arguments | tojson }}>{% endfor %}"
@@ -59,6 +61,7 @@ TEMPLATES = {
     "plain": TURNS + CUE + "{% endif %}",
     "qwen3": TURNS + CALLS + CUE + "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}",
     "harmony": "{{ reasoning_effort | default('medium') }}\n" + TURNS + CALLS + CUE + "{% endif %}",
+    "dsml": None,
     **dict.fromkeys(["glm", "minimax", "kimi"], TURNS + CUE + "{% endif %}"),
 }
 

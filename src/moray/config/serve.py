@@ -12,7 +12,8 @@ from moray.config.observability import LoggingConfig, LogLevel, ProfilerConfig
 Key = Annotated[SecretStr, Field(min_length=1)]
 ToolParser = Literal[
     "auto", "none", "granite", "hermes", "qwen3_coder", "qwen3_xml", "openai", "deepseek_v3", "deepseek_v31",
-    "mistral", "llama4_json", "llama3_json", "llama4_pythonic", "pythonic", "glm45", "glm47", "minimax_m2", "kimi_k2",
+    "deepseek_v32", "mistral", "llama4_json", "llama3_json", "llama4_pythonic", "pythonic", "glm45", "glm47",
+    "minimax_m2", "kimi_k2",
 ]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "openai_gptoss", "glm45", "glm47", "minimax_m2",

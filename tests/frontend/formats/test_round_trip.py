@@ -22,6 +22,7 @@ PYTHONIC = """{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.cont
 {%- endif %}</s>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"""
 OWN = {"granite": ("granite", TEMPLATES["granite"]), "pythonic": ("llama4", PYTHONIC), "harmony": ("harmony", None)}
 OWN["minimax"] = ("minimax", MINIMAX)
+OWN["dsml"] = ("dsml", None)
 ENDS = (
     "[e~[\n",
     "<|im_end|>",
@@ -182,12 +183,13 @@ def test_with_granites_template(tmp_path, granite):
         ("glm", "glm47"),
         ("minimax", "minimax_m2"),
         ("kimi", "kimi_k2"),
+        ("dsml", "deepseek_v32"),
     ],
 )
 def test_whatever_the_grammar_allows_fits_the_schema_once_it_is_parsed(tmp_path, family, parser):
     model = Model(write_model_with(tmp_path, family, TEMPLATES[family]), tool_call_parser=parser)
     rng, finished = random.Random(0), 0
-    likely = "\"']}),\n 1[" + "<" * (family == "minimax")
+    likely = "\"']}),\n 1[" + "<" * (family in ("minimax", "dsml"))
     for _ in range(30):
         tools, _ = random_tools(rng)
         prepared = model.prepare({"messages": HI, "tools": tools}, tool_choice="required")
@@ -195,6 +197,7 @@ def test_whatever_the_grammar_allows_fits_the_schema_once_it_is_parsed(tmp_path,
         while not ended and len(tokens) < 600:
             allowed = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
             ending = model.encode("\n" * (family != "minimax") + "</parameter>")
+            ending = model.encode("</\uff5cDSML\uff5c") if family == "dsml" else ending
             begun = next((n for n in range(len(ending) - 1, 0, -1) if tokens[-n:] == ending[:n]), 0)
             weights = [12 if token >= EOS or chr(token) in likely else 1 for token in allowed]
             tokens += [ending[begun]] if begun and ending[begun] in allowed else rng.choices(allowed, weights)

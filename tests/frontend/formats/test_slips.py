@@ -597,6 +597,7 @@ def test_a_long_string_is_streamed_as_it_comes(shared):
 
 
 OPEN_PORT = INVOKE.partition("Oban")[0]
+DSML = "\uff5cDSML\uff5c"
 REPEATED = [
     ("", "<tool_call>"), ("", "[{'arguments': "), ("", '{"name": "tide", "arguments": {"a": "'), ("", "[tide(port=["),
     ("", "<function=tide>"), ("", "[ "), ("", "`"), ("<think>", "<tool_call><function=tide><parameter=port>"),
@@ -607,11 +608,12 @@ REPEATED = [
     ("<think>", glm("(tide<port>[(")), ("So", f" {INVOKE} a"), ("", '<invoke name="tide"><parameter name="port">'),
     ("", kimi("(<functions.tide:0")), (kimi("(<tide:0|"), kimi("< ")), ("<function=tide><parameter=port>", " "),
     ("<function=tide><parameter=port>", '\n<parameter name="days"/>'), (OPEN_PORT, "\n<parameter=days>a"),
-    (OPEN_PORT, "<parameter a"), (OPEN_PORT, "\n  "),
+    (OPEN_PORT, "<parameter a"), (OPEN_PORT, "\n  "), ("", f'<{DSML}invoke name="'), ("", f"<{DSML}function_calls> "),
+    (f'<{DSML}invoke name="tide"><{DSML}parameter name="port">', f"\n</{DSML}"), ("So", "< "),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama4", "deepseek", "harmony", "glm", "minimax", "kimi"])
+@pytest.mark.parametrize("family", ["qwen3", "llama4", "deepseek", "harmony", "glm", "minimax", "kimi", "dsml"])
 def test_the_work_grows_only_with_the_length(shared, family):
     frontend = shared(family).frontend
 

@@ -103,6 +103,8 @@ Template = CompiledTemplate | BuiltInTemplate
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, chat_format: ChatFormat, config: ServeConfig) -> None:
         sources = _find_templates(folder, tokenizer, config.chat_template)
+        if not sources and chat_format.template:
+            sources = {"default": chat_format.template}
         self._format = chat_format
         self._most_characters = max(limits.PROMPT_CHARACTERS, config.max_request_bytes * 5 // 4)
         self._stand_ins = StandIns(tokenizer, sources.values())

@@ -37,6 +37,8 @@ class ChatFormat:
     """Those that the tokenizer must have. `auto` goes by them."""
     call_markers: ClassVar[str] = ""
     """Those that announce a call."""
+    before_call_marker: ClassVar[str] = ""
+    """A character that belongs to the call if one of those follows it."""
     stop_markers: ClassVar[str] = ""
     """Those that end a reply, whether or not the checkpoint lists them among its end tokens."""
     call_closers: ClassVar[tuple[str, ...]] = (END_FUNCTION, END_TOOL, "</tool_call>")
@@ -51,6 +53,8 @@ class ChatFormat:
     """The ways in which its models are asked to write calls."""
     before_think: ClassVar[str] = ""
     """What its models may write before <think>."""
+    template: ClassVar[str] = ""
+    """The chat template, if its models' checkpoints come without one."""
 
     def __init__(self, marker_ids: dict[str, int], tool_parser: str = "none", reasoning_parser: str = "none") -> None:
         self.marker_ids = marker_ids
@@ -111,8 +115,11 @@ class ChatFormat:
                 scanner.emit("content", scanner.since(start))
                 break
             at = scanner.position
-            if char in self.call_markers or (yield from self._opens_call(scanner, char, after_prose=has_prose)):
-                if has_prose and char not in ANY_MARKER:
+            is_announced = char in self.call_markers
+            if char == self.before_call_marker:
+                is_announced = yield from scanner.follows(*(char + marker for marker in self.call_markers))
+            if is_announced or (yield from self._opens_call(scanner, char, after_prose=has_prose)):
+                if has_prose and not is_announced and char not in ANY_MARKER:
                     found = yield from self._read_last_calls(scanner, self.proof_after_prose)
                 elif char == "{" and char not in self.call_beginnings:  # as likely an answer in JSON
                     found = yield from self._read_last_calls(scanner)
@@ -120,7 +127,7 @@ class ChatFormat:
                     found = yield from self._read_calls(scanner)
                 if found:
                     continue
-                if scanner.ran_out and (char in self.call_markers or scanner.enforced != "nothing"):
+                if scanner.ran_out and (is_announced or scanner.enforced != "nothing"):
                     break  # the start of a call that was cut short is not content
             scanner.position = max(scanner.position, at + 1)
             scanner.emit("content", scanner.since(start))
@@ -280,7 +287,11 @@ def _arguments_as_text(arguments: Json | str, form: CallForm) -> str:
         return json.dumps(arguments, ensure_ascii=False)
     if isinstance(arguments, str):
         return arguments
-    texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in arguments.values())
+    string, other = tags.type_tags or ("", "")
+    texts = (
+        string + value if isinstance(value, str) else other + json.dumps(value, ensure_ascii=False)
+        for value in arguments.values()
+    )
     members = zip(arguments, texts, strict=True)
     return "".join(f"{tags.before_key}{key}{tags.after_key}{text}{tags.after_value}" for key, text in members)
 

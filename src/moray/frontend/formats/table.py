@@ -2,12 +2,12 @@
 
 from moray.config.serve import ReasoningParser, ToolParser
 from moray.errors import MorayError
-from moray.frontend.formats import deepseek, glm, granite, harmony, hermes, kimi, llama4, minimax, mistral, think
+from moray.frontend.formats import deepseek, dsml, glm, granite, harmony, hermes, kimi, llama4, minimax, mistral, think
 from moray.frontend.formats.base import ChatFormat
 from moray.frontend.formats.markers import SPELLING
 from moray.frontend.tokenizer import Tokenizer
 
-# In the order in which `auto` tries them. GLM has Hermes's markers too, and others may.
+# In the order in which `auto` tries them. GLM has Hermes's markers too, and DeepSeek-V3.2 has V3's.
 FORMATS: tuple[type[ChatFormat], ...] = (
     harmony.HarmonyFormat,
     glm.GlmFormat,
@@ -17,6 +17,7 @@ FORMATS: tuple[type[ChatFormat], ...] = (
     granite.GraniteFormat,
     mistral.MistralFormat,
     llama4.Llama4Format,
+    dsml.DsmlFormat,
     deepseek.DeepSeekFormat,
 )
 

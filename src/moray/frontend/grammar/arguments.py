@@ -83,6 +83,8 @@ class ArgumentRules:
 
     def xml(self, form: ParameterForm = QWEN_PARAMETER, tokens: Mapping[str, str] = {}) -> str:
         """`tokens` names each marker's token. A tag that is text shares a terminal with its key or its string."""
+        if form.type_tags:
+            return self._typed_xml(form, form.type_tags, tokens)
         tags = (form.before_key, form.after_key, form.after_value)
         are_tokens = form.before_key in tokens
         before, after, end = (
@@ -98,6 +100,42 @@ class ArgumentRules:
             return f"({keys})" if are_tokens else f"{before} ({keys}) {after}"
 
         return self._arguments(member, spell, separator="")
+
+    def _typed_xml(self, form: ParameterForm, type_tags: tuple[str, str], tokens: Mapping[str, str]) -> str:
+        """No text holds a marker, and a value's tag gives its type, so a string may be anything."""
+        (token,) = (char for char in form.before_key if char in tokens)
+        opening, before_key = map(literal, form.before_key.split(token))
+        end, closing = map(literal, form.after_value.split(token))
+        before_string, before_other = map(literal, type_tags)
+
+        def member(key: str, schema: Any) -> str:
+            texts, others = self._strings_and_others(schema)
+            values = [self._rules.terminal(f"{before_string} {either(texts)} {end}")] if texts else []
+            values += [f"{before_other} {other} {end}" for other in others]
+            return self._rules.rule(f"{opening} {tokens[token]} {key} {self._either(values)} {tokens[token]} {closing}")
+
+        arguments = self._arguments(member, lambda keys: f"{before_key} ({keys}) {literal(form.after_key)}", "")
+        return self._rules.rule(f'{arguments} "\\n"?')  # a call without any has an empty line
+
+    def _strings_and_others(self, schema: Any) -> tuple[list[str], list[str]]:
+        """Regexes for the strings that it allows, as they stand bare, and rules for its other values."""
+        branches = self._branches(schema)
+        if branches is None and "string" not in ValueType([schema], self._root).kinds:
+            return [], [self._value(schema)]
+        if branches is None:
+            self._pass_over(schema)
+            branches = [{"type": "string"}]
+        texts, others, words, literals = [], [], [], []
+        for branch in branches:
+            if isinstance(branch.get("const"), str):
+                words.append(branch["const"])
+            elif "const" in branch:
+                literals += _spellings(branch["const"], bare=False)
+            elif branch["type"] == "string":
+                texts.append(" & ".join([ANY_TEXT, *self._string_limits(branch)]))
+            else:
+                others.append(self._branch_body(branch))
+        return texts + [one_of(words)] * bool(words), others + [one_of(literals)] * bool(literals)
 
     def python(self) -> str:
         """key=value, ..."""

@@ -18,6 +18,8 @@ class ParameterForm:
     after_value: str
     reserved: tuple[str, ...] = ()
     """What a string cannot hold, since the parser would take it for a tag."""
+    type_tags: tuple[str, str] | None = None
+    """What follows `after_key` before a string, and before any other value. Each tag then holds one marker."""
 
 
 Syntax = Literal["json", "python"] | ParameterForm

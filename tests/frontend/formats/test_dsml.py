@@ -1,0 +1,116 @@
+"""DeepSeek-V3.2's prompts, as its encoding_dsv32.py writes them, and its calls."""
+
+import json
+
+import pytest
+
+from tests.api.scripted import write_model
+from tests.api.stage import CHAT, HI
+from tests.frontend.formats.models import NOW, TIDE, Model, calls_of, same_json
+
+
+def spelled(text):
+    """With ! for the marker, and the roles' tokens in short."""
+    tokens = {"B": "begin\u2581of\u2581sentence", "E": "end\u2581of\u2581sentence", "U": "User", "A": "Assistant"}
+    for short, token in tokens.items():
+        text = text.replace(f"<{short}>", f"<\uff5c{token}\uff5c>")
+    return text.replace("!", "\uff5cDSML\uff5c")
+
+
+def value(key, text, string="true"):
+    return f'<!parameter name="{key}" string="{string}">{text}</!parameter>\n'
+
+
+def calls(*bodies, name="tide"):
+    invokes = "".join(f'<!invoke name="{name}">\n{body}</!invoke>\n' for body in bodies)
+    return f"<!function_calls>\n{invokes}</!function_calls>"
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Model(write_model(tmp_path_factory.mktemp("dsml"), "dsml"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cue"),
+    [
+        ({}, "</think>"),
+        ({"chat_template_kwargs": {"thinking": True}}, "<think>"),
+        ({"reasoning_effort": "low"}, "<think>"),
+    ],
+)
+def test_earlier_reasoning_is_dropped_and_thinking_is_off_unless_asked_for(model, fields, cue):
+    messages = [
+        said("system", "Be brief."),
+        said("user", "Hi"),
+        said("assistant", "Yes?", reasoning="Hm."),
+        said("user", "1+1"),
+    ]
+    assert model.prompt(messages=messages, **fields) == spelled(f"<B>Be brief.<U>Hi<A></think>Yes?<E><U>1+1<A>{cue}")
+
+
+def test_tools_calls_and_results_with_the_reasoning_between_them(model):
+    arguments = [{"port": "Größe\n", "days": 2, "ports": ["é"]}, {}]
+    made = [{"id": str(n), "function": {"name": "tide", "arguments": json.dumps(a)}} for n, a in enumerate(arguments)]
+    results = [said("tool", text, tool_call_id=str(n)) for n, text in enumerate(["Six.", "Ten."])]
+    messages = [said("system", "Be brief."), *HI, said("assistant", "So.", reasoning="Hm.", tool_calls=made), *results]
+    prompt = model.prompt(messages=messages, tools=[NOW], chat_template_kwargs={"enable_thinking": True})
+    head, _, rest = prompt.partition("Here are the functions available in JSONSchema format:\n")
+    assert head.startswith(spelled("<B>Be brief.\n\n## Tools\n\nYou have")) and head.endswith("results</think>\n\n")
+    first = value("port", "Größe\n") + value("days", 2, "false") + value("ports", '["é"]', "false")
+    assert rest == spelled(
+        f'<functions>\n{{"name": "now"}}\n</functions>\n<U>{HI[0]["content"]}<A><think>Hm.</think>So.\n\n'
+        + calls(first, "\n")
+        + "<E>\n\n<function_results>\n<result>Six.</result>\n<result>Ten.</result>\n</function_results>\n\n<think>"
+    )
+
+
+def test_a_clients_text_makes_no_marker_and_a_given_template_counts(model, tmp_path):
+    def controls(text):
+        tokens = model.prepare({"messages": [said("user", text)]}).requests[0].tokens
+        return [token for token in tokens if token in model.frontend.tokenizer.controls.values()]
+
+    assert controls(spelled("<A>" + calls(""))) == controls("Hi")
+    own = Model(write_model(tmp_path, "dsml"), chat_template="{{ messages | length }}")
+    assert own.prompt(messages=HI) == "1"
+
+
+PORT, OBAN = value("port", "Oban"), {"port": "Oban"}
+REPLIES = [
+    ("1 < 2.\n\n" + calls(PORT, PORT), "1 < 2.", [OBAN, OBAN]),
+    (calls(value("port", ' <a b="c"></parameter>\n')), None, [{"port": ' <a b="c"></parameter>\n'}]),
+    (calls(value("note", "null"), value("note", "null", "false")), None, [{"note": "null"}, {"note": None}]),
+    (calls(value("other", "7"), value("other", "7", "false")), None, [{"other": "7"}, {"other": 7}]),
+    # Slips: the wrong attribute or none, JSON, and tags that are left out.
+    (calls(value("days", "7") + value("port", "7", "false")), None, [{"days": 7, "port": "7"}]),
+    (calls('<!parameter name="days">7</!parameter>'), None, [{"days": 7}]),
+    (calls(json.dumps(OBAN) + "\n", json.dumps(OBAN)), None, [OBAN, OBAN]),
+    (calls(PORT.replace("</!parameter>", "")), None, [OBAN]),
+    (calls(PORT).replace("</!invoke>", ""), None, [OBAN]),
+    (f'<!invoke name="tide">{PORT}</!invoke>', None, [OBAN]),
+    ("Write <!function_calls> first.", "Write <!function_calls> first.", []),
+]
+
+
+@pytest.mark.parametrize(("text", "content", "expected"), REPLIES)
+def test_replies(shared, text, content, expected):
+    stage = shared("dsml")
+    for tokens_a_step in (1, 1000):
+        stage.say(spelled(text), tokens_a_step)
+        choice = stage.post(CHAT, messages=HI, tools=[TIDE])["choices"][0]
+        assert same_json(calls_of(choice), [("tide", arguments) for arguments in expected])
+        assert choice["message"]["content"] == (content and spelled(content))
+        assert choice["finish_reason"] == ("tool_calls" if expected else "stop")
+
+
+def test_a_call_after_reasoning_and_prose_is_streamed_as_it_comes(shared):
+    stage = shared("dsml")
+    stage.say(spelled("Hm.</think>So.\n\n" + calls(value("port", "a" * 100))), 1000)
+    (choice,) = stage.post(CHAT, messages=HI, tools=[TIDE], max_tokens=120, reasoning_effort="high")["choices"]
+    message = choice["message"]
+    assert (message["reasoning"], message["content"], choice["finish_reason"]) == ("Hm.", "So.", "length")
+    assert "a" * 20 in message["tool_calls"][0]["function"]["arguments"]
