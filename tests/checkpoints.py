@@ -102,6 +102,15 @@ DEEPSEEK_V2 = DEEPSEEK_MOE | MLA | {
     "topk_group": 2, "num_experts_per_tok": 3,
     "rope_scaling": DEEPSEEK["rope_scaling"] | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }  # fmt: skip
+SPARSE = DEEPSEEK_MOE | MLA | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 20, "q_lora_rank": 128}
+DEEPSEEK_V32 = SPARSE | {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "n_group": 4, "topk_group": 2,
+    "rope_scaling": DEEPSEEK["rope_scaling"],
+}  # fmt: skip
+GLM5 = SPARSE | {
+    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "qk_nope_head_dim": 48, "v_head_dim": 64,
+    "indexer_types": ["full", "full", "shared"], "indexer_rope_interleave": True,
+}  # fmt: skip
 HYBRID = {
     "hidden_size": 128, "num_hidden_layers": 3, "head_dim": 256, "moe_intermediate_size": 128, "num_experts": 8,
     "shared_expert_intermediate_size": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
@@ -144,6 +153,8 @@ FAMILIES = {
     "kimi_k25": KIMI_K25,
     "deepseek_v2": DEEPSEEK_V2,
     "deepseek_v2_lite": DEEPSEEK_V2 | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
+    "deepseek_v32": DEEPSEEK_V32,
+    "glm5": GLM5,
 }
 
 

@@ -88,7 +88,7 @@ def test_install_upgrade_and_uninstall(kube, example):
     [first] = objects(kube, name, "rayservices")
 
     release = Release(kube("helm", "get", "manifest", name, "-n", name).stdout)
-    if example.stem != "deepseek-r1":  # IPC_LOCK is beyond every Pod Security level but `privileged`
+    if "rdma:" not in example.read_text():  # IPC_LOCK is beyond every Pod Security level but `privileged`
         kube("kubectl", "label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
     for role, pod in release.pods.items():
         create_pod(kube, name, role, pod, "--dry-run=server")

@@ -33,6 +33,8 @@ from moray.kernels.gdn.operands import DeltaWeights, DeltaWork
 from moray.kernels.mla import fused
 from moray.kernels.mla.operands import HeadWeights, PagedLatents, RowList
 from moray.kernels.ops import Ops
+from moray.kernels.sparse.fused import FusedSparseOps
+from moray.kernels.sparse.operands import RowContexts
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -187,6 +189,20 @@ def run_gated_delta_net():
     gates.by_row(ba, ba, ba[0])
 
 
+def run_sparse_attention():
+    """GLM-5's and DeepSeek-V3.2's, for a few rows and for many."""
+    for heads, index_heads, dtype, rows in ((64, 32, BF16, 4), (128, 64, FP8, 512)):
+        ops, words = FusedSparseOps(False), torch.empty(rows, 4, dtype=torch.int32, device=META)
+        keys, latents = (torch.empty(16, width, dtype=dtype, device=META) for width in (128, 576))
+        queries, qk = (
+            torch.empty(rows, *shape, dtype=BF16, device=META) for shape in ((index_heads, 128), (heads + 1, 576))
+        )
+        contexts, floats = RowContexts(words, words[0], 4096, rows * 4096), torch.empty(rows, 2, 32, device=META)
+        ops.store_keys(queries[:, 0], floats, floats, words[0], keys)
+        chosen = ops.choose(queries, queries[:, :, 0], keys, contexts, 2048)
+        ops.attend(qk[:, :-1], latents, chosen, contexts, 512, (0.1, 1.0))
+
+
 def main():
     pretend(int(sys.argv[1]))
     layer_types = {"layer_types": ["sliding_attention", "full_attention"] * 12}
@@ -198,6 +214,7 @@ def main():
     run_model(r1, [1, 8192], activations=Format.PLAIN, dispatch=Format.NVFP4, deterministic=True)
     run_hopper_mla()
     run_gated_delta_net()
+    run_sparse_attention()
     run_the_rest()
 
 

@@ -7,11 +7,12 @@ from moray.attention.cache import AttentionBackend, AttentionSpec
 from moray.attention.hopper import HopperAttention
 from moray.attention.mla import HopperMla
 from moray.attention.reference import TorchAttention
+from moray.attention.sparse import SparseAttention, sparse_ops
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
 
-HOPPER_MLA, FLASHINFER_MLA = "hopper_mla", "flashinfer_mla"
+HOPPER_MLA, FLASHINFER_MLA, TRITON_SPARSE = "hopper_mla", "flashinfer_mla", "triton_sparse"
 
 
 def choose_attention(
@@ -23,6 +24,8 @@ def choose_attention(
     fp8_cache = config.kv_cache_dtype == "fp8"
     if fp8_cache and any(capability < 89 for capability in hardware.capabilities):
         raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
+    if spec.sparsity:
+        return TRITON_SPARSE, {}
     not_hopper = []
     if others := hardware.capabilities - {90}:
         not_hopper.append(f"it needs compute capability 9.0, and a GPU has {min(others) / 10}")
@@ -54,8 +57,12 @@ def build_attention(
     *,
     deterministic: bool,
     mla_head_dims: tuple[int, int] = (0, 0),
+    max_length: int = 0,
 ) -> AttentionBackend:
     """`dtype` is that of the queries. A library is imported only when its back end is chosen."""
+    if spec.sparsity:
+        ops = sparse_ops(fused=name == TRITON_SPARSE, deterministic=deterministic)
+        return SparseAttention(spec, cache, step_pages, max_length, ops)
     if name == "torch":
         return TorchAttention(spec, cache, deterministic=deterministic)
     if name == "hopper":

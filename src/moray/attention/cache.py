@@ -58,6 +58,13 @@ class CacheLocation(NamedTuple):
     slab: int  # its index within that group, and so along the cache's first dimension
 
 
+class Sparsity(NamedTuple):
+    """Each row attends only to the tokens that an indexer scores highest."""
+
+    top_k: int
+    key_dim: int  # of the key that each indexer caches for a token
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     heads: int
@@ -70,6 +77,9 @@ class AttentionSpec:
     """Chunked attention: the windows are fixed blocks of whole pages, and a query sees its own block."""
     latent: int | None = None
     """MLA's `kv_lora_rank`. The cache then holds no values: they are that many first columns of the keys."""
+    sparsity: Sparsity | None = None
+    indexers: int = 0
+    """The layers that have one."""
 
     def shard(self, ranks: int) -> "AttentionSpec":
         """One tensor-parallel rank's share. With more ranks than KV heads, neighbours hold the same one."""
@@ -108,7 +118,8 @@ class AttentionSpec:
         return self.slabs, 1 if self.latent else 2, pages, PAGE_SIZE, self.kv_heads, self.head_dim
 
     def page_bytes(self, dtype: torch.dtype) -> int:
-        return math.prod(self.cache_shape(1)) * dtype.itemsize
+        index_keys = self.indexers * PAGE_SIZE * self.sparsity.key_dim if self.sparsity else 0
+        return (math.prod(self.cache_shape(1)) + index_keys) * dtype.itemsize
 
 
 def allocate_cache(spec: AttentionSpec, pages: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -4,6 +4,7 @@
     python -m moray.bench.synth qwen3-30b-a3b /tmp/qwen --format fp8 --layers 4
     python -m moray.bench.synth qwen3.5-35b-a3b /tmp/qwen3.5
     python -m moray.bench.synth r1-rank /tmp/r1-rank
+    python -m moray.bench.synth glm5-rank /tmp/glm5-rank
 
 Two engines that load the same folder do the same work, so their speeds compare. The embedding
 dominates the residual stream, which spreads tokens evenly over the experts. Speed only: the
@@ -64,6 +65,14 @@ R1_RANK = {
     "rope_scaling": {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
                      "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
 }  # fmt: skip
+# Likewise of GLM-5, with an indexer in every layer. `--hf-overrides '{"index_topk_freq": 4}'` shares them as 5.2 does.
+GLM5_RANK = R1_RANK | {
+    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "hidden_size": 6144,
+    "intermediate_size": 12288, "n_group": 1, "topk_group": 1, "num_attention_heads": 64, "num_key_value_heads": 64,
+    "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32, "index_head_dim": 128,
+    "index_topk": 2048, "indexer_rope_interleave": True, "rms_norm_eps": 1e-5, "vocab_size": 154880,
+    "max_position_embeddings": 202752, "rope_theta": 1000000, "rope_scaling": None,
+}  # fmt: skip
 # The text model alone, without the vision tower and the draft layer.
 QWEN35_35B_A3B = {
     "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "hidden_act": "silu",
@@ -82,6 +91,7 @@ MODELS = {
     "qwen3.5-35b-a3b": QWEN35_35B_A3B,
     "r1-shard": R1_SHARD,
     "r1-rank": R1_RANK,
+    "glm5-rank": GLM5_RANK,
 }
 ATTENTION_GAIN = 0.05  # small, so that the embedding dominates
 
@@ -195,6 +205,14 @@ def qwen35_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
     return {name: out[name] for name in out if not name.startswith("self_attn")} | delta_net(config, dense)
 
 
+def indexer(config: dict[str, Any], fmt: str) -> Tensors:
+    hidden, heads, dim = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    out = linear("wq_b", heads * dim, config["q_lora_rank"], fmt) | linear("wk", dim, hidden, fmt)
+    out |= linear("weights_proj", heads, hidden, "bf16")
+    out |= {"k_norm.weight": ones(dim), "k_norm.bias": normal(dim, std=0.1)}
+    return {f"self_attn.indexer.{name}": tensor for name, tensor in out.items()}
+
+
 def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
     hidden, heads, experts = config["hidden_size"], config["num_attention_heads"], config["n_routed_experts"]
     q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
@@ -208,6 +226,8 @@ def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
     for name, (rows, cols) in shapes.items():
         gain = ATTENTION_GAIN if name == "o_proj" else 1.0
         out |= linear(f"self_attn.{name}", rows, cols, "fp8" if fmt == "fp8" else "bf16", gain)
+    if "index_topk" in config:
+        out |= indexer(config, "fp8" if fmt == "fp8" else "bf16")
     if index < config["first_k_dense_replace"]:
         mlps = {"mlp": config["intermediate_size"]}
     else:
@@ -222,7 +242,7 @@ def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
 def shards(model: str, config: dict[str, Any], fmt: str) -> Iterator[Tensors]:
     """Each layer, the embedding, and the head."""
     for i in range(config["num_hidden_layers"]):
-        if model == "r1-rank":
+        if model in ("r1-rank", "glm5-rank"):
             layer = deepseek_layer(config, fmt, i)
         elif model == "qwen3.5-35b-a3b":
             layer = qwen35_layer(config, fmt, i)
@@ -246,6 +266,8 @@ def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> 
         fmt = "mxfp4"
         config["layer_types"] = ["full_attention" if i % 2 else "sliding_attention" for i in range(count)]
     unquantised = ["mlp.gate"]
+    if model == "glm5-rank":
+        unquantised.append("self_attn.indexer.weights_proj")
     if model == "qwen3.5-35b-a3b":
         config["layer_types"] = ["linear_attention" if (i + 1) % 4 else "full_attention" for i in range(count)]
         unquantised += [

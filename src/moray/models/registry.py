@@ -17,6 +17,7 @@ from moray.model_files import CONFIG_FILES, ModelFiles
 from moray.models.families import (
     deepseek,
     deepseek_v2,
+    deepseek_v32,
     glm4,
     glm4_lite,
     gpt_oss,
@@ -39,8 +40,10 @@ from moray.models.unread import refuse_unread, unread_keys
 FAMILIES: dict[str, Family] = {
     "deepseek_v2": deepseek_v2.FAMILY,
     "deepseek_v3": deepseek.FAMILY,
+    "deepseek_v32": deepseek_v32.V32,
     "glm4_moe": glm4.FAMILY,
     "glm4_moe_lite": glm4_lite.FAMILY,
+    "glm_moe_dsa": deepseek_v32.GLM5,
     "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granite.FAMILY,
     "kimi_k2": kimi.K2,

@@ -85,10 +85,11 @@ class ModelSpec:
 
     @cached_property
     def attention(self) -> AttentionSpec:
-        """Of the layers with a paged cache. They differ only in their windows."""
+        """Of the layers with a paged cache. They differ only in their windows, and in having an indexer."""
         caches = [mixer.cache for mixer in self.mixers if isinstance(mixer.cache, AttentionSpec)]
-        (shape,) = {replace(cache, windows=()) for cache in caches}
-        return replace(shape, windows=tuple(cache.windows[0] for cache in caches))
+        (shape,) = {replace(cache, windows=(), indexers=0) for cache in caches}
+        windows = tuple(cache.windows[0] for cache in caches)
+        return replace(shape, windows=windows, indexers=sum(cache.indexers for cache in caches))
 
     @cached_property
     def state(self) -> StateSpec | None:

@@ -48,7 +48,16 @@ def make_attention(resolved: ResolvedConfig, device: torch.device, pages: int) -
     step_pages = sequences * min(demand(resolved).pages(resolved.max_length), pages)
     name, dtype, mla = resolved.attention_backend, resolved.experts.dtype, resolved.spec.latent
     dims = (mla.qk_nope_head_dim, mla.v_head_dim) if mla else (0, 0)
-    return build_attention(name, spec, cache, step_pages, dtype, deterministic=config.deterministic, mla_head_dims=dims)
+    return build_attention(
+        name,
+        spec,
+        cache,
+        step_pages,
+        dtype,
+        deterministic=config.deterministic,
+        mla_head_dims=dims,
+        max_length=resolved.max_length,
+    )
 
 
 def make_states(resolved: ResolvedConfig, device: torch.device, slots: int) -> StateCache | None:

@@ -20,6 +20,7 @@ from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware
 from moray.models.drafters.base import StoredDrafter
 from moray.models.loader.weights import Weights
+from moray.models.mixers.sparse_mla import SparseMlaSpec
 from moray.models.registry import StoredModel, open_weights
 from moray.models.spec import ModelSpec
 from moray.moe.backends import MoeChoice, choose, resolve
@@ -185,6 +186,8 @@ def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter |
             )
         if config.device == "cuda" and (shape := (state.key_dim, state.value_dim, state.taps)) != GPU_STATE_SHAPE:
             raise MorayError(f"a gated delta net on GPUs has keys, values and taps of {GPU_STATE_SHAPE}, not {shape}")
+    if config.device == "cuda" and isinstance(spec.latent, SparseMlaSpec):
+        spec.latent.indexer.check_for_gpus()
     experts = under_flags(all_experts(spec, drafter), config.quantization, config.moe_activations)
     experts = replace(experts, dtype=getattr(torch, config.dtype))
     experts.check()

@@ -7,6 +7,7 @@ from moray.attention.mla_plan import PASS_KEYS, ROUND_ROWS
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.preflight import ResolvedConfig
 from moray.kernels.moe.tiles import MOST_PAIRS
+from moray.kernels.sparse.operands import most_scores
 from moray.moe.transports.base import TransportSpec
 from moray.moe.transports.wire import Wire
 from moray.quant.tensor import FP8
@@ -24,7 +25,11 @@ def step_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int, *, expe
     gathered = 2 * tokens * spec.hidden if tp_size > 1 else 0  # a block's input and its partial result
     mlp = 3 * rows * max(spec.dense_intermediate_size if spec.dense_layers else 0, spec.shared_intermediate_size)
     dense = (gathered + max(_attention_values(resolved, tokens), _state_values(resolved, tokens), mlp)) * itemsize
-    return RESIDUAL_ROWS * rows * spec.hidden * itemsize + max(dense, _experts_bytes(resolved, wire, rows) * experts)
+    lasting = RESIDUAL_ROWS * rows * spec.hidden * itemsize
+    if sparsity := spec.attention.sparsity:  # the chosen tokens, and the scores, at four bytes each
+        lasting += 4 * tokens * sparsity.top_k
+        dense += 4 * most_scores(tokens, resolved.max_length)
+    return lasting + max(dense, _experts_bytes(resolved, wire, rows) * experts)
 
 
 def graph_bytes(resolved: ResolvedConfig, wire: TransportSpec, planner: StepPlanner) -> int:

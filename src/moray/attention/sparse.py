@@ -1,0 +1,82 @@
+"""Sparse latent attention: an indexer chooses each row's tokens, and later layers may reuse its choice.
+
+The indexers' keys are a second tensor under the latents' page table, so they are cached, shared and freed with them.
+Prompts and decodes take the same kernels, and a step is described row by row, so any step suits a graph.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
+from moray.kernels.sparse.operands import ROW_WORDS, TILE_ROWS, RowContexts, most_scores
+from moray.kernels.sparse.twins import SparseOps
+from moray.messages.requests import PAGE_SIZE
+
+
+class SparseAttention:
+    mixes = True
+
+    def __init__(self, spec: AttentionSpec, cache: Tensor, step_pages: int, max_length: int, ops: SparseOps) -> None:
+        assert spec.sparsity
+        self.spec, self.cache, self.ops = spec, cache, ops
+        self._step_pages, self._max_length = step_pages, max_length
+        self.keys = cache.new_empty(spec.indexers, cache.shape[2] * PAGE_SIZE, spec.sparsity.key_dim)
+
+    def graph_words(self) -> int:
+        return self._step_pages
+
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
+        firsts, counts = metadata.rows.repeat(metadata.counts), metadata.counts
+        rows, ends = np.arange(len(firsts)), firsts + counts.repeat(counts)
+        entries = np.zeros((len(rows), ROW_WORDS), np.int32)
+        entries[:, 0] = metadata.bases[0].repeat(counts)
+        entries[:, 1] = metadata.positions.repeat(counts) + rows - firsts
+        begins_tile = (rows == firsts) | (rows % TILE_ROWS == 0)
+        entries[:, 2] = begins_tile * np.minimum(ends - rows, TILE_ROWS - rows % TILE_ROWS)
+        return np.concatenate([entries.ravel(), metadata.pages])
+
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "SparseStep":
+        """Every step takes the memory for scores that the longest request would, so that the warm-up measures it."""
+        rows, longest = metadata.kind[0], int((metadata.positions + metadata.counts).max())
+        bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
+        assert longest <= bound
+        entries, pages = words.tensor_split([rows * ROW_WORDS])
+        if graph:  # its later steps may have more pages, and longer contexts
+            room = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
+            pages, longest = pages.as_strided([room], [1]), bound
+        return SparseStep(self, RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound)))
+
+
+class SparseStep:
+    """An `Attention` over the tokens that its latest `choose` found."""
+
+    def __init__(self, backend: SparseAttention, contexts: RowContexts) -> None:
+        self._backend, self._contexts = backend, contexts
+        self._chosen: Tensor | None = None
+
+    def store_keys(self, indexer: int, raw: Tensor, norm: Tensor, rotations: Tensor, slot_mapping: Tensor) -> None:
+        self._backend.ops.store_keys(raw, norm, rotations, slot_mapping[0], self._backend.keys[indexer])
+
+    def choose(self, indexer: int, queries: Tensor, weights: Tensor) -> None:
+        backend, self._chosen = self._backend, None  # so that the new choice can take its memory
+        assert backend.spec.sparsity
+        top_k = backend.spec.sparsity.top_k
+        self._chosen = backend.ops.choose(queries, weights, backend.keys[indexer], self._contexts, top_k)
+
+    def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
+        spec, slab, chosen = self._backend.spec, self._backend.cache[layer], self._chosen
+        assert chosen is not None and spec.latent
+        if layer == spec.slabs - 1:  # or each graph would keep its own
+            self._chosen = None
+        fresh, scale = qkv[:, -1:, None], heads.k_scale if slab.dtype == FP8 else 1.0
+        write_rows(slab, slot_mapping[0], fresh.float() * (1 / scale) if slab.dtype == FP8 else fresh)
+        latents, scales = slab.view(-1, spec.head_dim), (spec.scale * scale, scale)
+        return self._backend.ops.attend(qkv[:, :-1], latents, chosen, self._contexts, spec.latent, scales)
+
+
+def sparse_ops(*, fused: bool, deterministic: bool) -> SparseOps:
+    if not fused:
+        return SparseOps(deterministic)
+    from moray.kernels.sparse.fused import FusedSparseOps
+
+    return FusedSparseOps(deterministic)
