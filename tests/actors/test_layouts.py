@@ -136,6 +136,7 @@ def test_nodes_of_four_cards(cluster, model, caplog):
     assert "runs transport alltoall, carrying plain; torch experts" in caplog.text
 
 
+@pytest.mark.slow  # sixteen ranks; tests/moe/test_backends.py has the choice alone
 def test_eight_and_four_and_four(cluster, model):
     with cluster.only({EIGHT: node(), FOUR: node(4), OTHER_FOUR: node(4)}):
         group = serve_once(cluster, model, 16)
@@ -156,6 +157,7 @@ def test_a_node_that_joins_late_takes_the_whole_group(cluster, model):
     assert [(rank["node"], rank["device"]) for rank in group["ranks"]] == [(LATE_EIGHT, f"cuda:{n}") for n in range(8)]
 
 
+@pytest.mark.slow  # as above
 def test_a_cluster_without_rdma(cluster, model):
     if LATE_EIGHT not in cluster.addresses:
         cluster.add(8)
