@@ -44,7 +44,7 @@ def draft_logits(folder, config, **flags):
     return heard
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [("deepseek", 1), ("glm4", 2), ("qwen35", 1)])
+@pytest.mark.parametrize(("family", "tp_size"), [("deepseek", 1), ("deepseek_v32", 1), ("glm4", 2), ("qwen35", 1)])
 def test_mtp_has_the_logits_of_transformers(drafted, family, tp_size):
     from transformers.modeling_layers import MtpModel
 
@@ -54,6 +54,8 @@ def test_mtp_has_the_logits_of_transformers(drafted, family, tp_size):
     target._keys_to_ignore_on_load_unexpected = [r"^mtp.*" if family == "qwen35" else r"model\.layers\.3.*"]
     text_config = target.config.get_text_config()
     text_config.num_mtp_layers, text_config.mtp_layer_types = 1, ["full_attention"]
+    if family == "deepseek_v32":
+        text_config.mtp_layer_types, text_config.mtp_mlp_layer_types = text_config.layer_types[:1], ["sparse"]
     decoder = target.get_decoder()
     layers, decoder.layers = decoder.layers, decoder.layers[:2]  # it copies the last layer's kind of norm
     mtp, tokens = MtpModel.from_pretrained(target).float(), torch.tensor([TEXT])

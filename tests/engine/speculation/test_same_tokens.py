@@ -118,6 +118,7 @@ def test_across_a_killed_rank(drafted, method, family):
     [
         ("ngram", "llama4", {"enable_dbo": True, "dbo_prefill_token_threshold": 8, "data_parallel_size": 2}),
         ("mtp", "glm4", {"tensor_parallel_size": 2}),
+        ("mtp", "glm5", {"max_model_len": 44}),
         ("eagle3", "qwen3", {"tensor_parallel_size": 2}),
     ],
 )

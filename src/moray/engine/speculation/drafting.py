@@ -120,6 +120,7 @@ class Drafting:
             resolved.experts.dtype,
             deterministic=config.deterministic,
             mla_head_dims=(mla.qk_nope_head_dim, mla.v_head_dim) if mla else (0, 0),
+            max_length=resolved.max_length,
         )
 
 

@@ -17,6 +17,7 @@ from moray.models.loader.checkpoint import Checkpoint
 from moray.models.loader.parts import LayerWeights
 from moray.models.loader.weights import Weights
 from moray.models.mixers.base import MixerInputs
+from moray.models.mixers.sparse_mla import SparseMlaSpec
 from moray.models.spec import ModelSpec
 
 
@@ -36,8 +37,10 @@ AFTER_THE_LAST = MtpNames(
 APART = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 NAMES = {
     "deepseek_v3": AFTER_THE_LAST,
+    "deepseek_v32": AFTER_THE_LAST,
     "glm4_moe": AFTER_THE_LAST,
     "glm4_moe_lite": AFTER_THE_LAST,
+    "glm_moe_dsa": AFTER_THE_LAST,
     "qwen3_5_moe": APART,
     "qwen3_5_moe_text": APART,
     "qwen3_next": APART,
@@ -90,6 +93,8 @@ class StoredMtp:
         self._names = MtpNames._make(name.format(target.num_layers) for name in NAMES[target.model_type])
         self._place = target.num_moe_layers
         mixer = next(mixer for mixer in reversed(target.mixers) if isinstance(mixer.cache, AttentionSpec))
+        if isinstance(mixer, SparseMlaSpec):  # it has an indexer, even if the last layer has none
+            mixer = replace(mixer, own_indexer=0)
         scheme = target.quantization.declared(f"{self._names.layer}.mlp.experts.0.gate_proj")
         experts = replace(target.experts.with_scheme(scheme), other_layers=())
         self.spec = replace(target, mixers=(mixer,), dense_layers=frozenset(), experts=experts)
