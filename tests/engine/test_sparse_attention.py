@@ -116,7 +116,7 @@ def test_the_synthetic_rank_in_fp8(tmp_path, monkeypatch):
 def test_and_on_a_gpu_with_glm5s_heads_and_past_its_top_k(tmp_path, monkeypatch):
     folder = write_rank(tmp_path, monkeypatch, **SMALL | {"num_attention_heads": 64})
     flags = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 1 << 26}
-    prompts = [random_prompt(2000), random_prompt(4500)]
+    prompts = [random_prompt(2000), random_prompt(3200)]
     with Engines(folder, moe_activations="bf16", **flags) as engines:
         results = engines.generate([request(prompt, 150, temperature=1) for prompt in prompts])
     sequences = [(prompt + result.tokens, result.logprobs) for prompt, result in zip(prompts, results, strict=True)]

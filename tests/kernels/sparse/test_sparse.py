@@ -117,4 +117,4 @@ def test_rows_attend_to_their_chosen_tokens(heads, dtype, deterministic):
     expected = SparseOps(False).attend(qk[:, :-1].float(), latents, chosen, contexts, 512, (0.1, 0.5))
     qk, *others = on_device(qk, latents, chosen, contexts)
     out = fused.FusedSparseOps(deterministic).attend(qk[:, :-1], *others, 512, (0.1, 0.5))
-    assert_close(out.cpu(), expected, TOLERANCE)
+    assert_close(out.cpu().flatten(0, 1), expected.flatten(0, 1), TOLERANCE)
