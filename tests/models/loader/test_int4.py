@@ -29,7 +29,7 @@ from tests.checkpoints import (
 )
 from tests.engine.experts.test_mover import assert_serves, migrate
 from tests.eplb.tables import random_placement
-from tests.models.loader.packers import as_awq, as_gptq, round_to_nearest
+from tests.models.loader.packers import as_awq, as_gptq, round_to_nearest, words
 from tests.ranks import Engines, request
 
 PROMPT = random_prompt(70)
@@ -113,6 +113,17 @@ def kimi_k25():
     ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
     scheme = int4_scheme(32, True)
     return "kimi_k25", "int4_g32", compressed(scheme, ignore=ignore), {r"\.experts\.": by_compressed_tensors(scheme)}
+
+
+def kimi_k25_without_the_library():
+    """For hosts that lack compressed-tensors."""
+
+    def write(weight):
+        codes, scales, _, values = round_to_nearest(weight, 32, True)
+        return {"weight_packed": words(codes), "weight_scale": scales.half()}, values
+
+    ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]
+    return "kimi_k25", "int4_g32", compressed(int4_scheme(32, True), ignore=ignore), {r"\.experts\.": write}
 
 
 def compressed_with_zero_points():
@@ -219,7 +230,7 @@ def qwen36_mixed():
 
 UNIFORM = [
     kimi_k25, compressed_with_zero_points, gptq_with_its_router_and_head, gptq_with_zero_points_and_partial_groups, awq,
-    awq_with_recurrent_layers,
+    awq_with_recurrent_layers, kimi_k25_without_the_library,
 ]  # fmt: skip
 QWEN35 = [qwen35_gptq, qwen35_gptq_with_its_delta_nets, qwen35_awq, qwen35_nvfp4_with_its_delta_nets, qwen36_mixed]
 MIXED = [gptq_by_layer, compressed_in_three_formats, modelopt_mixed]
@@ -302,7 +313,8 @@ def test_dummy_weights_give_finite_logprobs(written):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", [gptq_with_its_router_and_head, awq, gptq_by_layer, kimi_k25, qwen35_gptq_with_its_delta_nets]
+    "case",
+    [gptq_with_its_router_and_head, awq, gptq_by_layer, kimi_k25_without_the_library, qwen35_gptq_with_its_delta_nets],
 )
 def test_on_a_gpu(written, case):
     quantised, plain, _ = written(case)
