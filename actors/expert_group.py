@@ -126,9 +126,8 @@ class ExpertGroup:
             assert records[0].assignment
             self._layout = replace(self._layout, backends=records[0].assignment.backends)
             generation = self._generation = Generation(latest, ranks, whole=len(ranks) == self._layout.size)
-            generation.name = max(
-                (orphan.membership for orphan in orphans), key=lambda one: one.generation
-            ).generation_name
+            newest = max(orphans, key=lambda orphan: orphan.membership.generation)
+            generation.name = newest.membership.generation_name
             infos = [record.info for record in records if record.info]
             in_step = all(orphan.record.serving and orphan.membership.generation == latest for orphan in orphans)
             if in_step and infos[0].placement.shape[1] == len(ranks):
