@@ -21,6 +21,7 @@ def draft_logits(folder, config, **flags):
     """By a step's start and a draft's index in it, as far as the earlier drafts are right.
 
     A grammar dictates the reply, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
+    Another sequence comes before it in each step, and has no drafts.
     """
 
     def listen(engine):
@@ -33,11 +34,12 @@ def draft_logits(folder, config, **flags):
                 engine.heard[start, end - start - 1] = logits[0].clone()
             return torch.tensor([(TEXT + [0] * DEPTH)[end] + (end in WRONG_AT)], dtype=torch.int32)
 
-        draws.guess = guess
+        draws.guess, offer = guess, engine.drafter.offer
+        engine.drafter.offer = lambda chunk, most: offer(chunk, most) if chunk.sequence.request.grammar else 0
 
     config = config | {"num_speculative_tokens": DEPTH}
     with Engines(folder, after=listen, speculative_config=config, max_num_batched_tokens=48, **flags) as engines:
-        engines.submit([request([1] * 20, 1), item := request(PROMPT, 20, grammar=f'start: "{REPLY}"')])
+        engines.submit([request([1] * 20, 20), item := request(PROMPT, 20, grammar=f'start: "{REPLY}"')])
         assert PROMPT + engines.outputs(item).tokens == TEXT
         heard = engines.call(lambda engine: engine.heard)
     assert len(heard) >= 9 and {index for _, index in heard} == set(range(DEPTH))

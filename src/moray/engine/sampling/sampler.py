@@ -91,6 +91,8 @@ class Sampler:
         if tokens is None:
             tokens = draws.draw(logits, upload(draws.pack(chunks, len(chunks)), self.device))
         draws.draw_late(logits, tokens, chunks, masks)
+        for row, chunk in enumerate(chunks):
+            chunk.sequence.sample_row = row
         return self.send(logits, tokens, draws.sampled, chunks)
 
     def send(self, logits: Tensor, tokens: Tensor, known: Tensor, chunks: list[Chunk]) -> Samples:
@@ -99,7 +101,6 @@ class Sampler:
         few: dict[int, int] = {}
         many: dict[int, int] = {}
         for row, sequence in enumerate(sequences):
-            sequence.sample_row = row
             if (count := sequence.request.params.logprobs) is not None:
                 (few if count <= MOST_TOP else many)[row] = count
         scores = []
