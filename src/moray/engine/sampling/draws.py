@@ -153,6 +153,11 @@ class Draws:
         inputs = DrawInputs.of(upload(_lines(b"".join(records), chunks, rows), self._device))
         return self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
 
+    def warm_up_inner_rows(self, logits: Tensor) -> None:
+        """`draw_again` starts at any row. If that is off a 16-byte bound, Triton compiles another kernel."""
+        inputs = DrawInputs.of(upload(_lines(b"", [], 1), self._device))
+        self._draw(logits[1:2], inputs.temperatures[:1], inputs.keys[:1])
+
     def widen(self, places: int) -> Tensor:
         """Gives `sampled` room at its end for other tokens that stay on the device. No graph may hold it yet."""
         self.sampled = self.sampled.new_zeros(len(self.sampled) + places)

@@ -19,6 +19,7 @@ from moray.engine.setup.preflight import ResolvedConfig
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
+from moray.models.decoder import Decoder
 from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
 from moray.scheduler.pages import PADDING_PAGE, pages_for
@@ -61,13 +62,8 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
 
-    formats = [decoder.spec.experts.in_layer(layer).scheme for layer in range(len(decoder.moe_layers))]
-    for moe in (decoder.moe_layers[formats.index(format)] for format in dict.fromkeys(formats)):
-        for rows in moe.experts.warm_up_sizes(max(budget, wire.capacity * config.group_size)):
-            real = torch.tensor(rows, dtype=torch.int32, device=runner.device)
-            moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
-    sizes = {min(-(-size // tp_group.size), budget) for size in WARM_UP_SIZES}  # a dense layer sees the group's rows
-    for rows in sorted(sizes | {budget}):
+    warm_up_experts(decoder, backends, wire, config)
+    for rows in warm_up_rows(config):
         if isinstance(runner.attention, HopperMla):  # whose prompts have kernels and scratch memory of their own
             for start in (0, PASS_KEYS) if rows == budget else (0,):
                 runner.forward([_prompt(start, rows * tp_group.size)], 0, StepPlan((rows,), wire.capacity))
@@ -84,6 +80,24 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     for layer in decoder.moe_layers:
         layer.router.load.zero_()
     return int((eager + graphs) * MARGIN) + runner.draws.nbytes
+
+
+def warm_up_rows(config: EngineConfig) -> list[int]:
+    """A rank's rows in one step for each dense kernel, which sees its TP group's. The last is the largest step."""
+    from moray.kernels.dense.projector import WARM_UP_SIZES
+
+    sizes = {min(size, config.token_budget) for size in (*WARM_UP_SIZES, config.token_budget)}
+    return sorted({-(-size // config.tensor_parallel_size) for size in sizes})
+
+
+def warm_up_experts(decoder: Decoder, backends: MoeChoice, wire: TransportSpec, config: EngineConfig) -> None:
+    """One layer of each format, at each size that has kernels of its own."""
+    most = max(-(-config.token_budget // config.tensor_parallel_size), wire.capacity * config.group_size)
+    formats = [decoder.spec.experts.in_layer(layer).scheme for layer in range(len(decoder.moe_layers))]
+    for moe in (decoder.moe_layers[formats.index(format)] for format in dict.fromkeys(formats)):
+        for rows in moe.experts.warm_up_sizes(most):
+            real = torch.tensor(rows, dtype=torch.int32, device=decoder.embedding.device)
+            moe(decoder.embedding[:1].repeat(rows, 1), real, backends.dummy_transport(wire, 1), StepPlan((rows,), rows))
 
 
 def _prompt(start: int, count: int) -> Chunk:

@@ -17,7 +17,7 @@ from moray.engine.setup.drafts import draft_attention, draft_logits_bytes, draft
 from moray.engine.setup.kv_cache import cache_dtype
 from moray.engine.setup.memory import MARGIN
 from moray.engine.setup.preflight import ResolvedConfig
-from moray.engine.setup.warmup import RunOnce
+from moray.engine.setup.warmup import RunOnce, warm_up_experts, warm_up_rows
 from moray.engine.speculation.engine import SpeculativeEngine
 from moray.engine.speculation.model_drafter import ModelDrafter
 from moray.engine.speculation.ngram import NgramDrafter
@@ -56,18 +56,17 @@ class Drafting:
         """The bytes that it needs besides the target's. `runner` is that of the target's warm-up."""
         if self._device.type == "cpu":
             return 0
-        from moray.kernels.dense.projector import WARM_UP_SIZES
-
         config, tp_group = resolved.config, runner.tp_group
         logits = draft_logits_bytes(config, resolved.spec)
+        runner.draws.warm_up_inner_rows(self.target.embedding.new_zeros(2, resolved.spec.vocab))
         if not (model := self._model):
             return logits
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
         attention = self._make_attention(resolved, 1)
         passes = DraftRunner(model, attention, runner.transport, tp_group, runner.sampled, config.sequences)
-        budget = len(model.carried) // tp_group.size
-        for rows in sorted({min(-(-size // tp_group.size), budget) for size in WARM_UP_SIZES} | {budget}):
+        warm_up_experts(model, resolved.backends, wire, config)
+        for rows in warm_up_rows(config):
             hidden = passes.forward([], 0, StepPlan((rows,), wire.capacity))
             model.carry_from_target(hidden, tp_group)
             model.logits(hidden[: config.sequences], tp_group)
