@@ -14,6 +14,7 @@ from tests.ranks import Engines, request
 FLAGS = {"deterministic": True, "max_num_seqs": 8, "max_num_batched_tokens": 48}
 PAIRS = [("ngram", "gpt_oss"), ("mtp", "qwen35"), ("eagle3", "gpt_oss")]
 RIGHT, WRONG, PATCHY = (lambda at: False), (lambda at: True), (lambda at: at % 7 in (2, 3))
+repeats = partial(pytest.param, marks=pytest.mark.slow)  # a case whose parts other cases cover
 
 
 def requests():
@@ -66,8 +67,16 @@ def assert_nothing_is_held(engines):
     assert engines.call(held) == 0
 
 
-@pytest.mark.parametrize(("method", "family"), PAIRS)
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(
+    ("method", "family", "ranks"),
+    [
+        ("ngram", "gpt_oss", 1),
+        ("mtp", "qwen35", 1),
+        ("mtp", "deepseek", 3),
+        repeats("eagle3", "gpt_oss", 1),
+        *(repeats(*pair, 3) for pair in PAIRS),
+    ],
+)
 def test_at_each_depth_with_its_own_drafts_and_with_right_and_wrong_ones(drafted, method, family, ranks):
     folder, config = drafted(method, family)
     expected = plain(folder)
@@ -117,8 +126,8 @@ def test_across_a_killed_rank(drafted, method, family):
     ("method", "family", "flags"),
     [
         ("ngram", "llama4", {"enable_dbo": True, "dbo_prefill_token_threshold": 8, "data_parallel_size": 2}),
-        ("mtp", "glm4", {"tensor_parallel_size": 2}),
         ("mtp", "glm5", {"max_model_len": 44}),
+        repeats("mtp", "glm4", {"tensor_parallel_size": 2}),
         ("eagle3", "qwen3", {"tensor_parallel_size": 2}),
     ],
 )
