@@ -425,7 +425,8 @@ class ExpertGroup:
                 rank.fail(error)
         if len(self.pool.ready(self._layout.size)) == self._layout.size:
             self.refusal = None  # already, so that requests wait out the pause in which the group takes the rank in
-        if inventory and self._layout.placement is None:
+        given = self._layout.placement  # a stored one may have the layer of `mtp` where the ranks do not, or lack it
+        if inventory and (given is None or len(given) != len(inventory.placement)):
             self._layout = replace(self._layout, placement=inventory.placement)
         self._news.set()
 

@@ -66,6 +66,16 @@ def test_only_a_plot_needs_matplotlib_and_its_lack_is_told_before_any_trace_is_r
     assert line.startswith("moray: --plot needs matplotlib: install Moray with its `plot` extra")
 
 
+def test_files_from_runs_with_and_without_mtp_go_together(traces, tmp_path):
+    write_trace(longer := tmp_path / "mtp.npz", np.tile([30, 30, 10, 10], (6, 2, 1)))
+    short, long, last = (tmp_path / f"{name}.json" for name in ("short", "long", "last"))
+    replay(traces[0], "--ranks", 2, "--save-placement", short)
+    replay(traces[0], longer, "--ranks", 2, "--placement", short, "--save-placement", long)
+    replay(traces[0], "--ranks", 2, "--placement", long, "--save-placement", last)
+    assert read_placement(last).tolist() == read_placement(long).tolist()
+    assert [(0 in layer[0]) != (1 in layer[0]) for layer in read_placement(last)] == [True, True]
+
+
 def test_faults_are_named(traces, tmp_path):
     write_trace(tmp_path / "wide.npz", np.ones((4, 1, 5), int))
     for arguments, message in [

@@ -1,3 +1,6 @@
+import errno
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -59,3 +62,24 @@ def test_a_broken_volume_holds_nothing_up_and_loses_no_load_once_it_heals(tmp_pa
     record(recorder, 5, 6)
     record(recorder, 7, 8)
     assert read_trace(path).ravel().tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("fault", [None, errno.EIO])
+@pytest.mark.parametrize(
+    ("earlier", "load", "both"),
+    [
+        ([[1, 2]], [[3, 4], [5, 6]], [[[1, 2], [0, 0]], [[3, 4], [5, 6]]]),
+        ([[1, 2], [3, 4]], [[5, 6]], [[[1, 2], [3, 4]], [[5, 6], [0, 0]]]),
+    ],
+)
+def test_runs_with_and_without_mtp_continue_one_trace(tmp_path, fault, earlier, load, both):
+    write_trace(path := tmp_path / "t.npz", np.array([earlier]))
+    with broken(tmp_path, fault) if fault else nullcontext():
+        recorder = Recorder(str(path))
+    recorder.check_model(len(load), 2)
+    recorder.add(np.array(load))
+    recorder.save()
+    recorder.flush()
+    assert read_trace(path).tolist() == both
+    with pytest.raises(MorayError, match="another model"):
+        Recorder(str(path)).check_model(4, 2)

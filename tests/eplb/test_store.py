@@ -36,6 +36,14 @@ def test_only_the_same_deployment_gets_it_back(tmp_path):
     assert store(tmp_path, overrides={"num_hidden_layers": 2}).recall(2) is None
 
 
+def test_a_run_without_mtp_leaves_that_layer_in_the_file(tmp_path):
+    keep(store(tmp_path), np.array([[[0, 1], [2, 3]], [[2, 0], [3, 1]]]))
+    plain = store(tmp_path)
+    plain.recall(2)
+    keep(plain, np.array([[[3, 0, 1], [1, 2, -1]]]))
+    assert store(tmp_path).recall(2).tolist() == [[[3, 0, 1], [1, 2, -1]], [[2, 0, -1], [3, 1, -1]]]
+
+
 def test_a_damaged_file_is_named_and_replaced(tmp_path, caplog):
     keep(store(tmp_path))
     [path] = tmp_path.iterdir()

@@ -50,8 +50,8 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def run(args: argparse.Namespace) -> None:
     from moray.config.eplb import EplbConfig
-    from moray.eplb.files import read_trace, saved_placement, write_placement
-    from moray.eplb.placement import check_model, initial_placement
+    from moray.eplb.files import of_one_model, pad_layers, read_trace, saved_placement, write_placement
+    from moray.eplb.placement import check_model, initial_placement, with_layers
     from moray.eplb.plot import check_plot, plot
     from moray.eplb.replay import cut, replay
 
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     traces = [read_trace(path, args.experts) for path in args.traces]
     layers, experts = traces[0].shape[1:]
     for path, trace in zip(args.traces, traces, strict=True):
-        if trace.shape[1:] != (layers, experts):
+        if not of_one_model(trace.shape[1:], (layers, experts)):
             raise MorayError(
                 f"{path} has {trace.shape[1]} layers of {trace.shape[2]} experts, and {args.traces[0]} has {layers} "
                 f"of {experts}; if they come from one model, give --experts"
@@ -71,10 +71,14 @@ def run(args: argparse.Namespace) -> None:
     if args.redundant > experts * (args.ranks - 1):
         raise MorayError(f"--redundant {args.redundant} is more than a copy of all {experts} experts on every rank")
     config = EplbConfig(num_redundant_experts=args.redundant, placement_file=args.placement or None)
-    first = saved_placement(config, args.ranks)
+    first, layers = saved_placement(config, args.ranks), max(trace.shape[1] for trace in traces)
     if first is None:
         first = initial_placement(layers, experts, args.ranks, args.redundant)
+    elif of_one_model((len(first), int(first.max()) + 1), (layers, experts)):
+        layers = max(layers, len(first))
+        first = with_layers(first, layers)
     check_model(first, layers, experts)
+    traces = [pad_layers(trace, layers) for trace in traces]
     loads = [
         part for path, trace in zip(args.traces, traces, strict=True) for part in cut(path.name, trace, args.windows)
     ]

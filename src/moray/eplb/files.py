@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moray.config.eplb import EplbConfig
-from moray.eplb.placement import Placement, PlacementError, check_placement, initial_placement
+from moray.eplb.placement import Placement, PlacementError, check_placement, initial_placement, with_slots
 from moray.eplb.volume import file_error
 from moray.errors import MorayError
 
@@ -37,8 +37,17 @@ def saved_placement(config: EplbConfig, ranks: int) -> Placement | None:
         return None
     table = read_placement_for(config.placement_file, ranks)
     slots = initial_placement(1, int(table.max()) + 1, ranks, config.num_redundant_experts).shape[2]
-    added = max(slots - table.shape[2], 0)
-    return np.pad(table, ((0, 0), (0, 0), (0, added)), constant_values=-1)
+    return with_slots(table, slots)
+
+
+def of_one_model(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Each is a count of layers and of experts. A run with `mtp` has one more layer, which is its last."""
+    return abs(first[0] - second[0]) <= 1 and first[1] == second[1]
+
+
+def pad_layers(load: NDArray[np.int64], layers: int) -> NDArray[np.int64]:
+    """From `[..., layers, experts]`. The layers that it lacks had no load."""
+    return np.pad(load, [*[(0, 0)] * (load.ndim - 2), (0, max(layers - load.shape[-2], 0)), (0, 0)])
 
 
 def write_placement(path: str | Path, table: Placement) -> None:

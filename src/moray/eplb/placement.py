@@ -44,6 +44,21 @@ def spread(table: Placement, ranks: int, redundant: int = 0) -> Placement:
     return new
 
 
+def with_layers(table: Placement, layers: int, others: Placement | None = None) -> Placement:
+    """Its first layers. Those that it lacks come from `others`, or else have the even split."""
+    if layers <= len(table):
+        return table[:layers]
+    if others is None:
+        others = initial_placement(layers, int(table.max()) + 1, table.shape[1])
+    slots = max(table.shape[2], others.shape[2])
+    return np.concatenate([with_slots(table, slots), with_slots(others[len(table) : layers], slots)])
+
+
+def with_slots(table: Placement, slots: int) -> Placement:
+    """With empty ones added, up to so many."""
+    return np.pad(table, ((0, 0), (0, 0), (0, max(slots - table.shape[2], 0))), constant_values=-1)
+
+
 def check_model(table: Placement, layers: int, experts: int) -> None:
     if (len(table), table.max() + 1) != (layers, experts):
         raise PlacementError(

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from moray.eplb.files import DamagedTrace, Trace, read_recording, set_aside, write_trace
+from moray.eplb.files import DamagedTrace, Trace, of_one_model, pad_layers, read_recording, set_aside, write_trace
 from moray.eplb.volume import BackgroundWriter, VolumeError, with_deadline
 from moray.errors import MorayError
 
@@ -39,6 +39,10 @@ class Recorder:
             self._check_shape(self._samples[0], (layers, experts))
 
     def add(self, load: NDArray[np.int64]) -> None:
+        if self._samples:
+            load = pad_layers(load, len(self._samples[0]))
+            if len(load) > len(self._samples[0]):
+                self._samples = [pad_layers(sample, len(load)) for sample in self._samples]
         if self._added == self._limit * self._span:
             self._samples = [sum(self._samples[i : i + 2], np.zeros_like(load)) for i in range(0, self._limit, 2)]
             self._span *= 2
@@ -69,9 +73,11 @@ class Recorder:
             self._is_unread = False
         if self._read_late is not None:
             self._check_shape(self._read_late[0], trace[0].shape)
-            trace = np.concatenate([self._read_late, trace])
+            trace = np.concatenate(
+                [pad_layers(self._read_late, trace.shape[1]), pad_layers(trace, self._read_late.shape[1])]
+            )
         write_trace(self.path, trace)
 
     def _check_shape(self, load: NDArray[np.int64], shape: tuple[int, ...]) -> None:
-        if load.shape != shape:
+        if not of_one_model(load.shape, shape):
             raise MorayError(f"{self.path} holds the trace of another model: give another trace_file")

@@ -10,7 +10,7 @@ import numpy as np
 
 from moray.config.engine import EngineConfig
 from moray.eplb.files import check_writable, exists, read_placement_for, saved_placement, write_placement
-from moray.eplb.placement import Placement
+from moray.eplb.placement import Placement, with_layers
 from moray.eplb.volume import BackgroundWriter, VolumeError, with_deadline
 from moray.errors import MorayError
 from moray.messages.pin import ModelPin
@@ -55,7 +55,10 @@ class PlacementStore:
         """Returns at once, and writes only what has changed. After a failure, the next call tries again."""
         if self._is_unread:  # the table that it started with must not replace a balanced one
             self._kept, self._is_unread = table, False
-        if self._kept is None or not np.array_equal(table, self._kept):
+        kept = self._kept
+        if kept is not None and kept.shape[:2] == (len(table) + 1, table.shape[1]):  # from a run with `mtp`
+            table = with_layers(table, len(kept), kept)
+        if kept is None or not np.array_equal(table, kept):
             self._writer.submit(partial(self._write, table))
 
     def flush(self) -> None:

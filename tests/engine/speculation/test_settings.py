@@ -11,7 +11,8 @@ from moray.api import build_app
 from moray.config.engine import EngineConfig
 from moray.engine.setup.estimate import estimate
 from moray.engine.setup.preflight import preflight_here
-from moray.eplb.files import write_placement
+from moray.eplb.files import read_placement, read_trace, write_placement, write_trace
+from moray.eplb.placement import check_placement
 from moray.errors import MorayError
 from tests.checkpoints import edit_tensors
 from tests.drafters import write_eagle3
@@ -19,6 +20,7 @@ from tests.ranks import Engines, request
 from tests.server import serve, wait_until
 
 SYNTHETIC = {"method": "mtp", "rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}
+LOPSIDED = np.array([[[0, 1, 2, 3, 4, 5, 6], [7, -1, -1, -1, -1, -1, -1]]] * 2)
 
 
 def parse(config, model="m", **flags):
@@ -108,15 +110,29 @@ def test_a_dry_run_counts_the_draft_model(drafted, method):
     assert more.experts == plain.experts * (1.5 if method == "mtp" else 1)
 
 
+def test_a_placement_serves_with_and_without_the_prediction_layer(drafted):
+    folder, config = drafted("mtp", "deepseek")
+    plain, more = (preflight_here(parse(given, folder, data_parallel_size=2)) for given in ({}, config))
+    longer = check_placement(more.placement(LOPSIDED), 8)
+    assert longer.tolist() == [*LOPSIDED.tolist(), [[0, 1, 2, 3, -1, -1, -1], [4, 5, 6, 7, -1, -1, -1]]]
+    assert plain.placement(longer).tolist() == LOPSIDED.tolist()
+    for resolved, table in (plain, LOPSIDED[:1]), (more, np.tile(LOPSIDED, (2, 1, 1))):
+        with pytest.raises(MorayError, match=f"is for {len(table)} layers"):
+            resolved.placement(table)
+
+
 def test_a_server_counts_its_drafts_and_balances_the_prediction_layer(drafted, tmp_path):
+    """Its placement and its trace are from a run without that layer."""
     folder, _ = drafted("mtp", "deepseek")
     sampling = {"temperature": 20, "max_tokens": 30}
     with Engines(folder, deterministic=True) as engines:
         expected = [result.tokens for result in engines.generate([request([1, 2], seed=s, **sampling) for s in (5, 6)])]
-    lopsided = np.array([[[0, 1, 2, 3, 4, 5, 6], [7, -1, -1, -1, -1, -1, -1]]] * 3)
-    write_placement(tmp_path / "start.json", lopsided)
+    write_placement(tmp_path / "start.json", LOPSIDED)
+    write_trace(trace := tmp_path / "trace.npz", earlier := np.arange(16).reshape(1, 2, 8))
+    (kept := tmp_path / "kept").mkdir()
     flags = ["-dp", 2, "--kv-cache-memory-bytes", 1 << 25, "--deterministic", "--enable-eplb"]
     flags += ["--eplb-config.placement-file", tmp_path / "start.json", "--spec-method", "mtp", "--spec-tokens", 2]
+    flags += ["--eplb-config.trace-file", trace, "--eplb-config.placement-dir", kept]
     with serve(folder, *flags) as server:
 
         def choices(**fields):
@@ -130,15 +146,23 @@ def test_a_server_counts_its_drafts_and_balances_the_prediction_layer(drafted, t
             names = ["drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos"]
             return [sums[f"moray_spec_decode_num_{name}"] for name in names]
 
+        def placement():
+            return server.request("/moray/status")["groups"][0]["eplb"]["placement"]
+
         first = choices(n=2)
         assert [choice["token_ids"] for choice in first] == expected
         wait_until(lambda: (now := counted())[0] + now[2] >= 2 * 28)
         drafts, tokens, accepted, by_position = counted()
         assert drafts < accepted == by_position <= tokens <= 2 * drafts
 
+        before = placement()
         server.request("/moray/rebalance", {})
-        assert server.request("/moray/status")["groups"][0]["eplb"]["placement"][2] != lopsided[2].tolist()
+        assert before[:2] == LOPSIDED.tolist() and placement()[2] != before[2]
         text = first[0]["text"]
         stop = next(letter for letter in text[8:] if letter.isascii())
         assert choices(stop=stop)[0]["text"] == text[: text.index(stop)]
         assert choices()[0]["token_ids"] == expected[0]
+        wait_until(lambda: [read_placement(path).tolist() for path in kept.glob("placement-*")] == [placement()])
+        wait_until(lambda: len(read_trace(trace)) > 1)
+    recorded = read_trace(trace)
+    assert recorded[0].tolist() == [*earlier[0].tolist(), [0] * 8] and recorded[1:, 2].any()

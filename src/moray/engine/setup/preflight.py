@@ -12,12 +12,13 @@ from moray.attention.state import StateSpec
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import gather
 from moray.engine.setup.drafts import all_experts, stored_drafter
-from moray.eplb.placement import Placement, check_model, initial_placement
+from moray.eplb.placement import Placement, check_model, initial_placement, with_layers
 from moray.errors import MorayError
 from moray.kernels.gdn.operands import GPU_HEAD_DIM, GPU_TAPS
 from moray.kernels.moe.tiles import router_obstacle
 from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware
+from moray.models.drafters import mtp
 from moray.models.drafters.base import StoredDrafter
 from moray.models.loader.weights import Weights
 from moray.models.mixers.sparse_mla import SparseMlaSpec
@@ -72,10 +73,12 @@ class ResolvedConfig:
         return self.spec.num_moe_layers + (self.drafter.spec.num_moe_layers if self.drafter else 0)
 
     def placement(self, given: Placement | None) -> Placement:
-        """The given one, which must suit the model. None stands for the even split."""
+        """The given one, which must suit the model, with or without `mtp`. None stands for the even split."""
         layers, experts, config = self.num_moe_layers, self.spec.routing.experts, self.config
         if given is None:
             return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
+        if self.spec.model_type in mtp.NAMES and len(given) - self.spec.num_moe_layers in (0, 1):
+            given = with_layers(given, layers)
         check_model(given, layers, experts)
         return given
 
