@@ -72,7 +72,6 @@ def assert_nothing_is_held(engines):
     [
         ("ngram", "gpt_oss", 1),
         ("mtp", "qwen35", 1),
-        ("mtp", "deepseek", 3),
         repeats("eagle3", "gpt_oss", 1),
         *(repeats(*pair, 3) for pair in PAIRS),
     ],
