@@ -1,5 +1,5 @@
 # GLM-5.2 on four nodes of eight Hopper GPUs, joined by InfiniBand.
-# Its plan fits, but its sparse attention has not run on a GPU.
+# Its plan fits, but its sparse attention is untuned, and has run only on tiny models.
 serve:
   model: zai-org/GLM-5.2-FP8
   data_parallel_size: 32
