@@ -10,6 +10,7 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -122,6 +123,12 @@ class Dispatcher:
             except TimeoutError:
                 raise self.unavailable() from None
         return topology.model
+
+    async def first_topology(self, seconds: float) -> None:
+        """Call it right after `open`. Until the controller has answered, even a model that serves seems to load."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._topology_changed.wait()
 
     def unavailable(self) -> RequestError:
         state = self.topology.state

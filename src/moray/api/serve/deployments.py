@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 MakeController = Callable[[ServeConfig], Controller]
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 STATS_SECONDS = 10.0
+FIRST_TOPOLOGY_SECONDS = 30.0
+"""After this long without a controller, an ingress replica listens anyway, so that probes get an answer."""
 FROZEN_SECONDS = (10.0, 30.0)
 """A silent controller or ingress replica is replaced after --step-timeout, within these bounds."""
 LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(64 << 20), "RAY_ROTATION_BACKUP_COUNT": "2"}
@@ -184,6 +186,7 @@ class Ingress:
         self._dispatcher = Dispatcher(controller.topology, config, config.recovery_timeout)
         self._dispatcher.open()
         self._dispatcher.spawn(keep_lease(name))
+        await self._dispatcher.first_topology(FIRST_TOPOLOGY_SECONDS)  # a replacement gets requests once it listens
         if config.api_server_count > 1:
             share_prefixes(self._dispatcher, controller)
         if proxied:
