@@ -1,60 +1,75 @@
-"""Absorbed latent attention over each row's chosen tokens."""
+"""Attention of all a row's heads over its chosen rows of a cache, whose first columns are also the values."""
+
+import math
 
 import triton
 import triton.language as tl
 
-from moray.kernels.sparse.indexer import WORDS
+from moray.kernels.chain import take_turn
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part that has seen nothing subtracts to 0
-EXTRA_WORDS = tl.constexpr(4)
-"""After a part's sums: its highest score, and its total weight."""
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize_on_alignment=["entries"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["counts"])
 def attend_chosen(
-    queries: tl.tensor, latents: tl.tensor, chosen: tl.tensor, entries: tl.tensor, out: tl.tensor, scale: float,
-    value_scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
-    TOP_K: tl.constexpr, HEAD_BLOCK: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr,
+    queries: tl.tensor, cache: tl.tensor, slots: tl.tensor, counts: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    logs: tl.tensor, width: int, scale: float, value_scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, HEAD_BLOCK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has some heads of one row. With several `PARTS`, it has a share of the spans, and `out` gets sums."""
+    """A program has some heads of one row, and a share of its spans. `out` and `logs` are as `merge_parts` takes."""
     BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     row, part = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    count = tl.minimum(tl.load(entries + row * WORDS + 1) + 1, TOP_K)
-    column, further = tl.arange(0, RANK)[None, :], RANK + tl.arange(0, ROPE)[None, :]
+    count, column, real = tl.load(counts + row), tl.arange(0, RANK)[None, :], head < HEADS
     source = queries + row * STRIDE + tl.minimum(head, HEADS - 1)[:, None] * (RANK + ROPE)
-    query, rotated = tl.load(source + column), tl.load(source + further)
+    query = tl.load(source + column)
+    if ROPE:
+        further = RANK + tl.arange(0, ROPE)[None, :]
+        rotated = tl.load(source + further)
     top, total = tl.full([HEAD_BLOCK], NO_SCORE, tl.float32), tl.zeros([HEAD_BLOCK], tl.float32)
+    if sinks is not None:
+        top = tl.maximum(top, tl.load(sinks + head, real & (part == 0), float("-inf")) * LOG2_E)
+        total += (top > NO_SCORE).to(tl.float32)
     mixed = tl.zeros([HEAD_BLOCK, RANK], tl.float32)
-    for start in range(part * SPAN, count, PARTS * SPAN):
+    for start in range(part * SPAN, count, tl.num_programs(1) * SPAN):
         index = start + tl.arange(0, SPAN)
-        slot = tl.load(chosen + row * TOP_K + tl.minimum(index, count - 1))
-        at = latents + slot.to(tl.int64)[:, None] * (RANK + ROPE)
+        slot = tl.load(slots + row * width + tl.minimum(index, count - 1))
+        at = cache + slot.to(tl.int64)[:, None] * (RANK + ROPE)
         key = tl.load(at + column).to(query.dtype)
-        scores = tl.dot(rotated, tl.trans(tl.load(at + further).to(query.dtype)), tl.dot(query, tl.trans(key)))
-        scores = tl.where(index[None, :] < count, scores * scale, float("-inf"))
+        scores = tl.dot(query, tl.trans(key))
+        if ROPE:
+            scores = tl.dot(rotated, tl.trans(tl.load(at + further).to(query.dtype)), scores)
+        scores = tl.where(index[None, :] < count, scores * (scale * LOG2_E), float("-inf"))
         best = tl.maximum(top, tl.max(scores, 1))
         kept, weights = tl.exp2(top - best), tl.exp2(scores - best[:, None])
         top, total = best, total * kept + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(query.dtype), key, mixed * kept[:, None])
-    real = head < HEADS
-    if PARTS == 1:
-        result = mixed * (value_scale / total)[:, None]
-        tl.store(out + (row * HEADS + head)[:, None] * RANK + column, result.to(query.dtype), real[:, None])
-    else:
-        record = out + ((row * HEADS + head) * PARTS + part) * (RANK + EXTRA_WORDS)
-        tl.store(record[:, None] + column, mixed, real[:, None])
-        tl.store(record + RANK, top, real)
-        tl.store(record + RANK + 1, total, real)
+    total = tl.maximum(total, 1.0)  # it is less only in a part that has seen nothing
+    pair = (part * (tl.num_programs(0) // BLOCKS) + row) * HEADS + head
+    result = mixed * (value_scale / total)[:, None]
+    tl.store(out + pair[:, None] * RANK + column, result.to(query.dtype), real[:, None])
+    if logs is not None:
+        tl.store(logs + pair, top + tl.log2(total), real)
 
 
-@triton.jit
-def merge_parts(sums: tl.tensor, out: tl.tensor, value_scale: float, RANK: tl.constexpr, PARTS: tl.constexpr) -> None:
-    """A program has one head of one row."""
-    pair, column = tl.program_id(0), tl.arange(0, RANK)
-    record = sums + (pair * PARTS + tl.arange(0, PARTS)) * (RANK + EXTRA_WORDS)
-    tops = tl.load(record + RANK)
-    kept = tl.exp2(tops - tl.max(tops))
-    mixed = tl.sum(tl.load(record[:, None] + column[None, :]) * kept[:, None], 0)
-    result = mixed * (value_scale / tl.sum(tl.load(record + RANK + 1) * kept))
-    tl.store(out + pair * RANK + column, result.to(out.dtype.element_ty))
+@triton.jit(do_not_specialize=["parts"])
+def merge_parts(
+    results: tl.tensor, logs: tl.tensor, out: tl.tensor, parts: int, RANK: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has one head of one row. Each part gives its own result, and log2 of its softmax's denominator.
+
+    Those are `[parts, rows, heads, RANK]` and `[parts, rows, heads]`.
+    """
+    pair, column, part = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, BLOCK)
+    take_turn(CHAINED)
+    top, total, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros([RANK], tl.float32)
+    for first in range(0, parts, BLOCK):
+        record, real = (first + part) * tl.num_programs(0) + pair, first + part < parts
+        tops = tl.load(logs + record, real, float("-inf"))
+        values = tl.load(results + record[:, None] * RANK + column[None, :], real[:, None], 0).to(tl.float32)
+        best = tl.maximum(top, tl.max(tops))
+        kept, weights = tl.exp2(top - best), tl.exp2(tops - best)
+        top, total, mixed = best, total * kept + tl.sum(weights), mixed * kept + tl.sum(values * weights[:, None], 0)
+    tl.store(out + pair * RANK + column, (mixed / total).to(out.dtype.element_ty))

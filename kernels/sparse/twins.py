@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moray.kernels.mla.twins import LatentOps
-from moray.kernels.sparse.operands import KEY_EPS, RowContexts
+from moray.kernels.operands import ceil_div
+from moray.kernels.sparse.operands import KEY_EPS, Chosen, RowContexts
 from moray.messages.requests import PAGE_SIZE
 
 E4M3 = torch.float8_e4m3fn
@@ -29,42 +30,48 @@ class SparseOps:
         else:
             keys[slots] = rows.to(keys.dtype)
 
-    def choose(self, queries: Tensor, weights: Tensor, keys: Tensor, contexts: RowContexts, top_k: int) -> Tensor:
-        """The slots of each row's best tokens, oldest first, as int32 `[rows, top_k]`. Of equals, the older wins.
+    def choose(self, queries: Tensor, weights: Tensor, keys: Tensor, contexts: RowContexts, top_k: int) -> Chosen:
+        """The slots of each row's best keys, oldest first. Of equals, the older wins. A row with fewer takes them all.
 
-        A token's score is the sum over the heads of `weights * relu(queries . key)`. A row with fewer tokens takes them
-        all, and the rest of its line is undefined.
+        A key's score is the sum over the heads of `weights * relu(queries . key)`. `keys` are `[pages, keys of a page,
+        width]`. Where a page has fewer keys than tokens, a row sees those whose tokens are all behind it, or itself.
+        The first axis of each tensor may be strided.
         """
-        chosen = contexts.entries.new_empty(len(queries), top_k)
+        chosen, per_page = Chosen.empty(contexts, top_k), keys.shape[1]
         with self._threads():
             for row, (base, position, *_) in enumerate(contexts.entries.tolist()):
-                tokens = torch.arange(position + 1)
-                slots = contexts.pages[base + tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
+                seen = torch.arange((position + 1) * per_page // PAGE_SIZE)
+                pages = contexts.pages[base : base + ceil_div(len(seen), per_page)]
+                slots = pages[seen // per_page] * per_page + seen % per_page
                 if len(slots) > top_k:
-                    products = _gather(keys, slots) @ queries[row].float().clone().T
+                    products = _gather(keys, pages).flatten(0, 1)[: len(seen)] @ queries[row].float().clone().T
                     scores = (products.relu() * weights[row].float()).sum(1)
                     slots = slots[scores.argsort(descending=True, stable=True)[:top_k].sort().values]
-                chosen[row, : len(slots)] = slots
+                chosen.slots[row, : len(slots)], chosen.counts[row] = slots, len(slots)
         return chosen
 
     def attend(
         self,
         queries: Tensor,
-        latents: Tensor,
-        chosen: Tensor,
-        contexts: RowContexts,
+        cache: Tensor,
+        chosen: Chosen,
         rank: int,
         scales: tuple[float, float],
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`[rows, heads, width]` to `[rows, heads, rank]`. The values are the first `rank` columns of the keys.
 
-        `scales` multiply the scores and the results. Only the rows of `queries` may be strided.
+        `scales` multiply the scores and the results. A head's sink is a float32 logit that joins its softmax and has no
+        value. Every row has chosen at least one key. Only the rows of `queries` may be strided.
         """
         out = queries.new_empty(*queries.shape[:2], rank)
         with self._threads():
-            for row, position in enumerate(contexts.entries[:, 1].tolist()):
-                keys = _gather(latents, chosen[row, : position + 1])
-                out[row] = ((queries[row].float() * scales[0]) @ keys.T).softmax(1) @ keys[:, :rank] * scales[1]
+            for row, count in enumerate(chosen.counts.tolist()):
+                keys = _gather(cache, chosen.slots[row, :count])
+                scores = (queries[row].float() * scales[0]) @ keys.T
+                if sinks is not None:
+                    scores = torch.cat([scores, sinks[:, None]], 1)
+                out[row] = scores.softmax(1)[:, :count] @ keys[:, :rank] * scales[1]
         return out
 
     @contextmanager

@@ -199,8 +199,8 @@ def run_sparse_attention():
         )
         contexts, floats = RowContexts(words, words[0], 4096, rows * 4096), torch.empty(rows, 2, 32, device=META)
         ops.store_keys(queries[:, 0], floats, floats, words[0], keys)
-        chosen = ops.choose(queries, queries[:, :, 0], keys, contexts, 2048)
-        ops.attend(qk[:, :-1], latents, chosen, contexts, 512, (0.1, 1.0))
+        chosen = ops.choose(queries, queries[:, 0], keys[None], contexts, 2048)
+        ops.attend(qk[:, :-1], latents, chosen, 512, (0.1, 1.0))
 
 
 def main():

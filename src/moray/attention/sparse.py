@@ -8,9 +8,21 @@ import numpy as np
 from torch import Tensor
 
 from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
-from moray.kernels.sparse.operands import ROW_WORDS, TILE_ROWS, RowContexts, most_scores
+from moray.kernels.sparse.operands import ROW_WORDS, TILE_ROWS, Chosen, RowContexts, most_scores
 from moray.kernels.sparse.twins import SparseOps
 from moray.messages.requests import PAGE_SIZE
+
+
+def row_entries(metadata: AttentionMetadata) -> Ints:
+    """Those of a `RowContexts`, for the first KV cache group."""
+    firsts, counts = metadata.rows.repeat(metadata.counts), metadata.counts
+    rows, ends = np.arange(len(firsts)), firsts + counts.repeat(counts)
+    entries = np.zeros((len(rows), ROW_WORDS), np.int32)
+    entries[:, 0] = metadata.bases[0].repeat(counts)
+    entries[:, 1] = metadata.positions.repeat(counts) + rows - firsts
+    begins_tile = (rows == firsts) | (rows % TILE_ROWS == 0)
+    entries[:, 2] = begins_tile * np.minimum(ends - rows, TILE_ROWS - rows % TILE_ROWS)
+    return entries
 
 
 class SparseAttention:
@@ -20,20 +32,13 @@ class SparseAttention:
         assert spec.sparsity
         self.spec, self.cache, self.ops = spec, cache, ops
         self._step_pages, self._max_length = step_pages, max_length
-        self.keys = cache.new_empty(spec.indexers, cache.shape[2] * PAGE_SIZE, spec.sparsity.key_dim)
+        self.keys = cache.new_empty(spec.indexers, cache.shape[2], PAGE_SIZE, spec.sparsity.key_dim)
 
     def graph_words(self) -> int:
         return self._step_pages
 
     def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
-        firsts, counts = metadata.rows.repeat(metadata.counts), metadata.counts
-        rows, ends = np.arange(len(firsts)), firsts + counts.repeat(counts)
-        entries = np.zeros((len(rows), ROW_WORDS), np.int32)
-        entries[:, 0] = metadata.bases[0].repeat(counts)
-        entries[:, 1] = metadata.positions.repeat(counts) + rows - firsts
-        begins_tile = (rows == firsts) | (rows % TILE_ROWS == 0)
-        entries[:, 2] = begins_tile * np.minimum(ends - rows, TILE_ROWS - rows % TILE_ROWS)
-        return np.concatenate([entries.ravel(), metadata.pages])
+        return np.concatenate([row_entries(metadata).ravel(), metadata.pages])
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "SparseStep":
         """Every step takes the memory for scores that the longest request would, so that the warm-up measures it."""
@@ -52,10 +57,11 @@ class SparseStep:
 
     def __init__(self, backend: SparseAttention, contexts: RowContexts) -> None:
         self._backend, self._contexts = backend, contexts
-        self._chosen: Tensor | None = None
+        self._chosen: Chosen | None = None
 
     def store_keys(self, indexer: int, raw: Tensor, norm: Tensor, rotations: Tensor, slot_mapping: Tensor) -> None:
-        self._backend.ops.store_keys(raw, norm, rotations, slot_mapping[0], self._backend.keys[indexer])
+        keys = self._backend.keys[indexer].flatten(0, 1)
+        self._backend.ops.store_keys(raw, norm, rotations, slot_mapping[0], keys)
 
     def choose(self, indexer: int, queries: Tensor, weights: Tensor) -> None:
         backend, self._chosen = self._backend, None  # so that the new choice can take its memory
@@ -71,7 +77,7 @@ class SparseStep:
         fresh, scale = qkv[:, -1:, None], heads.k_scale if slab.dtype == FP8 else 1.0
         write_rows(slab, slot_mapping[0], fresh.float() * (1 / scale) if slab.dtype == FP8 else fresh)
         latents, scales = slab.view(-1, spec.head_dim), (spec.scale * scale, scale)
-        return self._backend.ops.attend(qkv[:, :-1], latents, chosen, self._contexts, spec.latent, scales)
+        return self._backend.ops.attend(qkv[:, :-1], latents, chosen, spec.latent, scales)
 
 
 def sparse_ops(*, fused: bool, deterministic: bool) -> SparseOps:

@@ -1,99 +1,87 @@
 """The kernels of sparse attention against their twins."""
 
-import numpy as np
 import pytest
 import torch
 
-from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Sparsity, allocate_cache, starts
-from moray.attention.sparse import SparseAttention
+from moray.attention.cache import FP8
 from moray.kernels.sparse import operands
-from moray.kernels.sparse.operands import RowContexts
+from moray.kernels.sparse.operands import Chosen
 from moray.kernels.sparse.twins import SparseOps
-from moray.scheduler.pages import pages_for
 from tests.kernels.cases import assert_close
 from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
+from tests.kernels.sparse.steps import contexts_of, defined, keys_for, moved
 
 fused = pytest.importorskip("moray.kernels.sparse.fused")
-TOLERANCE = 0.012 if ON_GPU else 1e-4
-STEP = [(1, 0), (1, 39), (1, 40), (7, 37), (1, 300), (5, 150)]
+STEP = [(1, 0), (1, 39), (1, 40), (13, 37), (1, 300), (5, 150)]
 """Each sequence's rows, and its first position."""
-TOP_K, SLOTS = 40, 1 << (16 if ON_GPU else 10)
+TOP_K = 40
 
 
-def contexts_of(step):
-    """On the CPU, and with pages in no order."""
-    counts, positions = np.array(step, np.int32).T
-    bases = starts(pages_for(counts + positions))
-    pages = np.random.default_rng(0).permutation(SLOTS // 16)[: bases[-1]].astype(np.int32)
-    metadata = AttentionMetadata(starts(counts)[:-1], counts, positions, bases[None, :-1], pages)
-    spec = AttentionSpec(1, 1, 576, 1.0, (None,), latent=512, sparsity=Sparsity(TOP_K, 128), indexers=1)
-    backend = SparseAttention(spec, allocate_cache(spec, 1, DTYPE, "cpu"), 0, 1, SparseOps(False))
-    entries = torch.from_numpy(backend.describe(metadata, graph=False))[: -len(pages)].view(-1, operands.ROW_WORDS)
-    longest = int(max(counts + positions))
-    return RowContexts(entries, torch.from_numpy(pages), longest, operands.most_scores(len(entries), longest))
+class Kernels:
+    """One implementation, on operands that are on the CPU."""
+
+    def __init__(self, ops, dtype):
+        self.ops, self.dtype = ops, dtype
+        self.tolerance = 0.012 if dtype == torch.bfloat16 else 1e-4
+
+    def cache_type(self, fp8):
+        return FP8 if fp8 else self.dtype
+
+    def choose(self, *operands):
+        return defined(self.ops(False).choose(*moved(DEVICE, *operands)))
+
+    def attend(self, *operands, deterministic=False):
+        return self.ops(deterministic).attend(*moved(DEVICE, *operands)).cpu()
 
 
-def on_device(*parts):
-    def move(part):
-        return RowContexts(*on_device(*part[:2]), *part[2:]) if isinstance(part, RowContexts) else part.to(DEVICE)
-
-    return list(map(move, parts))
-
-
-def cache_for(contexts, rows, dtype):
-    """The slots that no sequence has written hold NaN."""
-    cache = torch.full((SLOTS, rows.shape[1]), torch.nan)
-    for base, position, *_ in contexts.entries.tolist():
-        tokens = torch.arange(position + 1)
-        slots = contexts.pages[base + tokens // 16] * 16 + tokens % 16
-        cache[slots] = rows[slots % len(rows)].float()
-    return cache.to(dtype)
-
-
-def defined(chosen, contexts):
-    return [line[: position + 1] for line, position in zip(chosen.tolist(), contexts.entries[:, 1], strict=True)]
-
-
-def assert_same_choice(step, heads, dtype, top_k, kinds):
-    """Small integers make every score exact, and few `kinds` of key make most scores tie."""
-    torch.manual_seed(0)
-    contexts = contexts_of(step)
-    rows = len(contexts.entries)
-    queries, weights = (torch.randint(-3, 4, shape).to(DTYPE) for shape in ((rows, heads, 128), (rows, heads)))
-    weights[4], weights[5] = 0, -weights[5].abs()
-    queries[6], weights[6, ::2] = 0, -1  # zeros of both signs
-    operands = queries, weights, cache_for(contexts, torch.randint(-3, 4, (kinds, 128)), dtype), contexts
-    chosen = fused.FusedSparseOps(False).choose(*on_device(*operands), top_k)
-    assert defined(chosen, contexts) == defined(SparseOps(False).choose(*operands, top_k), contexts)
-
-
-@pytest.mark.parametrize(("heads", "dtype", "kinds"), [(32, DTYPE, 997), (64, FP8, 7)])
-def test_the_choice_is_the_twins_over_several_rounds_and_spans(monkeypatch, heads, dtype, kinds):
-    monkeypatch.setattr(operands, "MOST_SCORES", 9 * 301)
+@pytest.fixture(params=["triton"])
+def kernels(request, monkeypatch):
     monkeypatch.setattr(fused, "CHOSEN_SPAN", fused.CHOSEN_SPAN if ON_GPU else 128)
     monkeypatch.setattr(fused, "MOST_SHARES", 2)
-    assert_same_choice(STEP, heads, dtype, TOP_K, kinds)
+    return Kernels(fused.FusedSparseOps, DTYPE)
+
+
+def assert_same_choice(kernels, step, heads, fp8, top_k, kinds, ratio):
+    """Small integers make every score exact, and few `kinds` of key make most scores tie."""
+    torch.manual_seed(0)
+    contexts = contexts_of(step, ratio)
+    rows = len(contexts.entries)
+    queries = torch.randint(-3, 4, (rows, heads + 1, 128)).to(kernels.dtype)[:, :-1]
+    weights = torch.randint(-3, 4, (rows, heads + 3)).to(kernels.dtype)[:, 3:]
+    weights[-2], weights[-3] = 0, -weights[-3].abs()
+    queries[-4], weights[-4, ::2] = 0, -1  # zeros of both signs
+    keys = keys_for(contexts, torch.randint(-3, 4, (kinds, 128)), kernels.cache_type(fp8), ratio)
+    operands = queries, weights, keys, contexts, top_k
+    assert kernels.choose(*operands) == defined(SparseOps(False).choose(*operands))
+
+
+@pytest.mark.parametrize(("heads", "fp8", "kinds", "ratio"), [(32, False, 997, 1), (64, True, 7, 4)])
+def test_the_choice_is_the_twins_over_several_rounds_and_spans(kernels, monkeypatch, heads, fp8, kinds, ratio):
+    monkeypatch.setattr(operands, "MOST_SCORES", 17 * 320 // ratio)
+    assert_same_choice(kernels, STEP, heads, fp8, TOP_K // ratio, kinds, ratio)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "dtype", "kinds"), [(32, DTYPE, 9973), (64, FP8, 7)])
-def test_and_at_a_real_length(heads, dtype, kinds):
-    assert_same_choice([(1, 5), (9, 2043), (1, 33000), (6, 9000)], heads, dtype, 2048, kinds)
+@pytest.mark.parametrize(
+    ("heads", "fp8", "kinds", "ratio"), [(32, False, 9973, 1), (64, True, 7, 1), (64, False, 9973, 4), (16, True, 2, 1)]
+)
+def test_and_at_a_real_length(kernels, heads, fp8, kinds, ratio):
+    step = [(1, 5), (21, 2043), (1, 140000), (1, 33000), (11, 9000)]
+    assert_same_choice(kernels, step, heads, fp8, 2048 // ratio, kinds, ratio)
 
 
 def test_of_equal_scores_the_oldest_tokens_are_chosen():
     contexts = contexts_of([(1, 99)])
-    chosen = SparseOps(False).choose(torch.ones(1, 16, 8), torch.ones(1, 16), torch.ones(SLOTS, 8), contexts, 32)
-    assert chosen.view(2, 16).tolist() == [list(range(16 * page, 16 * page + 16)) for page in contexts.pages[:2]]
+    chosen = SparseOps(False).choose(torch.ones(1, 16, 8), torch.ones(1, 16), torch.ones(7, 16, 8), contexts, 32)
+    assert chosen.slots.view(2, 16).tolist() == [list(range(16 * page, 16 * page + 16)) for page in contexts.pages[:2]]
 
 
-def test_scores_that_are_not_finite_still_give_tokens_of_the_sequence():
+def test_scores_that_are_not_finite_still_give_tokens_of_the_sequence(kernels):
     contexts = contexts_of([(2, 99)])
-    keys = cache_for(contexts, torch.randn(50, 128), DTYPE)
-    weights = torch.tensor([[torch.nan], [torch.inf]], dtype=DTYPE).repeat(1, 16)
-    operands = on_device(torch.randn(2, 16, 128).to(DTYPE), weights, keys, contexts)
-    for line in fused.FusedSparseOps(False).choose(*operands, TOP_K).cpu():
-        assert len(line.unique()) == TOP_K and keys[line].isfinite().all()
+    keys = keys_for(contexts, torch.randn(50, 128), kernels.dtype)
+    weights = torch.tensor([[torch.nan], [torch.inf]], dtype=kernels.dtype).repeat(1, 16)
+    for line in kernels.choose(torch.randn(2, 16, 128).to(kernels.dtype), weights, keys, contexts, TOP_K):
+        assert len(set(line)) == TOP_K and keys.flatten(0, 1)[line].isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [DTYPE, FP8])
@@ -103,18 +91,38 @@ def test_keys_are_normalised_rotated_and_stored(dtype):
     slots, expected = torch.tensor([7, 0, 31, 8, 2], dtype=torch.int32), torch.zeros(32, 128).to(dtype)
     keys = expected.to(DEVICE, copy=True)
     SparseOps(False).store_keys(*operands, slots, expected)
-    fused.FusedSparseOps(False).store_keys(*on_device(*operands, slots), keys)
-    assert_close(keys.cpu().float(), expected.float(), TOLERANCE)
+    fused.FusedSparseOps(False).store_keys(*moved(DEVICE, *operands, slots), keys)
+    assert_close(keys.cpu().float(), expected.float(), 0.012 if ON_GPU else 1e-4)
 
 
-@pytest.mark.parametrize(("heads", "dtype", "deterministic"), [(5, DTYPE, False), (40, FP8, True)])
-def test_rows_attend_to_their_chosen_tokens(heads, dtype, deterministic):
+def attention_operands(kernels, counts, heads, width, fp8):
+    """The rows of the cache that nobody chose hold NaN, and so would the undefined slots. Rows of 512 have sinks."""
     torch.manual_seed(0)
-    contexts, top_k = contexts_of([(1, 0), (2, 31), (1, 300)]), 150
-    index = torch.randn(4, 16, 8), torch.randn(4, 16), torch.randn(SLOTS, 8)
-    chosen = SparseOps(False).choose(*index, contexts, top_k)
-    latents, qk = cache_for(contexts, torch.randn(997, 576), dtype), torch.randn(4, heads + 1, 576).to(DTYPE)
-    expected = SparseOps(False).attend(qk[:, :-1].float(), latents, chosen, contexts, 512, (0.1, 0.5))
-    qk, *others = on_device(qk, latents, chosen, contexts)
-    out = fused.FusedSparseOps(deterministic).attend(qk[:, :-1], *others, 512, (0.1, 0.5))
-    assert_close(out.cpu().flatten(0, 1), expected.flatten(0, 1), TOLERANCE)
+    most, counts = max(counts) + 3, torch.tensor(counts, dtype=torch.int32)
+    cache = torch.randn(4 * most, width) * torch.linspace(0.2, 1.5, 4 * most)[:, None]
+    cache[::2] = torch.nan
+    slots = torch.stack([torch.randperm(2 * most)[:most].sort().values * 2 + 1 for _ in counts]).int()
+    slots[torch.arange(most) >= counts[:, None]] = 1 << 30
+    queries = torch.randn(len(counts), heads + 1, width).to(kernels.dtype)[:, :-1]
+    sinks = 4 * torch.randn(heads) if width == 512 else None
+    return queries, cache.to(kernels.cache_type(fp8)), Chosen(slots, counts), 512, (0.1, 0.5), sinks
+
+
+def assert_attends(kernels, counts, heads, width, fp8, deterministic):
+    queries, *others = attention_operands(kernels, counts, heads, width, fp8)
+    expected = SparseOps(False).attend(queries.float(), *others)
+    out = kernels.attend(queries, *others, deterministic=deterministic)
+    assert_close(out.flatten(0, 1), expected.flatten(0, 1), kernels.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("counts", "heads", "width", "fp8", "deterministic"),
+    [
+        ([1, 300], 5, 576, False, False),
+        ([33, 150], 72, 576, True, True),
+        ([64, 1, 129], 20, 512, False, True),
+        ([290], 4, 512, True, False),
+    ],
+)
+def test_rows_attend_to_their_chosen_keys(kernels, counts, heads, width, fp8, deterministic):
+    assert_attends(kernels, counts, heads, width, fp8, deterministic)
