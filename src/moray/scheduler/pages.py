@@ -29,6 +29,8 @@ class AttentionWindow(NamedTuple):
     """Their own included."""
     blocks: bool = False
     """The window does not slide: it is a fixed block, and a query sees its own."""
+    bulky: bool = False
+    """Its pages outweigh the full groups' many times, so the prefix cache prefers only those before a landmark."""
 
     def first(self, position: Position) -> Position:
         """The oldest token that a query sees."""
@@ -95,6 +97,12 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
+
+    def demote(self, pages: Iterable[int]) -> None:
+        """Those of these pages that are cached and not held are the next to be evicted."""
+        for page in pages:
+            if page in self._idle:
+                self._idle.move_to_end(page, last=False)
 
     def publish(self, page: int, key: Key) -> None:
         if key not in self._page_of:
