@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -34,7 +35,7 @@ def hogs(number):
 def longest_wait(url, body):
     times = [time.monotonic()]
     assert read_stream(url, body, lambda: times.append(time.monotonic()))
-    return max(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+    return max(later - earlier for earlier, later in pairwise(times))
 
 
 @pytest.mark.slow

@@ -118,6 +118,29 @@ class PagePool:
                 self._blank.append(page)
         return page
 
+    def resize(self, pages: int, *, movable: bool) -> dict[int, int]:
+        """Hand out only the first `pages` from now on, which are at most as many as it began with.
+
+        They must have room for those that are held. Gives the new place of each page beyond them that is still wanted,
+        to which the caller must copy it. Unless pages are `movable`, none of those may be held, and they are forgotten.
+        """
+        if not movable:
+            for page in [page for page in self._idle if page >= pages]:
+                self.retract(self._key_of[page])
+        while self.size - len(self._blank) >= pages:
+            self.retract(self._key_of[next(iter(self._idle))])
+        beyond = [page for page in range(pages, self.size + 1) if self._holders[page] or page in self._idle]
+        self._blank = [*range(pages - 1, self.size, -1), *(page for page in self._blank if page < pages)]
+        self.size = pages - 1
+        moves = {page: self.allocate() for page in beyond}
+        for old, new in moves.items():
+            self._holders[new], self._holders[old] = self._holders[old], 0
+            if key := self._key_of.pop(old, None):
+                self._page_of[key], self._key_of[new] = new, key
+        if moves:
+            self._idle = OrderedDict.fromkeys(moves.get(page, page) for page in self._idle)
+        return moves
+
     def holds(self, key: Key) -> bool:
         return key in self._page_of
 
