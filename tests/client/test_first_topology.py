@@ -17,6 +17,8 @@ def test_it_waits_for_a_slow_controller_but_not_for_ever():
         asyncio.get_running_loop().call_later(0.01, answers.put_nowait, Topology(1, "recovering", {}, None))
         await dispatcher.first_topology(600)
         assert dispatcher.topology.state == "recovering"
+        async with asyncio.timeout(60):  # an answer that came before the call counts too
+            await dispatcher.first_topology(600)
         await dispatcher.close()
 
     asyncio.run(main())

@@ -125,10 +125,11 @@ class Dispatcher:
         return topology.model
 
     async def first_topology(self, seconds: float) -> None:
-        """Call it right after `open`. Until the controller has answered, even a model that serves seems to load."""
+        """Until the controller has answered, even a model that serves seems to load."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._topology_changed.wait()
+                while self.topology.version < 0:
+                    await self._topology_changed.wait()
 
     def unavailable(self) -> RequestError:
         state = self.topology.state
