@@ -1,5 +1,6 @@
 """Offline generation speed of the whole engine."""
 
+import gc
 import random
 import statistics
 import time
@@ -65,12 +66,14 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: 
         group = llm.status()["groups"][0]
         sample = draw_sample(llm, max_model_len, ids)
         timer = WorkloadTimer(llm, ids)
+        gc.freeze()  # a full collection over torch's modules would add a quarter of a second to some run
         for workload in workloads.values():
             timer.seconds(workload.cut(8))
         rates = {
             name: round(statistics.median(timer.rate(workload) for _ in range(repeats)), 1)
             for name, workload in workloads.items()
         }
+        gc.unfreeze()
     accuracy = check_sample(sample, EngineConfig.parse(flags))  # only now is the GPU's memory free for the reference
     names: dict[str, Any] = {
         "model": Path(config.model).name,
