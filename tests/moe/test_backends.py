@@ -221,8 +221,12 @@ def test_rounds_graphs_and_buffers_suit_the_transport():
     choice, wire = pick(ranks=16, all2all_backend="deepep_high_throughput")
     assert choice.graph_rows(wire, 512) == 0
     choice, wire = pick(all2all_backend="deepep_low_latency")
-    assert (wire.capacity, choice.graph_rows(wire, 512)) == (256, 512)
-    assert choice.buffer_bytes(wire, 8) == 8 * 128 * 256 * 2048
+    assert (wire.capacity, choice.graph_rows(wire, 512)) == (1024, 512)
+    assert choice.buffer_bytes(wire, 8) == 8 * 128 * 1024 * 2048
+    config = EngineConfig(model="m", device="cuda", data_parallel_size=8).settle(8)
+    wide = replace(BF16, hidden=7168)
+    assert [choice.wire(config, wide, 8, slots).capacity for slots in (4, 16, 32, 48)] == [1024, 512, 256, 256]
+    assert pick(all2all_backend="deepep_low_latency", all2all_max_tokens=4000)[1].capacity == 1024
     for exact, expected in ((False, (4096, 256)), (True, (576, 0))):
         wire = pick(replace(BF16, hidden=7168), all2all_backend="nvshmem", deterministic=exact)[1]
         assert (wire.capacity, wire.small_steps) == expected

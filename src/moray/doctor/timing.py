@@ -46,7 +46,7 @@ def timed_wire(backend: TransportBackend, ranks: int, device: str, timeout: floa
         fan_in = min(ranks, TOP_K)
     else:
         fan_in = ranks
-    capacity = backend.round_tokens or TOKENS[device]["prefill"]
+    capacity = min(backend.round_tokens, default=TOKENS[device]["prefill"])
     while capacity > 1 and capacity * fan_in * HIDDEN * dtype.itemsize > BATCH_BYTES:
         capacity //= 2
     return TransportSpec(HIDDEN, TOP_K, slots, capacity, dtype, format, layout, backend.small_steps, timeout)

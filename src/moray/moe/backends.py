@@ -33,11 +33,12 @@ class MoeChoice:
 
     def wire(self, config: EngineConfig, experts: ExpertSpec, top_k: int, slots: int) -> TransportSpec:
         """The shape of what the transport carries."""
-        capacity = config.round_tokens
+        capacity = min(config.round_tokens, self.transport.max_round_tokens or config.round_tokens)
         expert_major = self.layout is BatchLayout.EXPERT_MAJOR
         if expert_major and not config.all2all_max_tokens:
             fitting = BATCH_BYTES // (self.ranks * slots * experts.hidden * experts.dtype.itemsize)
-            capacity = min(capacity, self.transport.round_tokens or max(fitting // 64, 1) * 64)
+            sizes = self.transport.round_tokens or range(64, capacity + 64, 64)
+            capacity = min(capacity, max((size for size in sizes if size <= fitting), default=sizes[0]))
         wire = TransportSpec(
             hidden=experts.hidden,
             top_k=top_k,
@@ -48,6 +49,7 @@ class MoeChoice:
             layout=self.layout,
             small_steps=0 if expert_major else min(capacity, self.transport.small_steps),
             timeout=DEADLINE_SHARE * config.step_timeout,
+            micro_batches=config.enable_dbo,
         )
         if config.all2all_max_tokens:
             return wire

@@ -131,8 +131,10 @@ class TransportBackend(MoeBackend):
     """`module:function`. Given one of `formats`, it says why the installed library cannot carry it, or gives None."""
     rank_counts: tuple[int, ...] | None = None
     """The group sizes that it takes; None for any."""
-    round_tokens: int | None = None
-    """The default of the most tokens that a rank sends at once, for a transport whose buffers must be small."""
+    round_tokens: tuple[int, ...] = ()
+    """For a transport with large buffers: the default sizes of a round, in rising order. The largest that fits wins."""
+    max_round_tokens: int | None = None
+    """Its kernels take no more, whatever --all2all-max-tokens allows."""
     max_top_k: int | None = None
     max_hidden: int | None = None
     overlaps: bool = False

@@ -166,7 +166,8 @@ ALL_TRANSPORTS = {
             auto_order=20,
             auto_if=lambda context: not context.token_major,
             rank_counts=(*range(1, DEEPEP_NODE_RANKS), *range(DEEPEP_NODE_RANKS, 161, DEEPEP_NODE_RANKS)),
-            round_tokens=_LOW_LATENCY_TOKENS,
+            round_tokens=(_LOW_LATENCY_TOKENS, 512, 1024),
+            max_round_tokens=1024,  # an expert's count of sent tokens shares a word with a tag of this value
             deterministic=_GPU,
             buffer_rows=_low_latency_rows,
             **_DEEPEP,
@@ -197,7 +198,7 @@ ALL_TRANSPORTS = {
             fabric=Fabric.GPUDIRECT,
             buffer_rows=lambda wire, ranks: 3 * wire.expert_major_rows(ranks),
             formats=(Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP),
-            round_tokens=128,  # on one node, its kernels take no more tokens than the card has SMs
+            round_tokens=(128,),  # on one node, its kernels take no more tokens than the card has SMs
         ),
         DEEPEP_BY_STEP,
     )

@@ -107,7 +107,7 @@ def install(*builds):
             most, (tokens, hidden), slots = num_max_dispatch_tokens_per_rank, x.shape, num_experts // self.ranks
             assert self.low_latency and not self.dirty and return_recv_hook and not (use_fp8 and use_nvfp4)
             assert hidden in (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192) and topk_idx.shape[1] <= 11
-            assert tokens <= most and self.ranks * most % 4 == 0 and self.depth >= 2 * (most + 1)
+            assert tokens <= most <= 1024 and self.ranks * most % 4 == 0 and self.depth >= 2 * (most + 1)
             assert not use_fp8 or self.ranks * most % 128 == 0, "the kernel would write scales out of bounds"
             assert self.num_rdma_bytes >= 8 * most * hidden * num_experts and self.queues >= slots
             require(x, BF16, len(topk_idx), hidden), require(topk_idx, torch.int64, *topk_idx.shape)
@@ -137,9 +137,11 @@ def install(*builds):
                 require(x, BF16, len(rows), self.ranks * most, hidden),
                 require(topk_weights, torch.float32, *topk_idx.shape),
             )
-            assert torch.equal(topk_idx, sent_ids) and return_recv_hook
+            assert torch.equal(topk_idx, sent_ids)
             (out,), hook = self._send([weighted_sum(x, rows, topk_weights)])
-            return out, None, hook
+            if not return_recv_hook:
+                hook()
+            return out, None, hook if return_recv_hook else None
 
     return provide("deep_ep", Buffer=Buffer, topk_idx_t=torch.int64)
 

@@ -36,6 +36,8 @@ class TransportSpec:
     """Seconds that a kernel waits for a peer, where that can be set."""
     peak_capacity: int = 0
     """A rank may send this many rows in a round, as long as all together send no more than `capacity` each."""
+    micro_batches: bool = True
+    """Without them, no other work runs while results travel."""
 
     @property
     def most_sent(self) -> int:

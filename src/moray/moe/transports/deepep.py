@@ -212,8 +212,8 @@ class DeepEPLowLatency(Transport):
     def combine(self, y: Tensor, handle: Sent) -> Callable[[], Tensor]:
         wide = resize_rows(y, handle.counts, self.shape[1])
         self._receive()
-        summed, _, hook = self.buffer.low_latency_combine(
-            wide, handle.ids, handle.weights, handle.layout, return_recv_hook=True
+        summed, _, hook = self.buffer.low_latency_combine(  # a hook costs a second kernel
+            wide, handle.ids, handle.weights, handle.layout, return_recv_hook=self.spec.micro_batches
         )
         self._hook = hook
 
