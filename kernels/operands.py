@@ -20,6 +20,7 @@ class RouterState(NamedTuple):
     groups: int
     top_groups: int
     scale: float
+    table: Tensor | None = None  # int32 [vocabulary, top_k]
 
 
 def aligned(tensor: Tensor) -> Tensor:

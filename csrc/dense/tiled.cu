@@ -40,15 +40,16 @@ template <class T> DEVICE void fetch_tokens(const Arguments& p, int odd) {
     const int tokens = jobs.token < last ? T::TOKENS : jobs.token == last ? p.tokens - last : 0;
     const TensorMap& map = jobs.token < last ? p.x_map : p.last_x_map;
     const int scale_bytes = T::SCALED ? round_up(tokens, 4) * sizeof(float) : 0;
+    const int skipped = p.parts > 1 ? quotient(jobs.row(0), p.rows / p.parts) * (p.row_bytes / STEP) : 0;
     await_previous_kernel();
     ROLLED for (int step = jobs.first_step; step < jobs.end_step; step++, ring.advance()) {
       if ((ring.index & 1) != odd) continue;
       Ledger& ledger = *ring.ledger;
-      const float* scales = p.x_scales + int64_t(min(step, p.groups - 1)) * p.x_scale_stride + jobs.token;
+      const float* scales = p.x_scales + int64_t(min(skipped + step, p.groups - 1)) * p.x_scale_stride + jobs.token;
       ledger.empty.wait(ring.parity ^ 1);
       ledger.full.arrive_and_expect(tokens * STEP + scale_bytes);
       if (!tokens) continue;
-      load_tile(ring.stage, map, &ledger.full, policy, step * STEP, jobs.token);
+      load_tile(ring.stage, map, &ledger.full, policy, (skipped + step) * STEP, jobs.token);
       if (T::SCALED) copy_bulk(ledger.token_scales, scales, scale_bytes, &ledger.full, policy);
     }
   }
@@ -82,10 +83,11 @@ template <class T> KERNEL(THREADS, T::OCCUPANCY) kernel(ARGUMENT Arguments p) {
 template <class T> const char* run(const Problem& problem, void* stream) {
   Arguments p{problem};
   const int tokens = min(round_up(p.tokens, 8), T::TOKENS), out_bytes = T::GATED ? p.rows / 2 : p.rows * 2;
-  const Axis along{p.row_bytes, 1, STEP};
+  const int x_bytes = p.row_bytes * p.parts;
+  const Axis along{p.row_bytes, 1, STEP}, along_x{x_bytes, 1, STEP};
   TRY(map_tensor(p.weight_map, p.codes, 1, 128, along, {p.rows, p.row_bytes, T::ROWS / 2}));
-  TRY(map_tensor(p.x_map, p.x, 1, 128, along, {p.tokens, p.row_bytes, T::TOKENS}));
-  TRY(map_tensor(p.last_x_map, p.x, 1, 128, along, {p.tokens, p.row_bytes, (p.tokens - 1) % T::TOKENS + 1}));
+  TRY(map_tensor(p.x_map, p.x, 1, 128, along_x, {p.tokens, x_bytes, T::TOKENS}));
+  TRY(map_tensor(p.last_x_map, p.x, 1, 128, along_x, {p.tokens, x_bytes, (p.tokens - 1) % T::TOKENS + 1}));
   TRY(map_tensor(p.out_map, p.out, 1, 128, {out_bytes, 1, 128}, {p.tokens, out_bytes, 16}));
   const int cluster = p.split * p.pair, busy_warps = T::NARROW ? WARPS : ceil_div(tokens, 16) * 128 / T::TOKENS;
   p.clusters = p.blocks / cluster, p.token_bytes = tokens * STEP, p.stage_bytes = (tokens + T::ROWS) * STEP;

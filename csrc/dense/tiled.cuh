@@ -23,6 +23,7 @@ struct Problem {
   float* out_scales;  // if not null, the rows are a gate and then an up projection, and `out` is their SwiGLU in FP8
   int rows, row_bytes, tokens, scale_stride, groups, x_scale_stride;
   int tile_tokens, tile_rows, blocks, split, pair, occupancy;  // the `Plan` of kernels/dense/plans.py
+  int parts;  // of a block-diagonal weight: so many runs of whole tiles of rows, each over its own run of columns of x
 };
 
 struct Arguments : Problem {

@@ -5,7 +5,7 @@
 
 #include "common.cuh"
 
-enum Rule { SOFTMAX_TOPK, TOPK_SOFTMAX, SIGMOID, GROUPED };
+enum Rule { SOFTMAX_TOPK, TOPK_SOFTMAX, SIGMOID, GROUPED, SQRT_SOFTPLUS };
 
 // Has a twin in kernels/moe/hopper.py.
 struct Router {
@@ -14,6 +14,7 @@ struct Router {
   const int* replicas;
   const int* replica_counts;
   unsigned long long* load;  // or null
+  const int* table;          // or null: [vocabulary][top_k], the experts of each token id
   int experts, hidden, ranks, top_k, rule, renormalise, groups, top_groups;
   float scale;
 };
@@ -22,6 +23,7 @@ struct Route {
   Router router;
   const uint16_t* x;
   const int* rows;
+  const int* ids;  // for a router with a table
   int* slots;
   float* weights;
   float* logits;  // [tokens][experts] between the two launches, or null for one
@@ -48,6 +50,8 @@ struct Shares {
 };
 
 DEVICE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
+
+DEVICE float sqrt_softplus(float x) { return sqrtf(x > 20 ? x : log1pf(__expf(x))); }
 
 DEVICE float warp_sum(float x) {
   UNROLL for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(WARP, x, distance);
@@ -173,6 +177,7 @@ DEVICE void write_routes(const Route& p, const RouterShared& shared) {
   const int lane = threadIdx.x, token = blockIdx.x, expert = shared.chosen[min(lane, r.top_k - 1)];
   const float top = shared.logits[shared.chosen[0]], logit = shared.logits[expert];
   float weight = lane >= r.top_k ? 0 : r.rule >= SIGMOID ? sigmoid(logit) : __expf(logit - top);
+  if (r.rule == SQRT_SOFTPLUS && lane < r.top_k) weight = sqrt_softplus(logit);
   if (r.renormalise || r.rule == TOPK_SOFTMAX) {
     weight = __fdividef(weight, warp_sum(weight) + 1e-20f);
   } else if (r.rule == SOFTMAX_TOPK) {
@@ -214,13 +219,15 @@ template <class Find> DEVICE void decide(const Route& p, int rows, int threads, 
   float logit = 0, key = -INFINITY;
   if (thread < r.experts) {
     logit = find_logit();
-    key = r.rule == GROUPED ? sigmoid(logit) + bias : logit += bias;
+    if (r.rule == SQRT_SOFTPLUS) key = sqrt_softplus(logit) + bias;
+    else key = r.rule == GROUPED ? sigmoid(logit) + bias : logit += bias;
     key = fmaxf(key, -1e38f);  // NaN too: a row of them still gets distinct experts
   }
   shared.logits[thread] = logit, shared.keys[thread] = key;
+  if (r.table && thread < r.top_k) shared.chosen[thread] = r.table[p.ids[token] * r.top_k + thread];
   __syncthreads();
   if (r.top_groups < r.groups) keep_best_groups(r, shared);
-  rank_experts(r, threads, shared);
+  if (!r.table) rank_experts(r, threads, shared);
   if (thread < 32) write_routes(p, shared);
 }
 
@@ -301,9 +308,9 @@ extern "C" const char* moray_ready() {
   return ready(route, sizeof(RouterShared));
 }
 
-extern "C" const char* moray_route(const Router* router, const uint16_t* x, const int* rows, int* slots, float* weights,
-                                   float* logits, int tokens, void* stream) {
-  const Route p{*router, x, rows, slots, weights, logits, tokens};
+extern "C" const char* moray_route(const Router* router, const uint16_t* x, const int* rows, const int* ids, int* slots,
+                                   float* weights, float* logits, int tokens, void* stream) {
+  const Route p{*router, x, rows, ids, slots, weights, logits, tokens};
   if (!logits) return launch(route, {round_up(tokens, BLOCKS), THREADS, sizeof(RouterShared), BLOCKS}, stream, p);
   const int squares = ceil_div(router->experts, SQUARE) * ceil_div(tokens, SQUARE);
   TRY(launch(project_many, {ceil_div(squares * 32, SQUARE_THREADS), SQUARE_THREADS}, stream, p));

@@ -34,13 +34,15 @@ _BYTES, _L2_BYTES = 3.05e6, 7.5e6  # that the whole GPU fetches in a microsecond
 
 
 @lru_cache(4096)
-def choose_plan(tokens: int, rows: int, steps: int, processors: int, *, deterministic: bool) -> Plan:
-    """Tiles of 64 tokens or more all give the same bits, unless they are split."""
+def choose_plan(tokens: int, rows: int, steps: int, processors: int, *, deterministic: bool, parts: int = 1) -> Plan:
+    """Tiles of 64 tokens or more all give the same bits, unless they are split. None spans two of the `parts`."""
     if tokens <= NARROW_TOKENS and not deterministic:
         return _narrow_plan(rows, steps, processors)
     if 64 < tokens <= 128 and not deterministic and (measured := _MEASURED.get((rows, steps, processors))):
         return measured
     plans = (plan for plan in _plans(tokens, rows, steps, processors) if plan.split == 1 or not deterministic)
+    if parts > 1:
+        plans = (plan for plan in plans if rows // parts % plan.rows == 0)
     return min(plans, key=lambda plan: _time(plan, tokens, rows, steps))
 
 

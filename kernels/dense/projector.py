@@ -1,5 +1,6 @@
 """The choice of kernel for a dense projection on a GPU, and the call into csrc/dense/dense.cu."""
 
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_void_p
 from dataclasses import replace
 
@@ -97,11 +98,17 @@ class GpuProjector(Projector):
         self._tiled(x, weight, None, out, plan=plan)
         return out
 
+    def block_diagonal(self, weight: Weight, parts: int) -> Callable[[Activations, Tensor], None] | None:
+        tiled, whole_tiles = self._tiled, weight.rows % (128 * parts) == 0 and weight.cols % 128 == 0
+        if not (tiled and whole_tiles and (isinstance(weight, BlockMatrix) or not weight.quantised)):
+            return None
+        return lambda x, out: tiled(x, weight, None, out, parts=parts)
+
     def quantise(self, x: Tensor, to: InputFormat, live: Tensor | None = None) -> Activations:
         return rows.quantise(x, to, live)
 
-    def swiglu(self, gate_up: Tensor, to: InputFormat) -> Activations:
-        return rows.swiglu(gate_up, to)
+    def swiglu(self, gate_up: Tensor, to: InputFormat, clamp: float | None = None) -> Activations:
+        return rows.swiglu(gate_up, to, clamp)
 
 
 def _fuses(tokens: int, weight: Matrix) -> bool:

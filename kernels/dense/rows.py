@@ -18,11 +18,11 @@ def quantise(x: Tensor, to: InputFormat, live: Tensor | None = None) -> Activati
     return _launch(x, x.shape[1], to, live) if to.quantised else x
 
 
-def swiglu(gate_up: Tensor, to: InputFormat) -> Activations:
-    return _launch(gate_up, gate_up.shape[1] // 2, to, None)
+def swiglu(gate_up: Tensor, to: InputFormat, clamp: float | None = None) -> Activations:
+    return _launch(gate_up, gate_up.shape[1] // 2, to, None, clamp)
 
 
-def _launch(x: Tensor, cols: int, to: InputFormat, live: Tensor | None) -> Activations:
+def _launch(x: Tensor, cols: int, to: InputFormat, live: Tensor | None, clamp: float | None = None) -> Activations:
     out = Fp8Rows.empty(len(x), cols, to.format, x.device) if to.quantised else x.new_empty(len(x), cols)
     groups = triton.next_power_of_2(ceil_div(cols, 128))
     if to.format is not Format.FP8_ROW:  # whose scale needs the whole row
@@ -30,7 +30,8 @@ def _launch(x: Tensor, cols: int, to: InputFormat, live: Tensor | None) -> Activ
     if len(x):
         _activate[(len(x) * ceil_div(cols, 128 * groups),)](
             aligned(x), None if isinstance(out, Fp8Rows) else out, live, *destination(out, to),
-            cols, x.shape[1] != cols, groups, num_warps=min(max(groups // _GROUPS_A_WARP, 1), 16), **chained(x.device),
+            cols, x.shape[1] != cols, groups, clamp, num_warps=min(max(groups // _GROUPS_A_WARP, 1), 16),
+            **chained(x.device),
         )  # fmt: skip
     return out
 
@@ -80,7 +81,7 @@ def store_fp8(
 def _activate(
     x: tl.tensor, out: tl.tensor, live: tl.tensor, codes: tl.tensor, scales: tl.tensor, static_scale: tl.tensor,
     stride: int, FORMAT: tl.constexpr, COLS: tl.constexpr, GATED: tl.constexpr, GROUPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    CLAMP: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     PARTS: tl.constexpr = (COLS + 128 * GROUPS - 1) // (128 * GROUPS)
     row, first_group = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * GROUPS
@@ -93,6 +94,9 @@ def _activate(
     if GATED:
         gate = tl.load(x + 2 * line + col, col < COLS, 0).to(tl.float32)
         up = tl.load(x + 2 * line + COLS + col, col < COLS, 0).to(tl.float32)
+        if CLAMP is not None:  # by selection, so that NaN stays NaN
+            gate = tl.where(gate > CLAMP, CLAMP, gate)
+            up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
         values = (gate / (1 + tl.exp(-gate)) * up).to(x.dtype.element_ty)
     else:
         values = tl.load(x + line + col, col < COLS, 0)

@@ -15,7 +15,8 @@ from moray.quant.rows import Activations, Fp8Rows
 class _Problem(Structure):
     _fields_ = hopper.fields(
         "codes x scales x_scales factors bias live out out_scales",
-        "rows row_bytes tokens scale_stride groups x_scale_stride tile_tokens tile_rows blocks split pair occupancy",
+        "rows row_bytes tokens scale_stride groups x_scale_stride tile_tokens tile_rows blocks split pair occupancy "
+        "parts",
     )
 
 
@@ -39,15 +40,21 @@ class Tiled:
 
     def __call__(
         self, x: Activations, weight: Weight, bias: Tensor | None, out: Activations,
-        live: Tensor | None = None, plan: Plan | None = None,
+        live: Tensor | None = None, plan: Plan | None = None, parts: int = 1,
     ) -> None:  # fmt: skip
-        """Into `Fp8Rows`, under a `gated_plan`, it writes the SwiGLU of the two halves of the rows."""
+        """Into `Fp8Rows`, under a `gated_plan`, it writes the SwiGLU of the two halves of the rows.
+
+        With `parts`, the weight is so many matrices, one under the other, and each takes its own run of the columns of
+        `x`. Each has a multiple of 128 rows, and of 128 bytes in a row.
+        """
         tokens, row_bytes = len(x), _row_bytes(weight.codes)
         if not tokens:
             return
         if plan is None:
             steps = ceil_div(row_bytes, 128)
-            plan = choose_plan(tokens, weight.rows, steps, self._processors, deterministic=self._deterministic)
+            plan = choose_plan(
+                tokens, weight.rows, steps, self._processors, deterministic=self._deterministic, parts=parts
+            )
         operands: tuple[Tensor | None, ...]
         if isinstance(x, Fp8Rows):
             assert weight.scales is not None
@@ -57,7 +64,7 @@ class Tiled:
             operands, strides = (weight.codes, x, None, None), (0, 0, 0)
         results = (out.codes, out.scales) if isinstance(out, Fp8Rows) else (out, None)
         pointers = map(hopper.address, (*operands, weight.factors, bias, live, *results))
-        problem = _Problem(*pointers, weight.rows, row_bytes, tokens, *strides, *plan)
+        problem = _Problem(*pointers, weight.rows, row_bytes, tokens, *strides, *plan, parts)
         hopper.check(self._launch(byref(problem), hopper.stream(weight.codes.device)))
 
 

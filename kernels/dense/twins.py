@@ -1,5 +1,6 @@
 """Dense projections, and what produces their inputs, in plain torch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -45,11 +46,17 @@ class Projector:
         """A projection and `swiglu` in one kernel, or None where two are better."""
         return None
 
+    def block_diagonal(self, weight: Weight, parts: int) -> Callable[[Activations, Tensor], None] | None:
+        """One kernel for so many stacked weights, each over its own run of the inputs. None where there is none."""
+        return None
+
     def quantise(self, x: Tensor, to: InputFormat, live: Tensor | None = None) -> Activations:
         return quantise(x, to)
 
-    def swiglu(self, gate_up: Tensor, to: InputFormat) -> Activations:
+    def swiglu(self, gate_up: Tensor, to: InputFormat, clamp: float | None = None) -> Activations:
         gate, up = gate_up.float().chunk(2, 1)
+        if clamp is not None:
+            gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
         return quantise((silu(gate) * up).to(gate_up.dtype), to)
 
 

@@ -24,6 +24,8 @@ class GroupedProjection:
     clamp: float | None
     dtype: torch.dtype
     one_tile: bool = False  # whatever the batch, since the two tiles get different instructions
+    slope: float = 1.702
+    offset: float = 1.0
 
 
 def grouped_gemm(
@@ -46,7 +48,8 @@ def grouped_gemm(
         raw(x.codes), x.scales, *(None if part is None else raw(part) for part in (weights.codes, weights.scales)),
         weights.global_scale, weights.zeros, projection.bias, factors, groups.order, groups.counts, out, top_k,
         groups.capacity, slots, triton.next_power_of_2(slots), halves, rows, cols, x.format.value, weights.format.value,
-        x.format in FP8, fp8_cores, int4_group, projection.clamp, tile, _COLS, step, num_stages=3,
+        x.format in FP8, fp8_cores, int4_group, projection.clamp, projection.slope, projection.offset, tile, _COLS,
+        step, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -113,7 +116,8 @@ def _gemm(
     out: tl.tensor, top_k: int, capacity: int,
     SLOTS: tl.constexpr, SLOT_SPAN: tl.constexpr, HALVES: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, X_FP8: tl.constexpr, FP8_CORES: tl.constexpr,
-    INT4_GROUP: tl.constexpr, CLAMP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr,
+    INT4_GROUP: tl.constexpr, CLAMP: tl.constexpr, SLOPE: tl.constexpr, OFFSET: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     COL_TILES: tl.constexpr = (N * HALVES + COLS - 1) // COLS
     GROUPS: tl.constexpr = (K + 127) // 128
@@ -178,7 +182,7 @@ def _gemm(
             else:  # by selection, so that NaN stays NaN
                 gate = tl.where(gate > CLAMP, CLAMP, gate)
                 up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
-                total = gate * tl.sigmoid(1.702 * gate) * (up + 1)
+                total = gate * tl.sigmoid(SLOPE * gate) * (up + OFFSET)
         at = col_tile * (COLS // HALVES) + tl.arange(0, COLS // HALVES)[None, :]
         tl.store(out + pair[:, None] * N + at, total, real[:, None] & (at < N))
         # A token-major batch has a program for every job, and is quicker once the compiler has dropped the loop.

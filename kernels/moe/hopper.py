@@ -14,12 +14,12 @@ from moray.kernels.moe.packing import Packed
 from moray.kernels.operands import RouterState, aligned
 from moray.quant.tensor import QuantTensor
 
-_RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped")
+_RULES = ("softmax_topk", "topk_softmax", "sigmoid", "grouped", "sqrt_softplus")
 
 
 class _RouterArguments(Structure):
     _fields_ = fields(
-        "weight bias replicas replica_counts load",
+        "weight bias replicas replica_counts load table",
         "experts hidden ranks top_k rule renormalise groups top_groups",
         "scale",
     )
@@ -56,19 +56,19 @@ class HopperRouter:
     def __init__(self, state: RouterState) -> None:
         self.state = state = state._replace(weight=aligned(state.weight))
         self.route = hopper.open_library("moe/router.cu", (), state.weight.device).moray_route
-        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 6, c_int, c_void_p]
+        self.route.restype, self.route.argtypes = c_char_p, [*[c_void_p] * 7, c_int, c_void_p]
         self.router = _RouterArguments(
-            *map(address, state[:5]), *state.weight.shape, state.replicas.shape[1], state.top_k,
+            *map(address, (*state[:5], state.table)), *state.weight.shape, state.replicas.shape[1], state.top_k,
             _RULES.index(state.rule), state.renormalise, state.groups, state.top_groups, state.scale,
         )  # fmt: skip
 
-    def __call__(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, rows: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         x, rows, tokens = aligned(x.bfloat16()), rows.int(), x.shape[0]
         slots = torch.empty(tokens, self.state.top_k, dtype=torch.int32, device=x.device)
         weights = torch.empty(tokens, self.state.top_k, dtype=torch.float32, device=x.device)
         logits = weights.new_empty(tokens, self.router.experts) if tokens > tiles.ROUTER_CLUSTER_TOKENS else None
         if tokens:
-            addresses = map(address, (x, rows, slots, weights, logits))
+            addresses = map(address, (x, rows, ids, slots, weights, logits))
             check(self.route(byref(self.router), *addresses, tokens, hopper.stream(x.device)))
         return slots, weights
 
@@ -79,6 +79,8 @@ class Options(NamedTuple):
     clamp: float | None
     grouped_scales: bool
     weight_on_input: bool
+    slope: float = 1.702
+    offset: float = 1.0
 
 
 class HopperLayer:
@@ -92,7 +94,7 @@ class HopperLayer:
         matrices = [
             _PackedMatrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
         ]
-        activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, 1.702, 1)
+        activation = (math.inf, 1, 0) if options.clamp is None else (options.clamp, options.slope, options.offset)
         self._tickets = torch.zeros(2, dtype=torch.int32, device=self.device)
         self.layer = _ExpertsLayer(
             *matrices,

@@ -1,7 +1,7 @@
 """The router as one Triton kernel: projection, top-k rule, load count and choice of replica."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from moray.kernels.moe.hopper import HopperRouter
 from moray.kernels.moe.tiles import ROUTER_NARROW_TOKENS, ROUTER_TOKENS
 from moray.kernels.operands import RouterState, aligned, ceil_div
 
-RouterKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+RouterKernel = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def make_router(state: RouterState, *, deterministic: bool = False) -> RouterKernel:
@@ -22,12 +22,16 @@ def make_router(state: RouterState, *, deterministic: bool = False) -> RouterKer
     That one and each tile of `route` sum in different orders, so a deterministic router keeps to one of them.
     """
     if not (is_hopper(state.weight.device) and HopperRouter.takes(state)):
-        return partial(route, state=state, one_tile=deterministic)
+        return lambda x, rows, ids: route(x, rows, state, ids, one_tile=deterministic)
     few = HopperRouter(state)
-    return lambda x, rows: few(x, rows) if deterministic or x.shape[0] <= ROUTER_TOKENS else route(x, rows, state)
+    return lambda x, rows, ids: (
+        few(x, rows, ids) if deterministic or x.shape[0] <= ROUTER_TOKENS else route(x, rows, state, ids)
+    )
 
 
-def route(x: Tensor, rows: Tensor, state: RouterState, *, one_tile: bool = False) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, rows: Tensor, state: RouterState, ids: Tensor | None = None, *, one_tile: bool = False
+) -> tuple[Tensor, Tensor]:
     """The slots and weights of each row of `x`. Rows from `rows` on get -1 and 0."""
     tokens, hidden = x.shape
     experts = len(state.weight)
@@ -38,8 +42,9 @@ def route(x: Tensor, rows: Tensor, state: RouterState, *, one_tile: bool = False
     warps = max(4, span // 16) if tile == 64 else 4  # choosing takes longer than projecting, so it is shared out
     step = max(16, min(256, _stage_bytes(x.device) // (span * x.element_size())))
     _route[(ceil_div(tokens, tile),)](
-        aligned(x), rows, *state[:5], slots, weights, tokens, state.replicas.shape[1], hidden, experts, *state[5:],
-        span, triton.next_power_of_2(state.top_k), tile, step, num_warps=warps, num_stages=4 if tile == 16 else 3,
+        aligned(x), rows, *state[:5], state.table, ids, slots, weights, tokens, state.replicas.shape[1], hidden,
+        experts, *state[5:-1], span, triton.next_power_of_2(state.top_k), tile, step, num_warps=warps,
+        num_stages=4 if tile == 16 else 3,
     )  # fmt: skip
     return slots, weights
 
@@ -80,10 +85,18 @@ def _in_best_groups(
     return kept
 
 
-@triton.jit(do_not_specialize=["rows", "tokens", "ranks"])
+@triton.jit
+def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
+    """1 + e loses most of a small e, which the series does not."""
+    e = tl.exp(-tl.abs(x))
+    return tl.sqrt(tl.where(x < 0, 0.0, x) + tl.where(e < 0.02, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e)))
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "ranks"], do_not_specialize_on_alignment=["token_ids"])
 def _route(
     x: tl.tensor, rows: tl.tensor, weight: tl.tensor, bias: tl.tensor, replicas: tl.tensor, replica_counts: tl.tensor,
-    load: tl.tensor, slots: tl.tensor, weights: tl.tensor, tokens: int, ranks: int,
+    load: tl.tensor, table: tl.tensor, token_ids: tl.tensor, slots: tl.tensor, weights: tl.tensor, tokens: int,
+    ranks: int,
     HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RULE: tl.constexpr, RENORMALISE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr,
     SPAN: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
@@ -101,6 +114,8 @@ def _route(
     shift = 0.0 if bias is None else tl.load(bias + expert, expert < EXPERTS, 0.0)
     if RULE == "grouped":
         keys = tl.sigmoid(logits) + shift
+    elif RULE == "sqrt_softplus":
+        keys = _sqrt_softplus(logits) + shift
     else:
         logits += shift
         keys = logits
@@ -114,11 +129,16 @@ def _route(
     choice = tl.arange(0, CHOICES)[None, :]
     ids = tl.zeros([ROWS, CHOICES], tl.int32)
     for each in range(TOP_K):
-        _key, winner = _best(keys, free, expert)
+        if table is None:
+            _key, winner = _best(keys, free, expert)
+        else:
+            winner = tl.load(table + tl.load(token_ids + token, real, 0) * TOP_K + each)
         free &= expert != winner
         ids = tl.where(choice == each, winner, ids)
     if RULE == "sigmoid" or RULE == "grouped":
         scores = tl.sigmoid(logits)
+    elif RULE == "sqrt_softplus":
+        scores = _sqrt_softplus(logits)
     else:
         scores = tl.exp(logits - tl.max(tl.where(allowed, keys, -float("inf")), 1, keep_dims=True))
     chosen = tl.where(choice < TOP_K, tl.gather(scores, ids, 1), 0.0)

@@ -86,7 +86,7 @@ def one_expert(spec, weights, x):
     if spec.clamp is None:
         return project(gate * gate.sigmoid() * up, weights.down, weights.down_bias)
     gate, up = gate.clamp(max=spec.clamp), up.clamp(-spec.clamp, spec.clamp)
-    return project(gate * (1.702 * gate).sigmoid() * (up + 1), weights.down, weights.down_bias)
+    return project(gate * (spec.slope * gate).sigmoid() * (up + spec.offset), weights.down, weights.down_bias)
 
 
 @dataclass

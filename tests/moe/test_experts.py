@@ -240,3 +240,10 @@ def test_flags_choose_formats(case):
     else:
         with pytest.raises(MorayError, match="--"):
             resolve_formats(*arguments)
+
+
+@pytest.mark.parametrize("formats", PAIRINGS[1:3])
+def test_a_clamp_on_plain_swiglu(build, formats):
+    layer, experts = build(*formats, clamp=2.0, slope=1.0, offset=0.0)
+    for tokens in (2, 9):
+        layer.check(experts, layer.token_major(tokens))

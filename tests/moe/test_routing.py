@@ -24,6 +24,7 @@ SPECS = [
     RoutingSpec(24, 3, "grouped", groups=4, top_groups=1),
     RoutingSpec(384, 8, "grouped", renormalise=True, scale=2.827),
     RoutingSpec(500, 10, "softmax_topk", renormalise=True),
+    RoutingSpec(384, 6, "sqrt_softplus", renormalise=True, scale=2.5),
 ]
 BY_BEST_EXPERT = RoutingSpec(160, 6, "softmax_topk", groups=8, top_groups=3, scale=16)
 
@@ -32,13 +33,14 @@ BY_BEST_EXPERT = RoutingSpec(160, 6, "softmax_topk", groups=8, top_groups=3, sca
 def build(request, monkeypatch):
     """`build(spec, placement)` gives a router, and a function that routes with it by one implementation."""
 
-    def make(spec, placement=None, hidden=96):
+    def make(spec, placement=None, hidden=96, table=None):
         torch.manual_seed(0)
         device, dtype = ("cpu", torch.float32) if request.param == "torch" else (DEVICE, DTYPE)
         dtype = torch.bfloat16 if request.param == "hopper" else dtype
         weight = (torch.randn(spec.experts, hidden) * hidden**-0.5).bfloat16().to(device, dtype)
         placement = np.arange(spec.experts)[None] if placement is None else np.array(placement)
-        router = Router(spec, weight, torch.randn(spec.experts) * 0.1, placement)
+        table = None if table is None else table.to(device)
+        router = Router(spec, weight, torch.randn(spec.experts) * 0.1, placement, table=table)
         if request.param == "torch":
             call = router
         else:
@@ -53,12 +55,12 @@ def build(request, monkeypatch):
                     pytest.skip("Triton's router takes this rule")
                 kernel = HopperRouter(router.state())
 
-            def call(x, rows):
-                return Routes(*kernel(x, rows))
+            def call(x, rows, ids):
+                return Routes(*kernel(x, rows, ids=ids))
 
-        def run(x, rows=None):
+        def run(x, rows=None, ids=None):
             rows = torch.tensor(len(x) if rows is None else rows, dtype=torch.int32, device=device)
-            routes = call(x.to(device, dtype), rows)
+            routes = call(x.to(device, dtype), rows, None if ids is None else ids.to(device))
             assert (routes.slots.dtype, routes.weights.dtype) == (torch.int32, torch.float32)
             return routes.slots.cpu(), routes.weights.cpu()
 
@@ -68,10 +70,13 @@ def build(request, monkeypatch):
 
 
 def one_token(spec, logits, bias):
-    if spec.rule != "grouped":
+    steered = spec.rule in ("grouped", "sqrt_softplus")
+    if not steered:
         logits = [logit + b for logit, b in zip(logits, bias, strict=True)]
     scores = [math.exp(v) if "softmax" in spec.rule else 1 / (1 + math.exp(-v)) for v in logits]
-    keys = [s + b for s, b in zip(scores, bias, strict=True)] if spec.rule == "grouped" else logits
+    if spec.rule == "sqrt_softplus":
+        scores = [math.log1p(math.exp(v)) ** 0.5 for v in logits]
+    keys = [s + b for s, b in zip(scores, bias, strict=True)] if steered else logits
     size, best = spec.experts // spec.groups, 2 if spec.rule == "grouped" else 1
     groups = sorted(range(spec.groups), key=lambda g: -sum(sorted(keys[g * size : (g + 1) * size])[-best:]))
     eligible = [e for e in range(spec.experts) if e // size in groups[: spec.top_groups]]
@@ -171,3 +176,15 @@ def test_a_batch_spreads_over_replicas(build):
 def test_impossible_routers_are_refused(spec):
     with pytest.raises(MorayError):
         Router(spec, torch.zeros(8, 4), None, np.arange(8)[None])
+
+
+def test_a_table_gives_the_experts_and_the_logits_their_weights_however_low(build):
+    spec = RoutingSpec(40, 6, "sqrt_softplus", renormalise=True, scale=1.5)
+    table = torch.rand(50, 40).argsort(1)[:, :6].int().contiguous()
+    router, run = build(spec, table=table)
+    x, ids = (8 * torch.randn(21, 96)).bfloat16(), torch.randint(50, (21,), dtype=torch.int32)
+    slots, weights = (part[:19] for part in run(x, 19, ids))
+    scores = (x.double() @ router.weight.cpu().double().T).exp().log1p().sqrt().gather(1, table[ids].long())[:19]
+    assert torch.equal(slots, table[ids[:19]])
+    torch.testing.assert_close(weights, (1.5 * scores / scores.sum(1, keepdim=True)).float(), rtol=1e-3, atol=0)
+    assert router.load.tolist() == slots.flatten().bincount(minlength=40).tolist()

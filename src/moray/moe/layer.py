@@ -48,14 +48,15 @@ class MoeLayer:
         return take_turns([self.stages(x, real_rows, transport, plan)])[0]
 
     def stages(
-        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, meanwhile: Meanwhile = None
-    ) -> Stages:
+        self, x: Tensor, real_rows: Tensor, transport: Transport, plan: StepPlan, meanwhile: Meanwhile = None,
+        ids: Tensor | None = None,
+    ) -> Stages:  # fmt: skip
         """The same, with a pause after each send, in which the caller can run another batch.
 
-        `meanwhile` is called once, while the first tokens are on their way.
+        `meanwhile` is called once, while the first tokens are on their way. `ids` are for the router.
         """
         with profile_range("route"):
-            routes = self.router(x, real_rows)
+            routes = self.router(x, real_rows, ids)
         if isinstance(transport, Detour):
             return (yield from transport.stages(self, x, routes, meanwhile))
         return (yield from self.exchange(x, routes, transport, plan, meanwhile))

@@ -12,7 +12,7 @@ from torch import Tensor
 from moray.errors import MorayError
 from moray.kernels.dense.matmul import invariant_matmul, matmul
 from moray.kernels.operands import RouterState
-from moray.kernels.pointwise import sigmoid
+from moray.kernels.pointwise import sigmoid, sqrt_softplus
 from moray.moe.batch import Routes
 
 
@@ -20,10 +20,11 @@ from moray.moe.batch import Routes
 class RoutingSpec:
     experts: int
     top_k: int
-    rule: Literal["softmax_topk", "topk_softmax", "sigmoid", "grouped"]
+    rule: Literal["softmax_topk", "topk_softmax", "sigmoid", "grouped", "sqrt_softplus"]
     """`grouped` is DeepSeek's: sigmoid scores, chosen within the best groups, with a bias that only steers the choice.
 
     There a group counts by its two best experts; under `softmax_topk`, as in DeepSeek-V2, by its best one.
+    `sqrt_softplus` is DeepSeek-V4's, whose bias also only steers the choice.
     Under the other rules the bias is added to the logits. Equal scores go to the lower expert.
     """
     renormalise: bool = False
@@ -40,10 +41,13 @@ class RoutingSpec:
             raise MorayError(f"cannot route each token to {self.top_k} of {eligible} experts")
 
 
-def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tensor, Tensor]:
-    """Each row's experts, best first, and their weights, from float32 logits without the bias."""
-    if spec.rule == "grouped":
-        keys = sigmoid(logits) if bias is None else sigmoid(logits) + bias
+def choose(
+    logits: Tensor, bias: Tensor | None, spec: RoutingSpec, given: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's experts, best first unless they are `given`, and their weights. `logits` are float32, without bias."""
+    score = sqrt_softplus if spec.rule == "sqrt_softplus" else sigmoid
+    if spec.rule in ("grouped", "sqrt_softplus"):
+        keys = score(logits) if bias is None else score(logits) + bias
     else:
         if bias is not None:
             logits = logits + bias
@@ -54,9 +58,9 @@ def choose(logits: Tensor, bias: Tensor | None, spec: RoutingSpec) -> tuple[Tens
         group_scores = keys.topk(2 if spec.rule == "grouped" else 1).values.sum(-1)
         dropped = group_scores.argsort(dim=1, descending=True, stable=True)[:, spec.top_groups :]
         keys = keys.scatter(1, dropped[..., None].expand(-1, -1, keys.shape[2]), -torch.inf).flatten(1)
-    experts = keys.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
-    if spec.rule in ("sigmoid", "grouped"):
-        weights = sigmoid(logits.gather(1, experts))
+    experts = keys.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k] if given is None else given.long()
+    if spec.rule in ("sigmoid", "grouped", "sqrt_softplus"):
+        weights = score(logits.gather(1, experts))
         if spec.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     elif spec.rule == "topk_softmax" or spec.renormalise:
@@ -91,23 +95,26 @@ class Router:
         *,
         deterministic: bool = False,
         fused: bool = True,
+        table: Tensor | None = None,
     ) -> None:
         """If `deterministic`, a token's experts and their weights do not depend on the batch. Its replicas do.
 
         Without `fused`, it runs in plain torch on a GPU too, as a reference. `weight` may be from `bfloat16_terms`.
+        `table` is int32 `[vocabulary, top_k]`: the experts of each token id, of which the logits only give the weights.
         """
         spec.check()
         if weight.dim() != 2 or len(weight) != spec.experts or (bias is not None and bias.shape != (spec.experts,)):
             raise MorayError(f"a router's weight {tuple(weight.shape)} or bias does not fit {spec.experts} experts")
         self.spec, self.weight, self.deterministic = spec, weight.contiguous(), deterministic
         self.bias = None if bias is None else bias.to(weight.device, torch.float32)
+        self.table = table
         self.replicas = torch.empty(spec.experts, len(placement), dtype=torch.int32, device=weight.device)
         self.replica_counts = torch.empty(spec.experts, dtype=torch.int32, device=weight.device)
         self.load = torch.zeros(spec.experts, dtype=torch.int64, device=weight.device)
         """Tokens routed to each expert since the start, padding left out."""
         self.place(placement)
         self._multiply = invariant_matmul if deterministic else matmul
-        self._kernel: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        self._kernel: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] | None = None
         if weight.is_cuda and fused:
             from moray.kernels.moe.route import make_router
 
@@ -115,7 +122,7 @@ class Router:
 
     def over(self, placement: NDArray[np.int64]) -> "Router":
         """The same router, with no load counted yet, for a `[ranks, slots]` table of any shape."""
-        return Router(self.spec, self.weight, self.bias, placement, deterministic=self.deterministic)
+        return Router(self.spec, self.weight, self.bias, placement, deterministic=self.deterministic, table=self.table)
 
     def state(self) -> RouterState:
         return RouterState(
@@ -130,6 +137,7 @@ class Router:
             groups=self.spec.groups,
             top_groups=self.spec.top_groups,
             scale=self.spec.scale,
+            table=self.table,
         )
 
     def place(self, placement: NDArray[np.int64]) -> None:
@@ -145,13 +153,21 @@ class Router:
             source = torch.from_numpy(table)  # pinned, so that the copy waits in the stream and not here
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
-    def __call__(self, x: Tensor, rows: Tensor) -> Routes:
-        """`rows` is an int32 scalar on the device: the rows of `x` from there on are padding."""
+    def __call__(self, x: Tensor, rows: Tensor, ids: Tensor | None = None) -> Routes:
+        """`rows` is an int32 scalar on the device: the rows of `x` from there on are padding.
+
+        `ids` are the rows' tokens, for a router with a table. Rows that are no tokens, as in a warm-up, count as id 0.
+        """
+        if self.table is None:
+            ids = None
+        elif ids is None:
+            ids = self.table.new_zeros(len(x))
         if (terms := self.weight.shape[1] // x.shape[1]) > 1:
             x = x.repeat(1, terms)
         if self._kernel is not None:
-            return Routes(*self._kernel(x, rows))
-        experts, weights = choose(self._multiply(x.float(), self.weight.float()), self.bias, self.spec)
+            return Routes(*self._kernel(x, rows, ids))
+        given = None if self.table is None else self.table[ids]
+        experts, weights = choose(self._multiply(x.float(), self.weight.float()), self.bias, self.spec, given)
         turn: Tensor | int = 0
         if self._replicated:
             # The running count turns the choice from step to step, so that single tokens spread over replicas too.

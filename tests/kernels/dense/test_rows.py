@@ -65,6 +65,9 @@ def test_swiglu(to, cols):
     close(plain, torch.nn.functional.silu(gate_up[:, :cols]) * gate_up[:, cols:])
     close(plain, Projector(False).swiglu(gate_up, InputFormat()))
     assert_is_the_rounding_of(rows.swiglu(gate_up, to), plain, to)
+    clamped = torch.nn.functional.silu(gate_up[:, :cols].clamp(max=0.5)) * gate_up[:, cols:].clamp(-0.5, 0.5)
+    for swiglu in (rows.swiglu, Projector(False).swiglu):
+        close(swiglu(gate_up, InputFormat(), 0.5), clamped)
 
 
 @every_format

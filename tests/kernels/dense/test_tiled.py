@@ -88,3 +88,16 @@ def test_swiglu_and_quantising_in_the_epilogue(plan):
     torch.testing.assert_close(out.scales[:, :141], expected.scales[:, :141], rtol=4e-3, atol=0)
     assert_near(out.dequantise(), expected.dequantise(), 0.04)  # a value near a tie may round the other way
     assert (out.dequantise() - expected.dequantise()).norm() < 0.01 * expected.dequantise().norm()
+
+
+@pytest.mark.parametrize(("tokens", "plan"), [(3, None), (40, Plan(64, 128, 12, split=2)), (130, None)])
+@pytest.mark.parametrize("format", [Format.FP8_BLOCK, Format.PLAIN])
+def test_each_part_of_a_block_diagonal_weight_takes_its_own_columns(tokens, plan, format):
+    matrix, meant = weights(format, 3 * 256, 512, BF16)
+    x = inputs(tokens, 3 * 512)
+    values = x.dequantise()
+    if format is Format.PLAIN:
+        x = values = values.to(BF16)
+    out = torch.empty(tokens, 3 * 256, dtype=BF16, device=DEVICE)
+    Tiled(DEVICE, False)(x, BlockMatrix.of(matrix) if matrix.quantised else matrix, None, out, plan=plan, parts=3)
+    assert_near(out.double(), values.double() @ torch.block_diag(*meant.to(DEVICE).double().chunk(3)).T)

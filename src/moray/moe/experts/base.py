@@ -34,7 +34,7 @@ class ExpertSpec:
     """What the inputs of both GEMMs are quantised to."""
     bias: bool = False
     clamp: float | None = None
-    """gpt-oss's activation: g = min(gate, clamp); g * sigmoid(1.702 g) * (clip(up, ±clamp) + 1). None is SwiGLU."""
+    """With g = min(gate, clamp), the activation is g * sigmoid(slope * g) * (clip(up, ±clamp) + offset), not SwiGLU."""
     weight_on_input: bool = False
     """Llama 4: in a token-major batch the router's weight scales an expert's input, not its output."""
     static_scales: bool = False
@@ -47,6 +47,9 @@ class ExpertSpec:
     """In a mixed checkpoint: the MoE layers whose formats are not the usual ones above."""
     dense: Scheme | None = None
     """In a mixed checkpoint: the formats of its FP8 dense layers, which otherwise follow the experts."""
+    slope: float = 1.702
+    offset: float = 1.0
+    """These two count only with `clamp`, and are gpt-oss's unless given."""
 
     @property
     def scheme(self) -> Scheme:

@@ -75,9 +75,9 @@ class PackedExperts(ABC):
         self.slope: Tensor | None = None
         self.offset: Tensor | None = None
         self.clamp: Tensor | None = None
-        if spec.clamp is not None:  # gpt-oss's activation, whose constants the kernels take for each slot
-            self.slope = torch.full((slots,), 1.702, dtype=torch.float32, device=device)
-            self.offset = torch.full((slots,), 1.0, dtype=torch.float32, device=device)
+        if spec.clamp is not None:  # the kernels take the activation's constants for each slot
+            self.slope = torch.full((slots,), spec.slope, dtype=torch.float32, device=device)
+            self.offset = torch.full((slots,), spec.offset, dtype=torch.float32, device=device)
             self.clamp = torch.full((slots,), spec.clamp, dtype=torch.float32, device=device)
         example = self._pack(_random_expert(spec, device, 0))
         self.held = {name: part.new_empty(slots, *part.shape) for name, part in example.items()}

@@ -23,8 +23,9 @@ class HopperExperts:
         self.gate_up = packing.allocate(variant, (slots, 2 * spec.inner, spec.hidden), affine, device)
         self.down = packing.allocate(variant, (slots, spec.hidden, spec.inner), affine, device)
         options = Options(
-            spec.hidden, spec.inner, spec.clamp, spec.activations is Format.FP8_GROUP, spec.weight_on_input
-        )
+            spec.hidden, spec.inner, spec.clamp, spec.activations is Format.FP8_GROUP, spec.weight_on_input,
+            spec.slope, spec.offset,
+        )  # fmt: skip
         self.layer = HopperLayer(variant, self.gate_up, self.down, options)
 
     def load(self, slot: int, weights: ExpertWeights) -> None:

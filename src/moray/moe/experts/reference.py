@@ -92,7 +92,7 @@ class TorchExperts:
             inner = silu(gate) * up
         else:
             gate = gate.clamp(max=clamp)
-            inner = gate * sigmoid(1.702 * gate) * (up.clamp(-clamp, clamp) + 1)
+            inner = gate * sigmoid(self.spec.slope * gate) * (up.clamp(-clamp, clamp) + self.spec.offset)
         return self._project(self._round(inner, runs, 1), runs, self._weights[1], store.down_bias).to(self.spec.dtype)
 
     def _project(self, x: Tensor, runs: Runs, weights: list[Tensor | QuantTensor], bias: Tensor | None) -> Tensor:

@@ -17,7 +17,9 @@ class TritonExperts:
     def __init__(self, spec: ExpertSpec, slots: int, device: torch.device) -> None:
         self.spec, self.slots = spec, slots
         self.store = store = ExpertStore(spec, slots, device)
-        self.gate_up = GroupedProjection(store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype, spec.deterministic)
+        self.gate_up = GroupedProjection(
+            store.gate_up, store.gate_up_bias, spec.clamp, spec.dtype, spec.deterministic, spec.slope, spec.offset
+        )
         self.down = GroupedProjection(store.down, store.down_bias, None, spec.dtype, spec.deterministic)
 
     def load(self, slot: int, weights: ExpertWeights) -> None:
