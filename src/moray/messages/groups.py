@@ -25,6 +25,8 @@ class BackendNames(NamedTuple):
     """The libraries and kernels that each rank tries alone, before it loads any weight."""
     passed_over: Mapping[str, str] = {}
     """What `auto` would rather have taken, and why it could not."""
+    opens_early: bool = False
+    """Ranks that start together open the transport before they load any weight."""
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,9 @@ class TransportBackend(MoeBackend):
     nvfp4_capability: int = 0
     """Below this compute capability, that quantiser's NVFP4 is biased: it makes 0 of 0.49, and 3 of 3.9."""
     maps_peers: bool = False
-    """Its ranks map each other's memory. So they need peer access, and a process can open it only once."""
+    """Its ranks map each other's memory. So they need peer access, and try it before they load any weight."""
+    reopens: bool = True
+    """A rank that waits for a lost peer can be freed, and its process can open the transport again."""
     node_ranks: int | None = None
     """Each run of this many ranks must share a node. From one run to the next it goes over `fabric`."""
     fabric: Fabric = Fabric.TCP

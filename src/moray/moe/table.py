@@ -73,6 +73,7 @@ def _all_room(wire: TransportSpec, ranks: int) -> int:
 _DEEPEP: dict[str, Any] = {
     "library": DEEPEP,
     "maps_peers": True,
+    "reopens": False,
     "overlaps": True,
     "node_ranks": DEEPEP_NODE_RANKS,
     "fabric": Fabric.IBGDA,
@@ -180,6 +181,7 @@ ALL_TRANSPORTS = {
             small_steps=256,
             library=NVSHMEM,
             maps_peers=True,
+            reopens=False,
             node_ranks=WHOLE_GROUP,
             buffer_rows=lambda wire, ranks: wire.most_sent * (ranks + wire.top_k),
             peak_rows=lambda wire, ranks: min(_all_room(wire, ranks), 32768 // (ranks + wire.top_k)),
@@ -195,6 +197,7 @@ ALL_TRANSPORTS = {
             auto_order=30,
             library=PPLX,
             maps_peers=True,
+            reopens=False,
             fabric=Fabric.GPUDIRECT,
             buffer_rows=lambda wire, ranks: 3 * wire.expert_major_rows(ranks),
             formats=(Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP),
