@@ -130,6 +130,21 @@ class Scheduler:
             elif sequence.length - sequence.computed > 1:
                 self._queue.put_back(sequence)
 
+    def resize(self, pages: int, *, movable: bool) -> dict[int, int]:
+        """With no step in flight: keep to the first `pages` of the cache, as `PagePool.resize` says."""
+        step = StepDraft(0)
+        for sequence in [] if movable else [*self._parked, *self.running.values()]:
+            if any(max(table, default=0) >= pages for table in sequence.tables):
+                self._evict(sequence, step)
+        while self.pool.size - self.pool.free >= pages:
+            victim = next(reversed(self._parked), None) or self._queue.victim(self.running.values())
+            assert victim
+            self._evict(victim, step)
+        moves = self.pool.resize(pages, movable=movable)
+        for sequence in [*self._parked, *self.running.values()] if moves else []:
+            sequence.tables = [array("i", [moves.get(page, page) for page in table]) for table in sequence.tables]
+        return moves
+
     def _serve(self, choose: Callable[[], Sequence | None], step: StepDraft, keep: int = 0) -> bool:
         """Give all but `keep` of the step's tokens to the sequences that `choose` names. False if one cannot start."""
         # If decodes take the whole budget, a newcomer can still get the token of one that it displaces.
