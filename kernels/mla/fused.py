@@ -32,12 +32,12 @@ class FusedLatentOps(LatentOps):
     ) -> Activations:
         rows, q_rank, kv_rank, pairs = len(compressed), len(norms[0]), len(norms[1]), rotations.shape[2]
         q = _empty(rows, q_rank, to, compressed.dtype, compressed.device)
-        (target, scale), slots = ((latents, 1.0), None) if isinstance(latents, Tensor) else latents
+        (target, scale, by_rows), slots = ((latents, 1.0, True), None) if isinstance(latents, Tensor) else latents
         _normalise[rows, 2 if q_rank else 1](
             compressed, *norms, rotations, raw(target), slots, 1 / scale, LATENT_EPS,
             q if isinstance(q, Tensor) else None, *destination(q, to),
             q_rank, _whole(ceil_div(q_rank, 128)), kv_rank, _whole(kv_rank), pairs, _whole(pairs),
-            target.stride(0) if slots is None else 0, **chained(compressed.device),
+            target.stride(0) if by_rows else 0, **chained(compressed.device),
         )  # fmt: skip
         return q
 
@@ -126,6 +126,8 @@ def _store_latents(
     FP8: tl.constexpr = latents.dtype.element_ty == tl.uint8
     if slots is None:
         at = row * STRIDE + column
+    elif STRIDE:
+        at = tl.load(slots + row).to(tl.int64) * STRIDE + column
     else:
         slot = tl.load(slots + row)
         at = (slot // 16).to(tl.int64) * (16 * WIDTH) + page_offset(slot % 16, column, FP8)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from moray.quant.matrix import Matrix
+from moray.quant.rows import Activations, Fp8Rows, InputFormat
+from moray.quant.tensor import Format
 
 LATENT_EPS = 1e-6  # DeepSeek's inner norms do not follow the config
 GRAIN = 128
@@ -16,6 +18,8 @@ class PagedLatents(NamedTuple):
 
     pages: Tensor
     scale: float = 1.0
+    by_rows: bool = False
+    """It is `[slots, width]` instead, which suits those who gather single tokens."""
 
 
 class RowList(NamedTuple):
@@ -47,6 +51,13 @@ class HeadWeights(NamedTuple):
     @property
     def value_dim(self) -> int:
         return self.codes.shape[1] - self.key_dim
+
+    def empty_values(self, q: Tensor, to: InputFormat) -> Activations:
+        """For what `project` makes of these queries' results: in the format `to` if it can, and else plain."""
+        width = len(self.codes) * self.value_dim
+        if to.format is Format.FP8_GROUP and self.value_dim % GRAIN == 0:
+            return Fp8Rows.empty(len(q), width, to.format, q.device)
+        return q.new_empty(len(q), width)
 
     def widen(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:

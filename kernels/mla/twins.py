@@ -39,10 +39,13 @@ class LatentOps:
         if isinstance(latents, Tensor):
             latents.copy_(rows)
         else:
-            (pages, scale), slots = latents
+            (pages, scale, by_rows), slots = latents
             if pages.dtype == E4M3:
                 rows = (rows.float() * (1 / scale)).clamp(-448, 448).to(E4M3)
-            _bits(pages).view(-1)[_places(pages, slots)] = _bits(rows)
+            if by_rows:
+                _bits(pages)[slots] = _bits(rows)
+            else:
+                _bits(pages).view(-1)[_places(pages, slots)] = _bits(rows)
         return quantise(rms_norm(q, norms[0], LATENT_EPS), to)
 
     def absorb(self, q: Tensor, weights: HeadWeights, rotations: Tensor, out: Tensor, picked: RowList | None) -> None:

@@ -16,7 +16,7 @@ SCORING_PROGRAMS, MOST_SHARES = 2048, 64
 """A tile's context is shared out among programs until a round has that many."""
 PARTS, SPLIT_UP_TO = 4, 128
 """With so few programs, each row's keys are cut into parts to fill the card."""
-FEW_PARTS, MANY_PARTS = 4, 32  # merged at once
+MERGED_PARTS = 8  # at once
 
 
 class FusedSparseOps(SparseOps):
@@ -56,9 +56,9 @@ class FusedSparseOps(SparseOps):
         self._attend_parts(queries, cache, chosen, scales, sinks, results, logs)
         if parts == 1:
             return results[0]
-        out, block = torch.empty_like(results[0]), FEW_PARTS if parts <= 2 * FEW_PARTS else MANY_PARTS
+        out = torch.empty_like(results[0])
         attend.merge_parts[(rows * heads,)](
-            results, logs, out, parts, rank, block, num_warps=max(block // 4, 1), **chained(out.device)
+            results, logs, out, parts, rank, MERGED_PARTS, num_warps=2, **chained(out.device)
         )
         return out
 

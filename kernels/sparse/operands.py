@@ -17,6 +17,7 @@ SPAN = 64
 MOST_SCORES, ROUND_ROWS = 1 << 26, 8192
 """At once. Further rows take another round, so a long context needs no more memory."""
 GPU_KEY_DIM, GPU_INDEX_HEADS = 128, (16, 32, 64)
+HOPPER_RANK, HOPPER_WIDTHS, HOPPER_MOST_CHOSEN = 512, (512, 576), 4096
 
 
 class RowContexts(NamedTuple):

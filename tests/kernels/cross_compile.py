@@ -33,7 +33,7 @@ from moray.kernels.gdn.operands import DeltaWeights, DeltaWork
 from moray.kernels.mla import fused
 from moray.kernels.mla.operands import HeadWeights, PagedLatents, RowList
 from moray.kernels.ops import Ops
-from moray.kernels.sparse.fused import FusedSparseOps
+from moray.kernels.sparse import fused as sparse
 from moray.kernels.sparse.operands import RowContexts
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
@@ -80,7 +80,7 @@ def pretend(capability):
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.Tensor.pin_memory = lambda tensor: tensor
     norm.chained = fused.chained = dense_rows.chained = dense_gemm.chained = lambda device: chain.chained(CUDA)
-    gdn.chained = fused.chained
+    gdn.chained = sparse.chained = fused.chained
     dense_gemm.is_hopper = lambda device: capability == 90
     hopper.is_hopper = lambda device: False
     wire.quantise = quantise.quantise
@@ -192,7 +192,7 @@ def run_gated_delta_net():
 def run_sparse_attention():
     """GLM-5's and DeepSeek-V3.2's, for a few rows and for many."""
     for heads, index_heads, dtype, rows in ((64, 32, BF16, 4), (128, 64, FP8, 512)):
-        ops, words = FusedSparseOps(False), torch.empty(rows, 4, dtype=torch.int32, device=META)
+        ops, words = sparse.FusedSparseOps(False), torch.empty(rows, 4, dtype=torch.int32, device=META)
         keys, latents = (torch.empty(16, width, dtype=dtype, device=META) for width in (128, 576))
         queries, qk = (
             torch.empty(rows, *shape, dtype=BF16, device=META) for shape in ((index_heads, 128), (heads + 1, 576))
@@ -201,6 +201,7 @@ def run_sparse_attention():
         ops.store_keys(queries[:, 0], floats, floats, words[0], keys)
         chosen = ops.choose(queries, queries[:, 0], keys[None], contexts, 2048)
         ops.attend(qk[:, :-1], latents, chosen, 512, (0.1, 1.0))
+    ops.attend(qk[:, :-1, :512].contiguous(), latents[:, :512].contiguous(), chosen, 512, (0.1, 1.0), floats)
 
 
 def main():

@@ -9,6 +9,7 @@ from moray.errors import MorayError
 from moray.kernels import nvcc
 from moray.kernels.mla import absorbed
 from moray.kernels.moe import tiles
+from moray.kernels.sparse import hopper as sparse
 from moray.quant.tensor import Format
 
 VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
@@ -21,6 +22,8 @@ BUILDS = [
     ("mla/heads.cu", ()),
     ("sampling/refine.cu", ()),
     *(("mla/absorbed.cu", absorbed.defines(fp8)) for fp8 in (False, True)),
+    *(("sparse/attend.cu", sparse.attend_defines(*form)) for form in ((576, False), (512, True))),
+    *(("sparse/indexer.cu", sparse.indexer_defines(*form)) for form in ((32, False), (64, True))),
     *sorted(("moe/experts.cu", variant.defines) for variant in VARIANTS),
 ]
 needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")

@@ -3,14 +3,11 @@
 // A pair is one head of one query row. A tile is consecutive pairs of one sequence, and a piece is a tile with some of
 // its spans of keys. A worker is a thread block, which takes one piece after another.
 #pragma once
-#include <attention/ptx.cuh>
 #include <tma.cuh>
 
-#include "common.cuh"
+#include "mla/absorbed/stages.cuh"
 
-constexpr int PAGE = 16, LATENT = 512, WIDTH = 576;
-constexpr int ROWS = 64, SPAN = 64;  // the pairs that a worker holds, and the keys that it takes at a time
-constexpr float NO_SCORE = -1e30f;   // finite, so that a pair that has seen nothing yet subtracts to 0
+constexpr int PAGE = 16;
 
 struct alignas(16) Header {
   int twinned;  // both workers of a cluster have the same tiles, of up to 2 * ROWS pairs, and share each fetch of keys
@@ -39,6 +36,9 @@ struct Call {
   int settled;  // only a sequence's last page can be new
   float scale, out_scale;  // the scale yields powers of two
 
+  static constexpr int KEY_WIDTH = WIDTH;
+  static constexpr bool SINKS = false, WIDENS_FIRST = false;
+  DEVICE int pairs_per_position() const { return heads; }
   DEVICE const Worker* worker_list() const { return reinterpret_cast<const Worker*>(header + 1); }
   DEVICE const Merge* merge_list() const { return reinterpret_cast<const Merge*>(worker_list() + workers); }
   DEVICE const Tile* tile_list() const { return reinterpret_cast<const Tile*>(merge_list() + workers); }

@@ -1,22 +1,8 @@
-// The ring of stages in shared memory, and how it is filled. A piece takes a stage for its queries, and then one for
-// each span of keys. kernels/mla/layout.py has the order of a page.
+// How the ring is filled from a paged cache. kernels/mla/layout.py has the order of a page.
 #pragma once
 #include "mla/absorbed/call.cuh"
 
-constexpr int STAGES = 3, GROUP_BYTES = 8 * WIDTH * 2, SLOT_BYTES = 2 * GROUP_BYTES;  // of 8 keys, and of a wide page
 constexpr int PAGE_BYTES = FP8_CACHE ? GROUP_BYTES : SLOT_BYTES, SPAN_PAGES = SPAN / PAGE;
-constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
-constexpr int STEPS = WIDTH / 16, HELD_STEPS = 31;  // of a score's sum; registers hold the queries for most of them
-
-// What a stage holds. Only the fetching warp knows more of the work.
-struct Note {
-  enum Kind { QUERIES, KEYS, LAST_OF_PIECE, LAST_OF_ALL };
-  int kind;
-  int keys;    // the tile's, from this span's first
-  int offset;  // as a tile's, from this span's first key and this worker's first pair
-  int pairs;
-  int row;     // of the result, or the complement of that of a partial one
-};
 
 // Where the fetching warp is. It has too few registers to keep this.
 struct Cursor {
@@ -25,33 +11,13 @@ struct Cursor {
   int spans, page_index;
 };
 
-struct Shared {
-  uint8_t stages[STAGES][SPAN_PAGES * SLOT_BYTES];
-  uint8_t queries[STEPS - HELD_STEPS][ROWS * 32];
-  // For the sums so far, a thread's two pairs side by side. After a piece's last span: from its sums to its result.
-  float2 factors[STAGES][ROWS / 2];
-  Barrier landed[STAGES], widened[STAGES], scored[STAGES], vacant[STAGES], twin_vacant[STAGES];
-  Note notes[STAGES];
+struct Shared : Ring {
+  Barrier twin_vacant[STAGES];
   Cursor cursor;
 
-  DEVICE void init(int stage) {
-    landed[stage].init(1), widened[stage].init(SUMMING_WARPS), scored[stage].init(SCORING_WARPS);
-    vacant[stage].init(SUMMING_WARPS), twin_vacant[stage].init(1);
-  }
+  DEVICE void init(int stage) { Ring::init(stage, 1), twin_vacant[stage].init(1); }
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT);
-
-struct Turn {
-  int stage = 0, parity = 0;
-  DEVICE Turn operator+(int count) const {
-    return stage + count < STAGES ? Turn{stage + count, parity} : Turn{stage + count - STAGES, parity ^ 1};
-  }
-};
-
-DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier.arrive();
-}
 
 // Which of a tile's pairs this block has.
 struct Share {
@@ -153,12 +119,6 @@ struct Fetcher : Cursor {
   }
 };
 
-// Four E4M3 codes as bfloat16. The code of NaN becomes 480.
-DEVICE uint2 widen(uint32_t codes) {
-  const auto both = [](uint32_t extended) { return scale_pair<0>(extended * 16 & 0x87f087f0, 0x7b80); };  // times 2^120
-  return {both(permute_bytes(codes, 0, 0x9180)), both(permute_bytes(codes, 0, 0xb3a2))};
-}
-
 // For the summing warps. A page lands in the second half of its slot, where each 512 codes become the lines of four
 // tokens in either half. Whatever the stage held, it is then finite.
 DEVICE void widen_pages(uint8_t* stage) {
@@ -175,13 +135,5 @@ DEVICE void widen_pages(uint8_t* stage) {
     at<uint4>(stage + to + i * 1024) = {x.x, x.y, y.x, y.y};
     at<uint4>(stage + (to ^ 16) + i * 1024) = {z.x, z.y, w.x, w.y};
     if (i + AHEAD < RUNS) runs[i + AHEAD] = at<uint4>(from + (i + AHEAD) * 1024);
-  }
-}
-
-// A weight of 0 does not hide a NaN that the page's last owner left. A warpgroup clears half of the columns.
-DEVICE void clear_values(uint8_t* columns, int first_key) {
-  const int lane = threadIdx.x % 32;
-  _Pragma("unroll 1") for (int key = first_key + threadIdx.x / 32 % 4; key < SPAN; key += 4) {
-    at<uint4>(columns + key / 8 * GROUP_BYTES + key % 8 * 128 + lane / 8 * 1024 + lane % 8 * 16) = {};
   }
 }

@@ -13,8 +13,7 @@ from moray.kernels.mla.absorbed import Absorbed
 from moray.kernels.mla.layout import LATENT, WIDTH
 from moray.kernels.mla.operands import PagedLatents, RowList
 from moray.messages.requests import PAGE_SIZE
-from moray.quant.rows import Activations, Fp8Rows, InputFormat
-from moray.quant.tensor import Format
+from moray.quant.rows import Activations, InputFormat
 
 
 class _LaunchWords(NamedTuple):
@@ -127,12 +126,7 @@ class _MlaStep(LatentStep):
         return PagedLatents(self._slabs[layer.slab], layer.kv_scale)
 
     def attend(self, layer: LatentLayer, q: Tensor, rotations: Tensor, to: InputFormat) -> Activations:
-        rows, width = len(q), q.shape[1] * layer.weights.value_dim
-        out: Activations
-        if to.format is Format.FP8_GROUP and layer.weights.value_dim % 128 == 0:
-            out = Fp8Rows.empty(rows, width, to.format, q.device)
-        else:
-            out = q.new_empty(rows, width)
+        out = layer.weights.empty_values(q, to)
         for launch in self._rounds:
             self._absorb(layer, launch, q, rotations, out)
         if self._passes:
@@ -140,7 +134,7 @@ class _MlaStep(LatentStep):
         return out
 
     def _absorb(self, layer: LatentLayer, launch: _LaunchWords, q: Tensor, rotations: Tensor, out: Activations) -> None:
-        picked, (cache, cache_scale) = RowList(launch.items, launch.real), self.latents(layer)
+        picked, (cache, cache_scale, _) = RowList(launch.items, launch.real), self.latents(layer)
         queries = q.new_empty(len(picked.rows), q.shape[1], WIDTH)
         layer.ops.absorb(q, layer.weights, rotations, queries, picked)
         scale = self._scale * cache_scale

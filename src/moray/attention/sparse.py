@@ -7,10 +7,21 @@ Prompts and decodes take the same kernels, and a step is described row by row, s
 import numpy as np
 from torch import Tensor
 
-from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
-from moray.kernels.sparse.operands import ROW_WORDS, TILE_ROWS, Chosen, RowContexts, most_scores
+from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Ints, LatentLayer, LatentStep
+from moray.kernels.mla.operands import PagedLatents
+from moray.kernels.sparse.operands import (
+    HOPPER_MOST_CHOSEN,
+    HOPPER_RANK,
+    HOPPER_WIDTHS,
+    ROW_WORDS,
+    TILE_ROWS,
+    Chosen,
+    RowContexts,
+    most_scores,
+)
 from moray.kernels.sparse.twins import SparseOps
 from moray.messages.requests import PAGE_SIZE
+from moray.quant.rows import Activations, InputFormat
 
 
 def row_entries(metadata: AttentionMetadata) -> Ints:
@@ -32,6 +43,7 @@ class SparseAttention:
         assert spec.sparsity
         self.spec, self.cache, self.ops = spec, cache, ops
         self._step_pages, self._max_length = step_pages, max_length
+        self.slabs = list(cache.view(len(cache), -1, spec.head_dim))
         self.keys = cache.new_empty(spec.indexers, cache.shape[2], PAGE_SIZE, spec.sparsity.key_dim)
 
     def graph_words(self) -> int:
@@ -52,8 +64,8 @@ class SparseAttention:
         return SparseStep(self, RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound)))
 
 
-class SparseStep:
-    """An `Attention` over the tokens that its latest `choose` found."""
+class SparseStep(LatentStep):
+    """In the absorbed form, over the tokens that its latest `choose` found."""
 
     def __init__(self, backend: SparseAttention, contexts: RowContexts) -> None:
         self._backend, self._contexts = backend, contexts
@@ -69,20 +81,35 @@ class SparseStep:
         top_k = backend.spec.sparsity.top_k
         self._chosen = backend.ops.choose(queries, weights, backend.keys[indexer], self._contexts, top_k)
 
-    def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
-        spec, slab, chosen = self._backend.spec, self._backend.cache[layer], self._chosen
+    def latents(self, layer: LatentLayer) -> PagedLatents:
+        slab = self._backend.slabs[layer.slab]
+        return PagedLatents(slab, layer.kv_scale if slab.dtype == FP8 else 1.0, by_rows=True)
+
+    def attend(self, layer: LatentLayer, q: Tensor, rotations: Tensor, to: InputFormat) -> Activations:
+        spec, chosen, (slab, scale, _) = self._backend.spec, self._chosen, self.latents(layer)
         assert chosen is not None and spec.latent
-        if layer == spec.slabs - 1:  # or each graph would keep its own
+        if layer.slab == spec.slabs - 1:  # or each graph would keep its own
             self._chosen = None
-        fresh, scale = qkv[:, -1:, None], heads.k_scale if slab.dtype == FP8 else 1.0
-        write_rows(slab, slot_mapping[0], fresh.float() * (1 / scale) if slab.dtype == FP8 else fresh)
-        latents, scales = slab.view(-1, spec.head_dim), (spec.scale * scale, scale)
-        return self._backend.ops.attend(qkv[:, :-1], latents, chosen, spec.latent, scales)
+        queries, out = q.new_empty(len(q), spec.heads, spec.head_dim), layer.weights.empty_values(q, to)
+        layer.ops.absorb(q, layer.weights, rotations, queries, None)
+        attended = self._backend.ops.attend(queries, slab, chosen, spec.latent, (spec.scale * scale, scale))
+        layer.ops.project(attended, layer.weights, out, None)
+        return out
 
 
-def sparse_ops(*, fused: bool, deterministic: bool) -> SparseOps:
+def hopper_obstacle(rank: int, width: int, top_k: int) -> str | None:
+    """Why Hopper's kernels do not take cached rows of that width whose first `rank` columns are the values."""
+    if rank != HOPPER_RANK or width not in HOPPER_WIDTHS:
+        return f"it takes no heads of size {width} with values of {rank}"
+    if top_k > HOPPER_MOST_CHOSEN:
+        return f"it chooses at most {HOPPER_MOST_CHOSEN} tokens"
+    return None
+
+
+def sparse_ops(*, fused: bool, deterministic: bool, hopper: bool = False) -> SparseOps:
     if not fused:
         return SparseOps(deterministic)
     from moray.kernels.sparse.fused import FusedSparseOps
+    from moray.kernels.sparse.hopper import HopperSparseOps
 
-    return FusedSparseOps(deterministic)
+    return HopperSparseOps(deterministic) if hopper else FusedSparseOps(deterministic)

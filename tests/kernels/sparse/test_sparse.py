@@ -7,11 +7,13 @@ from moray.attention.cache import FP8
 from moray.kernels.sparse import operands
 from moray.kernels.sparse.operands import Chosen
 from moray.kernels.sparse.twins import SparseOps
+from tests.kernels import emulation
 from tests.kernels.cases import assert_close
 from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
 from tests.kernels.sparse.steps import contexts_of, defined, keys_for, moved
 
 fused = pytest.importorskip("moray.kernels.sparse.fused")
+hopper = pytest.importorskip("moray.kernels.sparse.hopper")
 STEP = [(1, 0), (1, 39), (1, 40), (13, 37), (1, 300), (5, 150)]
 """Each sequence's rows, and its first position."""
 TOP_K = 40
@@ -34,8 +36,11 @@ class Kernels:
         return self.ops(deterministic).attend(*moved(DEVICE, *operands)).cpu()
 
 
-@pytest.fixture(params=["triton"])
+@pytest.fixture(params=["triton", "hopper"])
 def kernels(request, monkeypatch):
+    if request.param == "hopper":
+        emulation.hopper_or_emulation(monkeypatch)
+        return Kernels(hopper.HopperSparseOps, torch.bfloat16)
     monkeypatch.setattr(fused, "CHOSEN_SPAN", fused.CHOSEN_SPAN if ON_GPU else 128)
     monkeypatch.setattr(fused, "MOST_SHARES", 2)
     return Kernels(fused.FusedSparseOps, DTYPE)

@@ -125,7 +125,7 @@ class LatentAttention:
 
     def __call__(self, x: Normed, step: MixerInputs) -> Tensor:
         rows, rotations, slot_mapping, attention = x.rows, step.rotations, step.slot_mapping, step.attention
-        _, ops, _, weights, _ = self.core
+        slab, ops, _, weights, kv_scale = self.core
         compressed, heads = self.qkv_a_proj(rows), len(weights.codes)
 
         def queries(latents: Tensor | tuple[PagedLatents, Tensor]) -> Tensor:
@@ -140,21 +140,10 @@ class LatentAttention:
         if isinstance(attention, LatentStep):
             cache = attention.latents(self.core), slot_mapping[0]
             return self.o_proj(attention.attend(self.core, queries(cache), rotations, self.o_proj.takes))
-        qk = self._room(compressed)
-        return self._attend_absorbed(queries(qk[:, -1]), qk, step)
-
-    def _room(self, compressed: Tensor) -> Tensor:
-        """Other back ends know the absorbed form alone, as GQA with one key head that follows the query heads."""
-        heads, width = len(self.core.weights.codes), compressed.shape[1] - len(self.norms[0])
-        return compressed.new_empty(len(compressed), heads + 1, width)
-
-    def _attend_absorbed(self, q: Tensor, qk: Tensor, step: MixerInputs) -> Tensor:
-        """`qk` is that room, with its key head filled."""
-        slab, ops, _, weights, kv_scale = self.core
-        assert not isinstance(step.attention, LatentStep)
-        ops.absorb(q, weights, step.rotations, qk[:, :-1], None)
-        del q
-        attended = step.attention(slab, qk, step.slot_mapping, Heads(k_scale=kv_scale, v_scale=kv_scale))
-        out = qk.new_empty(len(qk), len(weights.codes) * weights.value_dim)
+        # Other back ends know the absorbed form alone, as GQA with one key head that follows the query heads.
+        qk = compressed.new_empty(len(compressed), heads + 1, compressed.shape[1] - len(self.norms[0]))
+        ops.absorb(queries(qk[:, -1]), weights, rotations, qk[:, :-1], None)
+        attended = attention(slab, qk, slot_mapping, Heads(k_scale=kv_scale, v_scale=kv_scale))
+        out = qk.new_empty(len(qk), heads * weights.value_dim)
         ops.project(attended, weights, out, None)
         return self.o_proj(out)

@@ -15,7 +15,7 @@ from moray.models.layers.linear import Linear
 from moray.models.loader.parts import LayerWeights, Parts
 from moray.models.mixers.base import PLAIN, MixerInputs, MixerTensors
 from moray.models.mixers.mla import LatentAttention, MlaSpec
-from moray.quant.rows import Activations, InputFormat
+from moray.quant.rows import Activations
 
 _NORM = ("weight", "bias")
 
@@ -73,10 +73,11 @@ class Indexer:
     k_norm: Tensor
     ops: LatentOps
 
-    def __call__(self, x: Tensor, q_latents: Activations, step: MixerInputs) -> None:
+    def __call__(self, x: Tensor, for_keys: Activations, q_latents: Activations, step: MixerInputs) -> None:
+        """`for_keys` is `x`, perhaps in the format that `wk` takes."""
         attention = step.attention
         assert isinstance(attention, SparseStep)
-        attention.store_keys(self.index, self.wk(x), self.k_norm, step.rotations, step.slot_mapping)
+        attention.store_keys(self.index, self.wk(for_keys), self.k_norm, step.rotations, step.slot_mapping)
         queries = self.wq_b(q_latents).view(len(x), -1, self.k_norm.shape[1])
         self.ops.rotate(queries, step.rotations)
         attention.choose(self.index, queries, self.weights_proj(x))
@@ -113,15 +114,16 @@ class IndexedAttention(LatentAttention):
     takes_plain = True
 
     def __call__(self, x: Normed, step: MixerInputs) -> Tensor:
-        assert x.plain is not None
-        compressed = self.qkv_a_proj(x.rows)
-        qk = self._room(compressed)
-        q_latents = self.core.ops.normalise(compressed, self.norms, step.rotations, self._shared_format, qk[:, -1])
-        self.indexer(x.plain, q_latents, step)
-        return self._attend_absorbed(self.q_b_proj(q_latents).view(len(qk), qk.shape[1] - 1, -1), qk, step)
+        attention, core, indexer = step.attention, self.core, self.indexer
+        assert x.plain is not None and isinstance(attention, SparseStep)
+        cache = attention.latents(core), step.slot_mapping[0]
+        shared_format = self.q_b_proj.takes if _share_input(self.q_b_proj, indexer.wq_b) else PLAIN
+        q_latents = core.ops.normalise(self.qkv_a_proj(x.rows), self.norms, step.rotations, shared_format, cache)
+        indexer(x.plain, x.rows if _share_input(self.qkv_a_proj, indexer.wk) else x.plain, q_latents, step)
+        q = self.q_b_proj(q_latents).view(len(x.plain), len(core.weights.codes), -1)
+        return self.o_proj(attention.attend(core, q, step.rotations, self.o_proj.takes))
 
-    @property
-    def _shared_format(self) -> InputFormat:
-        """Of the queries' latents. If the two projections that read them differ, each quantises them itself."""
-        ours, theirs = self.q_b_proj.takes, self.indexer.wq_b.takes
-        return ours if ours.format is theirs.format and ours.scale is None else PLAIN
+
+def _share_input(one: Linear, other: Linear) -> bool:
+    """Whether it can be quantised once for both."""
+    return one.takes.format is other.takes.format and one.takes.scale is None
