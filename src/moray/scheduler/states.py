@@ -75,18 +75,27 @@ class StateSlots:
     def retract(self, sequence: Sequence, position: int) -> None:
         self.pool.retract(_name(sequence, position))
 
-    def _leave_behind(self, sequence: Sequence, position: int) -> None:
-        """Nobody knows where a reply will end, so each page's snapshot replaces that of the page before."""
+    def keep(self, sequence: Sequence, position: int, slot: int) -> bool:
+        """Makes a snapshot of a slot with its state at a page's start, unless there is one.
+
+        Nobody knows where a reply will end, so each page's snapshot replaces that of the page before.
+        """
         name = _name(sequence, position)
         if self.pool.holds(name):
-            return
+            return False
         if sequence.latest_snapshot:
             self.retract(sequence, sequence.latest_snapshot)
-        if not self.pool.free:
-            return
         lasts = position in sequence.landmarks or position % SNAPSHOT_EVERY == 0
         sequence.latest_snapshot = 0 if lasts else position
-        self.pool.publish(sequence.state, name)
+        self.pool.publish(slot, name)
+        return True
+
+    def _leave_behind(self, sequence: Sequence, position: int) -> None:
+        if not self.keep(sequence, position, sequence.state):
+            return
+        if not self.pool.free:  # it has no other slot to move on to
+            self.retract(sequence, position)
+            return
         self._in_use.append(sequence.state)
         sequence.snapshots[position], sequence.state = sequence.state, self.pool.allocate()
 
