@@ -61,6 +61,7 @@ class Scheduler:
         self._demand = Demand(attention_windows, token_budget)
         self._queue = FairQueue(global_priority=global_priority)
         self._parked: dict[Sequence, None] = {}  # they wait for a slot, and keep their pages until those are needed
+        self._too_long: dict[str, Sequence] = {}  # for the cache as it is now; they wait for the next `resize`
 
     @property
     def cache_tokens(self) -> int:
@@ -69,7 +70,7 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(len(self.running), len(self.waiting), 1 - self.pool.free / self.pool.size)
+        return Load(len(self.running), len(self.waiting) + len(self._too_long), 1 - self.pool.free / self.pool.size)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
@@ -81,6 +82,8 @@ class Scheduler:
             sequence.done = True
             self._queue.remove(sequence)
             self._release(sequence)
+        elif sequence := self._too_long.pop(request_id, None):
+            sequence.done = True
 
     def schedule(self, *, prompts: bool = True) -> list[Chunk]:
         """The next step, without `prompts` only of decodes. At most one earlier step may still owe its tokens."""
@@ -143,6 +146,8 @@ class Scheduler:
         moves = self.pool.resize(pages, movable=movable)
         for sequence in [*self._parked, *self.running.values()] if moves else []:
             sequence.tables = [array("i", [moves.get(page, page) for page in table]) for table in sequence.tables]
+        while self._too_long:
+            self.add(self._too_long.pop(next(iter(self._too_long))))
         return moves
 
     def _serve(self, choose: Callable[[], Sequence | None], step: StepDraft, keep: int = 0) -> bool:
@@ -151,6 +156,10 @@ class Scheduler:
         while (step.budget > keep or not step.ends) and (sequence := choose()):
             if sequence in step.displaced:
                 return False
+            if not sequence.tables and self._demand.pages(sequence.length) > self.pool.size:
+                self._too_long[sequence.request.id] = self.waiting.pop(sequence.request.id)
+                self._queue.remove(sequence)
+                continue
             if sequence.request.id not in self.running and not self._start(sequence, step):
                 return False
             self._grant(sequence, step.budget - keep, step)
