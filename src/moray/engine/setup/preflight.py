@@ -106,7 +106,8 @@ def choose_backends(config: EngineConfig, hardware: GroupHardware, model: Stored
         choice.experts.name,
         attention,
         hopper=choice.spec.hopper,
-        reformable=not transport.maps_peers,
+        reformable=transport.reopens,
+        opens_early=transport.maps_peers,
         checks=tuple(checks),
         passed_over=passed_over | passed_over_attention | _unfit_kernels(config, spec, attention, hardware),
     )
