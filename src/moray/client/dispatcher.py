@@ -15,7 +15,8 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
-from moray.client.quarantine import GIVE_UP_AFTER, GroupClaim, Trial
+from moray.client.crash_record import GIVE_UP_AFTER, Trial
+from moray.client.quarantine import Quarantine
 from moray.client.rank_selector import RankSelector
 from moray.client.request_state import SEQUENCES_A_TURN, Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
@@ -57,6 +58,8 @@ class Dispatcher:
         self.tallies: defaultdict[int, Tally] = defaultdict(Tally)
         """By rank, since they were last taken away."""
         self.jobs: set[Job] = set()
+        self.waiting: dict[RequestState, None] = {}
+        """The sequences that wait for a rank, in order."""
         self.down_since: float | None = time.monotonic()
         """Since when no group has served."""
         self._topologies = topologies
@@ -65,14 +68,13 @@ class Dispatcher:
         self._slots = config.max_num_seqs
         self._rank_count = config.data_parallel_size or 0
         self._connections: dict[int, RankConnection] = {}
-        self._waiting: dict[RequestState, None] = {}  # those that wait for a rank, in order
         self._unsent: dict[RankConnection, None] = {}
         self._serving_generations: set[str] = set()
         self._topology_changed = asyncio.Event()
         self._numbers = count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
-        self._isolating = False
+        self._quarantine = Quarantine(self, self._slots)
 
     def open(self) -> None:
         self.spawn(self._watch())
@@ -91,7 +93,7 @@ class Dispatcher:
 
     @property
     def load(self) -> int:
-        return len(self._waiting) + sum(len(connection.live) for connection in self._connections.values())
+        return len(self.waiting) + sum(len(connection.live) for connection in self._connections.values())
 
     def admits(self, sequences: int, client: str, room: int) -> bool:
         """Whether a request of this many sequences may join a queue with `room` for that many in all.
@@ -164,7 +166,7 @@ class Dispatcher:
         for sequence in first:
             self._place(sequence)
         if later:
-            self._waiting |= dict.fromkeys(job.sequences[len(first) :])
+            self.waiting |= dict.fromkeys(job.sequences[len(first) :])
             self.spawn(self._place_in_turns(later))
         return job
 
@@ -172,8 +174,8 @@ class Dispatcher:
         for turn in turns:
             await asyncio.sleep(0)
             for sequence in turn:
-                if sequence in self._waiting:
-                    del self._waiting[sequence]
+                if sequence in self.waiting:
+                    del self.waiting[sequence]
                     self._place(sequence)
 
     def resume(self, sequence: RequestState) -> None:
@@ -183,7 +185,7 @@ class Dispatcher:
 
     def end(self, sequence: RequestState) -> None:
         """Take it off its rank, if it is on one."""
-        self._waiting.pop(sequence, None)
+        self.waiting.pop(sequence, None)
         connection, sequence.connection = sequence.connection, None
         sequence.paused = False
         if connection is not None:
@@ -194,7 +196,7 @@ class Dispatcher:
                 connection.aborts.append(sequence.id)
                 self._send_soon(connection)
 
-    def _open_connections(self) -> list[RankConnection]:
+    def open_connections(self) -> list[RankConnection]:
         """Those that may be sent sequences now."""
         now = time.monotonic()
         return [
@@ -203,34 +205,37 @@ class Dispatcher:
             if connection.avoid_until <= now and connection.paused_since is None and not connection.retiring
         ]
 
+    def group_of(self, rank: int) -> list[RankConnection]:
+        """The ranks of its expert group, in order."""
+        size = self.topology.group_size
+        return [peer for other, peer in sorted(self._connections.items()) if other // size == rank // size]
+
     def _place(self, sequence: RequestState) -> None:
         """Send it to a rank, or let it wait for one, or fail it."""
         loads = {
             connection.rank: len(connection.live) + connection.other_clients_load
-            for connection in self._open_connections()
+            for connection in self.open_connections()
         }
         if loads and not sequence.suspect:
             rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)
-            self._submit(sequence, self._connections[rank])
+            self.submit(sequence, self._connections[rank])
         elif loads:  # a suspect waits for its trial, not for a recovery, so its deadline moves on
             sequence.deadline = time.monotonic() + self._recovery_timeout
-            self._waiting[sequence] = None
+            self.waiting[sequence] = None
             self._retry_soon()
-            if not self._isolating:
-                self._isolating = True
-                self.spawn(self._isolate_suspects())
+            self._quarantine.start()
         elif self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline:
             self._fail(sequence, self.unavailable())
         else:
-            self._waiting[sequence] = None
+            self.waiting[sequence] = None
             self._retry_soon()
 
-    def _new_id(self) -> str:
+    def new_id(self) -> str:
         return f"{self.client}-{next(self._numbers)}"
 
-    def _submit(self, sequence: RequestState, connection: RankConnection, trial: Trial | None = None) -> None:
+    def submit(self, sequence: RequestState, connection: RankConnection, trial: Trial | None = None) -> None:
         sequence.connection = connection
-        sequence.id = f"{trial.name}/{self._new_id()}" if trial else self._new_id()
+        sequence.id = f"{trial.name}/{self.new_id()}" if trial else self.new_id()
         sequence.last_rank, sequence.submitted_at = connection.rank, time.monotonic()
         sequence.record.trial = trial
         request = replace(sequence.request, id=sequence.id)
@@ -250,10 +255,10 @@ class Dispatcher:
         if self._retry:
             self._retry.cancel()
             self._retry = None
-        waiting = list(self._waiting)
-        self._waiting = {}
+        waiting = list(self.waiting)
+        self.waiting = {}
         now = time.monotonic()
-        another_serves = bool(self._open_connections())
+        another_serves = bool(self.open_connections())
         for connection in self._connections.values():
             if connection.paused_since is None or not connection.live:
                 continue
@@ -268,7 +273,7 @@ class Dispatcher:
 
     def _share_queues(self) -> None:
         """Ranks have been added. Sequences that wait on the fuller ranks go to the emptier, the latest first."""
-        connections = self._open_connections()
+        connections = self.open_connections()
         share = math.ceil(sum(len(connection.live) for connection in connections) / len(connections))
         for connection in connections:
             surplus = min(len(connection.live) - share, connection.waiting)
@@ -281,50 +286,7 @@ class Dispatcher:
                 self.end(sequence)
                 loads = {other.rank: len(other.live) for other in connections if len(other.live) < share}
                 rank = self.selector.choose(loads, sequence.pages)
-                self._submit(sequence, self._connections[rank])
-
-    async def _isolate_suspects(self) -> None:
-        """Half of the first suspect's crowd gets an expert group to itself, until it is cleared or a rank is lost."""
-        while connections := self._open_connections():
-            suspects = [sequence for sequence in self._waiting if sequence.suspect]
-            if not suspects:
-                break
-            crowd = [sequence for sequence in suspects if sequence.record.crowd == suspects[0].record.crowd]
-            half = crowd[: min(math.ceil(len(crowd) / 2), self._slots)]
-            if not await self._run_trial(half, connections[-1]):
-                await asyncio.sleep(RETRY_SECONDS)
-        self._isolating = False
-
-    async def _run_trial(self, suspects: list[RequestState], connection: RankConnection) -> bool:
-        """False if the ranks of that group could not be had."""
-        name, generation, size = self._new_id(), connection.generation, self.topology.group_size
-        group = [
-            peer.handle for rank, peer in sorted(self._connections.items()) if rank // size == connection.rank // size
-        ]
-        claim = GroupClaim(group, name)
-        try:
-            if not await claim.acquire():
-                return False
-            if connection not in self._open_connections() or connection.generation != generation:
-                return True
-            suspects = [sequence for sequence in suspects if sequence in self._waiting]
-            trial = Trial(name, len(suspects))
-            for sequence in suspects:
-                del self._waiting[sequence]
-                self._submit(sequence, connection, trial)
-            while True:
-                running = [sequence for sequence in connection.live.values() if sequence.record.trial is trial]
-                cleared = [sequence for sequence in running if not sequence.suspect]
-                if len(cleared) == len(running):
-                    return True
-                for sequence in cleared:  # the others may be waiting for its pages
-                    self.end(sequence)
-                    self.resume(sequence)
-                await claim.hold()
-        except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
-            return False
-        finally:
-            await claim.release()
+                self.submit(sequence, self._connections[rank])
 
     def _fail(self, sequence: RequestState, error: RequestError) -> None:
         sequence.finish, sequence.error = "error", error
@@ -515,7 +477,7 @@ class Dispatcher:
             self._pause(connection)
         self._serving_generations = {topology.generations[rank] for rank in topology.ranks.keys() - topology.paused}
         self._place_waiting()
-        if any(connection.rank not in old for connection in self._open_connections()):
+        if any(connection.rank not in old for connection in self.open_connections()):
             self._share_queues()
         self._topology_changed.set()
         self._topology_changed = asyncio.Event()

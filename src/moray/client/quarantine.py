@@ -5,78 +5,92 @@ those that crash again are the next crowd.
 """
 
 import asyncio
+import math
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-SUSPECT_AFTER = 2
-"""After this many failed steps without progress, a sequence runs only in trials."""
-GIVE_UP_AFTER = 3
-"""After this many crashes while it ran alone, it fails."""
-PROGRESS_TOKENS = 4
-"""A sequence that gains this many is no suspect. With 1, a crash in each decode step would never be caught."""
+from moray.client.crash_record import Trial
+from moray.client.request_state import RankConnection, RequestState
+
 RENEW_SECONDS = 1.0
 CHECK_SECONDS = 0.02
+RECLAIM_SECONDS = 0.5
 
 
-class Trial(NamedTuple):
-    name: str
-    """The ids of its requests begin with this and a slash."""
-    size: int
+class TrialHost(Protocol):
+    """What trials need of the dispatcher."""
+
+    waiting: dict[RequestState, None]
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None: ...
+
+    def new_id(self) -> str: ...
+
+    def open_connections(self) -> list[RankConnection]: ...
+
+    def group_of(self, rank: int) -> list[RankConnection]: ...
+
+    def submit(self, sequence: RequestState, connection: RankConnection, trial: Trial | None = None) -> None: ...
+
+    def end(self, sequence: RequestState) -> None: ...
+
+    def resume(self, sequence: RequestState) -> None: ...
 
 
-@dataclass(slots=True)
-class CrashRecord:
-    """The faults that a sequence has been through since it last made progress."""
+class Quarantine:
+    """Runs the trials of the suspects that wait in a dispatcher, one trial at a time."""
 
-    crashes: int = 0
-    """Those in whose failed step it was, or may have been."""
-    crashes_alone: int = 0
-    """Of those, the ones in which it had its expert group to itself."""
-    trial: Trial | None = None
-    """The one that it runs in now."""
-    crowd: Trial | None = None
-    """The last one that it crashed in."""
-    generations: tuple[str, ...] = ()
-    """Those of the expert groups that it found broken in the latest fault."""
-    blamed: bool = False
-    """`crashes` has counted that fault."""
-    length: int = 0
-    """Of the output at that fault."""
+    def __init__(self, host: TrialHost, most_suspects: int) -> None:
+        self._host, self._most_suspects = host, most_suspects
+        self._running = False
 
-    def add_fault(self, generation: str, serving: Set[str], length: int) -> bool:
-        """Whether it is a new one. `serving` are the generations that the controller has not yet declared broken.
+    def start(self) -> None:
+        """A suspect has begun to wait."""
+        if not self._running:
+            self._running = True
+            self._host.spawn(self._run())
 
-        Several groups go with one node, and until the controller says so, a sequence is moved from one to the next.
-        """
-        if length >= self.length + PROGRESS_TOKENS:
-            self.crashes, self.crashes_alone, self.crowd, self.generations = 0, 0, None, ()
-        if generation in self.generations:
+    async def _run(self) -> None:
+        while connections := self._host.open_connections():
+            suspects = [sequence for sequence in self._host.waiting if sequence.suspect]
+            if not suspects:
+                break
+            crowd = [sequence for sequence in suspects if sequence.record.crowd == suspects[0].record.crowd]
+            half = crowd[: min(math.ceil(len(crowd) / 2), self._most_suspects)]
+            if not await self._run_trial(half, connections[-1]):
+                await asyncio.sleep(RECLAIM_SECONDS)
+        self._running = False
+
+    async def _run_trial(self, suspects: list[RequestState], connection: RankConnection) -> bool:
+        """Until they are cleared or a rank is lost. False if the ranks of that group could not be had."""
+        host = self._host
+        name, generation = host.new_id(), connection.generation
+        claim = GroupClaim([peer.handle for peer in host.group_of(connection.rank)], name)
+        try:
+            if not await claim.acquire():
+                return False
+            if connection not in host.open_connections() or connection.generation != generation:
+                return True
+            suspects = [sequence for sequence in suspects if sequence in host.waiting]
+            trial = Trial(name, len(suspects))
+            for sequence in suspects:
+                del host.waiting[sequence]
+                host.submit(sequence, connection, trial)
+            while True:
+                running = [sequence for sequence in connection.live.values() if sequence.record.trial is trial]
+                cleared = [sequence for sequence in running if not sequence.suspect]
+                if len(cleared) == len(running):
+                    return True
+                for sequence in cleared:  # the others may be waiting for its pages
+                    host.end(sequence)
+                    host.resume(sequence)
+                await claim.hold()
+        except Exception:  # whatever Ray raises, a rank is lost, and the request's own calls show that too
             return False
-        if not serving.isdisjoint(self.generations):
-            self.generations += (generation,)
-            return False
-        self.generations, self.blamed, self.length = (generation,), False, length
-        return True
-
-    def blame(self) -> None:
-        """For the latest fault."""
-        if self.blamed:
-            return
-        self.blamed = True
-        self.crashes += 1
-        if self.trial and self.crashes > SUSPECT_AFTER:
-            self.crowd = self.trial
-            self.crashes_alone += self.trial.size == 1
-
-    def suspect(self, length: int) -> bool:
-        return self.crashes >= SUSPECT_AFTER and length < self.length + PROGRESS_TOKENS
-
-    @property
-    def causes_crashes(self) -> bool:
-        return self.crashes_alone >= GIVE_UP_AFTER
+        finally:
+            await claim.release()
 
 
 class GroupClaim:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, Self
 
-from moray.client.quarantine import CrashRecord
+from moray.client.crash_record import CrashRecord
 from moray.errors import RequestError
 from moray.messages.logprobs import PackedLogprobs
 from moray.messages.requests import Finish, Logprobs, Request
