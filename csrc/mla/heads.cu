@@ -4,21 +4,22 @@
 
 #include "common.cuh"
 
-constexpr int DIM = 128, ROPE = 64, LATENT = 512, GROUP = 128, GROUPS = LATENT / GROUP;
+constexpr int ROPE = 64, LATENT = 512, GROUP = 128, GROUPS = LATENT / GROUP;
 
 // kernels/mla/heads.py has the twin.
 struct Heads {
   const uint16_t* in;
   void* out;
-  float* out_scales;     // [heads, stride] if the result is FP8, else null
+  float* out_scales;     // [groups of values, stride] if the result is FP8, else null
   const uint8_t* codes;  // [heads, key rows and then value rows, LATENT]
   const float* scales;   // [heads, the same rows, GROUPS]
   const float* rotations;
   const int *picked, *picked_count;  // both may be null
-  int size, heads, stride;
+  int size, heads, key_dim, value_groups, stride;
   int slices;  // blocks that have the same weights, and take turns at the passes
 
   DEVICE int count() const { return picked ? *picked_count : size; }
+  DEVICE int first_line(int head) const { return head * (key_dim + value_groups * GROUP); }
   DEVICE int64_t row(int index) const { return picked ? picked[index] : index; }
 };
 
@@ -41,7 +42,8 @@ DEVICE uint4 narrow_bf16(const float (&x)[8]) {
 
 // A block makes one group of a head's columns, and a quarter of its rotated ones. The scales go on the queries.
 namespace absorb {
-constexpr int THREADS = 128, ROWS = 64, PITCH = 2 * DIM + 16;
+constexpr int THREADS = 128, ROWS = 64;
+__host__ __device__ constexpr int pitch(int key_dim) { return 2 * key_dim + 16; }
 
 DEVICE uint4 rotate(uint4 chunk, float4 cosines, float4 sines) {
   const float cos[] = {cosines.x, cosines.y, cosines.z, cosines.w}, sin[] = {sines.x, sines.y, sines.z, sines.w};
@@ -54,16 +56,21 @@ DEVICE uint4 rotate(uint4 chunk, float4 cosines, float4 sines) {
   return narrow_bf16(x);
 }
 
-KERNEL(THREADS, 4) kernel(ARGUMENT Heads h) {
+template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
+  // So many threads share a row of queries, and each has so many chunks of it.
+  constexpr int SHARERS = DIM % 128 ? 8 : 16, CHUNKS = DIM / 8 / SHARERS, AT_ONCE = THREADS / SHARERS;
+  constexpr int PITCH = pitch(DIM);
+  const auto chunk_column = [](int chunk) { return (chunk * SHARERS + threadIdx.x % SHARERS) * 8; };
   allow_next_kernel();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = h.count();
   const int group = blockIdx.x % GROUPS, head = blockIdx.x / GROUPS % h.heads, slice = blockIdx.x / GROUPS / h.heads;
-  float scales[8];
-  UNROLL for (int i = 0; i < 8; i++) scales[i] = h.scales[(head * 2 * DIM + threadIdx.x % 16 * 8 + i) * GROUPS + group];
+  const int line = h.first_line(head);
+  float scales[CHUNKS * 8];
+  UNROLL for (int i = 0; i < CHUNKS * 8; i++) scales[i] = h.scales[(line + chunk_column(i / 8) + i % 8) * GROUPS + group];
   if (h.picked && threadIdx.x * 32 < h.size) prefetch_line(h.picked + threadIdx.x * 32);
 
   // Byte j of a word belongs to the warp's product j, so a thread ends up with 8 neighbouring columns.
-  const uint8_t* codes = h.codes + (head * 2 * DIM + lane % 4 * 2) * LATENT + group * GROUP + warp * 32 + lane / 4 * 4;
+  const uint8_t* codes = h.codes + (line + lane % 4 * 2) * LATENT + group * GROUP + warp * 32 + lane / 4 * 4;
   uint32_t words[DIM / 8][2], weights[DIM / 8][4];
   UNROLL for (int i = 0; i < DIM / 4; i++) words[i / 2][i % 2] = at<uint32_t>(codes + (i / 2 * 8 + i % 2) * LATENT);
   UNROLL for (int i = 0; i < DIM / 8; i++) {
@@ -78,10 +85,10 @@ KERNEL(THREADS, 4) kernel(ARGUMENT Heads h) {
     const int rows = min(count - first, ROWS);
     const auto source = [&](int i) { return h.in + (h.row(first + i) * h.heads + head) * (DIM + ROPE); };
     uint16_t* out = static_cast<uint16_t*>(h.out) + int64_t(first) * h.stride + head * (LATENT + ROPE);
-    uint4 chunks[ROWS / 8];
-    UNROLL for (int i = 0; i < ROWS / 8; i++) {
-      const int index = 8 * i + threadIdx.x / 16;
-      chunks[i] = index < rows ? at<uint4>(source(index) + threadIdx.x % 16 * 8) : uint4{};
+    uint4 chunks[ROWS / AT_ONCE * CHUNKS];
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE * CHUNKS; i++) {
+      const int index = i / CHUNKS * AT_ONCE + threadIdx.x / SHARERS;
+      chunks[i] = index < rows ? at<uint4>(source(index) + chunk_column(i % CHUNKS)) : uint4{};
     }
     if (const int index = threadIdx.x / 2, column = group * 16 + threadIdx.x % 2 * 8; index < rows) {
       const float* cosines = h.rotations + h.row(first + index) * ROPE + column / 2;
@@ -89,12 +96,13 @@ KERNEL(THREADS, 4) kernel(ARGUMENT Heads h) {
       at<uint4>(out + index * h.stride + LATENT + column) =
           rotate(chunk, at<float4>(cosines), at<float4>(cosines + ROPE / 2));
     }
-    UNROLL for (int i = 0; i < ROWS / 8; i++) {
-      if (8 * i >= rows) break;
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE * CHUNKS; i++) {
+      const int top = i / CHUNKS * AT_ONCE;
+      if (top >= rows) break;
       float x[8];
       widen_bf16(chunks[i], x);
-      UNROLL for (int j = 0; j < 8; j++) x[j] *= scales[j];
-      at<uint4>(tile + (8 * i + threadIdx.x / 16) * PITCH + threadIdx.x % 16 * 16) = narrow_bf16(x);
+      UNROLL for (int j = 0; j < 8; j++) x[j] *= scales[i % CHUNKS * 8 + j];
+      at<uint4>(tile + (top + threadIdx.x / SHARERS) * PITCH + 2 * chunk_column(i % CHUNKS)) = narrow_bf16(x);
     }
     __syncthreads();
     _Pragma("unroll 1") for (int top = 0; top < rows; top += 16) {
@@ -118,20 +126,20 @@ KERNEL(THREADS, 4) kernel(ARGUMENT Heads h) {
 }
 }  // namespace absorb
 
-// A block makes a head's values, which are one FP8 group, and each warp 16 of them.
+// A block makes one FP8 group of a head's values, and each warp 16 of them.
 namespace project {
 constexpr int THREADS = 256, ROWS = 32, STAGES = 2, PITCH = 2 * LATENT + 16;
 
 struct Shared {
   uint8_t inputs[STAGES][ROWS][PITCH];
-  uint16_t results[STAGES][ROWS][DIM + 8];
+  uint16_t results[STAGES][ROWS][GROUP + 8];
   Barrier landed[STAGES];
 };
 
 // Eight threads have a row, 16 values each.
-DEVICE void write(const Heads& h, const uint16_t* from, int64_t row, int head, bool wanted) {
+DEVICE void write(const Heads& h, const uint16_t* from, int64_t row, int part, bool wanted) {
   const uint4 chunks[] = {at<uint4>(from), at<uint4>(from + 8)};
-  const int64_t to = (row * h.heads + head) * DIM + threadIdx.x % 8 * 16;
+  const int64_t to = (row * h.heads * h.value_groups + part) * GROUP + threadIdx.x % 8 * 16;
   if (!h.out_scales) {
     if (wanted) UNROLL for (int i = 0; i < 2; i++) at<uint4>(static_cast<uint16_t*>(h.out) + to + 8 * i) = chunks[i];
     return;
@@ -146,17 +154,19 @@ DEVICE void write(const Heads& h, const uint16_t* from, int64_t row, int head, b
     return pack_e4m3(y[0] * inverse, y[1] * inverse) | pack_e4m3(y[2] * inverse, y[3] * inverse) << 16;
   };
   at<uint4>(static_cast<uint8_t*>(h.out) + to) = {word(x[0]), word(x[0] + 4), word(x[1]), word(x[1] + 4)};
-  if (threadIdx.x % 8 == 0) h.out_scales[int64_t(head) * h.stride + row] = scale;
+  if (threadIdx.x % 8 == 0) h.out_scales[int64_t(part) * h.stride + row] = scale;
 }
 
 KERNEL(THREADS, 1) kernel(ARGUMENT Heads h) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = h.count();
-  const int head = blockIdx.x % h.heads, start = blockIdx.x / h.heads * ROWS, step = h.slices * ROWS;
+  const int parts = h.heads * h.value_groups, part = blockIdx.x % parts, head = part / h.value_groups;
+  const int start = blockIdx.x / parts * ROWS, step = h.slices * ROWS;
+  const int top_line = (head + 1) * h.key_dim + part * GROUP;
 
   // A thread has 16 neighbours of each 64 columns, of the weights and of the inputs alike.
-  const int line = (2 * head + 1) * DIM + 16 * warp + lane / 4;
+  const int line = top_line + 16 * warp + lane / 4;
   uint4 runs[LATENT / 64][2];
   UNROLL for (int i = 0; i < LATENT / 32; i++) {
     runs[i / 2][i % 2] = at<uint4>(h.codes + (line + i % 2 * 8) * LATENT + i / 2 * 64 + lane % 4 * 16);
@@ -164,7 +174,7 @@ KERNEL(THREADS, 1) kernel(ARGUMENT Heads h) {
   const float4 scales[] = {at<float4>(h.scales + line * GROUPS), at<float4>(h.scales + (line + 8) * GROUPS)};
   // With few rows attention leaves most SMs free, and the early blocks bring the late ones' weights to L2.
   if (h.size <= 4 && 2 * head < h.heads && !threadIdx.x) {
-    prefetch_bulk(h.codes + (2 * (h.heads - head) - 1) * DIM * LATENT, DIM * LATENT);
+    prefetch_bulk(h.codes + (top_line + h.first_line(h.heads - 1 - 2 * head)) * LATENT, GROUP * LATENT);
   }
   if (warp < STAGES && !lane) shared.landed[warp].init(1), fence_for_async();
   uint32_t weights[LATENT / 16][4];
@@ -206,21 +216,23 @@ KERNEL(THREADS, 1) kernel(ARGUMENT Heads h) {
     }
     __syncthreads();
     fetch(stage, first + STAGES * step);
-    if (4 * warp < rows) write(h, shared.results[stage][index] + threadIdx.x % 8 * 16, row, head, index < rows);
+    if (4 * warp < rows) write(h, shared.results[stage][index] + threadIdx.x % 8 * 16, row, part, index < rows);
   }
 }
 }  // namespace project
 
 extern "C" const char* moray_ready() {
-  TRY(ready(absorb::kernel, absorb::ROWS * absorb::PITCH));
+  TRY(ready(absorb::kernel<128>, absorb::ROWS * absorb::pitch(128)));
+  TRY(ready(absorb::kernel<192>, absorb::ROWS * absorb::pitch(192)));
   return ready(project::kernel, sizeof(project::Shared));
 }
 
 extern "C" const char* moray_absorb(const Heads* h, void* stream) {
-  const Grid grid = {h->slices * h->heads * GROUPS, absorb::THREADS, absorb::ROWS * absorb::PITCH};
-  return launch(absorb::kernel, grid, stream, *h);
+  const Grid grid = {h->slices * h->heads * GROUPS, absorb::THREADS, absorb::ROWS * absorb::pitch(h->key_dim)};
+  return launch(h->key_dim == 128 ? absorb::kernel<128> : absorb::kernel<192>, grid, stream, *h);
 }
 
 extern "C" const char* moray_project(const Heads* h, void* stream) {
-  return launch(project::kernel, {h->slices * h->heads, project::THREADS, sizeof(project::Shared)}, stream, *h);
+  const Grid grid = {h->slices * h->heads * h->value_groups, project::THREADS, sizeof(project::Shared)};
+  return launch(project::kernel, grid, stream, *h);
 }
