@@ -1,6 +1,7 @@
-"""DeepSeek-R1 and Llama 4 Scout at their published widths, with random weights, few layers and a short vocabulary.
+"""DeepSeek-R1 and V3.2, GLM-5 and Llama 4 Scout at their published widths, with few layers of random weights.
 
-The reference is transformers, except that it decodes one routed expert at a time: in float32 a layer of R1's is 45 GB.
+The vocabulary is short. The reference is transformers, except that it decodes one routed expert at a time: in
+float32 a layer of R1's is 45 GB.
 """
 
 import json
@@ -27,6 +28,18 @@ R1 = COMMON | {
                      "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
 }  # fmt: skip
 R1_FP8 = R1 | {"n_routed_experts": 32, "quantization_config": synth.QUANTIZATION_CONFIGS["fp8"]}
+V32 = R1 | {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "first_k_dense_replace": 2,
+    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
+}  # fmt: skip
+V32_FP8 = V32 | {"quantization_config": synth.QUANTIZATION_CONFIGS["fp8"] | {"scale_fmt": "ue8m0"}}
+GLM5 = COMMON | synth.GLM5_RANK | {  # its last layer reuses a choice, as most of GLM-5.2's do
+    "vocab_size": VOCAB, "num_hidden_layers": 3, "first_k_dense_replace": 2, "n_routed_experts": 256,
+    "indexer_types": ["full", "full", "shared"],
+}  # fmt: skip
+GLM5_FP8 = GLM5 | {"quantization_config": synth.QUANTIZATION_CONFIGS["fp8"]}
+SPARSE_QUERY_GAIN = 2
+"""Flat attention over thousands of random values would be near zero, whichever were chosen."""
 SCOUT = COMMON | {
     "architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "vocab_size": VOCAB, "num_hidden_layers": 4,
     "hidden_size": 5120, "intermediate_size": 8192, "intermediate_size_mlp": 16384, "num_local_experts": 16,
@@ -46,26 +59,39 @@ FP8_DYNAMIC = {
 PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
+def _is_projection(name):
+    """Of those that a checkpoint in block FP8 quantises."""
+    return name.endswith(("wq_b", "wk")) or ("proj" in name and not name.endswith("weights_proj"))
+
+
 def _skeleton(config):
     """transformers' model without storage, and without its routed experts."""
     import transformers
 
     with torch.device("meta"):
         settings = transformers.AutoConfig.for_model(**{k: v for k, v in config.items() if k != "quantization_config"})
-        model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
+        attention = "sdpa" if "index_topk" in config else "eager"  # whose scores would not fit at such lengths
+        model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention)
     blocks = {name: module for name, module in model.named_modules() if hasattr(module, "experts")}
     for block in blocks.values():
         block.experts = None
     return model, blocks
 
 
-def _projection(name, rows, cols, r1, fp8):
-    if fp8 and "proj" in name:
-        return synth.linear(name, rows, cols, "fp8", 0.5 if name.endswith("down_proj") else 1)
+def _projection(name, rows, cols, config):
+    fp8, sparse = config.get("quantization_config"), "index_topk" in config
+    gains = {"down_proj": 0.5, "lm_head": 2, "o_proj": 1 if fp8 or sparse else 0.3}
+    if sparse and "rope_scaling" in config and not config["rope_scaling"]:  # YaRN sharpens the others' attention
+        gains["q_b_proj"] = SPARSE_QUERY_GAIN
+    gain = gains.get(name.split(".")[-1], 1)
+    if fp8 and _is_projection(name):
+        tensors = synth.linear(name, rows, cols, "fp8", gain)
+        if fp8.get("scale_fmt") == "ue8m0":
+            tensors[f"{name}.weight_scale_inv"].log2_().round_().exp2_()
+        return tensors
     if "self_attn" in name or not name.endswith(PARTS):
-        return synth.linear(name, rows, cols, "bf16", {"o_proj": 0.3, "lm_head": 2}.get(name.split(".")[-1], 1))
-    gain = 0.5 if name.endswith("down_proj") else 1
-    if r1:
+        return synth.linear(name, rows, cols, "bf16", gain)
+    if "kv_lora_rank" in config:
         return synth.linear(name, rows, cols, "nvfp4", gain)
     scales = ((0.5 + torch.rand(rows, 1)) * gain * cols**-0.5 / 64).bfloat16()
     codes = synth.normal(rows, cols, std=64).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -73,13 +99,13 @@ def _projection(name, rows, cols, r1, fp8):
 
 
 def write(folder, config):
-    """R1 as ModelOpt's NVFP4, or Scout as llm-compressor's FP8. Both leave attention in BF16.
+    """Scout as llm-compressor's FP8, and the others as ModelOpt's NVFP4. Both leave attention in BF16.
 
-    With a `quantization_config`, R1 is as DeepSeek publishes it: every projection in block FP8.
+    With a `quantization_config`, a model is as its makers publish it: every projection in block FP8.
     """
     fp8 = "quantization_config" in config
     torch.manual_seed(0)
-    r1, (model, blocks), tensors = config["model_type"] == "deepseek_v3", _skeleton(config), {}
+    mla, (model, blocks), tensors = "kv_lora_rank" in config, _skeleton(config), {}
 
     def save(name, tensors):
         save_file({key: value.cpu() for key, value in tensors.items()}, folder / f"{name}.safetensors")
@@ -92,19 +118,19 @@ def write(folder, config):
         elif "embed" in name:
             tensors[name] = synth.normal(*like.shape, std=1)
         else:
-            tensors |= _projection(name.removesuffix(".weight"), *like.shape, r1, fp8)
+            tensors |= _projection(name.removesuffix(".weight"), *like.shape, config)
     save("dense", tensors)
-    hidden, inner = config["hidden_size"], config["moe_intermediate_size" if r1 else "intermediate_size"]
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size" if mla else "intermediate_size"]
     for block in blocks:
         tensors = {}
-        for expert in range(config["n_routed_experts" if r1 else "num_local_experts"]):
+        for expert in range(config["n_routed_experts" if mla else "num_local_experts"]):
             for part, shape in zip(PARTS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
-                tensors |= _projection(f"{block}.experts.{expert}.{part}", *shape, r1, fp8)
+                tensors |= _projection(f"{block}.experts.{expert}.{part}", *shape, config)
         save(block, tensors)
-    if r1 and not fp8:
+    if mla and not fp8:
         settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*self_attn*"]}
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    (folder / "config.json").write_text(json.dumps(config if r1 else config | {"quantization_config": FP8_DYNAMIC}))
+    (folder / "config.json").write_text(json.dumps(config if mla else config | {"quantization_config": FP8_DYNAMIC}))
 
 
 def _weight(tensors, name, device):
@@ -167,7 +193,7 @@ class Reference:
 
     def round_dense_inputs(self, format, within=""):
         for name, module in self.model.named_modules():
-            if "proj" in name and within in name:
+            if _is_projection(name) and within in name:
                 module.register_forward_pre_hook(
                     lambda _, x: quantise(x[0].flatten(0, -2), format).dequantise(x[0].dtype).view_as(x[0])
                 )
@@ -184,6 +210,11 @@ class Reference:
             attention.kv_a_proj_with_mqa.register_forward_hook(
                 lambda _, __, both: torch.cat([both[..., :-64], rounded(both[..., -64:])], -1)
             )
+
+    def choose_at_most(self, top_k):
+        for name, module in self.model.named_modules():
+            if name.endswith("indexer"):
+                module.index_topk = top_k
 
     @torch.inference_mode()
     def logprobs(self, sequences, last, formats=(Format.PLAIN, Format.PLAIN)):

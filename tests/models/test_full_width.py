@@ -1,4 +1,4 @@
-"""DeepSeek-R1 and Llama 4 Scout at full width in their published formats, cut to a few layers, on one GPU."""
+"""Large models at full width in their published formats, cut to a few layers, on one GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +19,7 @@ FLAGS = (
     "--device cuda -dp 2 --gpus-per-rank 0.5 --skip-tokenizer-init --max-model-len 1024 --max-num-seqs 4 "
     "--max-num-batched-tokens 128 --all2all-max-tokens 64 --kv-cache-memory-bytes 268435456"
 )
-DEVICE, NEW_TOKENS = "cuda", 32
+DEVICE, NEW_TOKENS, SPARSE_ATTENTION = "cuda", 32, "hopper_sparse"
 
 
 @pytest.fixture
@@ -107,3 +107,48 @@ def test_r1_in_block_fp8_with_chunked_prompts_and_prefix_hits(checkpoint, kv_cac
     print(f"without the context the median error would be {(forgetful - exact).abs().median():.3f}")
     assert_errors_within(errors, (rounded - exact).abs())
     assert (forgetful - exact).abs().median() > 4 * errors.median(), "attention matters too little for this test"
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "activations"),
+    [
+        pytest.param(cut.GLM5_FP8, "fp8", Format.FP8_GROUP, id="glm5-fp8"),
+        pytest.param(cut.V32_FP8, "fp8", Format.FP8_GROUP, id="v32-fp8"),
+        pytest.param(cut.GLM5, "bf16", Format.PLAIN, id="glm5-nvfp4"),
+        pytest.param(cut.V32, "bf16", Format.PLAIN, id="v32-nvfp4"),
+    ],
+)
+def test_sparse_attention_on_two_ranks(checkpoint, config, flag, activations):
+    """Prompts end before the top-k, decode across it, and end well past it."""
+    transport, top_k, new = "deepep_low_latency", config["index_topk"], 3 * NEW_TOKENS
+    need(TRANSPORTS[transport])
+    folder, lengths = checkpoint(config), [70, top_k - 20, top_k * 7 // 4, top_k * 3 // 2]
+    flags = [*FLAGS.split(), "--max-model-len", "4096", "--max-num-batched-tokens", "512"]
+    with serve(folder, *flags, "--all2all-backend", transport, "--dispatch-format", flag) as server:
+
+        def ask(length):
+            prompt = random_prompt(length, vocab=cut.VOCAB)
+            choice = server.complete(prompt, max_tokens=new, logprobs=0, temperature=1, ignore_eos=True)
+            return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+        with ThreadPoolExecutor(len(lengths)) as pool:
+            sequences, logprobs = zip(*pool.map(ask, lengths), strict=True)
+        (group,) = server.request("/moray/status")["groups"]
+    chosen = {"transport": transport, "dispatch_format": activations, "activation_format": activations, "restarts": 0}
+    assert group.items() >= chosen.items() and group["attention"] == SPARSE_ATTENTION
+
+    def score(sequences, *formats):
+        return torch.stack([reference.logprobs([tokens], new, *formats) for tokens in sequences])
+
+    reference = cut.Reference(folder, config, DEVICE)
+    exact = score(sequences)
+    reference.choose_at_most(2 * top_k)
+    dense = (score(sequences[2:]) - exact[2:]).abs().median()
+    reference.choose_at_most(top_k)
+    reference.to_bfloat16()
+    reference.round_dense_inputs(activations)
+    errors, theirs = (torch.tensor(logprobs) - exact).abs(), (score(sequences, (activations,) * 2) - exact).abs()
+    print(f"median error by prompt: ours {errors.median(1).values.tolist()}, theirs {theirs.median(1).values.tolist()}")
+    print(f"{group['graphs']} graphs; dense attention would err by {dense:.3f} on the last two")
+    assert_errors_within(errors.flatten(), theirs.flatten())
+    assert dense > 2 * errors[2:].median(), "the choice matters too little to this model for the test to see it"

@@ -131,3 +131,47 @@ def assert_attends(kernels, counts, heads, width, fp8, deterministic):
 )
 def test_rows_attend_to_their_chosen_keys(kernels, counts, heads, width, fp8, deterministic):
     assert_attends(kernels, counts, heads, width, fp8, deterministic)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("heads", "width"), [(64, 576), (128, 576), (8, 576), (64, 512)])
+def test_steps_that_fill_the_gpu(kernels, heads, width, fp8):
+    ragged = torch.randint(1, 700, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+    for counts in ([2048], [2048, 3, 1100] * 7, ragged):
+        assert_attends(kernels, counts, heads, width, fp8, deterministic=False)
+
+
+def test_a_row_has_the_same_bits_in_any_deterministic_step(kernels):
+    counts = [70, 130, 5] * (100 if ON_GPU else 1)
+    queries, cache, chosen, *others = attention_operands(kernels, counts, 20, 576, False)
+    together = kernels.attend(queries, cache, chosen, *others, deterministic=True)
+    alone = kernels.attend(queries[-2:-1], cache, Chosen(*(x[-2:-1] for x in chosen)), *others, deterministic=True)
+    assert torch.equal(alone, together[-2:-1])
+
+
+def test_and_the_same_choice_alone_as_in_a_chunk(kernels):
+    """The keys differ by little more than the rounding of their scores, so another order of summation would show."""
+    torch.manual_seed(0)
+    chunk, alone = contexts_of([(7, 393)]), contexts_of([(1, 399)])
+    kinds = 1000 * torch.randn(128) * (torch.arange(128) % 2) + 1e-4 * torch.randn(401, 128)
+    keys = keys_for(chunk, kinds, kernels.dtype)
+    queries, weights = torch.randn(7, 32, 128).to(kernels.dtype), torch.randn(7, 32).to(kernels.dtype)
+    in_chunk = kernels.choose(queries, weights, keys, chunk, 200)
+    assert kernels.choose(queries[-1:], weights[-1:], keys, alone, 200) == in_chunk[-1:]
+
+
+@pytest.mark.parametrize("kinds", [1, 997])
+def test_hopper_narrows_down_more_scores_than_its_shared_memory_holds(monkeypatch, kinds):
+    emulation.hopper_or_emulation(monkeypatch)
+    assert_same_choice(Kernels(hopper.HopperSparseOps, torch.bfloat16), [(5, 9000)], 16, False, TOP_K, kinds, 1)
+
+
+def test_hopper_refuses_what_its_kernels_do_not_take(monkeypatch):
+    emulation.hopper_or_emulation(monkeypatch)
+    kernels = Kernels(hopper.HopperSparseOps, torch.bfloat16)
+    queries, cache, chosen, rank, scales, _ = attention_operands(kernels, [3], 4, 576, False)
+    with pytest.raises(ValueError, match="values of 256"):
+        kernels.attend(queries, cache, chosen, 256, scales)
+    with pytest.raises(ValueError, match="must be bfloat16"):
+        kernels.attend(queries.half(), cache, chosen, rank, scales)
