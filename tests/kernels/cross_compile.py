@@ -33,6 +33,8 @@ from moray.kernels.gdn.operands import DeltaWeights, DeltaWork
 from moray.kernels.mla import fused
 from moray.kernels.mla.operands import HeadWeights, PagedLatents, RowList
 from moray.kernels.ops import Ops
+from moray.kernels.sampling import drafts
+from moray.kernels.sampling.draft_twins import DraftedRows, Verdicts
 from moray.kernels.sparse import fused as sparse
 from moray.kernels.sparse.operands import RowContexts
 from moray.messages.plan import StepPlan
@@ -148,6 +150,8 @@ def run_the_rest():
     for routing, hidden in ((kimi, 7168), (v2, 5120)):
         weight, x = (torch.empty(rows, hidden, dtype=BF16, device=META) for rows in (routing.experts, 512))
         Router(routing, weight, None, initial_placement(1, routing.experts, 1, 0)[0])(x, counts[0])
+    drafts.choose(counts, counts.view(4, 4), counts)
+    drafts.accept(DraftedRows(counts.view(2, 8), counts, counts, counts), counts, Verdicts(*[counts] * 4))
     for sign in (-1, 1):
         clock.add_time(torch.empty((), dtype=torch.int64, device=META), sign)
     bandwidth.read_all(torch.empty(1 << 30, dtype=torch.int32, device=META), counts, 4096)

@@ -4,11 +4,13 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from moray.attention import work
 from moray.attention.cache import FP8, Attention, AttentionMetadata, AttentionSpec, Heads, Ints
+from moray.attention.shifts import Shifts, is_short
 from moray.kernels.attention.hopper import DECODE_HEADS, DECODE_WARPS, LARGEST_CLUSTER, SHAPES, AttentionCall, Kernels
 from moray.kernels.hopper import address
 from moray.kernels.operands import ceil_div
@@ -68,6 +70,19 @@ class HopperAttention:
                 lists.append(work.pieces(decodes, table, attention_window, spare, least, count))
         return work.join(lists, metadata)
 
+    def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
+        entries = work.entries_of(words, metadata)
+        parts = [work.position_shifts(entries, moves)]
+        if entries[:, 6].any():  # some sequence is in several pieces
+            _, count, _, tiles = self._sort(metadata, graph)
+            first = tiles * len(self.spec.attention_windows)
+            for attention_window in self.spec.attention_windows:
+                end = first + count + _split(count, self._units, attention_window, self._kernels.processors).spare
+                parts.append(work.piece_shifts(entries[first:end], first, attention_window, moves))
+                first = end
+            return Shifts._make(map(np.concatenate, zip(*parts, strict=True)))
+        return parts[0]
+
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
         start = words.data_ptr()
         if graph and (known := self._graphs.get(metadata.kind)):
@@ -111,6 +126,8 @@ class HopperAttention:
         group, tile = self.spec.group, self._kernels.tile
         if graph and not (metadata.room or self.deterministic):
             return metadata, len(metadata.rows), metadata, 0
+        if is_short(metadata) and not self.deterministic:
+            return work.by_row(metadata), metadata.kind[0], metadata, 0
         is_decode = (metadata.counts == 1) & (not self.deterministic)
         decodes, prefills = work.select(metadata, is_decode), work.select(metadata, ~is_decode)
         if not metadata.room:

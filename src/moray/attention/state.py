@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.attention.cache import AttentionMetadata, Ints, starts
+from moray.attention.shifts import Shifts, is_short
 from moray.kernels.gdn.operands import BLOCK_ROWS, ENTRY_WORDS, NULL_SLOT, DeltaStates, DeltaWork, pending_words
 from moray.scheduler.states import STEP_SNAPSHOTS
 
@@ -75,7 +76,8 @@ class StateCache:
 
     def describe(self, metadata: AttentionMetadata, slots: StateMetadata) -> list[Ints]:
         """The lists of a `DeltaWork`. Their lengths are the same for all steps of a graph."""
-        is_single = (metadata.counts == 1) & (not self.deterministic)
+        stepwise = self.deterministic or is_short(metadata)
+        is_single = (metadata.counts == 1) & (not stepwise)
         singles = _entries(metadata.rows[is_single], slots.sources[is_single], slots.targets[is_single])
         runs = blocks = singles[:0]
         if len(singles) < len(is_single):
@@ -83,18 +85,27 @@ class StateCache:
         if not metadata.room:
             return [singles, runs, blocks]
         rows, room = metadata.kind
-        most_runs = room if self.deterministic else min(room, rows // 2)
+        most_runs = room if stepwise else min(room, rows // 2)
         most_blocks = min(rows // BLOCK_ROWS + most_runs + STEP_SNAPSHOTS, rows)
         return [
-            _padded(singles, 0 if self.deterministic else room, -1),
+            _padded(singles, 0 if stepwise else room, -1),
             _padded(runs, most_runs, 0),
             _padded(blocks, most_blocks, 0),
         ]
 
-    def plan(self, lists: list[Ints], words: Tensor) -> StepStates:
-        """`words` has those lists on the device, end to end."""
+    def shifts(self, lists: list[Ints], sources: Ints) -> Shifts:
+        """`sources` is `[rows, accepted drafts]`. At a sequence's first row, all but null slots replace its source."""
+        singles, runs, _ = lists
+        entries = np.arange(len(singles) + len(runs), dtype=np.int32)
+        indices = entries * ENTRY_WORDS + np.where(entries < len(singles), 1, 2)
+        rows = np.concatenate([singles[:, 0], np.where(runs[:, 1] > 0, runs[:, 3], -1)])
+        used = (rows >= 0) & (sources[rows, 0] != NULL_SLOT)
+        return Shifts(indices[used], rows[used], sources[rows[used]])
+
+    def plan(self, lists: list[Ints], words: Tensor, *, short: bool = False) -> StepStates:
+        """`words` has those lists on the device, end to end. `short` is what `is_short` says of the step."""
         singles, runs, blocks = words.view(-1, ENTRY_WORDS).split([len(entries) for entries in lists])
-        return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic))
+        return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic or short))
 
 
 def _cut(metadata: AttentionMetadata, slots: StateMetadata, chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moray.attention import work
 from moray.attention.cache import FP8, Attention, AttentionMetadata, AttentionSpec, Heads, Ints, write_rows
+from moray.attention.shifts import Shifts
 from moray.kernels.attention.rotary import rotate_and_store
 from moray.kernels.attention.triton import TileShape, Work, attend
 
@@ -41,6 +42,9 @@ class TritonAttention:
 
     def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         return work.join([work.tiles(metadata, self.spec.group, self._shape(metadata).pairs)], metadata)
+
+    def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
+        return work.position_shifts(work.entries_of(words, metadata), moves)
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> Attention:
         spec, shape = self.spec, self._shape(metadata)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moray.attention.cache import AttentionMetadata, Ints, starts
+from moray.attention.shifts import Shifts
 from moray.kernels.operands import ceil_div
 from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.pages import AttentionWindow
@@ -19,6 +20,13 @@ def select(metadata: AttentionMetadata, wanted: NDArray[np.bool_]) -> AttentionM
         metadata.bases[:, wanted],
         metadata.pages,
     )
+
+
+def by_row(metadata: AttentionMetadata) -> AttentionMetadata:
+    """Each row as a sequence of its own."""
+    owners, indices = _spread(metadata.counts)
+    rows, positions = metadata.rows[owners] + indices, metadata.positions[owners] + indices
+    return AttentionMetadata(rows, np.ones_like(rows), positions, metadata.bases[:, owners], metadata.pages)
 
 
 def join(lists: list[Ints], metadata: AttentionMetadata) -> Ints:
@@ -83,6 +91,27 @@ def pieces(
         longest_first = np.argsort(before - end, kind="stable")
         found[: len(cut)] = cut[longest_first]
     return found
+
+
+def entries_of(words: Ints, metadata: AttentionMetadata) -> Ints:
+    """Those of all the lists in a description."""
+    return words[: len(words) - len(metadata.pages)].reshape(-1, ENTRY_WORDS)
+
+
+def position_shifts(entries: Ints, moves: Ints) -> Shifts:
+    """Tiles and pieces both begin with a row and its position."""
+    used = np.flatnonzero(entries[:, 0] >= 0).astype(np.int32)
+    rows = entries[used, 0]
+    return Shifts(used * ENTRY_WORDS + 1, rows, entries[used, 1:2] + moves[rows])
+
+
+def piece_shifts(entries: Ints, first: int, attention_window: AttentionWindow, moves: Ints) -> Shifts:
+    """For the pieces from entry `first` on. If a row comes to see a page more or less, its last piece takes that."""
+    cut = np.flatnonzero(entries[:, 4]).astype(np.int32)
+    rows = entries[cut, 0]
+    positions = entries[cut, 1:2] + moves[rows]
+    sizes = positions // PAGE_SIZE - attention_window.first(positions) // PAGE_SIZE
+    return Shifts((first + cut) * ENTRY_WORDS + 4, rows, entries[cut, 4:5] + sizes - sizes[:, :1])
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:

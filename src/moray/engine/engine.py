@@ -1,6 +1,6 @@
 """The step loop. All ranks of a group run it in lock-step, and sleep together when none has work.
 
-`Engine._run_step` shows a whole step. speculation/engine.py adds drafts to four of its parts.
+`Engine._run_step` shows a whole step. speculation/engine.py adds drafts to its parts.
 """
 
 import time
@@ -28,7 +28,7 @@ from moray.engine.lockstep import Lockstep
 from moray.engine.requests import Requests
 from moray.engine.runner.runner import Result, Runner
 from moray.engine.sampling.grammar import Grammars
-from moray.engine.sampling.sampler import LastRows, Sampler
+from moray.engine.sampling.sampler import LastRows, Sampler, Samples
 from moray.kernels.profiling import profile_range
 from moray.messages.plan import StepPlan
 from moray.messages.status import Report, Totals
@@ -172,7 +172,7 @@ class Engine:
             self._sampler.score_prompts(result, chunks)
             self.runner.finish(result)
             self._sample(chunks, result, last_rows, masks_started=blocking)
-        if blocking and last_rows and result.hidden.is_cpu:  # a GPU is still at work, which hides the next vote
+        if blocking and in_flight.samples and result.hidden.is_cpu:  # a GPU is still at work, which hides the next vote
             self._collect()
             self._publish()
 
@@ -206,8 +206,11 @@ class Engine:
             if samples.arrived is not None:
                 samples.arrived.synchronize()
             self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
-            self._requests.accept(samples)
+            self._accept(samples)
             self._in_flight.confirm_sampled()
+
+    def _accept(self, samples: Samples) -> None:
+        self._requests.accept(samples)
 
     def _publish(self) -> None:
         with profile_range("publish"):

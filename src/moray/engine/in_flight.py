@@ -20,6 +20,10 @@ class InFlight:
     def add(self, chunks: list[Chunk]) -> None:
         self.chunks += chunks
 
+    def correct(self, chunks: list[Chunk]) -> None:
+        """Those of the newest step, once it is known where they lie."""
+        self.chunks[len(self.chunks) - len(chunks) :] = chunks
+
     def expect(self, samples: Samples) -> None:
         """The tokens of the newest step."""
         self.samples, self._sampled_chunks = samples, len(self.chunks)

@@ -10,36 +10,56 @@ from moray.engine.speculation.ngram import look_up
 from tests.checkpoints import oracle
 from tests.drafters import write_eagle3
 from tests.engine.speculation import eagle3_reference
-from tests.engine.speculation.eagle3_reference import DEPTH, HIDDEN, PROMPT, REPLY, TEXT, summary
+from tests.engine.speculation.eagle3_reference import DEPTH, HIDDEN, PROMPT, TEXT, summary
 from tests.engine.speculation.standins import padded
 from tests.ranks import Engines, request
 
 WRONG_AT = {len(PROMPT) + 3, len(PROMPT) + 4, len(PROMPT) + 11}
 
 
+def dictate(engine):
+    """Every draw is the text's token. Unlike a grammar, this lets steps be queued ahead."""
+
+    def draw(logits, inputs):
+        return torch.tensor(TEXT + [0] * 64, dtype=torch.int32)[inputs.positions[: len(logits)]]
+
+    engine.runner.draws.draw_plainly = draw
+
+
 def draft_logits(folder, config, **flags):
     """By a step's start and a draft's index in it, as far as the earlier drafts are right.
 
-    A grammar dictates the reply, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
+    The reply is dictated, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
     Another sequence comes before it in each step, and has no drafts.
     """
 
     def listen(engine):
-        engine.heard, draws = {}, engine.runner.draws
+        engine.heard, passes = {}, engine.drafter.runner
         padded(engine)
+        draws, pack, guessing = passes._draws, passes._pack, []
 
-        def guess(logits, chunks):
-            ((_, start, end, _),) = chunks
-            if WRONG_AT.isdisjoint(range(start + 1, end)) and end < len(TEXT):
-                engine.heard[start, end - start - 1] = logits[0].clone()
-            return torch.tensor([(TEXT + [0] * DEPTH)[end] + (end in WRONG_AT)], dtype=torch.int32)
+        def note(guessed, place, rows, lags):
+            for sequence, start, end, _ in guessed:
+                moved = int(draws.accepted[lags[sequence].place]) if sequence in lags else 0
+                index = place - passes.drafts_place
+                guessing[:] = start + moved - index, end + moved, place
+            return pack(guessed, place, rows, lags)
 
-        draws.guess, offer = guess, engine.drafter.offer
-        engine.drafter.offer = lambda chunk, most: offer(chunk, most) if chunk.sequence.request.grammar else 0
+        def guess(hidden, words):
+            logits = passes.decoder.logits(hidden, passes.tp_group)
+            if guessing:
+                start, end, place = guessing
+                if WRONG_AT.isdisjoint(range(start + 1, end)) and end < len(TEXT):
+                    engine.heard[start, end - start - 1] = logits[0].clone()
+                draws.sampled[place] = (TEXT + [0] * 2 * DEPTH)[end] + (end in WRONG_AT)
+
+        passes._pack, passes._guess, offer = note, guess, engine.drafter.offer
+        dictate(engine)
+        engine.drafter.offer = lambda chunk, *rest: offer(chunk, *rest) if chunk.sequence.request.seed else 0
 
     config = config | {"num_speculative_tokens": DEPTH}
     with Engines(folder, after=listen, speculative_config=config, max_num_batched_tokens=48, **flags) as engines:
-        engines.submit([request([1] * 20, 20), item := request(PROMPT, 20, grammar=f'start: "{REPLY}"')])
+        engines.submit([request([1] * 20, 20), item := request(PROMPT, len(TEXT) - len(PROMPT), seed=1)])
         assert PROMPT + engines.outputs(item).tokens == TEXT
         heard = engines.call(lambda engine: engine.heard)
     assert len(heard) >= 9 and {index for _, index in heard} == set(range(DEPTH))

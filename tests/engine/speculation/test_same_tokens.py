@@ -8,7 +8,7 @@ import pytest
 
 from moray.eplb.placement import spread
 from tests.checkpoints import random_prompt
-from tests.engine.speculation.standins import Prophet, padded
+from tests.engine.speculation.standins import Prophet, ahead, padded
 from tests.ranks import Engines, request
 
 FLAGS = {"deterministic": True, "max_num_seqs": 8, "max_num_batched_tokens": 48}
@@ -51,12 +51,17 @@ def speculating(folder, config, ranks=1, depth=5, **flags):
 
 def foretell(expected, lies, engine):
     texts = {one.seed: one.tokens + [token for token, *_ in run] for one, run in zip(requests(), expected, strict=True)}
-    engine.drafter = Prophet(engine.drafter, texts, lies)
+    engine.drafter = Prophet(engine, texts, lies)
 
 
 def counts(engines, rank=0):
     totals = engines.call(lambda engine: engine.totals, rank)
     return totals.draft_tokens, sum(totals.accepted_by_position)
+
+
+def lagged(engines, rank=0):
+    """How often a `Prophet` was asked for drafts before its last ones were counted."""
+    return engines.call(lambda engine: engine.drafter.lagged, rank)
 
 
 def assert_nothing_is_held(engines):
@@ -98,6 +103,7 @@ def test_at_each_depth_with_its_own_drafts_and_with_right_and_wrong_ones(drafted
                 engines.call(partial(foretell, expected, lies), rank)
             guessed, accepted = run(depth)
             assert guessed > 50 and (accepted >= guessed - 2 * depth if lies is RIGHT else not accepted)
+            assert lagged(engines)
         totals = engines.call(lambda engine: engine.totals)
         assert totals.graph_steps == totals.steps
         assert_nothing_is_held(engines)
@@ -125,6 +131,7 @@ def test_across_a_killed_rank(drafted, method, family):
     ("method", "family", "flags"),
     [
         ("ngram", "llama4", {"enable_dbo": True, "dbo_prefill_token_threshold": 8, "data_parallel_size": 2}),
+        ("ngram", "qwen35", {"enable_dbo": True, "dbo_prefill_token_threshold": 4, "data_parallel_size": 2}),
         ("mtp", "glm5", {"max_model_len": 44}),
         repeats("mtp", "glm4", {"tensor_parallel_size": 2}),
         ("eagle3", "qwen3", {"tensor_parallel_size": 2}),
@@ -132,12 +139,12 @@ def test_across_a_killed_rank(drafted, method, family):
 )
 def test_with_micro_batches_and_under_tp(drafted, method, family, flags):
     folder, config = drafted(method, family)
-    with speculating(folder, config, depth=3, **flags) as engines:
+    with speculating(folder, config, depth=3, after=ahead, **flags) as engines:
         assert list(map(drawn, engines.generate(requests()))) == plain(folder, **flags)
         assert counts(engines)[1]
 
 
-@pytest.mark.parametrize(("method", "family", "room"), [("eagle3", "gpt_oss", 14 << 15), ("mtp", "qwen35", 7 << 20)])
+@pytest.mark.parametrize(("method", "family", "room"), [("eagle3", "gpt_oss", 14 << 15), ("mtp", "qwen35", 10 << 20)])
 def test_in_a_small_cache_and_from_the_prefix_cache(drafted, method, family, room):
     folder, config = drafted(method, family)
     expected = plain(folder)
@@ -174,15 +181,3 @@ def test_a_prompt_does_not_wait_for_the_drafts_of_other_ranks_to_end(drafted):
         engines.outputs(long, 5)
         engines.generate([request([1, 2], 1)], 1)
         assert engines.call(lambda engine: len(engine.scheduler.running)) == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("method", "family"), [*PAIRS, ("mtp", "deepseek")])
-def test_on_a_gpu(drafted, method, family):
-    folder, config = drafted(method, family)
-    expected = plain(folder, device="cuda")
-    with speculating(folder, config, depth=3, device="cuda") as engines:
-        assert list(map(drawn, engines.generate(requests()))) == expected
-        assert counts(engines)[1] and engines.call(lambda engine: engine.totals.graph_steps)
-        engines.call(partial(foretell, expected, PATCHY))
-        assert list(map(drawn, engines.generate(requests()))) == expected

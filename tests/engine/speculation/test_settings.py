@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from moray.api import build_app
+from moray.bench import synth, synth_drafts
 from moray.config.engine import EngineConfig
 from moray.engine.setup.estimate import estimate
 from moray.engine.setup.preflight import preflight_here
@@ -166,3 +167,27 @@ def test_a_server_counts_its_drafts_and_balances_the_prediction_layer(drafted, t
         wait_until(lambda: len(read_trace(trace)) > 1)
     recorded = read_trace(trace)
     assert recorded[0].tolist() == [*earlier[0].tolist(), [0] * 8] and recorded[1:, 2].any()
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "qwen3.5-35b-a3b"])
+def test_the_synthetic_drafters_fit_their_targets(monkeypatch, tmp_path, model):
+    small = {"hidden_size": 128, "vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    if model == "gpt-oss-20b":
+        small |= {"intermediate_size": 128, "num_local_experts": 4}
+    else:
+        small |= {
+            "num_experts": 8,
+            "moe_intermediate_size": 128,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 1,
+        }
+    monkeypatch.setitem(synth.MODELS, model, synth.MODELS[model] | small)
+    synth.write_checkpoint(model, target := tmp_path / "target", "fp8", 4)
+    config = json.loads((target / "config.json").read_text())
+    if model == "gpt-oss-20b":
+        synth_drafts.write_eagle3(config, tmp_path / "draft")
+        assert preflight_here(parse({"model": str(tmp_path / "draft")}, target)).drafter.spec.hidden == 128
+    else:
+        synth_drafts.add_mtp(config, target)
+        plain, more = (preflight_here(parse(given, target)) for given in ({}, {"method": "mtp"}))
+        assert more.num_moe_layers == plain.num_moe_layers + 1 and more.drafter.spec.experts.weights == "fp8_block"

@@ -15,6 +15,8 @@ Value = TypeVar("Value")
 DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 MIXED_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
 """With more, the device takes longer over a layer than the host takes to launch it."""
+DRAFTED_TOKENS = (2, 4, 6, 8, 12, 16, 24, 48, 96)
+"""Further sizes of mixed steps, for a few sequences with their drafts."""
 
 
 def graph_buckets(config: EngineConfig, backends: MoeChoice, attention: AttentionBackend) -> Buckets:
@@ -32,7 +34,8 @@ def bucket_sizes(config: EngineConfig, backends: MoeChoice, *, attention_mixes: 
     def up_to(rows: int, sizes: list[int]) -> list[int]:
         return sorted({min(size, rows) for size in sizes})
 
-    mixed = up_to(share(config.token_budget), [share(tokens) for tokens in MIXED_TOKENS])
+    sizes = (*MIXED_TOKENS, *(DRAFTED_TOKENS if config.speculative_config.method else ()))
+    mixed = up_to(share(config.token_budget), [share(tokens) for tokens in sizes])
     return Buckets(up_to(share(config.sequences), list(DECODE_ROWS)), mixed if attention_mixes else [])
 
 

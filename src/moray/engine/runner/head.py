@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from moray.comm.tensor_parallel import TPGroup
-from moray.engine.runner.inputs import upload
+from moray.engine.runner.uploads import upload
 from moray.models.decoder import Decoder
 
 RowChoice = slice | list[int]

@@ -3,16 +3,17 @@
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from moray.attention.cache import NO_WORDS, AttentionBackend, AttentionMetadata, Ints, StepAttention
+from moray.attention.shifts import ShiftingBackend, Shifts, is_short
 from moray.attention.state import StateCache, StateMetadata, StepStates
 from moray.comm.tensor_parallel import TPGroup
+from moray.engine.runner.lags import NO_LAGS, Lags, RowLags
+from moray.engine.runner.uploads import Uploader
 from moray.messages.requests import PAGE_SIZE
 from moray.models.decoder import Rows
 from moray.scheduler.pages import PADDING_PAGE, pages_for
@@ -24,12 +25,6 @@ POSITIONS = 1
 REAL = 2  # its first column says how many rows are not padding
 SLOT_MAPPING = 3  # from here on, a line for each KV cache group
 _PADDING = array("i", [PADDING_PAGE])
-
-
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Without waiting for the device, which a copy from pageable memory would do."""
-    tensor = torch.from_numpy(values)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tuple[Ints, AttentionMetadata]:
@@ -111,49 +106,107 @@ class Staged(NamedTuple):
         return Rows(lines[TOKENS], sampled, lines[POSITIONS], lines[SLOT_MAPPING:], self.table[REAL, 0], self.states)
 
 
+class Extra(NamedTuple):
+    """Words that travel with a step, and that are one rank's own."""
+
+    words: Ints = NO_WORDS
+    choices: Ints | None = None
+    """As `RowLags.choices` gives them, with indices among these words."""
+
+
+NO_EXTRA = Extra()
+
+
 class Inputs:
-    def __init__(self, backend: AttentionBackend, tp_group: TPGroup, states: StateCache | None = None) -> None:
+    def __init__(
+        self,
+        backend: AttentionBackend,
+        tp_group: TPGroup,
+        states: StateCache | None = None,
+        accepted: Tensor | None = None,
+    ) -> None:
+        """`accepted` is for steps with lags."""
         self._backend, self._tp_group, self._states = backend, tp_group, states
-        self._newest = backend.cache.new_empty(0, dtype=torch.int32)
-        self._fixed: dict[tuple[int, ...], Tensor] = {}
+        self._uploader = Uploader(backend.cache.device, accepted)
 
     def stage(
-        self, chunks: Sequence[Chunk], rows: int, *, graph: bool, extra: Ints | None = None, room: int = 0
+        self,
+        chunks: Sequence[Chunk],
+        rows: int,
+        *,
+        graph: bool,
+        extra: Extra = NO_EXTRA,
+        room: int = 0,
+        lags: Lags = NO_LAGS,
     ) -> Staged:
         """Collective in the TP group, each of whose ranks takes `rows`. `extra` travels along, to a 16-byte bound.
 
         With `graph`, all steps of as many rows, extra values and `room` land at the same addresses.
         """
-        backend, tp_group = self._backend, self._tp_group
-        if extra is None:
-            extra = NO_WORDS
-        table, metadata = pack(chunks, rows * tp_group.size, len(backend.spec.attention_windows), room)
+        backend, tp_group, size = self._backend, self._tp_group, rows * self._tp_group.size
+        table, metadata = pack(chunks, size, len(backend.spec.attention_windows), room)
         slots = pack_states(chunks, metadata) if self._states and rows else None
+        lagging = RowLags.of(chunks, size, lags)
+        sources = _state_sources(chunks, lags, lagging) if slots and lagging else None
         if rows:
-            table, metadata, slots = tp_group.announce((table, metadata, slots))
+            table, metadata, slots, lagging, sources = tp_group.announce((table, metadata, slots, lagging, sources))
         table[REAL, 0] = min(max(table[REAL, 0] - tp_group.index * rows, 0), rows)  # among this rank's share
-        head = [table.ravel(), extra, np.zeros(-len(extra) % 4, np.int32)]
+        head = [table.ravel(), extra.words, np.zeros(-len(extra.words) % 4, np.int32)]
         states_start = sum(map(len, head))
         state_lists = self._states.describe(metadata, slots) if self._states and slots else []
         head += [entries.ravel() for entries in state_lists]
-        packed = np.concatenate([*head, backend.describe(metadata, graph=graph) if rows else NO_WORDS])
-        sent = self._send_fixed(packed, (rows, len(extra), room)) if graph else upload(packed, backend.cache.device)
         attention_start = sum(map(len, head))
+        described = backend.describe(metadata, graph=graph) if rows else NO_WORDS
+
+        choices = None
+        if lagging:
+            shifts = cast(ShiftingBackend, backend).shifts(metadata, described, lagging.moves, graph=graph)
+            parts = [(0, _table_shifts(table, metadata, lagging.moves)), (attention_start, shifts)]
+            if self._states and sources is not None:
+                parts.append((states_start, self._states.shifts(state_lists, sources)))
+            choices = lagging.choices(parts)
+        if extra.choices is not None:
+            choices = _joined(choices, extra.choices, table.size)
+
+        kind = (rows, len(extra.words), room) if graph else None
+        sent = self._uploader.send(np.concatenate([*head, described]), choices, kind, backend.graph_words())
         attention = backend.plan(metadata, sent[attention_start:], graph=graph) if rows else _no_rows
         sent_table = sent[: table.size].view(table.shape)
-        sent_extra = sent[table.size : table.size + len(extra)]
-        states = self._states.plan(state_lists, sent[states_start:attention_start]) if self._states and slots else None
-        return Staged(sent_table, rows * tp_group.size, attention, sent_extra, states)
+        sent_extra = sent[table.size : table.size + len(extra.words)]
+        states = None
+        if self._states and slots:
+            states = self._states.plan(state_lists, sent[states_start:attention_start], short=is_short(metadata))
+        return Staged(sent_table, size, attention, sent_extra, states)
 
-    def _send_fixed(self, packed: Ints, kind: tuple[int, ...]) -> Tensor:
-        if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough
-            size = len(packed) + self._backend.graph_words()
-            if len(self._newest) < size:
-                self._newest = self._newest.new_empty(size)
-            self._fixed[kind] = self._newest
-        source = torch.from_numpy(packed)
-        target = self._fixed[kind][: len(packed)]
-        return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+def _table_shifts(table: Ints, metadata: AttentionMetadata, moves: Ints) -> Shifts:
+    """Of each row's position, and of its place in each KV cache group."""
+    rows, tables = np.arange(len(moves), dtype=np.int32), len(metadata.bases)
+    positions = table[POSITIONS, : len(rows), None] + moves
+    indices, offsets = divmod(positions, PAGE_SIZE)
+    slots = metadata.pages[metadata.bases.repeat(metadata.counts, 1)[..., None] + indices] * PAGE_SIZE + offsets
+    lines = np.array([POSITIONS, *range(SLOT_MAPPING, SLOT_MAPPING + tables)], np.int32)
+    words = lines[:, None] * table.shape[1] + rows
+    return Shifts(words.ravel(), np.tile(rows, len(lines)), np.concatenate([positions, *slots]))
+
+
+def _state_sources(chunks: Sequence[Chunk], lags: Lags, lagging: RowLags) -> Ints:
+    """For `StateCache.shifts`. A chunk that was cut off for the second micro-batch goes on from the first's state."""
+    sources, row = np.zeros_like(lagging.moves), 0
+    for sequence, start, end, _ in chunks:
+        if (lag := lags.get(sequence)) and lag.start == start:
+            sources[row] = [lag.states[move] for move in lagging.moves[row]]
+        row += end - start
+    return sources
+
+
+def _joined(choices: Ints | None, more: Ints, first: int) -> Ints:
+    """`more` are for the words from `first` on. They cover both micro-batches, so they may have more values."""
+    more = more.copy()
+    more[:, 0] += first
+    if choices is None:
+        return more
+    return np.concatenate([np.pad(choices, ((0, 0), (0, more.shape[1] - choices.shape[1]))), more])
 
 
 def _no_rows(*_: object, **__: object) -> Tensor:

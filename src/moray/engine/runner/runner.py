@@ -15,10 +15,12 @@ from moray.comm.tensor_parallel import TPGroup
 from moray.engine.runner.all2all_timer import TimedTransport
 from moray.engine.runner.graphs import StepRecorder
 from moray.engine.runner.head import LmHead, RowChoice
-from moray.engine.runner.inputs import Inputs, Staged, upload
+from moray.engine.runner.inputs import Extra, Inputs, Staged
+from moray.engine.runner.lags import NO_LAGS, Lags, RowLags
 from moray.engine.runner.microbatch import split
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.runner.stretches import HostLane
+from moray.engine.runner.uploads import upload
 from moray.engine.sampling.draws import Draws
 from moray.kernels.profiling import profile_stages
 from moray.messages.plan import GraphShape, StepPlan
@@ -65,6 +67,7 @@ class Runner:
         self._timed = None if isinstance(transport, Local) else TimedTransport(transport, self.device)
         transports[moe_layers[len(moe_layers) // 2]] = self._timed or transport
         self._transports = transports
+        self._states = states
         self._inputs = [Inputs(attention, tp_group, states) for _ in range(2)]  # one for each micro-batch
         self._lanes: list[HostLane] = []  # likewise
         self._max_sequences, self._head = max_sequences, LmHead(decoder, tp_group)
@@ -73,6 +76,12 @@ class Runner:
     @property
     def graph_count(self) -> int:
         return len(self._graphs)
+
+    def widen(self, step_drafts: int) -> None:
+        """Makes room for steps with so many drafts. No graph may have been captured yet."""
+        self.draws.widen(step_drafts)
+        self.sampled = self.draws.sampled
+        self._inputs = [Inputs(self.attention, self.tp_group, self._states, self.draws.accepted) for _ in range(2)]
 
     def all2all_seconds(self) -> float:
         """Since the start: the middle layer's, times the number of layers."""
@@ -97,17 +106,17 @@ class Runner:
             step = partial(self._hidden if shape.mixed else self._decode, staged, plan, lanes)
             self._graphs[shape] = recorder.capture(step)
 
-    def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan) -> Result:
+    def forward(self, chunks: list[Chunk], rank: int, plan: StepPlan, lags: Lags = NO_LAGS) -> Result:
         """Collective. Each rank of the TP group takes its share of the rows; only its leader has chunks."""
         parts = plan.halves or (plan,)
         if not plan.shapes:
             rows = [part.rows[rank] for part in parts]
             staged = [
-                self._inputs[0].stage(some, count, graph=False)
+                self._inputs[0].stage(some, count, graph=False, lags=lags)
                 for some, count in zip(self._deal(chunks, rows), rows, strict=True)
             ]
             return self._hidden(staged, plan, [self._transports] * 2)
-        self._stage_graph(chunks, plan.shapes[rank])
+        self._stage_graph(chunks, plan.shapes[rank], lags)
         if plan.graph:
             self.transport.before_replay()
         else:
@@ -137,18 +146,21 @@ class Runner:
         """To one batch, or to two, of so many rows on each rank."""
         return [chunks] if len(rows) == 1 else split(chunks, rows[0] * self.tp_group.size)
 
-    def _stage_graph(self, chunks: list[Chunk], shape: GraphShape) -> list[Staged]:
+    def _stage_graph(self, chunks: list[Chunk], shape: GraphShape, lags: Lags = NO_LAGS) -> list[Staged]:
         tokens = shape.rows * self.tp_group.size
         if shape.mixed:  # the padding is one more sequence
-            return [self._inputs[0].stage(chunks, shape.rows, graph=True, room=min(tokens, self._max_sequences + 1))]
-        extra = self.draws.pack(chunks, tokens)
+            room = min(tokens, self._max_sequences + 1)
+            return [self._inputs[0].stage(chunks, shape.rows, graph=True, room=room, lags=lags)]
+        extra = Extra(self.draws.pack(chunks, tokens))
+        if lagging := RowLags.of(chunks, tokens, lags):
+            extra = extra._replace(choices=lagging.choices([(0, self.draws.shifts(extra.words, lagging.moves))]))
         if not shape.split:
-            return [self._inputs[0].stage(chunks, shape.rows, graph=True, extra=extra)]
+            return [self._inputs[0].stage(chunks, shape.rows, graph=True, extra=extra, lags=lags)]
         rows = [shape.rows // 2, shape.rows - shape.rows // 2]
         first, second = self._deal(chunks, rows)
         return [
-            self._inputs[0].stage(first, rows[0], graph=True, extra=extra),
-            self._inputs[1].stage(second, rows[1], graph=True),
+            self._inputs[0].stage(first, rows[0], graph=True, extra=extra, lags=lags),
+            self._inputs[1].stage(second, rows[1], graph=True, lags=lags),
         ]
 
     def _hidden(self, staged: list[Staged], plan: StepPlan, lanes: Sequence[Sequence[Transport]]) -> Result:

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moray.engine.runner.inputs import upload
+from moray.attention.shifts import Shifts
+from moray.engine.runner.uploads import upload
 from moray.engine.sampling.slots import load_slots, slot_settings, temperature_of
 from moray.kernels.hopper import is_hopper
 from moray.kernels.sampling import hopper, twins
@@ -23,7 +24,6 @@ from moray.kernels.sampling.state import (
     MOST_TOP,
     POSITIONS,
     SCORE_COLUMNS,
-    SLOTS,
     TEMPERATURES,
     TOPS,
     DrawInputs,
@@ -48,6 +48,8 @@ class _Drawer(NamedTuple):
     record: bytes
     late_record: bytes
     """What has to wait for the host."""
+    remembers: bool = False
+    """Its draws depend on those before."""
 
 
 _IDLE = _Drawer(0, _NOTHING, _NOTHING)
@@ -61,16 +63,33 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
+def _fields(records: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(records, np.int32).reshape(-1, _RECORD.size // 4)
+
+
 def _lines(records: bytes, chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
+    """For a draw at the end of each chunk."""
+    return _lines_at(_fields(records), np.array([chunk.end for chunk in chunks], np.uint64), rows)
+
+
+def _lines_at(fields: NDArray[np.int32], positions: NDArray[np.uint64], rows: int) -> NDArray[np.int32]:
     """The lines of a `DrawInputs`, each on a 16-byte bound."""
-    count = len(chunks)
+    count = len(positions)
     lines = np.zeros((LINES, rows + -rows % 4), np.int32)
-    fields = np.frombuffer(records, np.int32).reshape(count, _RECORD.size // 4)
-    positions = np.array([chunk.end for chunk in chunks], np.uint64)
     lines[:TEMPERATURES].reshape(-1).view(np.uint64)[:count] = _mix(fields[:, :2].view(np.uint64)[:, 0] + positions)
     lines[TEMPERATURES:POSITIONS, :count] = fields[:, 2:].T
     lines[POSITIONS, :count] = positions
     return lines
+
+
+def _shifts(records: bytes, packed: NDArray[np.int32], moves: NDArray[np.int32]) -> Shifts:
+    """Of the keys and the positions."""
+    lines, seeds = packed.reshape(LINES, -1), _fields(records)[:, :2].view(np.uint64)
+    rows = np.arange(len(seeds), dtype=np.int32)
+    positions = lines[POSITIONS, : len(rows), None] + moves[: len(rows)]
+    halves = _mix(seeds + positions.astype(np.uint64)).view(np.int32)
+    indices = np.concatenate([2 * rows, 2 * rows + 1, POSITIONS * lines.shape[1] + rows])
+    return Shifts(indices, np.tile(rows, 3), np.concatenate([halves[:, ::2], halves[:, 1::2], positions]))
 
 
 class Draws:
@@ -88,28 +107,35 @@ class Draws:
         self._drawers: dict[Sequence, _Drawer] = {}
         self._drawing: list[Sequence | None] = []  # by row of the last step, like the records
         self._records = b""
+        self.sequences = rows
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=device)
         """The last step's tokens."""
         self.scores = torch.zeros(rows, SCORE_COLUMNS, device=device)
         """The last step's logprobs, in the rows that asked for them."""
         self.nbytes = self._state.nbytes + self.sampled.nbytes + self.scores.nbytes
 
+    def widen(self, step_drafts: int) -> None:
+        """`sampled` gets room for the draws at all rows of a step with drafts, and then for the drafts."""
+        rows = self.sequences + step_drafts
+        self.draws_place, self.drafts_place = self.sequences, self.sequences + rows
+        self.sampled = self.sampled.new_zeros(self.drafts_place + step_drafts + 1)
+        self.scores = self.scores.new_zeros(rows, SCORE_COLUMNS)
+        self.accepted = self.sampled.new_zeros(self.sequences)
+        """For each sequence that drew in the last step with drafts, how many of those were right."""
+
     def pack(self, chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
         """For `draw`, which must follow before the next call. A sequence that sits a step out loses its slot."""
-        drawing = [chunk.sequence if chunk.samples and not chunk.sequence.done else None for chunk in chunks]
-        if drawing != self._drawing:
-            known = self._drawers
-            self._drawers = {sequence: known[sequence] for sequence in drawing if sequence in known}
-            if newcomers := [sequence for sequence in drawing if sequence and sequence not in known]:
-                self._admit(newcomers)
-            self._drawing = drawing
-            self._records = b"".join([self._drawers[sequence].record if sequence else _NOTHING for sequence in drawing])
+        self._seat(chunks)
         return _lines(self._records, chunks, rows).ravel()
+
+    def shifts(self, packed: NDArray[np.int32], moves: NDArray[np.int32]) -> Shifts:
+        """For what `pack` gave last."""
+        return _shifts(self._records, packed, moves)
 
     def draw(self, logits: Tensor, packed: Tensor) -> Tensor:
         """A token for each row, which is also left in `sampled` for the next step."""
         inputs, rows = DrawInputs.of(packed), len(logits)
-        tokens = self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
+        tokens = self.draw_plainly(logits, inputs)
         if self.all_late:
             torch.clamp(tokens, min=0, out=self.sampled[:rows])
         else:
@@ -129,39 +155,49 @@ class Draws:
         inputs = DrawInputs.of(upload(lines, self._inputs_device))
         self._refine(logits, inputs, self._state, bits, tokens, self.sampled, self.scores)
 
-    def draw_again(self, logits: Tensor, chunks: list[Chunk], counts: Tensor, masks: Masks) -> Tensor:
-        """Later draws of sequences that have drawn in this step. Where `counts` is false, a slot notes nothing."""
+    def pack_runs(
+        self, chunks: list[Chunk], counts: NDArray[np.int32], rows: int
+    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Like `pack`, for draws at so many last rows of each chunk. Also, the last three words of each one's run.
+
+        A draw that needs those before it, or the host, is left plain.
+        """
+        self._seat(chunks)
         drawers = [self._drawers.get(chunk.sequence, _IDLE) for chunk in chunks]
-        records = [drawer.record if drawer.late_record == _NOTHING else drawer.late_record for drawer in drawers]
-        lines = _lines(b"".join(records), chunks, len(chunks))
-        lines[MASK_ROWS, list(masks)] = np.arange(1, len(masks) + 1)
-        inputs, rows = DrawInputs.of(upload(lines, self._device)), len(chunks)
-        tokens = self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
-        if lines[SLOTS].any() or lines[TOPS].any():
-            if self._inputs_device != self._device:
-                inputs = DrawInputs.of(upload(lines, self._inputs_device))
-            inputs.slots[:rows] *= counts.to(self._inputs_device)
-            bits = upload(np.stack(list(masks.values())), self._device) if masks else None
-            self._refine(logits, inputs, self._state, bits, tokens, None, self.scores)
-        return tokens
+        late = np.array([drawer.late_record != _NOTHING for drawer in drawers], bool)
+        fields = _fields(b"".join([one.record if one.late_record == _NOTHING else one.late_record for one in drawers]))
+        final = np.where(late, 0, np.where([drawer.remembers for drawer in drawers], 1, counts))
+        owners = np.arange(len(chunks)).repeat(counts)
+        behind = counts.cumsum()[owners] - np.arange(len(owners))  # 1 at a run's last row
+        by_row = fields[owners]
+        by_row[counts[owners] - behind >= final[owners], -2:] = 0
+        positions = np.array([chunk.end + 1 for chunk in chunks], np.int64)[owners] - behind
+        return _lines_at(by_row, positions.astype(np.uint64), rows).ravel(), np.column_stack([final, fields[:, -2:]])
 
-    def guess(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
-        """From a draft model's logits, with the temperature and the very noise that the target's draws will have."""
-        requests, rows = [chunk.sequence.request for chunk in chunks], len(chunks)
+    def draw_plainly(self, logits: Tensor, inputs: DrawInputs) -> Tensor:
+        return self._draw(logits, inputs.temperatures[: len(logits)], inputs.keys[: len(logits)])
+
+    def refine(self, logits: Tensor, inputs: DrawInputs, tokens: Tensor, masks: Masks) -> None:
+        """For the rows that `inputs` gives a slot. Without masks or `all_late`, a graph can hold it."""
+        if self.all_late:
+            inputs = DrawInputs._make(line.to(HOST) for line in inputs)
+        bits = None
+        if masks:
+            mask_rows = np.zeros(len(logits), np.int32)
+            mask_rows[list(masks)] = np.arange(1, len(masks) + 1)
+            inputs = inputs._replace(mask_rows=upload(mask_rows, self._inputs_device))
+            bits = upload(np.stack(list(masks.values())), self._device)
+        self._refine(logits, inputs, self._state, bits, tokens, None, self.scores)
+
+    def pack_guesses(
+        self, chunks: list[Chunk], rows: int, moves: NDArray[np.int32] | None
+    ) -> tuple[NDArray[np.int32], Shifts | None]:
+        """For a draft model's logits: the temperature and the very noise that the target's draws will have."""
+        requests = [chunk.sequence.request for chunk in chunks]
         seeds = _mix(np.array([request.seed for request in requests], np.uint64)).tolist()
-        records = [_RECORD.pack(seed, temperature_of(one), 0, 0) for seed, one in zip(seeds, requests, strict=True)]
-        inputs = DrawInputs.of(upload(_lines(b"".join(records), chunks, rows), self._device))
-        return self._draw(logits, inputs.temperatures[:rows], inputs.keys[:rows])
-
-    def warm_up_inner_rows(self, logits: Tensor) -> None:
-        """`draw_again` starts at any row. If that is off a 16-byte bound, Triton compiles another kernel."""
-        inputs = DrawInputs.of(upload(_lines(b"", [], 1), self._device))
-        self._draw(logits[1:2], inputs.temperatures[:1], inputs.keys[:1])
-
-    def widen(self, places: int) -> Tensor:
-        """Gives `sampled` room at its end for other tokens that stay on the device. No graph may hold it yet."""
-        self.sampled = self.sampled.new_zeros(len(self.sampled) + places)
-        return self.sampled
+        records = b"".join([_RECORD.pack(s, temperature_of(one), 0, 0) for s, one in zip(seeds, requests, strict=True)])
+        packed = _lines(records, chunks, rows).ravel()
+        return packed, None if moves is None else _shifts(records, packed, moves)
 
     def score(self, logits: Tensor, tokens: Tensor, count: int) -> Tensor:
         """Rows like those of `scores`, for given tokens."""
@@ -170,6 +206,16 @@ class Draws:
         scores = self.scores.new_zeros(len(logits), SCORE_COLUMNS)
         self._refine(logits, DrawInputs.of(upload(lines, self._inputs_device)), self._state, None, tokens, None, scores)
         return scores
+
+    def _seat(self, chunks: list[Chunk]) -> None:
+        drawing = [chunk.sequence if chunk.samples and not chunk.sequence.done else None for chunk in chunks]
+        if drawing != self._drawing:
+            known = self._drawers
+            self._drawers = {sequence: known[sequence] for sequence in drawing if sequence in known}
+            if newcomers := [sequence for sequence in drawing if sequence and sequence not in known]:
+                self._admit(newcomers)
+            self._drawing = drawing
+            self._records = b"".join([self._drawers[sequence].record if sequence else _NOTHING for sequence in drawing])
 
     def _admit(self, sequences: list[Sequence]) -> None:
         taken = {drawer.slot for drawer in self._drawers.values()}
@@ -189,6 +235,7 @@ class Draws:
             if (slot or tops) and (request.grammar or self.all_late):
                 self._drawers[sequence] = _Drawer(slot, _RECORD.pack(seed, temperature, 0, 0), whole)
             else:
-                self._drawers[sequence] = _Drawer(slot, whole, _NOTHING)
+                remembers = settings is not None and bool(settings.marked or settings.bad_words)
+                self._drawers[sequence] = _Drawer(slot, whole, _NOTHING, remembers)
         if arrivals:
             load_slots(self._state, arrivals)

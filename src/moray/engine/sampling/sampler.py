@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moray.engine.runner.inputs import upload
 from moray.engine.runner.runner import Result, Runner
+from moray.engine.runner.uploads import upload
 from moray.engine.sampling.draws import Masks
 from moray.kernels.sampling import twins
 from moray.kernels.sampling.state import MOST_TOP
@@ -133,7 +133,7 @@ class Sampler:
             self._score(logits, [0] * len(logits), count)
         params = SamplingParams(top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=MOST_TOP + 1)
         request = Request("", [0], 1, 1, 0, frozenset(), params, Grammar("", ""), bad_words=((0, 0),))
-        chunks = [Chunk(Sequence(request), 0, 1, True) for _ in range(len(self.draws.sampled))]
+        chunks = [Chunk(Sequence(request), 0, 1, True) for _ in range(self.draws.sequences)]
         mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
         self.sample(logits[: len(chunks)], None, chunks, dict.fromkeys(range(len(chunks)), mask)).wait()
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from moray.engine.runner.inputs import upload
+from moray.engine.runner.uploads import upload
 from moray.kernels.sampling.state import BANNED, DRAWN_ONCE, HELD, IN_PROMPT, SamplingState, SlotSettings
 from moray.messages.requests import Request
 from moray.messages.sampling import BAD_WORD_TOKENS, COLDEST

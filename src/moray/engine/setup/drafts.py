@@ -45,17 +45,19 @@ def all_experts(spec: ModelSpec, drafter: StoredDrafter | None) -> ExpertSpec:
 
 
 def step_drafts(config: EngineConfig) -> int:
+    if not config.speculative_config.method:
+        return 0
     return min(config.sequences * config.speculative_config.deepest, config.token_budget, STEP_DRAFTS)
 
 
 def draft_slots(config: EngineConfig) -> int:
-    """Of recurrent state, which a step stores before each draft."""
-    return min(step_drafts(config), STEP_SNAPSHOTS) if config.speculative_config.method else 0
+    """Of recurrent state, which a step stores before each draft. Two steps are under way at once."""
+    return 2 * min(step_drafts(config), STEP_SNAPSHOTS)
 
 
 def draft_logits_bytes(config: EngineConfig, spec: ModelSpec) -> int:
-    """In 16 bits. Under TP, the ranks' parts exist beside them."""
-    return 2 * step_drafts(config) * spec.vocab * min(config.tensor_parallel_size, 2)
+    """In 16 bits, the target's and a draft model's. Under TP, the ranks' parts exist beside them."""
+    return 2 * (2 * config.sequences + step_drafts(config)) * spec.vocab * min(config.tensor_parallel_size, 2)
 
 
 def draft_rows(config: EngineConfig) -> int:

@@ -73,7 +73,7 @@ def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: En
     for rows in WARM_UP_SIZES:
         decoder.logits(hidden[:1].expand(rows, -1), tp_group)
 
-    Sampler(runner).warm_up(decoder.logits(hidden[:1].expand(max(len(runner.sampled), SCORED_ROWS), -1), tp_group))
+    Sampler(runner).warm_up(decoder.logits(hidden[:1].expand(max(runner.draws.sequences, SCORED_ROWS), -1), tp_group))
     eager = torch.cuda.max_memory_allocated() - resting
     planner = step_planner(config, backends, wire, graph_buckets(config, backends, runner.attention))
     graphs = _graph_bytes(runner, planner, wire)

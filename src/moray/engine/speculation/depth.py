@@ -1,5 +1,6 @@
 """How many drafts pay. Every rank of a group works that out from the same votes, and so comes to the same depth."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,9 @@ class DepthChooser:
         if self._steady > SETTLING_STEPS:
             timings.recent.append(max(vote.microseconds for vote in votes))
             if len(timings.recent) == TIMED_STEPS:
-                self._choose(timings)
+                self._choose(timings, max(median(timings.recent), 1))
+        if self._steady and self._is_hopeless(timings):
+            self._choose(timings, math.inf)
         if timings.depth != self.depth:
             self.depth, self._steady = timings.depth, 0
 
@@ -59,18 +62,25 @@ class DepthChooser:
             self._drafting = MEMORY * self._drafting + sum(vote.drafting for vote in votes)
             self._decodes = MEMORY * self._decodes + sum(vote.decodes for vote in votes)
 
+    @property
+    def _chance(self) -> float:
+        return (self._accepted + 1) / (self._accepted + self._rejected + 2)
+
     def _tokens(self, depth: int) -> float:
         """That a sequence can expect of a step, if each draft has the same chance once those before it are right."""
-        chance = (self._accepted + 1) / (self._accepted + self._rejected + 2)
         offered = (self._drafting + 1) / (self._decodes + 1)
-        return 1 + offered * sum(chance**count for count in range(1, depth + 1))
+        return 1 + offered * sum(self._chance**count for count in range(1, depth + 1))
 
-    def _choose(self, timings: _Timings) -> None:
+    def _is_hopeless(self, timings: _Timings) -> bool:
+        """A trial of drafts ends at once if they are nearly all wrong."""
+        return timings.depth == 1 and 1 not in timings.costs and 1 + self._chance < LEAST_GAIN
+
+    def _choose(self, timings: _Timings, cost: float) -> None:
         timings.count += 1
         costs = timings.costs
         if timings.count % RETRY_AFTER == 0:
             costs.clear()
-        costs[timings.depth] = max(median(timings.recent), 1)
+        costs[timings.depth] = cost
         timings.recent.clear()
         best = max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
         may_gain = best == 0 or self._tokens(best + 1) > LEAST_GAIN * self._tokens(best)  # at 0 it learns nothing
@@ -78,5 +88,7 @@ class DepthChooser:
             timings.depth = best - 1
         elif best < self._deepest and best + 1 not in costs and may_gain:
             timings.depth = best + 1
+            if not best:  # what it knows of the drafts may be old
+                self._accepted = self._rejected = 0.0
         else:
             timings.depth = best

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from moray.engine.runner.lags import Lags
 from moray.messages.plan import Vote
 from moray.scheduler import sequence as scheduled
 from moray.scheduler.sequence import Chunk
@@ -28,23 +29,32 @@ class DraftVote(NamedTuple):
     """Since its last vote: the drafts that it kept, and the runs of drafts that ended in a wrong one."""
     microseconds: int
     """Since its last vote."""
+    lasting: bool = True
+    """A later draft may build on this step's rows."""
 
 
 class Drafter(Protocol):
     """One rank's, for as long as that is in one group. A step calls the methods in their order here.
 
-    The last two are called on every rank, with or without tokens, unless no rank has any. So they may hold collectives,
-    as many as follow from the votes. A drafter that proposes a block at once runs one pass, whatever the depth.
+    The last three are called on every rank, with or without tokens, unless no rank has any. So they may hold
+    collectives, as many as follow from the votes. A drafter that proposes a block at once runs one pass, whatever the
+    depth.
     """
 
-    def offer(self, chunk: Chunk, most: int) -> int:
-        """How many tokens it can guess after this chunk's one. That token may still be on the device."""
+    def offer(self, chunk: Chunk, most: int, lag: int) -> int:
+        """How many tokens it can guess after this chunk's one, which may still be on the device.
+
+        Up to `lag` of its last drafts may yet be accepted, and come before that token.
+        """
 
     def plan(self, votes: Sequence[Vote], draft_votes: Sequence[DraftVote]) -> None:
         """With every rank's."""
 
-    def draft(self, chunks: list[Chunk]) -> TokenLists:
+    def draft(self, chunks: list[Chunk], lags: Lags) -> TokenLists:
         """Before the target's pass. Each chunk has been widened by up to its offer, and the widest come first."""
 
     def follow(self, chunks: list[Chunk], hidden: Tensor, drawn: TokenLists) -> None:
-        """After it. `hidden` is its result for all these chunks, and `drawn` has the draws at their last rows."""
+        """After it, when no chunk lags any more. `hidden` is its result for all of them.
+
+        In a step with drafts, `drawn` has the draws at their last rows. Otherwise each draw is at its `sample_row`.
+        """

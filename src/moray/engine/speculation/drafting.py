@@ -1,5 +1,9 @@
 """What speculation adds to a rank's life: the draft model, its cache, and a drafter for each group that it joins."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 
 from moray.attention.backends import build_attention
@@ -8,12 +12,13 @@ from moray.comm.group import Group
 from moray.engine.experts.reassign import reassign_experts
 from moray.engine.inbox import Inbox
 from moray.engine.progress import Progress
-from moray.engine.runner.graphs import GraphPool, graph_buckets
+from moray.engine.runner.graphs import GraphPool, StepRecorder, graph_buckets
 from moray.engine.runner.runner import Runner
 from moray.engine.runner.step_planner import StepPlanner
+from moray.engine.runner.uploads import Uploader
 from moray.engine.sampling.grammar import Grammars
 from moray.engine.setup.capture import step_planner
-from moray.engine.setup.drafts import draft_attention, draft_logits_bytes, draft_rows, draft_table, step_drafts
+from moray.engine.setup.drafts import draft_attention, draft_rows, draft_table, step_drafts
 from moray.engine.setup.kv_cache import cache_dtype
 from moray.engine.setup.memory import MARGIN
 from moray.engine.setup.preflight import ResolvedConfig
@@ -22,6 +27,7 @@ from moray.engine.speculation.engine import SpeculativeEngine
 from moray.engine.speculation.model_drafter import ModelDrafter
 from moray.engine.speculation.ngram import NgramDrafter
 from moray.engine.speculation.passes import DraftRunner
+from moray.engine.speculation.verifier import Verifier
 from moray.messages.plan import StepPlan
 from moray.models.decoder import Decoder
 from moray.models.drafters.mtp import StoredMtp
@@ -41,6 +47,17 @@ class Drafting:
         self.target = self._model.tap(target) if self._model else target
         """The decoder that the rank must run."""
         self._device = shard.device
+        self.recorder: Callable[[], StepRecorder] = GraphPool
+        """Makes the pool of its graphs."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a standby process inherits: the weights, and nothing that `make_engine` has made."""
+        return {name: vars(self)[name] for name in ("_model", "target", "_device", "recorder")}
+
+    @property
+    def caches(self) -> list[AttentionBackend]:
+        """Once it has made an engine: those that share the target's page numbers."""
+        return [self._attention] if self._model else []
 
     @property
     def moe_layers(self) -> list[MoeLayer]:
@@ -56,27 +73,35 @@ class Drafting:
         """The bytes that it needs besides the target's. `runner` is that of the target's warm-up."""
         if self._device.type == "cpu":
             return 0
-        config, tp_group = resolved.config, runner.tp_group
-        logits = draft_logits_bytes(config, resolved.spec)
-        runner.draws.warm_up_inner_rows(self.target.embedding.new_zeros(2, resolved.spec.vocab))
+        config = resolved.config
+        torch.cuda.reset_peak_memory_stats()
+        resting = torch.cuda.memory_allocated()
+        runner.widen(step_drafts(config))
+        verifier = Verifier(runner)
+        verifier.capture_graphs(RunOnce())
+        Uploader(self._device, runner.draws.accepted).send(np.zeros(1, np.int32), np.zeros((1, 3), np.int32))
+        if short := [shape for shape in _planner(resolved, wire, runner.attention).all_shapes() if shape.mixed]:
+            runner.capture_graphs(RunOnce(), lambda done: None, [min(short)])  # a few drafts have kernels of their own
+        verifying = torch.cuda.max_memory_allocated() - resting
+        del verifier
         if not (model := self._model):
-            return logits
+            return int(verifying * MARGIN)
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
         attention = self._make_attention(resolved, 1)
-        passes = DraftRunner(model, attention, runner.transport, tp_group, runner.sampled, config.sequences)
+        passes = DraftRunner(model, attention, runner)
+        drafter = ModelDrafter(passes, 0, config.group_size, 0)
         warm_up_experts(model, resolved.backends, wire, config)
         for rows in warm_up_rows(config):
-            hidden = passes.forward([], 0, StepPlan((rows,), wire.capacity))
-            model.carry_from_target(hidden, tp_group)
-            model.logits(hidden[: config.sequences], tp_group)
+            hidden = passes.follow([], 0, StepPlan((rows,), wire.capacity))
+            model.logits(hidden[: config.sequences], runner.tp_group)
         eager = torch.cuda.max_memory_allocated() - resting
         torch.cuda.reset_peak_memory_stats()
-        passes.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own
+        drafter.runner.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own
         graphs = torch.cuda.max_memory_allocated() - resting
         for layer in model.moe_layers:
             layer.router.load.zero_()
-        return logits + int((eager + graphs) * MARGIN)
+        return int((verifying + eager + graphs) * MARGIN)
 
     def make_engine(
         self, resolved: ResolvedConfig, scheduler: Scheduler, grammars: Grammars, inbox: Inbox
@@ -91,17 +116,17 @@ class Drafting:
     def connect(self, resolved: ResolvedConfig, runner: Runner, group: Group, wire: TransportSpec) -> None:
         """Collective, and before the target's graphs are captured."""
         config, engine = resolved.config, self._engine
-        engine.draws_place, drafts = len(runner.sampled), step_drafts(config)
-        runner.sampled = runner.draws.widen(2 * drafts)
+        runner.widen(step_drafts(config))
+        engine.verifier = Verifier(runner)
+        if _planner(resolved, wire, runner.attention).all_shapes():
+            engine.verifier.capture_graphs(self.recorder())
         if not self._model:
             engine.drafter = NgramDrafter(config.speculative_config.lookup_sizes)
             return
-        model, attention = self._model, self._attention
-        passes = DraftRunner(model, attention, runner.transport, runner.tp_group, runner.sampled, config.sequences)
-        passes.forward([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # no graph may connect a transport
-        passes.capture_graphs(_planner(resolved, wire, attention), GraphPool)
-        table = draft_table(resolved.spec)
-        engine.drafter = ModelDrafter(passes, runner.draws, group.rank, table, engine.draws_place + drafts)
+        passes = DraftRunner(self._model, self._attention, runner)
+        passes.follow([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # no graph may connect a transport
+        passes.capture_graphs(_planner(resolved, wire, self._attention), self.recorder)
+        engine.drafter = ModelDrafter(passes, group.rank, group.size, draft_table(resolved.spec))
 
     def _make_attention(self, resolved: ResolvedConfig, pages: int) -> AttentionBackend:
         """The cache is cleared, since a page can reach the prefix cache before the draft model has filled it."""

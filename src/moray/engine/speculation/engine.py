@@ -1,28 +1,30 @@
 """The step loop with drafts.
 
-Where a sequence stands after a step with drafts depends on how many were right. So the host takes such a step's tokens
-before it schedules the next, while the drafter's pass over that step runs. Any other step is queued ahead as usual.
+Where a sequence stands after a step with drafts depends on how many were right. The next step is queued before the host
+knows that: its chunks lag, and the device moves their rows. runner/lags.py has the terms.
 """
 
 import time
-from itertools import zip_longest
 
+from moray.attention.shifts import ShiftingBackend
 from moray.comm.group import Group
 from moray.config.speculation import SpeculativeConfig
 from moray.engine.engine import Engine
 from moray.engine.experts.mover import Mover
 from moray.engine.inbox import Inbox
 from moray.engine.lockstep import Lockstep
+from moray.engine.runner.lags import NO_LAGS
 from moray.engine.runner.runner import Result, Runner
 from moray.engine.sampling.grammar import Grammars
-from moray.engine.sampling.sampler import LastRows
+from moray.engine.sampling.sampler import LastRows, Samples
 from moray.engine.speculation.depth import DepthChooser
 from moray.engine.speculation.drafter import Drafter, DraftVote, TokenLists
-from moray.engine.speculation.room import DraftRoom, is_decode
-from moray.engine.speculation.verification import NO_QUOTA, Verification, drafts_in_place
+from moray.engine.speculation.room import DraftedStep, DraftRoom, is_decode
+from moray.engine.speculation.verification import Verification
+from moray.engine.speculation.verifier import Verifier
 from moray.messages.plan import StepPlan, Vote
 from moray.scheduler.scheduler import Scheduler
-from moray.scheduler.sequence import Chunk
+from moray.scheduler.sequence import Chunk, Sequence
 
 
 class DraftingLockstep(Lockstep):
@@ -45,8 +47,8 @@ class DraftingLockstep(Lockstep):
 
 class SpeculativeEngine(Engine):
     drafter: Drafter
-    draws_place: int
-    """Where `Runner.sampled` has room for the draws at drafts. Set both before each `attach`."""
+    verifier: Verifier
+    """Set both before each `attach`."""
     _lockstep: DraftingLockstep
 
     def __init__(
@@ -55,8 +57,10 @@ class SpeculativeEngine(Engine):
         super().__init__(scheduler, grammars, inbox)
         self.fixed_depth = config.num_speculative_tokens
         self._config, self._room = config, DraftRoom(scheduler, step_drafts)
-        self._launched: Verification | None = None  # of the step whose forward pass is queued
-        self._drawing: Verification | None = None  # of the step whose draws are
+        self._scheduled: DraftedStep | None = None  # until its draws are queued
+        self._drafts: TokenLists = {}  # of that step
+        self._drawing: Verification | None = None  # from then on, until they are collected
+        self._lags = NO_LAGS  # which that leaves to the next step
         self._accepted = self._rejected = 0  # since the last vote
         self._owed = 0.0  # the fraction of a draft that synthetic acceptance carries over
         self.totals = self.totals._replace(accepted_by_position=(0,) * config.deepest)
@@ -65,86 +69,97 @@ class SpeculativeEngine(Engine):
         super().attach(runner, group, mover, eager_waits=eager_waits)
         self._lockstep = DraftingLockstep(self.scheduler, runner, group, self.totals)
         self._chooser, self._voted = DepthChooser(self._config.deepest), time.monotonic()
+        self.runs_ahead = isinstance(runner.attention, ShiftingBackend)
 
     def detach(self) -> None:
-        self._launched = self._drawing = None
-        self._room.settle()
+        for step in filter(None, [self._scheduled, self._drawing.step if self._drawing else None]):
+            self._room.release(step)
+        self._scheduled, self._drawing, self._lags = None, None, NO_LAGS
         super().detach()
         vars(self).pop("drafter", None)
+        vars(self).pop("verifier", None)
 
     def _schedule(self) -> list[Chunk]:
-        if self._drawing:
+        self._scheduled, samples = None, self._in_flight.samples
+        if self._drawing and samples and (not self.runs_ahead or self._drawing.partly_read or samples.ready()):
             self._collect()
-        plain = super()._schedule()
-        depth = self.fixed_depth or self._chooser.depth
-        chunks = self._room.widen(plain, depth, self.drafter.offer) if depth else plain
-        decodes, widened, now = sum(map(is_decode, plain)), self._room.widened, time.monotonic()
+        chunks = super()._schedule()
+        self._scheduled, decodes = (step := DraftedStep(chunks)), sum(map(is_decode, chunks))
+        if depth := self.fixed_depth or self._chooser.depth:
+            self._room.widen(step, depth, self.drafter.offer, self._lags)
+        now = time.monotonic()
         self._lockstep.mine = DraftVote(
             decodes=decodes,
-            drafting=len(widened),
-            depth=widened[0].end - widened[0].start - 1 if widened else 0,
-            prompts=decodes < len(plain),
+            drafting=len(step.counts),
+            depth=max(step.counts.values(), default=0),
+            prompts=decodes < len(chunks),
             accepted=self._accepted,
             rejected=self._rejected,
             microseconds=int(1e6 * (now - self._voted)),
+            lasting=self.scheduler.prefix_caching or any(one.sequence.request.max_tokens > 2 for one in chunks),
         )
         self._accepted, self._rejected, self._voted = 0, 0, now
         return chunks
 
     def _forward(self, chunks: list[Chunk], plan: StepPlan) -> tuple[Result, LastRows | None]:
-        votes, widened = self._lockstep.draft_votes, self._room.widened
+        votes, step = self._lockstep.draft_votes, self._scheduled
+        assert step
         if not self.fixed_depth:
             self._chooser.observe(votes)
         self.drafter.plan(self._lockstep.votes, votes)
-        drafts = self.drafter.draft(widened)
-        if not widened:
-            return super()._forward(chunks, plan)
-        with drafts_in_place(widened, drafts):
-            result = self.runner.forward(chunks, self.group.rank, plan)
-        self._launched = Verification(chunks, widened, drafts, self._requests)
-        return result, (self.runner.logits(result, self._launched.rows), None)
+        widened, step.launched = step.widened, True
+        self._drafts = self.drafter.draft(widened, self._lags)
+        with step.in_place(widened, self._drafts):
+            result = self.runner.forward(chunks, self.group.rank, plan, self._lags)
+        draws_plainly = not widened and any(chunk.samples for chunk in chunks)
+        return result, self._sampler.last_rows(result, chunks) if draws_plainly else None
 
     def _sample(self, chunks: list[Chunk], result: Result, last_rows: LastRows | None, *, masks_started: bool) -> None:
-        verification, self._launched = self._launched, None
-        later: TokenLists = {}
-        if verification is None:
-            super()._sample(chunks, result, last_rows, masks_started=masks_started)
+        step, self._scheduled = self._scheduled, None
+        assert step
+        drawn: TokenLists = {}
+        if step.counts:
+            self._drawing = verification = Verification(step, self._requests, self._sampler, self.verifier)
+            self._lags, drawn = self._room.hold(step), verification.drawn
+            samples = verification.draw(result.hidden, self._drafts, self._quotas(step), masks_started=masks_started)
+            self._in_flight.expect(samples)
         else:
-            assert last_rows
-            logits, first = last_rows[0], verification.first
-            super()._sample(first, result, (logits[: len(first)], None), masks_started=masks_started)
-            self._drawing = verification
-            later = verification.draw(self._sampler, logits, self.draws_place, self._collect, self._quotas())
-        sampled = (chunk.sequence for chunk in chunks if chunk.samples)
-        drawn = {sequence: [-1 - sequence.sample_row, *later.get(sequence, ())] for sequence in sampled}
+            super()._sample(chunks, result, last_rows, masks_started=masks_started)
+            if self._lockstep.draft_votes[self.group.rank - self.runner.tp_group.index].drafting:
+                self.verifier.begin(result.hidden)  # for the leader of its TP group
+                self.verifier.end()
         self.drafter.follow(chunks, result.hidden, drawn)
 
-    def _collect(self) -> None:
-        super()._collect()
-        if self._drawing is None:
+    def _accept(self, samples: Samples) -> None:
+        verification, later, totals = self._drawing, self._scheduled, self.totals
+        if verification is None:
+            super()._accept(samples)
             return
-        with self._phase("collect"):
-            self._drawing.read()
-        if (outcome := self._drawing.outcome) is None:
-            return
-        totals, widened = self.totals, self._room.widened
-        positions = zip_longest(totals.accepted_by_position, outcome.accepted, fillvalue=0)
+        verification.read(samples)
+        step, accepted = verification.step, verification.accepted
+        self._room.settle(step, self._lags, accepted, later)
+        self._drawing, self._lags = None, NO_LAGS
+        if later:
+            later.move(accepted)
+            self._in_flight.correct(later.chunks)
+        by_position = list(totals.accepted_by_position)
+        for count in accepted.values():
+            for position in range(count):
+                by_position[position] += 1
         self.totals = totals._replace(
-            drafts=totals.drafts + len(widened),
-            draft_tokens=totals.draft_tokens + sum(chunk.end - chunk.start - 1 for chunk in widened),
-            accepted_by_position=tuple(before + now for before, now in positions),
+            drafts=totals.drafts + len(accepted),
+            draft_tokens=totals.draft_tokens + sum(step.counts.values()),
+            accepted_by_position=tuple(by_position),
         )
-        self._accepted, self._rejected, self._drawing = sum(outcome.accepted), outcome.rejected, None
-        self._room.settle()
+        self._accepted += sum(accepted.values())
+        self._rejected += verification.rejected
 
-    def _quotas(self) -> list[int] | None:
+    def _quotas(self, step: DraftedStep) -> dict[Sequence, int]:
         """For synthetic acceptance. It spares requests for logprobs, with which a benchmark checks its engine."""
-        if (length := self._config.synthetic_acceptance_length) is None:
-            return None
-        quotas = []
-        for chunk in self._room.widened:
-            whole: float = NO_QUOTA
-            if chunk.sequence.request.params.logprobs is None:
-                whole, self._owed = divmod(self._owed + length - 1, 1)
-            quotas.append(int(whole))
+        quotas = {}
+        if (length := self._config.synthetic_acceptance_length) is not None:
+            for sequence in step.counts:
+                if sequence.request.params.logprobs is None:
+                    whole, self._owed = divmod(self._owed + length - 1, 1)
+                    quotas[sequence] = int(whole)
         return quotas

@@ -1,11 +1,12 @@
 """Prompt lookup: if a sequence's last tokens have occurred before, guess that the same will follow."""
 
 from collections import abc
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from moray.engine.runner.lags import Lags
 from moray.engine.speculation.drafter import DraftVote, TokenLists
 from moray.messages.plan import Vote
 from moray.scheduler.sequence import Chunk, Sequence
@@ -33,21 +34,27 @@ class NgramDrafter:
         self._sizes = sizes
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
         self._offers: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
+        self._drafts: TokenLists = {}  # of the last step
 
-    def offer(self, chunk: Chunk, most: int) -> int:
-        """It does not wait for a token that is still on the device, but guesses that one too."""
+    def offer(self, chunk: Chunk, most: int, lag: int) -> int:
+        """It does not wait for tokens that are still on the device, but guesses those too."""
         sequence = chunk.sequence
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
         unknown = chunk.end - len(text)
-        guesses = self._offers[sequence] = look_up(text, self._sizes, unknown + most)[unknown:]
-        return len(guesses)
+        guesses = look_up(text, self._sizes, lag + unknown + most)
+        if lag:  # it expects those of its last drafts to be accepted that it would make again
+            pairs = zip(self._drafts[sequence], guesses, strict=False)
+            unknown += len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self._offers[sequence] = guesses[unknown : unknown + most]
+        return len(self._offers[sequence])
 
     def plan(self, votes: abc.Sequence[Vote], draft_votes: abc.Sequence[DraftVote]) -> None:
         """It runs no pass."""
 
-    def draft(self, chunks: list[Chunk]) -> TokenLists:
-        return {sequence: self._offers[sequence][: end - start - 1] for sequence, start, end, _ in chunks}
+    def draft(self, chunks: list[Chunk], lags: Lags) -> TokenLists:
+        self._drafts = {sequence: self._offers[sequence][: end - start - 1] for sequence, start, end, _ in chunks}
+        return self._drafts
 
     def follow(self, chunks: list[Chunk], hidden: Tensor, drawn: TokenLists) -> None:
         """The tokens are all that it needs."""

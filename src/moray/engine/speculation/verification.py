@@ -1,135 +1,111 @@
-"""The draws of a step with drafts.
+"""The draws of a step with drafts, and their way to the requests.
 
-Round j draws at each sequence's j-th draft, as plain decoding would at that position. The draw counts only if every
-draft so far equals the draw before it. The device knows which do, so the rounds are queued one behind another.
+Each row draws as plain decoding would at its position. A draw counts only if every draft before it equals the draw
+before that draft. The device decides this, so nothing here waits for it but a grammar.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from moray.engine.requests import Requests
-from moray.engine.runner.inputs import upload
 from moray.engine.sampling.draws import Masks
 from moray.engine.sampling.sampler import Sampler, Samples
 from moray.engine.speculation.drafter import TokenLists
-from moray.kernels.ops import known_tokens
-from moray.scheduler.sequence import Chunk, Sequence
-
-REJECTED = -3
-"""In place of a draw that does not count."""
-NO_QUOTA = -1
-
-
-class Acceptance(NamedTuple):
-    accepted: list[int]
-    """By round."""
-    rejected: int
-
-
-@contextmanager
-def drafts_in_place(chunks: list[Chunk], drafts: TokenLists) -> Iterator[None]:
-    """While a step's inputs are packed, the drafts stand at the ends of their sequences."""
-    lengths = [len(chunk.sequence.tokens) for chunk in chunks]
-    for (sequence, start, _, _), length in zip(chunks, lengths, strict=True):
-        sequence.tokens += [-1 - sequence.sample_row] * (length == start) + drafts[sequence]
-    try:
-        yield
-    finally:
-        for chunk, length in zip(chunks, lengths, strict=True):
-            del chunk.sequence.tokens[length:]
+from moray.engine.speculation.room import DraftedStep
+from moray.engine.speculation.verifier import DrawingRows, Verifier
+from moray.kernels.sampling.draft_twins import NO_QUOTA
+from moray.scheduler.sequence import Sequence
 
 
 class Verification:
-    def __init__(self, chunks: list[Chunk], widened: list[Chunk], drafts: TokenLists, requests: Requests) -> None:
-        """`widened` are those of the step's chunks that have drafts, the widest first."""
-        self._drafts, self._requests = drafts, requests
-        self.first = [_row(chunk, 0) if chunk.sequence in drafts else chunk for chunk in chunks if chunk.samples]
-        """Round 0, which is the step without its drafts."""
-        self._rounds = [
-            [_row(chunk, index) for chunk in widened if chunk.start + index < chunk.end]
-            for index in range(1, widened[0].end - widened[0].start)
-        ]
-        ends = accumulate(chunk.end - chunk.start for chunk in chunks)
-        offsets = {chunk.sequence: end - chunk.end for chunk, end in zip(chunks, ends, strict=True)}
-        self.rows = [offsets[row.sequence] + row.end - 1 for some in [self.first, *self._rounds] for row in some]
-        """Of the step, for all rounds in turn."""
-        self._unread: list[Samples] = []
-        self._accepted: list[int] = []
-        self._rejected = 0
-        self._running = {chunk.sequence for chunk in widened}
+    """Each chunk that samples is a run, with a row for its certain token and one for each draft."""
 
-    def draw(
-        self, sampler: Sampler, logits: Tensor, place: int, collect: Callable[[], None], quotas: list[int] | None
-    ) -> TokenLists:
-        """The rounds after the first, whose tokens go to `sampled` from `place` on. `logits` are those of `rows`.
-
-        A grammar's mask needs the token before, so then each round waits for `collect`, which must end in `read`.
-        With `quotas`, each sequence accepts so many drafts, whatever they are.
-        """
-        sampled, device = sampler.draws.sampled, sampler.device
-        flat = [self._drafts[row.sequence][index] for index, some in enumerate(self._rounds) for row in some]
-        drafts = known_tokens(upload(np.array(flat, np.int32), device), sampled)
-        previous = sampled[upload(np.array([row.sequence.sample_row for row in self._rounds[0]]), device)]
-        drawn: dict[Sequence, list[int]] = {row.sequence: [] for row in self._rounds[0]}
-        done = 0
-        for index, rows in enumerate(self._rounds):
-            count = len(rows)
-            counts = previous[:count] == drafts[done : done + count]
-            if quotas is not None:
-                own_quotas = upload(np.array(quotas[:count]), device)
-                counts = torch.where(own_quotas == NO_QUOTA, counts, own_quotas > index)
-            own = logits[len(self.first) + done :][:count]
-            tokens = sampler.draws.draw_again(own, rows, counts, self._masks(rows, collect))
-            known = torch.clamp(tokens, min=0, out=sampled[place + done :][:count])
-            previous = torch.where(counts, tokens, REJECTED)
-            self._unread.append(sampler.send(own, previous, known, rows))
-            for at, row in enumerate(rows, place + done):
-                drawn[row.sequence].append(-1 - at)
-            done += count
-        return drawn
-
-    def read(self) -> None:
-        """After round 0's tokens: gives those of the rounds that are under way to their sequences."""
-        for samples in self._unread:
-            tokens, logprobs = samples.wait()
-            self._accepted.append(0)
-            for row, (sequence, token) in enumerate(zip(samples.sequences, tokens, strict=True)):
-                if sequence.done or sequence not in self._running:
-                    continue
-                if token == REJECTED:
-                    self._running.remove(sequence)
-                    self._rejected += 1
-                else:
-                    sequence.computed += 1
-                    self._accepted[-1] += 1
-                    self._requests.take(sequence, token, logprobs.get(row))
-        self._unread.clear()
+    def __init__(self, step: DraftedStep, requests: Requests, sampler: Sampler, verifier: Verifier) -> None:
+        self.step, self._requests, self._sampler, self._verifier = step, requests, sampler, verifier
+        self._chunks = [chunk for chunk in step.chunks if chunk.samples]
+        self._counts = [1 + step.counts.get(chunk.sequence, 0) for chunk in self._chunks]
+        self._firsts = [0, *accumulate(self._counts)][:-1]
+        self._taken = [0] * len(self._chunks)  # by run, the tokens that its sequence has been given
+        self.rejected = 0
+        """The runs that have ended in a wrong draft."""
 
     @property
-    def outcome(self) -> Acceptance | None:
-        """Once every round has been read."""
-        return Acceptance(self._accepted, self._rejected) if len(self._accepted) == len(self._rounds) else None
+    def partly_read(self) -> bool:
+        """For a grammar. Its sequence then no longer stands where a lag would assume."""
+        return any(self._taken)
 
-    def _masks(self, rows: list[Chunk], collect: Callable[[], None]) -> Masks:
-        """At a wrong draft this is the next step's mask, early. So no grammar goes where plain decoding would not."""
+    @property
+    def accepted(self) -> dict[Sequence, int]:
+        """Of the sequences with drafts, once the step has been `read`."""
+        runs = zip(self._chunks, self._counts, self._taken, strict=True)
+        return {chunk.sequence: max(taken - 1, 0) for chunk, count, taken in runs if count > 1}
 
-        def wanting() -> list[int]:
-            sequences = enumerate(row.sequence for row in rows)
-            return [at for at, one in sequences if one.request.grammar and one in self._running and not one.done]
+    @property
+    def drawn(self) -> TokenLists:
+        place = self._sampler.draws.draws_place
+        runs = zip(self._chunks, self._firsts, self._counts, strict=True)
+        return {one.sequence: list(range(-1 - place - first, -1 - place - first - n, -1)) for one, first, n in runs}
 
-        if not wanting():
+    def draw(self, hidden: Tensor, drafts: TokenLists, quotas: dict[Sequence, int], *, masks_started: bool) -> Samples:
+        """A sequence with a quota accepts so many drafts, whatever they are."""
+        verifier, chunks = self._verifier, self._chunks
+        counts, firsts = np.array(self._counts, np.int32), np.array(self._firsts, np.int32)
+        ends = np.cumsum([end - start for _, start, end, _ in self.step.chunks])
+        ends = ends[[chunk.samples for chunk in self.step.chunks]]
+        rows = np.arange(counts.sum()) + (ends - counts - firsts).repeat(counts)
+        expected = [token for chunk in chunks for token in (*drafts.get(chunk.sequence, ()), 0)]
+        lines, refining = self._sampler.draws.pack_runs(chunks, counts, verifier.size(len(rows)))
+        runs = np.column_stack([firsts, counts, [quotas.get(chunk.sequence, NO_QUOTA) for chunk in chunks], refining])
+        verifier.begin(hidden, DrawingRows(rows.astype(np.int32), np.array(expected, np.int32), runs), lines)
+        for index in range((counts - refining[:, 0]).max()):
+            verifier.go_on(self._masks(index, started=masks_started and not index))
+        verifier.end()
+        for run, chunk in enumerate(chunks):
+            chunk.sequence.sample_row = run
+        return self._send()
+
+    def read(self, samples: Samples, most: int | None = None) -> None:
+        """Gives the sequences their tokens. With `most`, only those with a grammar, and only up to so many."""
+        outcome, logprobs = samples.wait()
+        accepted = outcome[len(outcome) // 2 :]
+        for run, (chunk, first) in enumerate(zip(self._chunks, self._firsts, strict=True)):
+            sequence, count = chunk.sequence, accepted[run] + 1
+            if most is not None:
+                count = min(count, most) if sequence.request.grammar else 0
+            for index in range(self._taken[run], count):
+                if sequence.done:
+                    break
+                if not index:
+                    sequence.unknown -= 1
+                elif sequence.tables:  # a preempted sequence begins again
+                    sequence.computed += 1
+                self._requests.take(sequence, outcome[first + index], logprobs.get(first + index))
+                self._taken[run] += 1
+            self.rejected += most is None and count < self._counts[run] and not sequence.done
+
+    def _send(self) -> Samples:
+        verifier, draws = self._verifier, self._sampler.draws
+        by_row = [chunk for chunk, count in zip(self._chunks, self._counts, strict=True) for _ in range(count)]
+        return self._sampler.send(verifier.logits, verifier.outcome, draws.sampled[draws.draws_place :], by_row)
+
+    def _masks(self, index: int, *, started: bool) -> Masks:
+        """For each run's row of that index, if its drafts are right so far. A mask needs the tokens before it."""
+        sequences = [chunk.sequence for chunk in self._chunks]
+        if not index:
+            return {self._firsts[run]: mask for run, mask in self._requests.masks(sequences, started=started).items()}
+
+        def waiting(taken: int) -> list[int]:
+            runs = (run for run, one in enumerate(sequences) if one.request.grammar and not one.done)
+            return [run for run in runs if self._counts[run] > index and self._taken[run] == taken]
+
+        if not waiting(index - 1):
             return {}
-        collect()
-        places = wanting()
-        masks = self._requests.masks([rows[at].sequence for at in places])
-        return {places[index]: mask for index, mask in masks.items()}
-
-
-def _row(chunk: Chunk, index: int) -> Chunk:
-    return Chunk(chunk.sequence, chunk.start + index, chunk.start + index + 1, True)
+        samples = self._send()
+        outcome, _ = samples.wait()
+        self._sampler.runner.transport.check()  # a lost peer must end the rank, not fail its requests
+        self.read(samples, index)
+        runs = [run for run in waiting(index) if outcome[len(outcome) // 2 + run] == index]
+        masks = self._requests.masks([sequences[run] for run in runs])
+        return {self._firsts[runs[at]] + index: mask for at, mask in masks.items()}

@@ -26,14 +26,19 @@ Pass = Generator[None, None, Tensor]
 class DraftDecoder(Decoder):
     carried: Tensor
     """The hidden states for the next pass's rows, at an address that graphs can hold. Whole on each TP rank."""
+    given: Tensor
+    """Likewise, the target's states for a pass that follows the target."""
 
     def tap(self, target: Decoder) -> Decoder:
-        """The target, made to keep what `carry_from_target` needs besides its result."""
+        """The target, made to keep what `of_target` needs besides its result."""
         return target
 
-    def carry_from_target(self, hidden: Tensor, tp_group: TPGroup) -> None:
-        """Collective in the TP group. `hidden` is the result of the target's last step."""
-        self.carried[: len(hidden)] = hidden
+    def of_target(self, hidden: Tensor, tp_group: TPGroup) -> Tensor:
+        """Collective in the TP group. Rows for `given`, from the target's last step, whose result is `hidden`."""
+        return hidden
+
+    def receive(self, rows: int, tp_group: TPGroup) -> None:
+        """Collective in the TP group: from `given` to `carried`, unless they are one tensor."""
 
     def _own_carried(self, rows: int, tp_group: TPGroup) -> Tensor:
         return self.carried[tp_group.index * rows : (tp_group.index + 1) * rows]

@@ -84,12 +84,18 @@ class Eagle3Decoder(DraftDecoder):
 
         return replace(target, ops=replace(target.ops, add_rms_norm_to=norm_and_keep))
 
-    def carry_from_target(self, hidden: Tensor, tp_group: TPGroup) -> None:
-        tapped = self.tapped[: len(hidden) // tp_group.size]
+    def of_target(self, hidden: Tensor, tp_group: TPGroup) -> Tensor:
+        return tp_group.gather(self.tapped[: len(hidden) // tp_group.size])
+
+    def receive(self, rows: int, tp_group: TPGroup) -> None:
+        tapped = self.given[:rows].chunk(tp_group.size)[tp_group.index]
         if self.tap_norms:
             pairs = zip(tapped.chunk(len(self.tap_norms), 1), self.tap_norms, strict=True)
             tapped = torch.cat([self._normed(part.contiguous(), gain) for part, gain in pairs], 1)
-        self.carried[: len(hidden)] = tp_group.gather(self.fc(tapped))
+        if tp_group.size == 1:
+            self.fc(tapped, self.carried[:rows])
+        else:
+            self.carried[:rows] = tp_group.gather(self.fc(tapped))
 
     def stages(self, rows: Rows, context: ForwardContext, plan: StepPlan) -> Pass:
         yield from ()  # no token travels
@@ -167,6 +173,7 @@ class StoredEagle3:
         mixer = self._mixer.build(stored, parts, 0)
         mixer_norm, mlp_norm = parts.own(vectors["input_layernorm"]), parts.own(vectors["post_attention_layernorm"])
         embedding = vectors.get("embed_tokens")
+        tapped = zero_rows(target, rows // shard.tp_size, len(self._taps))
         return Eagle3Decoder(
             spec=self.spec,
             ops=target.ops,
@@ -176,9 +183,10 @@ class StoredEagle3:
             norm=parts.own(vectors["norm"]),
             head=parts.linear(parts.matrix(stored, "lm_head")),
             carried=zero_rows(target, rows),
+            given=tapped if shard.tp_size == 1 else zero_rows(target, rows, len(self._taps)),
             config=self._config,
             taps=self._taps,
-            tapped=zero_rows(target, rows // shard.tp_size, len(self._taps)),
+            tapped=tapped,
             tap_norms=[parts.own(vectors[name]) for name in self._tap_norms()],
             fc=parts.linear(parts.matrix(stored, "fc")),
             hidden_norm=parts.own(vectors["hidden_norm"]),

@@ -127,7 +127,8 @@ class StoredMtp:
             frequencies=target.frequencies,
             layers=[build.layer(0)],
             head=target.head,
-            carried=zero_rows(target, rows),
+            carried=(carried := zero_rows(target, rows)),
+            given=carried,
             merge=merge,
             **gains,
         )

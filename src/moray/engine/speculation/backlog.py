@@ -1,0 +1,59 @@
+"""Steps of the target that a draft model has yet to follow.
+
+Following each at once would read the draft model's weights in every step, even while it makes no drafts.
+"""
+
+from collections import abc
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moray.messages.plan import Vote
+from moray.scheduler.sequence import Chunk, Sequence
+
+BACKLOG_ROWS = 2048
+
+
+class Stretch(NamedTuple):
+    """Consecutive tokens of a sequence."""
+
+    start: int
+    rows: list[int]
+    """In `StepBacklog.states`."""
+
+
+class StepBacklog:
+    def __init__(self, given: Tensor, ranks: int) -> None:
+        """`given` is where a draft model takes the target's states from."""
+        self.states = given.new_empty(min(BACKLOG_ROWS, len(given)), given.shape[1])
+        self.tokens = [0] * ranks
+        """Of each rank in the group."""
+        self._steps: list[list[Chunk]] = []
+
+    def has_room(self, votes: abc.Sequence[Vote], *, emptied: bool = False) -> bool:
+        held = [0] * len(votes) if emptied else self.tokens
+        return all(tokens + vote.tokens <= len(self.states) for tokens, vote in zip(held, votes, strict=True))
+
+    def add(self, chunks: list[Chunk], states: Tensor, votes: abc.Sequence[Vote], leader: int) -> None:
+        """`leader` is the first rank of its TP group."""
+        first, count = self.tokens[leader], votes[leader].tokens
+        if count:
+            self.states[first : first + count] = states[:count]
+        self.tokens = [tokens + vote.tokens for tokens, vote in zip(self.tokens, votes, strict=True)]
+        self._steps.append(chunks)
+
+    def take(self, most: int) -> dict[Sequence, Stretch]:
+        """Empties it. Of up to `most` sequences that have their pages, those of the last step among them."""
+        stretches: dict[Sequence, Stretch] = {}
+        row = 0
+        for chunks in self._steps:
+            for sequence, start, end, _ in chunks:
+                if sequence.tables:
+                    stretch = stretches.pop(sequence, None)
+                    if stretch is None or stretch.start + len(stretch.rows) != start:  # it has begun again since
+                        stretch = Stretch(start, [])
+                    stretch.rows.extend(range(row, row + end - start))
+                    stretches[sequence] = stretch
+                row += end - start
+        self._steps, self.tokens = [], [0] * len(self.tokens)
+        return dict(list(stretches.items())[-most:])
