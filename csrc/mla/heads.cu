@@ -66,7 +66,9 @@ template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
   const int group = blockIdx.x % GROUPS, head = blockIdx.x / GROUPS % h.heads, slice = blockIdx.x / GROUPS / h.heads;
   const int line = h.first_line(head);
   float scales[CHUNKS * 8];
-  UNROLL for (int i = 0; i < CHUNKS * 8; i++) scales[i] = h.scales[(line + chunk_column(i / 8) + i % 8) * GROUPS + group];
+  UNROLL for (int i = 0; i < CHUNKS * 8; i++) {
+    scales[i] = h.scales[(line + chunk_column(i / 8) + i % 8) * GROUPS + group];
+  }
   if (h.picked && threadIdx.x * 32 < h.size) prefetch_line(h.picked + threadIdx.x * 32);
 
   // Byte j of a word belongs to the warp's product j, so a thread ends up with 8 neighbouring columns.

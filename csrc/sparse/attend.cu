@@ -1,10 +1,12 @@
-// Attention of a row's heads over its chosen rows of a cache. Those have CACHE_WIDTH columns, with or without FP8_CACHE.
+// Attention of a row's heads over its chosen rows of a cache, which have CACHE_WIDTH columns. FP8_CACHE and TURNING
+// are 0 or 1.
 //
 // The products are those of dense latent attention. A piece is up to 64 heads of one row with one part of its keys,
 // and the blocks take the pieces in turn. No bulk copy can gather rows, so each summing warp fetches 8 of a stage's.
 #include <sparse/ptx.cuh>
 
 #include "mla/absorbed/products.cuh"
+#include "sparse/turns.cuh"
 
 #ifndef WF
 #define WF true
@@ -20,15 +22,22 @@ struct ChosenCall {
   float* weights;             // [parts, rows, heads] if there are several parts: log2 of their softmax denominators
   int rows, heads, most, q_stride, parts, workers;
   float scale, out_scale;  // the scale yields powers of two
+  Turns turns;             // with TURNING
 
   static constexpr int KEY_WIDTH = CACHE_WIDTH;
-  static constexpr bool SINKS = true;
+  static constexpr bool SINKS = true, TURNS = TURNING;
   static constexpr bool WIDENS_FIRST = WF;  // or the fence after it would wait for the copies
   DEVICE int pairs_per_position() const { return ROWS; }
   __host__ __device__ int pieces() const { return rows * ceil_div(heads, ROWS) * parts; }
-  // The offset in a note of queries is their first head, or negative in parts after the first.
+  // In a note of queries, `keys` is their row, and `offset` their first head, or negative in parts after the first.
   DEVICE float sink(const Note& note, int pair) const {
     return sinks && note.offset >= 0 && pair < note.pairs ? sinks[note.offset + pair] * float(M_LOG2E) : NO_SCORE;
+  }
+  template <class Step> DEVICE float2 turn_queries(const Note& note, Step step) const {
+    return turns.queries(note.keys, step, scale);
+  }
+  DEVICE void turn_results(const uint8_t* lines, int pitch, int first, int pairs) const {
+    turns.results(lines, pitch, out, first, pairs, heads);
   }
 };
 
@@ -82,7 +91,8 @@ struct Gatherer {
       UNROLL for (int i = 0; i < LINES; i++) copy_scattered(to + i * 2048, from + i * 64);
     }
     const int first = (part * c.rows + row) * c.heads + head;
-    if (!threadIdx.x) shared.notes[stage] = {Note::QUERIES, 0, part ? -1 : head, pairs, c.parts > 1 ? ~first : first};
+    const Note note = {Note::QUERIES, int(row), part ? -1 : head, pairs, c.parts > 1 ? ~first : first};
+    if (!threadIdx.x) shared.notes[stage] = note;
     const int share = unsigned(count + c.parts * SPAN - 1) / (c.parts * SPAN) * SPAN;
     cursor.next = row * c.most + min(part * share, count), cursor.end = row * c.most + min((part + 1) * share, count);
   }

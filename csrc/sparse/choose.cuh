@@ -18,7 +18,7 @@ namespace choose {
 constexpr int THREADS = CT, RUN = CR;  // a thread takes so many neighbours at a time
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, MOST_CHOSEN = 4096, MOST_RUNNING = 7168;
 
-// The ranks from `low` on that differ in their last `bits`. Fewer than top_k are above it, and with it at least as many.
+// The ranks from `low` on that differ in their last `bits`. The last chosen key is among them.
 struct Range {
   uint32_t low;
   int bits, above, inside;
@@ -103,7 +103,7 @@ DEVICE void gather(Shared& shared, const uint32_t* ranks, int count, const Range
   __syncthreads();
 }
 
-KERNEL(THREADS, CB) kernel(ARGUMENT Round r) {
+KERNEL(THREADS, CB) kernel(ARGUMENT IndexerCall r) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   const int row = blockIdx.x, keys = r.keys_seen(r.entries[row].position), count = min(keys, r.top_k);

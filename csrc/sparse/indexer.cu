@@ -7,7 +7,7 @@ extern "C" const char* moray_ready() {
   return ready(choose::kernel, sizeof(choose::Shared));
 }
 
-extern "C" const char* moray_choose(const Round* round, void* stream) {
+extern "C" const char* moray_choose(const IndexerCall* round, void* stream) {
   if (round->line > round->top_k) {
     TRY(launch(score::kernel, {round->workers, score::THREADS, sizeof(score::Shared)}, stream, *round));
   }

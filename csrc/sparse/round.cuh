@@ -10,7 +10,7 @@ constexpr int PAGE_SHIFT = 4, TILE_ROWS = 8, ROUND_ROWS = 8192;
 struct Entry { int base, position, tile_rows, unused; };
 
 // kernels/sparse/hopper.py has the twin. What has a line for each row begins at the round's first.
-struct Round {
+struct IndexerCall {
   const uint16_t *queries, *weights;  // [rows, INDEX_HEADS, 128] and [rows, INDEX_HEADS]
   const uint8_t* keys;                // [pages, 2^page_shift, 128]
   const Entry* entries;

@@ -22,7 +22,7 @@ struct Shared {
   int partial[THREADS / 32];
 };
 
-DEVICE void list_costs(const Round& r, Shared& shared) {
+DEVICE void list_costs(const IndexerCall& r, Shared& shared) {
   _Pragma("unroll 4") for (int row = threadIdx.x; row < r.rows; row += THREADS) {
     const int count = r.entries[row].tile_rows, keys = r.keys_seen(r.entries[row].position + count - 1);
     shared.costs[row] = count && keys > r.top_k ? ceil_div(keys, SPAN) + TILE_COST : 0;
@@ -40,7 +40,7 @@ DEVICE void list_costs(const Round& r, Shared& shared) {
 }
 
 // The row that begins the tile in which this cost falls.
-DEVICE int find_tile(const Round& r, const Shared& shared, int cost) {
+DEVICE int find_tile(const IndexerCall& r, const Shared& shared, int cost) {
   int low = 0;
   for (int high = r.rows; high - low > 1;) {
     const int middle = (low + high) / 2;
@@ -52,7 +52,7 @@ DEVICE int find_tile(const Round& r, const Shared& shared, int cost) {
 
 // A thread loads 16 neighbouring bytes of a key where wgmma expects every fourth pair of columns. So the queries'
 // columns are put in that order too.
-DEVICE void stage_tile(const Round& r, Shared& shared, int row, int count) {
+DEVICE void stage_tile(const IndexerCall& r, Shared& shared, int row, int count) {
   for (int task = threadIdx.x; task < count * HEADS * 4; task += THREADS) {
     const int line = task / 4, quarter = task % 4;
     const uint16_t* from = r.queries + int64_t(row + line / HEADS) * r.query_stride + line % HEADS * DIM;
@@ -74,7 +74,7 @@ DEVICE void stage_tile(const Round& r, Shared& shared, int row, int count) {
 
 // A thread's share of two keys of each span. Past the end it has the last key again, since a page may hold anything.
 struct Keys {
-  const Round& r;
+  const IndexerCall& r;
   const int* table;
   int count;
   int pages[2];
@@ -119,7 +119,7 @@ DEVICE uint32_t rank_of(float score) {
 
 // Of `ROWS` of the tile's `count`, from `first` on. `out` is the place of the thread's key in the tile's first line.
 template <int ROWS>
-DEVICE void score_span(const Round& r, const Shared& shared, uint32_t (&keys)[DIM / 16][4], int first, int count,
+DEVICE void score_span(const IndexerCall& r, const Shared& shared, uint32_t (&keys)[DIM / 16][4], int first, int count,
                        uint32_t* out) {
   float products[ROWS * HEADS / 2];
   const uint32_t queries = shared_address(shared.queries[0][first * HEADS]) / 16;
@@ -152,7 +152,7 @@ DEVICE void score_span(const Round& r, const Shared& shared, uint32_t (&keys)[DI
   }
 }
 
-DEVICE void score_tile(const Round& r, Shared& shared, int row, int first_span, int end_span) {
+DEVICE void score_tile(const IndexerCall& r, Shared& shared, int row, int first_span, int end_span) {
   const Entry entry = r.entries[row];
   const int count = uniform(entry.tile_rows), lane = threadIdx.x % 32;
   Keys keys = {r, r.pages + entry.base, r.keys_seen(entry.position + count - 1)};
@@ -170,7 +170,8 @@ DEVICE void score_tile(const Round& r, Shared& shared, int row, int first_span, 
     keys.take(held);
     if (span + GROUPS < end_span) keys.load(span + GROUPS);
     keys.look_up(span + 2 * GROUPS);
-    uint32_t* out = r.ranks + int64_t(row) * r.line + span * SPAN + threadIdx.x % 128 / 32 * 16 + lane / 4 + lane % 2 * 8;
+    const int key = span * SPAN + threadIdx.x % 128 / 32 * 16 + lane / 4 + lane % 2 * 8;
+    uint32_t* out = r.ranks + int64_t(row) * r.line + key;
     if (const int far = span + AHEAD * GROUPS; AHEAD && count <= PRODUCT_ROWS && far < end_span) {
       if (lane % 4 / 2 * 128 < KEY_BYTES) prefetch_to_l2(keys.address(far, lane % 2, far_page) + lane % 4 / 2 * 128);
       far_page = keys.page(far + GROUPS, lane % 2);
@@ -185,7 +186,7 @@ DEVICE void score_tile(const Round& r, Shared& shared, int row, int first_span, 
   }
 }
 
-KERNEL(THREADS, 1) kernel(ARGUMENT Round r) {
+KERNEL(THREADS, 1) kernel(ARGUMENT IndexerCall r) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   list_costs(r, shared);

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from moray.kernels.chain import take_turn
+from moray.kernels.dense.rows import quantise_groups
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part that has seen nothing subtracts to 0
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -53,23 +54,37 @@ def attend_chosen(
         tl.store(logs + pair, top + tl.log2(total), real)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["scale_stride", "parts"])
 def merge_parts(
-    results: tl.tensor, logs: tl.tensor, out: tl.tensor, parts: int, RANK: tl.constexpr, BLOCK: tl.constexpr,
+    results: tl.tensor, logs: tl.tensor, rotations: tl.tensor, out: tl.tensor, scales: tl.tensor, scale_stride: int,
+    parts: int, RANK: tl.constexpr, PAIRS: tl.constexpr, TURNS: tl.constexpr, BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one head of one row. Each part gives its own result, and log2 of its softmax's denominator.
 
     Those are `[parts, rows, heads, RANK]` and `[parts, rows, heads]`.
     """
-    pair, column, part = tl.program_id(0).to(tl.int64), tl.arange(0, RANK), tl.arange(0, BLOCK)
+    head, row, pairs = tl.program_id(0), tl.program_id(1), tl.num_programs(0) * tl.num_programs(1)
+    pair, column, part = row * tl.num_programs(0) + head, tl.arange(0, RANK), tl.arange(0, BLOCK)
     take_turn(CHAINED)
     top, total, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros([RANK], tl.float32)
     for first in range(0, parts, BLOCK):
-        record, real = (first + part) * tl.num_programs(0) + pair, first + part < parts
+        record, real = (first + part) * pairs + pair, first + part < parts
         tops = tl.load(logs + record, real, float("-inf"))
         values = tl.load(results + record[:, None] * RANK + column[None, :], real[:, None], 0).to(tl.float32)
         best = tl.maximum(top, tl.max(tops))
         kept, weights = tl.exp2(top - best), tl.exp2(tops - best)
         top, total, mixed = best, total * kept + tl.sum(weights), mixed * kept + tl.sum(values * weights[:, None], 0)
-    tl.store(out + pair * RANK + column, (mixed / total).to(out.dtype.element_ty))
+    mixed /= total
+    if rotations is not None:
+        turned = tl.arange(0, RANK // 2) - (RANK // 2 - PAIRS)
+        cosines = rotations + row * 2 * TURNS + turned
+        cos, sin = tl.load(cosines, turned >= 0, 1.0), tl.load(cosines + TURNS, turned >= 0, 0.0)
+        even, odd = tl.split(tl.reshape(mixed, [RANK // 2, 2]))
+        mixed = tl.reshape(tl.join(even * cos + odd * sin, odd * cos - even * sin), [RANK])
+    if scales is None:
+        tl.store(out + pair * RANK + column, mixed.to(out.dtype.element_ty))
+    else:
+        codes, group_scales = quantise_groups(tl.reshape(mixed, [RANK // 128, 128]), CHAINED)
+        tl.store(out + pair * RANK + column, tl.reshape(codes, [RANK]))
+        tl.store(scales + (head * (RANK // 128) + tl.arange(0, RANK // 128)) * scale_stride + row, group_scales)

@@ -9,6 +9,7 @@ from moray.kernels.operands import ceil_div
 from moray.kernels.sparse import attend, indexer
 from moray.kernels.sparse.operands import SPAN, TILE_ROWS, Chosen, RowContexts
 from moray.kernels.sparse.twins import SparseOps
+from moray.quant.rows import Activations
 
 CHOSEN_SPAN, ATTENDED_SPAN = 4096, 32
 SCORED_ROWS, HEAD_BLOCK = 4, 32  # for one program
@@ -50,21 +51,19 @@ class FusedSparseOps(SparseOps):
         sinks: Tensor | None = None,
     ) -> Tensor:
         rows, heads, _ = queries.shape
-        parts = 1 if self.deterministic else self._parts(queries, chosen.slots.shape[1])
+        parts = self._parts(queries, chosen.slots.shape[1])
         results = queries.new_empty(parts, rows, heads, rank)
         logs = queries.new_empty(parts, rows, heads, dtype=torch.float32) if parts > 1 else None
         self._attend_parts(queries, cache, chosen, scales, sinks, results, logs)
         if parts == 1:
             return results[0]
         out = torch.empty_like(results[0])
-        attend.merge_parts[(rows * heads,)](
-            results, logs, out, parts, rank, MERGED_PARTS, num_warps=2, **chained(out.device)
-        )
+        merge(results, logs, out)
         return out
 
     def _parts(self, queries: Tensor, most_keys: int) -> int:
         rows, heads, _ = queries.shape
-        return PARTS if rows * ceil_div(heads, HEAD_BLOCK) <= SPLIT_UP_TO else 1
+        return PARTS if rows * ceil_div(heads, HEAD_BLOCK) <= SPLIT_UP_TO and not self.deterministic else 1
 
     def _attend_parts(
         self,
@@ -82,3 +81,14 @@ class FusedSparseOps(SparseOps):
             queries.stride(0), heads, rank, queries.shape[2] - rank, HEAD_BLOCK, ATTENDED_SPAN,
             num_warps=8, num_stages=3,
         )  # fmt: skip
+
+
+def merge(results: Tensor, logs: Tensor, out: Activations, rotations: Tensor | None = None) -> None:
+    """With `rotations`, the last columns are also turned back."""
+    parts, rows, heads, rank = results.shape
+    target, scales = (out, None) if isinstance(out, Tensor) else (operands.raw(out.codes), out.scales)
+    turns = (0, 0) if rotations is None else (rotations.shape[2], rotations.stride(1))
+    attend.merge_parts[heads, rows](
+        results, logs, rotations, target, scales, 0 if scales is None else scales.stride(0), parts, rank, *turns,
+        MERGED_PARTS, num_warps=2, **chained(results.device),
+    )  # fmt: skip

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moray.kernels import hopper
 from moray.kernels.operands import ceil_div
-from moray.kernels.sparse.fused import FusedSparseOps
+from moray.kernels.sparse.fused import FusedSparseOps, merge
 from moray.kernels.sparse.operands import (
     GPU_INDEX_HEADS,
     GPU_KEY_DIM,
@@ -19,27 +19,36 @@ from moray.kernels.sparse.operands import (
     Chosen,
     RowContexts,
 )
+from moray.quant.rows import Activations, Fp8Rows, InputFormat
+from moray.quant.tensor import Format
 
 ATTEND, INDEXER = "sparse/attend.cu", "sparse/indexer.cu"
 TILE_HEADS = 64  # that a block holds
 MOST_PARTS = 16
+TURNED_PAIRS = 32
+
+
+class _Turns(Structure):
+    _fields_ = hopper.fields("rotations codes scales", "stride scale_stride", "eps")
 
 
 class _ChosenCall(Structure):
-    _fields_ = hopper.fields(
-        "q cache slots counts sinks out partials weights", "rows heads most q_stride parts workers", "scale out_scale"
+    _fields_ = (
+        *hopper.fields("q cache slots counts sinks out partials weights", "rows heads most q_stride parts workers"),
+        *hopper.fields(floats="scale out_scale"),
+        ("turns", _Turns),
     )
 
 
-class _Round(Structure):
+class _IndexerCall(Structure):
     _fields_ = hopper.fields(
         "queries weights keys entries pages ranks slots counts",
         "rows line top_k page_shift workers query_stride weight_stride page_bytes",
     )
 
 
-def attend_defines(width: int, fp8: bool) -> tuple[str, ...]:
-    return f"CACHE_WIDTH={width}", f"FP8_CACHE={int(fp8)}"
+def attend_defines(width: int, fp8: bool, turning: bool = False) -> tuple[str, ...]:
+    return f"CACHE_WIDTH={width}", f"FP8_CACHE={int(fp8)}", f"TURNING={int(turning)}"
 
 
 def indexer_defines(heads: int, fp8: bool) -> tuple[str, ...]:
@@ -61,15 +70,46 @@ class HopperSparseOps(FusedSparseOps):
                 for part in (queries, weights, contexts.entries, *chosen)
             )
             addresses = q, w, keys.data_ptr(), entries, contexts.pages.data_ptr(), ranks.data_ptr(), slots, counts
-            call = _Round(*addresses, count, *sizes, *strides)
+            call = _IndexerCall(*addresses, count, *sizes, *strides)
             _launch(INDEXER, indexer_defines(heads, keys.itemsize == 1), "moray_choose", call, device)
         return chosen
+
+    def attend_turning(
+        self, queries: Tensor, cache: Tensor, chosen: Chosen, scale: float, sinks: Tensor, rotations: Tensor,
+        eps: float, to: InputFormat,
+    ) -> Activations:  # fmt: skip
+        """`attend` to whole rows, with an RMS norm and RoPE on each query before it, and the inverse RoPE after it.
+
+        The results are `[rows, heads * width]`, plain or in `fp8_group`. `rotations` may be columns of a wider table.
+        """
+        rows, heads, width = queries.shape
+        aligned = not (rotations.data_ptr() % 16 or rotations.stride(1) % 4)
+        if rotations.shape[2] != TURNED_PAIRS or not aligned or to.format not in (Format.PLAIN, Format.FP8_GROUP):
+            raise ValueError(f"no Hopper kernel takes these {rotations.shape[2]} rotations to {to.format}")
+        turns = _Turns(rotations.data_ptr(), None, None, rotations.stride(1), 0, eps)
+        out: Activations
+        if to.quantised:
+            out = Fp8Rows.empty(rows, heads * width, to.format, queries.device)
+            turns.codes, turns.scales = out.codes.data_ptr(), out.scales.data_ptr()
+            turns.scale_stride = out.scales.stride(0)
+        else:
+            out = queries.new_empty(rows, heads * width)
+        parts = self._parts(queries, chosen.slots.shape[1])
+        if parts == 1:
+            whole = (out if isinstance(out, Tensor) else out.codes).view(1, rows, heads, width)
+            self._attend_parts(queries, cache, chosen, (scale, 1.0), sinks, whole, None, turns)
+        else:
+            results = queries.new_empty(parts, rows, heads, width)
+            logs = queries.new_empty(parts, rows, heads, dtype=torch.float32)
+            self._attend_parts(queries, cache, chosen, (scale, 1.0), sinks, results, logs, turns)
+            merge(results, logs, out, rotations)
+        return out
 
     def _parts(self, queries: Tensor, most_keys: int) -> int:
         """As many as give each a block of its own."""
         rows, heads, _ = queries.shape
         room = hopper.processors(queries.device) // (rows * ceil_div(heads, TILE_HEADS))
-        return max(min(room, ceil_div(most_keys, SPAN), MOST_PARTS), 1)
+        return 1 if self.deterministic else max(min(room, ceil_div(most_keys, SPAN), MOST_PARTS), 1)
 
     def _attend_parts(
         self,
@@ -80,6 +120,7 @@ class HopperSparseOps(FusedSparseOps):
         sinks: Tensor | None,
         results: Tensor,
         logs: Tensor | None,
+        turns: _Turns | None = None,
     ) -> None:
         (parts, rows, heads, rank), width, device = results.shape, cache.shape[1], queries.device
         if rank != HOPPER_RANK or width not in HOPPER_WIDTHS or not cache.is_contiguous():
@@ -87,8 +128,8 @@ class HopperSparseOps(FusedSparseOps):
         _check_rows(queries, cache)
         addresses = map(hopper.address, (queries, cache, *chosen, sinks, results, results, logs))
         sizes = rows, heads, chosen.slots.shape[1], queries.stride(0), parts, hopper.processors(device)
-        call = _ChosenCall(*addresses, *sizes, scales[0] * math.log2(math.e), scales[1])
-        _launch(ATTEND, attend_defines(width, cache.itemsize == 1), "moray_attend", call, device)
+        call = _ChosenCall(*addresses, *sizes, scales[0] * math.log2(math.e), scales[1], turns or _Turns())
+        _launch(ATTEND, attend_defines(width, cache.itemsize == 1, bool(turns)), "moray_attend", call, device)
 
 
 def _check_rows(queries: Tensor, cache: Tensor) -> None:

@@ -51,7 +51,8 @@ struct Softmax {
 };
 
 // From their stage to registers, and to shared memory what those have no room for.
-template <int STEPS> DEVICE void take_queries(Ring& shared, int stage, uint32_t (&held)[HELD_STEPS][4]) {
+template <int STEPS, int HELD_STEPS, class Prepare>
+DEVICE void take_queries(Ring& shared, int stage, uint32_t (&held)[HELD_STEPS][4], Prepare prepare) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   const uint8_t* line = shared.stages[stage] + warp * SLOT_BYTES + lane % 16 * 128;
   const auto load = [&](uint32_t (&words)[4], int k) {
@@ -64,6 +65,7 @@ template <int STEPS> DEVICE void take_queries(Ring& shared, int stage, uint32_t 
   } else {
     UNROLL for (int i = 0; i < 4 * HELD_STEPS; i++) held[i / 4][i % 4] = 0;
   }
+  prepare([&](int k) { return k < HELD_STEPS ? held[k] : rest[k - HELD_STEPS]; });
   UNROLL for (int k = 0; k < STEPS - HELD_STEPS; k++) {
     store_matrices(shared.queries[k] + warp * 512 + lane * 16, rest[k][0], rest[k][2], rest[k][1], rest[k][3]);
   }
@@ -72,16 +74,19 @@ template <int STEPS> DEVICE void take_queries(Ring& shared, int stage, uint32_t 
 }
 
 template <class Call> DEVICE void score(const Call& c, Ring& shared) {
-  constexpr int STEPS = Call::KEY_WIDTH / 16;
+  constexpr int STEPS = Call::KEY_WIDTH / 16, HELD_STEPS = MOST_HELD_STEPS - Call::TURNS;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = 16 * warp + lane / 4;
   for (Turn turn;;) {
     uint32_t held[HELD_STEPS][4];
     shared.landed[turn.stage].wait(turn.parity);
     Softmax softmax[2];
     if constexpr (Call::SINKS) {
-      UNROLL for (int half = 0; half < 2; half++) softmax[half].begin(c.sink(shared.notes[turn.stage], pair + 8 * half));
+      UNROLL for (int i = 0; i < 2; i++) softmax[i].begin(c.sink(shared.notes[turn.stage], pair + 8 * i));
     }
-    take_queries<STEPS>(shared, turn.stage, held);
+    float2 scales = {c.scale, c.scale};
+    take_queries<STEPS>(shared, turn.stage, held, [&](auto step) {
+      if constexpr (Call::TURNS) scales = c.turn_queries(shared.notes[turn.stage], step);
+    });
     arrive_as_warp(shared.scored[turn.stage]);
     turn = turn + 1;
 
@@ -111,7 +116,7 @@ template <class Call> DEVICE void score(const Call& c, Ring& shared) {
           }
         }
       }
-      const float2 factors = {softmax[0].weigh(scores, c.scale), softmax[1].weigh(scores + 2, c.scale)};
+      const float2 factors = {softmax[0].weigh(scores, scales.x), softmax[1].weigh(scores + 2, scales.y)};
       shared.factors[turn.stage][8 * warp + lane / 4] = factors;
       sync_threads(1, 128);  // all four have read the rotated columns
       uint8_t* line = shared.stages[turn.stage] + (2 * warp + lane / 8 % 2) * GROUP_BYTES + WEIGHTS_AT + lane % 8 * 128;
@@ -156,6 +161,9 @@ DEVICE void write_result(const Call& c, Ring& shared, int stage, const float* su
     fence_for_async();
   }
   sync_threads(4, 32 * SUMMING_WARPS);
+  if constexpr (Call::TURNS) {
+    if (row >= 0) return c.turn_results(shared.stages[stage], PITCH, row, pairs);
+  }
   uint16_t* to = row < 0 ? c.partials + int64_t(~row) * LATENT : c.out + int64_t(row) * LATENT;
   to += lane * 8;
   const uint8_t* from = shared.stages[stage] + lane * 16;
@@ -228,6 +236,9 @@ DEVICE void sum_values(const Call& c, Ring& shared, int warp, Fill fill, Widen w
     if (kind != Note::LAST_OF_ALL) shared.scored[turn.stage].wait(turn.parity);
     if (kind != NOTHING) write_result(c, shared, turn.stage, sums, row, pairs);
     if (kind == Note::LAST_OF_ALL) return;
+    if constexpr (Call::TURNS) {  // which tells ptxas that their registers were free meanwhile
+      UNROLL for (float& sum : sums) sum = 0;
+    }
     kind = Note::QUERIES;
   }
 }

@@ -10,7 +10,7 @@ constexpr int ROWS = 64, SPAN = 64;  // the pairs that a worker holds, and the k
 constexpr float NO_SCORE = -1e30f;   // finite, so that a pair that has seen nothing yet subtracts to 0
 constexpr int STAGES = 3, GROUP_BYTES = 8 * WIDTH * 2, SLOT_BYTES = 2 * GROUP_BYTES;  // of 8 keys, and of 16
 constexpr int SCORING_WARPS = 4, SUMMING_WARPS = 8;
-constexpr int HELD_STEPS = 31;  // of 16 columns in a score's sum, for which registers hold the queries
+constexpr int MOST_HELD_STEPS = 31;  // of 16 columns in a score's sum, for which registers hold the queries
 
 // What a stage holds. Only those who fetch know more of the work.
 struct Note {
@@ -25,7 +25,7 @@ struct Note {
 struct Ring {
   // Lines of 128 bytes, swizzled. Keys are [8 keys, 64 columns, key] and queries [16 pairs, 64 columns, pair].
   uint8_t stages[STAGES][SPAN / 8 * GROUP_BYTES];
-  uint8_t queries[WIDTH / 16 - HELD_STEPS][ROWS * 32];
+  uint8_t queries[WIDTH / 16 - MOST_HELD_STEPS][ROWS * 32];
   // For the sums so far, a thread's two pairs side by side. After a piece's last span: from its sums to its result.
   float2 factors[STAGES][ROWS / 2];
   Barrier landed[STAGES], widened[STAGES], scored[STAGES], vacant[STAGES];

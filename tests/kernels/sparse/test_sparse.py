@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from moray.attention.cache import FP8
+from moray.kernels.mla.twins import LatentOps
 from moray.kernels.sparse import operands
 from moray.kernels.sparse.operands import Chosen
 from moray.kernels.sparse.twins import SparseOps
+from moray.quant.rows import InputFormat
+from moray.quant.tensor import Format
 from tests.kernels import emulation
 from tests.kernels.cases import assert_close
 from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
@@ -175,3 +178,31 @@ def test_hopper_refuses_what_its_kernels_do_not_take(monkeypatch):
         kernels.attend(queries, cache, chosen, 256, scales)
     with pytest.raises(ValueError, match="must be bfloat16"):
         kernels.attend(queries.half(), cache, chosen, rank, scales)
+
+
+@pytest.mark.parametrize(
+    ("counts", "heads", "fp8", "to"),
+    [
+        ([70, 3], 66, False, Format.FP8_GROUP),
+        ([70, 3], 4, False, Format.PLAIN),
+        ([130], 5, False, Format.FP8_GROUP),
+        pytest.param([130], 64, True, Format.PLAIN, marks=pytest.mark.gpu),
+        pytest.param([640, 128, 141] * 100, 64, False, Format.FP8_GROUP, marks=pytest.mark.gpu),
+        pytest.param([640, 128, 141] * 100, 128, True, Format.PLAIN, marks=pytest.mark.gpu),
+    ],
+)
+def test_hopper_normalises_and_turns_queries_and_turns_results_back(monkeypatch, counts, heads, fp8, to):
+    emulation.hopper_or_emulation(monkeypatch)
+    kernels = Kernels(hopper.HopperSparseOps, torch.bfloat16)
+    queries, cache, chosen, _, _, sinks = attention_operands(kernels, counts, heads, 512, fp8)
+    queries *= torch.logspace(-2, 1, heads)[:, None].bfloat16()
+    angles = 6 * torch.rand(len(counts), 64)
+    rotations = torch.stack([angles.cos(), angles.sin()], 1)[..., 32:]
+    normed = queries.float() * (queries.float().square().mean(2, keepdim=True) + 1e-4).rsqrt()
+    LatentOps(False).rotate(normed, rotations)
+    expected = SparseOps(False).attend(normed, cache, chosen, 512, (0.1, 1.0), sinks)
+    LatentOps(False).rotate(expected, rotations * torch.tensor([[1], [-1]]))
+    operands = moved(DEVICE, queries, cache, chosen, 0.1, sinks, rotations)
+    out = kernels.ops(False).attend_turning(*operands, 1e-4, InputFormat(to))
+    out, tolerance = (out, kernels.tolerance) if to is Format.PLAIN else (out.dequantise(), 0.04)
+    assert_close(out.cpu().view(-1, 512), expected.flatten(0, 1), tolerance)
