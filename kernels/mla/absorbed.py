@@ -50,6 +50,9 @@ class Absorbed:
         """
         return pieces.describe(rows, counts, positions, bases, self._heads, self._workers, self._splits, length)
 
+    def shifts(self, words: Ints, moves: Ints) -> tuple[Ints, Ints, Ints]:
+        return pieces.shifts(words, self._heads, self._workers, moves)
+
     def __call__(
         self,
         q: Tensor,

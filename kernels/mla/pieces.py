@@ -67,6 +67,27 @@ def describe(
     return words
 
 
+def shifts(words: Ints, heads: int, workers: int, moves: Ints) -> tuple[Ints, Ints, Ints]:
+    """The words that change if rows lie further on: each one's index, a row of its sequence, and its value by move.
+
+    `moves` is `[rows, choices]`. The piece that ends a tile takes the keys that are added.
+    """
+    tiles_at = HEADER_WORDS + workers * (WORKER_WORDS + MERGE_WORDS)
+    firsts = np.arange(workers, dtype=np.int32) * WORKER_WORDS + HEADER_WORDS
+    firsts = firsts[words[firsts + 1] > 0]
+    listed = np.arange(tiles_at, len(words) - TILE_WORDS + 1, TILE_WORDS, dtype=np.int32)
+    tiles = np.concatenate([firsts, listed[words[listed + 1] > 0]])
+    lasts = tiles_at + (words[firsts + 6] - 1) * TILE_WORDS
+
+    def offsets(at: Ints) -> Ints:
+        return words[at + 2, None] + heads * moves[words[at] // heads]
+
+    spans = (offsets(lasts) + words[lasts + 1, None] - 1) // (heads * SPAN) + 1
+    ending = words[firsts + 7] == spans[:, 0]
+    rows = words[np.concatenate([tiles, lasts[ending]])] // heads
+    return np.concatenate([tiles + 2, firsts[ending] + 7]), rows, np.concatenate([offsets(tiles), spans[ending]])
+
+
 def _tile_size(pairs: Ints, spans: Ints, workers: int, splits: bool) -> int:
     """The smallest that gives every piece of one span a worker. Failing that, twins if they would both have work."""
     if len(pairs) <= workers:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moray.attention import mla_plan, work
 from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Ints, LatentLayer, LatentStep, starts
+from moray.attention.shifts import Shifts
 from moray.kernels.mla import expanded
 from moray.kernels.mla.absorbed import Absorbed
 from moray.kernels.mla.layout import LATENT, WIDTH
@@ -88,6 +89,16 @@ class HopperMla:
         resumes = any(spans.resumes.any() for spans, _ in passes)
         self._described = _Outline([len(part) for part in parts], len(rounds), resumes)
         return np.concatenate([*(_padded(part, _aligned(len(part))) for part in parts), metadata.pages])
+
+    def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
+        """A sequence with drafts has too few rows for the expanded form."""
+        sizes, rounds, _ = self._described
+        places, parts = starts(np.array([_aligned(size) for size in sizes], np.int32)), []
+        for index in range(0, 3 * rounds, 3):
+            taken, first = words[places[index] :][: sizes[index]], places[index + 2]
+            indices, rows, values = self.absorbed.shifts(words[first:][: sizes[index + 2]], moves[taken])
+            parts.append((first + indices, taken[rows], values))
+        return Shifts._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> LatentStep:
         """Of the step that was described last."""

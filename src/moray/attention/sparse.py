@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from moray.attention.cache import FP8, AttentionMetadata, AttentionSpec, Ints, LatentLayer, LatentStep
+from moray.attention.shifts import Shifts
+from moray.config.speculation import MOST_DRAFTS
 from moray.kernels.mla.operands import PagedLatents
 from moray.kernels.sparse.operands import (
     HOPPER_MOST_CHOSEN,
@@ -52,11 +54,16 @@ class SparseAttention:
     def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
         return np.concatenate([row_entries(metadata).ravel(), metadata.pages])
 
+    def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
+        rows = np.arange(len(moves), dtype=np.int32)
+        return Shifts(rows * ROW_WORDS + 1, rows, words[rows * ROW_WORDS + 1, None] + moves)
+
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "SparseStep":
         """Every step takes the memory for scores that the longest request would, so that the warm-up measures it."""
         rows, longest = metadata.kind[0], int((metadata.positions + metadata.counts).max())
         bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
         assert longest <= bound
+        longest = min(longest + MOST_DRAFTS, bound)  # its rows may have been shifted
         entries, pages = words.tensor_split([rows * ROW_WORDS])
         if graph:  # its later steps may have more pages, and longer contexts
             room = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
