@@ -111,6 +111,16 @@ GLM5 = SPARSE | {
     "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "qk_nope_head_dim": 48, "v_head_dim": 64,
     "indexer_types": ["full", "full", "shared"], "indexer_rope_interleave": True,
 }  # fmt: skip
+DEEPSEEK_V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "hidden_size": 128, "num_hidden_layers": 4,
+    "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 128, "o_groups": 2,
+    "o_lora_rank": 128, "sliding_window": 24, "compress_ratios": [0, 4, 128, 4, 0], "compress_rope_theta": 160000.0,
+    "index_n_heads": 32, "index_head_dim": 128, "index_topk": 8, "hc_mult": 4, "hc_sinkhorn_iters": 3, "hc_eps": 1e-6,
+    "n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 128, "num_hash_layers": 1,
+    "scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5, "swiglu_limit": 1.5,
+    "rope_scaling": {"type": "yarn", "factor": 32, "beta_fast": 32, "beta_slow": 1,
+                     "original_max_position_embeddings": 64},
+}  # fmt: skip
 HYBRID = {
     "hidden_size": 128, "num_hidden_layers": 3, "head_dim": 256, "moe_intermediate_size": 128, "num_experts": 8,
     "shared_expert_intermediate_size": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
@@ -155,6 +165,7 @@ FAMILIES = {
     "deepseek_v2_lite": DEEPSEEK_V2 | {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1},
     "deepseek_v32": DEEPSEEK_V32,
     "glm5": GLM5,
+    "deepseek_v4": DEEPSEEK_V4,
 }
 
 
@@ -292,6 +303,10 @@ def _write_by_transformers(folder, fp8):
             tensor.data = 5 + 0.1 * torch.randn(tensor.shape)
         elif name.endswith("mlp.gate.weight"):  # with all of float32's bits
             tensor.data = torch.randn(tensor.shape) * tensor.shape[1] ** -0.5
+        elif name.endswith("tid2eid"):
+            tensor.data = torch.rand(len(tensor), config.n_routed_experts).argsort(1)[:, : tensor.shape[1]].clone()
+        elif name.endswith(("base", "sinks", "position_bias")):
+            tensor.data = torch.randn(tensor.shape)
         elif name.endswith("A_log"):  # some heads forget within a few tokens, and some remember hundreds
             tensor.data = torch.linspace(-6, 0, len(tensor))[torch.randperm(len(tensor))]
         elif name.endswith("bias"):
@@ -374,20 +389,37 @@ def flip_a_bit(folder, name):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def _e2m1(pairs):
+    codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2).float()
+    exponent, mantissa = codes % 8 // 2, codes % 2
+    size = torch.where(exponent == 0, mantissa / 2, 2 ** (exponent - 1) * (1 + mantissa / 2))
+    return torch.where(codes >= 8, -size, size)
+
+
+def _by_powers_of_two(codes, scales):
+    """DeepSeek-V4's FP4 and FP8, which bfloat16 holds exactly."""
+    scales = 2 ** (scales.view(torch.uint8).float() - 127)
+    if codes.dtype == torch.int8:
+        return (_e2m1(codes.view(torch.uint8)) * scales.repeat_interleave(32, 1)).bfloat16()
+    return (codes.float() * torch.kron(scales, scales.new_ones(128, 128))[: len(codes), : codes.shape[1]]).bfloat16()
+
+
 def _dequantised(tensors):
     out = {}
     for name, tensor in tensors.items():
         if name.endswith("_blocks"):
             stem = name.removesuffix("_blocks")
-            codes = torch.stack([tensor % 16, tensor // 16], -1).flatten(-2).float()
-            exponent, mantissa = codes % 8 // 2, codes % 2
-            size = torch.where(exponent == 0, mantissa / 2, 2 ** (exponent - 1) * (1 + mantissa / 2))
-            values = torch.where(codes >= 8, -size, size) * 2 ** (tensors[f"{stem}_scales"].float() - 127)[..., None]
+            values = _e2m1(tensor) * 2 ** (tensors[f"{stem}_scales"].float() - 127)[..., None]
             out[stem] = values.flatten(-2).mT.bfloat16().contiguous()  # exact
         elif f"{name}_scale_inv" in tensors:
             scales = tensors[f"{name}_scale_inv"].float()
             out[name] = tensor.float() * torch.kron(scales, scales.new_ones(128, 128))[: len(tensor), : tensor.shape[1]]
-        elif not name.endswith(("_scales", "_scale_inv")):
+        elif name.endswith(".weight") and (scales := tensors.get(name.removesuffix("weight") + "scale")) is not None:
+            out[name] = _by_powers_of_two(tensor, scales)
+        elif f"{name}_scale_2" in tensors:
+            scales = tensors[f"{name}_scale"].float() * tensors[f"{name}_scale_2"]
+            out[name] = _e2m1(tensor) * scales.repeat_interleave(16, 1)
+        elif not name.endswith(("_scales", "_scale_inv", ".scale", ".weight_scale", "_scale_2", ".input_scale")):
             out[name] = tensor
     return out
 

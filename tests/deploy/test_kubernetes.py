@@ -97,7 +97,8 @@ def test_install_upgrade_and_uninstall(kube, example):
     [second] = objects(kube, name, "rayservices")
     assert '"max_num_seqs": 7' in second["spec"]["serveConfigV2"]
     in_place = first["spec"]["upgradeStrategy"]["type"] == "None"
-    assert (first["metadata"]["uid"] != second["metadata"]["uid"]) == in_place == (name in ("deepseek-r1", "glm-5"))
+    assert in_place == (name in ("deepseek-r1", "deepseek-v4-flash", "glm-5"))
+    assert (first["metadata"]["uid"] != second["metadata"]["uid"]) == in_place
 
     kube("helm", "rollback", name, "-n", name)
     assert [item["spec"] for item in objects(kube, name, "rayservices")] == [first["spec"]]

@@ -15,6 +15,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from moray.attention.backends import TRITON_SPARSE, build_attention
 from moray.attention.cache import FP8, allocate_cache
 from moray.attention.state import StateCache, StateSpec
 from moray.attention.triton import TritonAttention
@@ -24,6 +25,7 @@ from moray.engine.runner.inputs import Inputs
 from moray.engine.sampling.draws import Draws
 from moray.eplb.placement import initial_placement
 from moray.kernels import bandwidth, chain, clock, hopper, quantise
+from moray.kernels.compressed import fused as compressed
 from moray.kernels.dense import gemm as dense_gemm
 from moray.kernels.dense import norm
 from moray.kernels.dense import rows as dense_rows
@@ -37,6 +39,7 @@ from moray.kernels.sampling import drafts
 from moray.kernels.sampling.draft_twins import DraftedRows, Verdicts
 from moray.kernels.sparse import fused as sparse
 from moray.kernels.sparse.operands import RowContexts
+from moray.kernels.streams import fused as streams
 from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
@@ -82,7 +85,7 @@ def pretend(capability):
     torch.Tensor.is_cuda = property(lambda tensor: tensor.is_meta)
     torch.Tensor.pin_memory = lambda tensor: tensor
     norm.chained = fused.chained = dense_rows.chained = dense_gemm.chained = lambda device: chain.chained(CUDA)
-    gdn.chained = sparse.chained = fused.chained
+    gdn.chained = sparse.chained = compressed.chained = streams.chained = fused.chained
     dense_gemm.is_hopper = lambda device: capability == 90
     hopper.is_hopper = lambda device: False
     wire.quantise = quantise.quantise
@@ -99,7 +102,7 @@ def pretend(capability):
     JITFunction.run = compile_only
 
 
-def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PLAIN, deterministic=False):
+def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PLAIN, deterministic=False, layer=0):
     """One MoE layer with its attention, the head and the sampler, for steps of these numbers of rows."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
@@ -113,13 +116,17 @@ def run_model(config, sizes, *, activations=None, cache=BF16, dispatch=Format.PL
         initial_placement(spec.num_moe_layers, slots, 1, 0), 0, META, experts, TritonExperts, 1, deterministic
     )
     build = Builder(weights, shard, Ops.on(CUDA, deterministic=deterministic))
-    decoder = build.decoder([build.layer(spec.moe_layers[0])])
-    kv = allocate_cache(spec.attention, 16, cache, META)
-    attention = TritonAttention(spec.attention, kv, 16, deterministic=deterministic)
+    decoder = build.decoder([build.layer(spec.moe_layers[layer])])
+    shape = spec.attention.in_cache(BF16, cache)
+    kv = allocate_cache(shape, 16, cache, META)
+    if spec.streams:
+        attention = build_attention(TRITON_SPARSE, shape, kv, 16, BF16, deterministic=deterministic, max_length=8192)
+    else:
+        attention = TritonAttention(shape, kv, 16, deterministic=deterministic)
     for rows in sizes:
         layout = BatchLayout.EXPERT_MAJOR if deterministic else BatchLayout.TOKEN_MAJOR
         travel = TransportSpec(spec.hidden, spec.routing.top_k, slots, rows, BF16, dispatch, layout)
-        staged = Inputs(attention, SingleRank()).stage(prompt(rows, spec.attention), rows, graph=False)
+        staged = Inputs(attention, SingleRank()).stage(prompt(rows, shape), rows, graph=False)
         sampled = torch.empty(rows, dtype=torch.int32, device=META)
         context = ForwardContext(staged.attention, [Local(wire.Wire(travel, META))], SingleRank())
         (hidden,) = take_turns([decoder.stages(staged.rows(sampled), context, StepPlan((rows,), rows))])
@@ -219,6 +226,9 @@ def main():
     run_model(cut.SCOUT | {"quantization_config": cut.FP8_DYNAMIC}, [100])
     r1 = cut.R1 | QUANTISED["nvfp4"]
     run_model(r1, [1, 8192], activations=Format.PLAIN, dispatch=Format.NVFP4, deterministic=True)
+    v4 = synth.V4_FLASH_RANK | QUANTISED["fp8"] | {"num_hidden_layers": 2, "compress_ratios": [4, 128]}
+    run_model(v4, [1])
+    run_model(v4, [1], cache=FP8, layer=1)
     run_hopper_mla()
     run_gated_delta_net()
     run_sparse_attention()

@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 
 from moray.attention.cache import AttentionBackend, AttentionSpec
+from moray.attention.compressed import CompressedAttention, compressed_ops
+from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.attention.hopper import HopperAttention
 from moray.attention.mla import HopperMla
 from moray.attention.reference import TorchAttention
-from moray.attention.sparse import SparseAttention, sparse_ops
+from moray.attention.sparse import SparseAttention, hopper_obstacle, sparse_ops
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
 
-HOPPER_MLA, FLASHINFER_MLA, TRITON_SPARSE = "hopper_mla", "flashinfer_mla", "triton_sparse"
+HOPPER_MLA, FLASHINFER_MLA = "hopper_mla", "flashinfer_mla"
+HOPPER_SPARSE, TRITON_SPARSE = "hopper_sparse", "triton_sparse"
 
 
 def choose_attention(
@@ -24,11 +27,13 @@ def choose_attention(
     fp8_cache = config.kv_cache_dtype == "fp8"
     if fp8_cache and any(capability < 89 for capability in hardware.capabilities):
         raise MorayError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
-    if spec.sparsity:
-        return TRITON_SPARSE, {}
     not_hopper = []
     if others := hardware.capabilities - {90}:
         not_hopper.append(f"it needs compute capability 9.0, and a GPU has {min(others) / 10}")
+    if sparsity := spec.index if isinstance(spec, CompressedCacheSpec) else spec.sparsity:
+        if obstacle := hopper_obstacle(spec.latent or spec.head_dim, spec.head_dim, sparsity.top_k):
+            not_hopper.append(obstacle)
+        return (TRITON_SPARSE, {HOPPER_SPARSE: "; ".join(not_hopper)}) if not_hopper else (HOPPER_SPARSE, {})
     if not (HopperMla if spec.latent else HopperAttention).takes(spec):
         not_hopper.append(f"it takes no heads of size {spec.head_dim}")
     candidates = {HOPPER_MLA if spec.latent else "hopper": not_hopper}
@@ -60,8 +65,11 @@ def build_attention(
     max_length: int = 0,
 ) -> AttentionBackend:
     """`dtype` is that of the queries. A library is imported only when its back end is chosen."""
-    if spec.sparsity:
-        ops = sparse_ops(fused=name == TRITON_SPARSE, deterministic=deterministic)
+    if spec.sparsity or isinstance(spec, CompressedCacheSpec):
+        ops = sparse_ops(fused=name != "torch", hopper=name == HOPPER_SPARSE, deterministic=deterministic)
+        if isinstance(spec, CompressedCacheSpec):
+            own = compressed_ops(fused=name != "torch")
+            return CompressedAttention(spec, cache, step_pages, max_length, dtype, ops, own)
         return SparseAttention(spec, cache, step_pages, max_length, ops)
     if name == "torch":
         return TorchAttention(spec, cache, deterministic=deterministic)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -80,10 +80,22 @@ class AttentionSpec:
     sparsity: Sparsity | None = None
     indexers: int = 0
     """The layers that have one."""
+    page_axis: ClassVar[int] = 2
+    """Of `cache_shape`."""
 
     def shard(self, ranks: int) -> "AttentionSpec":
         """One tensor-parallel rank's share. With more ranks than KV heads, neighbours hold the same one."""
         return replace(self, heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
+
+    def joined(self, layers: list["AttentionSpec"]) -> "AttentionSpec":
+        """For all these layers, which are like this one except in their windows, and in having an indexer."""
+        (shape,) = {replace(layer, windows=(), indexers=0) for layer in layers}
+        windows = tuple(layer.windows[0] for layer in layers)
+        return replace(shape, windows=windows, indexers=sum(layer.indexers for layer in layers))
+
+    def in_cache(self, dtype: torch.dtype, cache_dtype: torch.dtype) -> "AttentionSpec":
+        """For rows of one type in a cache of the other."""
+        return self
 
     @property
     def group(self) -> int:
@@ -196,10 +208,12 @@ StepAttention = Attention | LatentStep
 
 
 class AttentionBackend(Protocol):
-    spec: AttentionSpec
     cache: Tensor
     mixes: bool
     """Whether a CUDA graph can hold a mixed step, which has prefills as well as decodes."""
+
+    @property
+    def spec(self) -> AttentionSpec: ...
 
     def graph_words(self) -> int:
         """The most int32 values by which two descriptions of a graph's step can differ."""

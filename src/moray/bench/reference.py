@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from moray.attention.backends import build_attention
 from moray.attention.cache import allocate_cache
-from moray.attention.reference import TorchAttention
 from moray.attention.state import StateCache
 from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
@@ -60,7 +60,8 @@ def reference_scores(
         # The sequences of one parent are scheduled in the order in which they were added.
         request = Request(str(index), tokens[:-1], lengths[index], 1, 0, frozenset(), SamplingParams(), parent="all")
         scheduler.add(Sequence(request))
-    attention = TorchAttention(spec.attention, allocate_cache(spec.attention, pages, torch.float32, device))
+    cache = allocate_cache(spec.attention, pages, torch.float32, device)
+    attention = build_attention("torch", spec.attention, cache, pages, torch.float32, deterministic=False)
     states = StateCache(spec.state, slots, torch.float32, device) if spec.state else None
     staged = Inputs(attention, SingleRank(), states).stage(scheduler.schedule(), rows, graph=False)
     context = ForwardContext(staged.attention, [Local()] * spec.num_layers, SingleRank())

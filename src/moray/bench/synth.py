@@ -5,6 +5,7 @@
     python -m moray.bench.synth qwen3.5-35b-a3b /tmp/qwen3.5
     python -m moray.bench.synth r1-rank /tmp/r1-rank
     python -m moray.bench.synth glm5-rank /tmp/glm5-rank
+    python -m moray.bench.synth v4-flash-rank /tmp/v4-flash-rank
 
 Two engines that load the same folder do the same work, so their speeds compare. The embedding
 dominates the residual stream, which spreads tokens evenly over the experts. Speed only: the
@@ -73,6 +74,20 @@ GLM5_RANK = R1_RANK | {
     "index_topk": 2048, "indexer_rope_interleave": True, "rms_norm_eps": 1e-5, "vocab_size": 154880,
     "max_position_embeddings": 202752, "rope_theta": 1000000, "rope_scaling": None,
 }  # fmt: skip
+# Likewise of DeepSeek-V4-Flash, in eight layers with about the model's shares of each kind.
+V4_FLASH_RANK = {
+    "architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "hidden_act": "silu", "hidden_size": 4096,
+    "moe_intermediate_size": 2048, "num_hidden_layers": 8, "num_hash_layers": 1, "n_routed_experts": 32,
+    "n_shared_experts": 1, "num_experts_per_tok": 6, "norm_topk_prob": True, "topk_method": "noaux_tc",
+    "scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5, "swiglu_limit": 10.0, "expert_dtype": "fp4",
+    "num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024,
+    "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128, "index_n_heads": 64, "index_head_dim": 128,
+    "index_topk": 512, "hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "attention_bias": False,
+    "rms_norm_eps": 1e-6, "vocab_size": 129280, "max_position_embeddings": 1048576, "rope_theta": 10000,
+    "compress_rope_theta": 160000, "num_nextn_predict_layers": 0, "bos_token_id": 0, "eos_token_id": 1,
+    "rope_scaling": {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1,
+                     "original_max_position_embeddings": 65536},
+}  # fmt: skip
 # The text model alone, without the vision tower and the draft layer.
 QWEN35_35B_A3B = {
     "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "hidden_act": "silu",
@@ -92,8 +107,10 @@ MODELS = {
     "r1-shard": R1_SHARD,
     "r1-rank": R1_RANK,
     "glm5-rank": GLM5_RANK,
+    "v4-flash-rank": V4_FLASH_RANK,
 }
 ATTENTION_GAIN = 0.05  # small, so that the embedding dominates
+V4_EXPERT_GAIN = 0.2
 
 QUANTIZATION_CONFIGS: dict[str, dict[str, Any]] = {
     "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": [
@@ -239,6 +256,69 @@ def deepseek_layer(config: dict[str, Any], fmt: str, index: int) -> Tensors:
     return out
 
 
+def v4_linear(name: str, rows: int, cols: int, fmt: str, gain: float = 1.0) -> Tensors:
+    """DeepSeek-V4's own formats, whose scales are powers of two."""
+    if fmt not in ("fp8", "fp4"):
+        return linear(name, rows, cols, fmt, gain)
+    if fmt == "fp8":
+        codes, size = normal(rows, cols, std=64).clamp(-448, 448).to(torch.float8_e4m3fn), 64
+        shape = math.ceil(rows / 128), math.ceil(cols / 128)
+    else:
+        codes, size, shape = random_bytes(rows, cols // 2).view(torch.int8), 3, (rows, cols // 32)
+    exponent = 127 + round(math.log2(gain * cols**-0.5 / size))
+    scales = random_bytes(*shape, low=exponent - 1, high=exponent + 1).view(torch.float8_e8m0fnu)
+    return {f"{name}.weight": codes, f"{name}.scale": scales}
+
+
+def v4_gates(name: str, config: dict[str, Any], logits: int, scales: int) -> Tensors:
+    cols = config["hc_mult"] * config["hidden_size"]
+    projection, bias = torch.randn(logits, cols) * cols**-0.5, torch.randn(logits)
+    return {f"{name}_fn": projection, f"{name}_base": bias, f"{name}_scale": 0.5 + torch.rand(scales)}
+
+
+def v4_attention(config: dict[str, Any], fmt: str, ratio: int) -> Tensors:
+    hidden, heads, dim, rank = (
+        config[key] for key in ("hidden_size", "num_attention_heads", "head_dim", "q_lora_rank")
+    )
+    groups, index_heads, index_dim = config["o_groups"], config["index_n_heads"], config["index_head_dim"]
+    ranks = groups * config["o_lora_rank"]
+    out = v4_linear("wq_a", rank, hidden, fmt) | v4_linear("wq_b", heads * dim, rank, fmt)
+    out |= v4_linear("wkv", dim, hidden, fmt) | v4_linear("wo_a", ranks, heads * dim // groups, fmt)
+    out |= v4_linear("wo_b", hidden, ranks, fmt, ATTENTION_GAIN)
+    out |= {"q_norm.weight": ones(rank), "kv_norm.weight": ones(dim), "attn_sink": torch.randn(heads)}
+    compressors = {"compressor": dim} if ratio else {}
+    if ratio == 4:
+        compressors["indexer.compressor"] = index_dim
+        out |= v4_linear("indexer.wq_b", index_heads * index_dim, rank, fmt)
+        out |= linear("indexer.weights_proj", index_heads, hidden, "bf16")
+    for name, width in compressors.items():
+        rows = 2 * width if ratio == 4 else width
+        out |= linear(f"{name}.wkv", rows, hidden, "bf16") | linear(f"{name}.wgate", rows, hidden, "bf16")
+        out |= {f"{name}.ape": torch.randn(ratio, rows), f"{name}.norm.weight": ones(width)}
+    return {f"attn.{name}": tensor for name, tensor in out.items()}
+
+
+def v4_shards(config: dict[str, Any], fmt: str) -> Iterator[Tensors]:
+    """Under DeepSeek's own names."""
+    vocab, hidden, inner = config["vocab_size"], config["hidden_size"], config["moe_intermediate_size"]
+    experts, streams, dense = config["n_routed_experts"], config["hc_mult"], "bf16" if fmt == "bf16" else "fp8"
+    formats = {f"experts.{expert}": config["expert_dtype"] if fmt == "fp8" else fmt for expert in range(experts)}
+    for index, ratio in enumerate(config["compress_ratios"]):
+        out = v4_attention(config, dense, ratio) | linear("ffn.gate", experts, hidden, "bf16")
+        for block in ("attn", "ffn"):
+            out |= v4_gates(f"hc_{block}", config, (2 + streams) * streams, 3) | {f"{block}_norm.weight": ones(hidden)}
+        if index < config["num_hash_layers"]:
+            out["ffn.gate.tid2eid"] = torch.rand(vocab, experts).topk(config["num_experts_per_tok"]).indices
+        else:
+            out["ffn.gate.bias"] = torch.zeros(experts)
+        for name, own in (formats | {"shared_experts": dense}).items():
+            out |= v4_linear(f"ffn.{name}.w1", inner, hidden, own) | v4_linear(f"ffn.{name}.w3", inner, hidden, own)
+            out |= v4_linear(f"ffn.{name}.w2", hidden, inner, own, V4_EXPERT_GAIN)
+        yield {f"layers.{index}.{name}": tensor for name, tensor in out.items()}
+    yield {"embed.weight": normal(vocab, hidden, std=1), "norm.weight": ones(hidden)}
+    yield linear("head", vocab, hidden, "bf16", 2.0) | v4_gates("hc_head", config, streams, 1)
+
+
 def shards(model: str, config: dict[str, Any], fmt: str) -> Iterator[Tensors]:
     """Each layer, the embedding, and the head."""
     for i in range(config["num_hidden_layers"]):
@@ -278,14 +358,21 @@ def write_checkpoint(model: str, folder: Path, fmt: str, layers: int | None) -> 
         ]
     if fmt != "bf16":
         config["quantization_config"] = dict(QUANTIZATION_CONFIGS[fmt])
-    if fmt == "fp8":
+    if v4 := model == "v4-flash-rank":
+        if fmt == "int4":
+            raise SystemExit("DeepSeek-V4 is not published in int4")
+        config["compress_ratios"] = [0, *[4, 128] * count][:count]
+        if fmt != "bf16":
+            experts = {"moe_quant_algo": "NVFP4"} if fmt == "nvfp4" else {}
+            config["quantization_config"] = QUANTIZATION_CONFIGS["fp8"] | {"scale_fmt": "ue8m0"} | experts
+    elif fmt == "fp8":
         names = [f"model.layers.{i}.{name}" for i in range(count) for name in unquantised]
         config["quantization_config"]["modules_to_not_convert"] = ["lm_head", *names]
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     with ThreadPoolExecutor(WRITERS) as pool:
         writes: deque[Future[None]] = deque()
-        for index, tensors in enumerate(shards(model, config, fmt)):
+        for index, tensors in enumerate(v4_shards(config, fmt) if v4 else shards(model, config, fmt)):
             file = f"model-{index + 1:05}-of-{count + 2:05}.safetensors"
             weight_map.update(dict.fromkeys(tensors, file))
             writes.append(pool.submit(save, tensors, folder / file))
@@ -302,7 +389,10 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
-        "--format", choices=["bf16", "fp8", "nvfp4", "int4"], default="fp8", help="gpt-oss is always MXFP4"
+        "--format",
+        choices=["bf16", "fp8", "nvfp4", "int4"],
+        default="fp8",
+        help="gpt-oss is always MXFP4; V4 in fp8 has FP4 experts",
     )
     parser.add_argument("--layers", type=int)
     args = parser.parse_args()

@@ -14,6 +14,7 @@ from moray.comm.tensor_parallel import TPGroup
 from moray.kernels.dense.twins import Delta, Normed
 from moray.kernels.ops import Ops, known_tokens
 from moray.kernels.profiling import profile_range, profile_stages
+from moray.kernels.streams.twins import StreamOps, Streams, StreamWeights
 from moray.messages.plan import StepPlan
 from moray.models.layers.linear import Linear, Mlp
 from moray.models.mixers.base import PLAIN, WHOLE, Mixer, MixerInputs
@@ -21,6 +22,9 @@ from moray.models.spec import ModelSpec
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport
 from moray.quant.rows import InputFormat
+
+AddAndNorm = Callable[[Delta, Tensor, StreamWeights | None, InputFormat, bool], Normed]
+"""Adds a block's result to one step's residual, and gives the next block's input, as `Ops.add_rms_norm_to` does."""
 
 
 class Rows(NamedTuple):
@@ -58,6 +62,9 @@ class Layer:
     mlp: Mlp | None
     """This rank's part of the shared expert, or of the dense block in a layer without routed experts."""
     shared_gate: SharedGate | None = None
+    mixer_gates: StreamWeights | None = None
+    mlp_gates: StreamWeights | None = None
+    """These two are for a model with several residual streams."""
 
 
 @dataclass(frozen=True)
@@ -91,29 +98,36 @@ class Decoder:
                     yield from profile_stages(f"layer {index} moe", serving)
             return nothing
 
-        def norm(delta: Delta, weight: Tensor, to: InputFormat = PLAIN, *, keep_plain: bool = False) -> Normed:
+        def norm(
+            delta: Delta, weight: Tensor, gates: StreamWeights | None, to: InputFormat = PLAIN, keep_plain: bool = False
+        ) -> Normed:
             """The ranks of a TP group gather plain rows, so then the projection quantises them."""
             to = to if tp_group.size == 1 else PLAIN
-            return self.ops.add_rms_norm_to(residual, delta, weight, spec.eps, spec.residual_scale, to, keep_plain)
+            return add_and_norm(delta, weight, gates, to, keep_plain)
 
-        residual, step = self._begin(rows, attention, tp_group)
+        ids = None
+        if spec.table_layers:  # every rank's router needs the ids of its own rows
+            rows = rows._replace(tokens=tp_group.broadcast(known_tokens(rows.tokens, rows.sampled)))
+            ids = rows.tokens.chunk(tp_group.size)[tp_group.index].clamp(0, spec.vocab - 1)
+        embedded, step = self._begin(rows, attention, tp_group)
+        add_and_norm = self._residual(embedded)
+        del embedded
         delta: Delta = None  # the last block's output, which the next norm adds to the residual
         for index, (layer, transport) in enumerate(zip(self.layers, transports, strict=True)):
             with profile_range(f"layer {index} attention"):
-                x = norm(delta, layer.mixer_norm, layer.mixer.takes, keep_plain=layer.mixer.takes_plain)
+                x = norm(delta, layer.mixer_norm, layer.mixer_gates, layer.mixer.takes, layer.mixer.takes_plain)
                 delta = self._own_rows(tp_group, layer.mixer(_all_rows(tp_group, x), step))
-                normed = norm(
-                    delta, layer.mlp_norm, layer.mlp.takes if layer.mlp else PLAIN, keep_plain=bool(layer.moe)
-                )
+                takes = layer.mlp.takes if layer.mlp else PLAIN
+                normed = norm(delta, layer.mlp_norm, layer.mlp_gates, takes, bool(layer.moe))
             del x, delta
             if layer.moe:
-                moe = self._moe_stages(layer, normed, rows.real, transport, tp_group, plan)
+                moe = self._moe_stages(layer, normed, rows.real, ids, transport, tp_group, plan)
                 delta = yield from profile_stages(f"layer {index} moe", moe)
             else:
                 assert layer.mlp
                 with profile_range(f"layer {index} mlp"):
                     delta = self._own_rows(tp_group, layer.mlp(_all_rows(tp_group, normed).rows))
-        hidden = norm(delta, self.norm).plain
+        hidden = norm(delta, self.norm, None).plain
         assert hidden is not None
         return tp_group.gather(hidden)
 
@@ -146,12 +160,19 @@ class Decoder:
             scales = 1 + growth.rate * ((rows.positions[:, None, None] + 1) // growth.tokens).log1p()
         return residual, MixerInputs(rotations, rows.slot_mapping, attention, scales, rows.states, tp_group)
 
+    def _residual(self, rows: Tensor) -> AddAndNorm:
+        spec, add = self.spec, self.ops.add_rms_norm_to
+        return lambda delta, gain, _, to, keep_plain: add(
+            rows, delta, gain, spec.eps, spec.residual_scale, to, keep_plain
+        )
+
     def _own_rows(self, tp_group: TPGroup, partial_sums: Tensor) -> Tensor:
         return tp_group.sum_own_rows(partial_sums, ordered=self.ops.deterministic)
 
     def _moe_stages(
-        self, layer: Layer, normed: Normed, real: Tensor, transport: Transport, tp_group: TPGroup, plan: StepPlan
-    ) -> Generator[None, None, Delta]:
+        self, layer: Layer, normed: Normed, real: Tensor, ids: Tensor | None, transport: Transport, tp_group: TPGroup,
+        plan: StepPlan,
+    ) -> Generator[None, None, Delta]:  # fmt: skip
         """The routed experts' results, and the shared expert's, which runs while the tokens travel."""
         plain = normed.plain
         assert layer.moe and plain is not None
@@ -164,8 +185,21 @@ class Decoder:
                     gate = layer.shared_gate
                     shared.append(gate.apply(result, plain, gate.weight) if gate else result)
 
-        routed = yield from layer.moe.stages(plain, real, transport, plan, run_shared)
+        routed = yield from layer.moe.stages(plain, real, transport, plan, run_shared, ids)
         return (routed, shared[0]) if shared else routed
+
+
+@dataclass(frozen=True)
+class StreamDecoder(Decoder):
+    """With several residual streams, which all begin as the embedding."""
+
+    streams: StreamOps
+    norm_gates: StreamWeights
+
+    def _residual(self, rows: Tensor) -> AddAndNorm:
+        ops, last = self.streams, self.norm_gates
+        streams = Streams(rows[:, None].repeat(1, ops.spec.count, 1))
+        return lambda delta, gain, gates, to, keep_plain: ops(streams, delta, gates or last, gain, to, keep_plain)
 
 
 def _all_rows(tp_group: TPGroup, x: Normed) -> Normed:

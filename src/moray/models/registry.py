@@ -17,6 +17,7 @@ from moray.model_files import CONFIG_FILES, ModelFiles
 from moray.models.families import (
     deepseek,
     deepseek_v2,
+    deepseek_v4,
     deepseek_v32,
     glm4,
     glm4_lite,
@@ -38,9 +39,11 @@ from moray.models.spec import ModelSpec, read_config, token_ids
 from moray.models.unread import refuse_unread, unread_keys
 
 FAMILIES: dict[str, Family] = {
+    "deepseek_ref": deepseek_v4.FAMILY,
     "deepseek_v2": deepseek_v2.FAMILY,
     "deepseek_v3": deepseek.FAMILY,
     "deepseek_v32": deepseek_v32.V32,
+    "deepseek_v4": deepseek_v4.FAMILY,
     "glm4_moe": glm4.FAMILY,
     "glm4_moe_lite": glm4_lite.FAMILY,
     "glm_moe_dsa": deepseek_v32.GLM5,
@@ -62,6 +65,8 @@ FAMILIES: dict[str, Family] = {
 
 def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     stored = read_config(folder)
+    if stored_family := FAMILIES.get(str(stored.get("model_type"))):
+        stored = stored_family.respell(stored)
     values = apply_overrides(stored, overrides) if overrides else stored
     family = FAMILIES.get(str(values.get("model_type")))
     named = values.get("architectures")
@@ -95,8 +100,9 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model
 
 
 def open_weights(folder: Path, spec: ModelSpec, *, dummy_seed: int | None = None) -> Weights:
-    source = Checkpoint(folder) if dummy_seed is None else DummyCheckpoint(dummy_seed)
-    return Weights(source, spec, FAMILIES[spec.model_type])
+    family = FAMILIES[spec.model_type]
+    source = Checkpoint(folder, rename=family.rename) if dummy_seed is None else DummyCheckpoint(dummy_seed)
+    return Weights(source, spec, family)
 
 
 class StoredModel:
@@ -111,4 +117,5 @@ class StoredModel:
     def weights(self) -> Weights:
         """They are downloaded if need be, and each tensor that is read is held against the pin."""
         self.files.fetch_weights()
-        return Weights(Checkpoint(self.files.folder, self.files), self.spec, FAMILIES[self.spec.model_type])
+        family = FAMILIES[self.spec.model_type]
+        return Weights(Checkpoint(self.files.folder, self.files, family.rename), self.spec, family)

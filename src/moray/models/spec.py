@@ -21,6 +21,7 @@ from moray.attention.cache import AttentionSpec
 from moray.attention.state import StateSpec
 from moray.errors import MorayError
 from moray.hub import read_json
+from moray.kernels.streams.twins import StreamSpec
 from moray.models.layers.rope import Rope
 from moray.models.loader.schemes import Quantization
 from moray.models.loader.tools import read_quantization
@@ -65,6 +66,14 @@ class ModelSpec:
     logit_divisor: float = 1.0
     mtp_layers: int = 0
     """So many layers after the last may be there for multi-token prediction, with nothing else to tell them by."""
+    streams: StreamSpec | None = None
+    """None for the usual single residual."""
+    ropes: tuple[Rope, ...] = ()
+    """Where layers turn by different frequencies: these stand side by side in a step's table, in place of `rope`'s."""
+    table_layers: frozenset[int] = frozenset()
+    """Those whose experts follow from the token's id."""
+    mlp_clamp: float | None = None
+    """Of the shared expert's SwiGLU."""
 
     @property
     def num_layers(self) -> int:
@@ -85,11 +94,9 @@ class ModelSpec:
 
     @cached_property
     def attention(self) -> AttentionSpec:
-        """Of the layers with a paged cache. They differ only in their windows, and in having an indexer."""
+        """Of the layers with a paged cache."""
         caches = [mixer.cache for mixer in self.mixers if isinstance(mixer.cache, AttentionSpec)]
-        (shape,) = {replace(cache, windows=(), indexers=0) for cache in caches}
-        windows = tuple(cache.windows[0] for cache in caches)
-        return replace(shape, windows=windows, indexers=sum(cache.indexers for cache in caches))
+        return caches[0].joined(caches)
 
     @cached_property
     def state(self) -> StateSpec | None:

@@ -11,7 +11,7 @@ from moray.scheduler.demand import SPARE_TOKENS, Demand
 from moray.scheduler.fair_queue import FairQueue
 from moray.scheduler.pages import ENDLESS, AttentionWindow, PagePool, pages_for
 from moray.scheduler.sequence import Chunk, Sequence
-from moray.scheduler.states import SPARE_SLOTS, StateSlots
+from moray.scheduler.states import PROMPT_TAIL, SNAPSHOT_EVERY, SPARE_SLOTS, StateSlots
 
 DISPLACING_SHARE = 0.25
 """A newcomer that needs more of the cache than this takes no pages from others: too much would be computed again."""
@@ -241,7 +241,7 @@ class Scheduler:
 
         Half a prompt would only be preempted again. None means that it waits for a snapshot that this step writes.
         """
-        cached = self._cached_pages(sequence) if self.prefix_caching else 0
+        cached, known = self._cached_pages(sequence) if self.prefix_caching else (0, 0)
         reused = self.states.resumable(sequence, cached) if self.states else cached
         if reused is None:
             return None
@@ -259,25 +259,31 @@ class Scheduler:
         sequence.computed, sequence.published = reused * PAGE_SIZE, reused
         if self.states:
             self.states.admit(sequence, cached)
+        else:
+            prompt_end = max(sequence.request.prompt_len - PROMPT_TAIL, 0) // PAGE_SIZE
+            sequence.landmarks = {pages * PAGE_SIZE for pages in (cached, known, prompt_end)}
         if sequence.queue_seconds is None:  # not after a preemption
             sequence.tokens = list(sequence.tokens)
             sequence.queue_seconds = time.monotonic() - sequence.arrived
             sequence.cached_tokens = min(sequence.computed, sequence.request.prompt_len)
         return 0
 
-    def _cached_pages(self, sequence: Sequence) -> int:
-        """The most leading pages that need not be computed: every table has what the next token would see."""
+    def _cached_pages(self, sequence: Sequence) -> tuple[int, int]:
+        """The most leading pages that need not be computed: every table has what the next token would see.
+
+        And then the most that the full groups have, which is where it parts from earlier requests.
+        """
         best, gaps = 0, {}  # by window, the end of the last page that is missing
         for index in range(sequence.reusable // PAGE_SIZE):
             key, end = sequence.key(index), (index + 1) * PAGE_SIZE
             for table, window in enumerate(self.attention_windows):
                 if not self.pool.holds((table, key)):
                     if window.tokens == ENDLESS:
-                        return best
+                        return best, index
                     gaps[window] = end
             if all(gap <= window.first(end) for window, gap in gaps.items()):
                 best = index + 1
-        return best
+        return best, sequence.reusable // PAGE_SIZE
 
     def _make_room(self, sequence: Sequence, end: int, step: StepDraft) -> bool:
         """Free what the windows have passed, and grow to `end` tokens, preempting sequences for that."""
@@ -287,6 +293,8 @@ class Scheduler:
             passed = oldest_needed // PAGE_SIZE - sequence.dropped[table]
             if passed > 0:
                 self.pool.release(pages[:passed])
+                if window.bulky:
+                    self._demote(sequence, window, pages[:passed], sequence.dropped[table])
                 del pages[:passed]
                 sequence.dropped[table] += passed
             wanted = pages_for(sequence.length if window.tokens == ENDLESS else end)
@@ -302,6 +310,15 @@ class Scheduler:
         # After a long chunk there is much to free, so the next step comes here again.
         sequence.room = pages_for(end) * PAGE_SIZE if end - sequence.computed == 1 else end
         return True
+
+    def _demote(self, sequence: Sequence, window: AttentionWindow, pages: "array[int]", first: int) -> None:
+        """Its pages from that one on, but for those that a request would need to go on from a landmark."""
+        start = first * PAGE_SIZE // SNAPSHOT_EVERY * SNAPSHOT_EVERY
+        regular = range(start, sequence.computed + window.tokens, SNAPSHOT_EVERY)
+        kept: set[int] = set()
+        for landmark in (*sequence.landmarks, *regular):
+            kept.update(range(window.first(landmark) // PAGE_SIZE, landmark // PAGE_SIZE))
+        self.pool.demote(page for index, page in enumerate(pages, first) if index not in kept)
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moray.attention.backends import HOPPER_MLA, TRITON_SPARSE
+from moray.attention.backends import HOPPER_MLA, HOPPER_SPARSE, TRITON_SPARSE
 from moray.config.engine import EngineConfig
 from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
@@ -119,7 +119,7 @@ def estimate(
     slot = sum(part.nbytes for layer in layers for part in layer.experts.record(0))
 
     wire = resolved.wire(slots)
-    mixes = names.attention in ("hopper", HOPPER_MLA, TRITON_SPARSE)
+    mixes = names.attention in ("hopper", HOPPER_MLA, HOPPER_SPARSE, TRITON_SPARSE)
     planner = step_planner(config, backends, wire, bucket_sizes(config, backends, attention_mixes=mixes))
     graphs, transport = int(MARGIN * graph_bytes(resolved, wire, planner)), backends.buffer_bytes(wire, size)
     if config.enable_eplb:

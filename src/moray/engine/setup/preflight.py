@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from moray.attention.backends import FLASHINFER_MLA, HOPPER_MLA, choose_attention
-from moray.attention.cache import AttentionSpec
+from moray.attention.cache import FP8, AttentionSpec
 from moray.attention.mla import HopperMla
 from moray.attention.state import StateSpec
 from moray.config.engine import EngineConfig
@@ -20,7 +20,9 @@ from moray.messages.groups import BackendNames
 from moray.messages.hardware import GroupHardware
 from moray.models.drafters import mtp
 from moray.models.drafters.base import StoredDrafter
+from moray.models.layers.streams import check_streams_for_gpus
 from moray.models.loader.weights import Weights
+from moray.models.mixers.compressed import CompressedSpec
 from moray.models.mixers.sparse_mla import SparseMlaSpec
 from moray.models.registry import StoredModel, open_weights
 from moray.models.spec import ModelSpec
@@ -56,7 +58,8 @@ class ResolvedConfig:
     @property
     def attention(self) -> AttentionSpec:
         """One rank's share."""
-        return self.spec.attention.shard(self.config.tensor_parallel_size)
+        dtype, shard = self.experts.dtype, self.spec.attention.shard(self.config.tensor_parallel_size)
+        return shard.in_cache(dtype, FP8 if self.config.kv_cache_dtype == "fp8" else dtype)
 
     @property
     def state(self) -> StateSpec | None:
@@ -90,7 +93,7 @@ def choose_backends(config: EngineConfig, hardware: GroupHardware, model: Stored
     """For one group of a settled config, from the model's small files. It needs none of the libraries itself."""
     model = model or StoredModel(config)
     spec = model.spec
-    experts = _check_model(config, spec, stored_drafter(config, model))
+    experts = _check_model(config, spec, _drafter(config, model))
     choice, passed_over = choose(config, experts, spec.routing.top_k, hardware)
     obstacles = FLASHINFER.obstacles(hardware)
     attention, passed_over_attention = choose_attention(config, spec.attention, hardware, obstacles)
@@ -146,7 +149,7 @@ def preflight(
     `check` walks every tensor's header, which one process can do for all.
     """
     model = model or StoredModel(config)
-    spec, drafter = model.spec, stored_drafter(config, model)
+    spec, drafter = model.spec, _drafter(config, model)
     experts = replace(_check_model(config, spec, drafter), hopper=backends.hopper)
     choice = resolve(config, experts, spec.routing.top_k, backends.transport, backends.experts)
     dummy = config.load_format == "dummy"
@@ -170,6 +173,15 @@ def preflight_here(config: EngineConfig, *, check: bool = True) -> ResolvedConfi
     return preflight(settled, choose_backends(settled, hardware, model), model, check=check)
 
 
+def _drafter(config: EngineConfig, model: StoredModel) -> StoredDrafter | None:
+    if model.spec.streams and (method := config.speculative_config.method) in ("mtp", "eagle3"):
+        raise MorayError(
+            f"--speculative-config: {method} is not supported with several residual streams, as "
+            f"{model.spec.model_type} has. The method ngram is."
+        )
+    return stored_drafter(config, model)
+
+
 def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter | None) -> ExpertSpec:
     """Raises unless the flags suit the model. Gives its experts in the formats that they ask for."""
     if (config.max_model_len or 0) > spec.max_length:
@@ -180,7 +192,12 @@ def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter |
             "experts: lower --expert-parallel-size"
         )
     parts = config.tensor_parallel_size
-    _check_attention(config, spec.attention)
+    if isinstance(mixer := spec.mixers[0], CompressedSpec):
+        mixer.check(parts, gpu=config.device == "cuda")
+    else:
+        _check_attention(config, spec.attention)
+    if spec.streams and config.device == "cuda":
+        check_streams_for_gpus(spec.streams, spec.hidden)
     if drafter:
         _check_attention(config, drafter.spec.attention, " in the draft model")
     if state := spec.state:

@@ -43,6 +43,10 @@ class Family:
     """Published config.json files name an ordinary token as the end, so generation_config.json's ids replace it."""
     multimodal: bool = False
     """The text model's keys may be under `text_config`."""
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """From config.json in any of its published spellings to the one that `config` reads."""
+    rename: Callable[[str], str] = str
+    """Likewise, for a tensor's name."""
 
     # A checkpoint with anything else that is not read is refused. models/unread.py has what all families may leave.
     harmless_keys: str = ""

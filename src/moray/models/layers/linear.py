@@ -1,5 +1,6 @@
 """Dense projections and MLPs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from moray.kernels.dense.twins import Projector
 from moray.quant.matrix import Matrix, Weight
 from moray.quant.rows import Activations, InputFormat
 from moray.quant.tensor import FP8, Format
+
+PLAIN = InputFormat()
 
 
 class Linear(NamedTuple):
@@ -58,18 +61,42 @@ class Linear(NamedTuple):
         return out
 
 
+class GroupedLinear(NamedTuple):
+    """Block-diagonal: each of several weights, one under the other, takes its own run of the columns."""
+
+    linears: list[Linear]
+    """One for each, unless `kernel` takes them all as one."""
+    kernel: Callable[[Activations, Tensor], None] | None
+
+    @property
+    def takes(self) -> InputFormat:
+        """Plain rows do too."""
+        return self.linears[0].takes if self.kernel and self.linears[0].takes.format is Format.FP8_GROUP else PLAIN
+
+    def __call__(self, x: Activations) -> Tensor:
+        first = self.linears[0]
+        if self.kernel is None:
+            assert isinstance(x, Tensor)
+            runs = zip(self.linears, x.chunk(len(self.linears), 1), strict=True)
+            return torch.cat([linear(run.contiguous()) for linear, run in runs], 1)
+        out = first.weight.codes.new_empty(len(x), first.weight.rows, dtype=first.dtype)
+        self.kernel(first.quantise(x), out)
+        return out
+
+
 class Mlp(NamedTuple):
     gate_up: Linear
     down: Linear
+    clamp: float | None = None  # of the gate from above, and of `up` from both sides
 
     @property
     def takes(self) -> InputFormat:
         return self.gate_up.takes
 
     def __call__(self, x: Activations) -> Tensor:
-        gate_up, down = self
+        gate_up, down, clamp = self
         x = gate_up.quantise(x)
-        inner = gate_up.project.gated(x, gate_up.weight, gate_up.bias, down.takes)
+        inner = gate_up.project.gated(x, gate_up.weight, gate_up.bias, down.takes) if clamp is None else None
         if inner is None:
-            inner = gate_up.project.swiglu(gate_up(x), down.takes)
+            inner = gate_up.project.swiglu(gate_up(x), down.takes, clamp)
         return down(inner)

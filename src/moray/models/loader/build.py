@@ -9,8 +9,10 @@ from torch import Tensor
 from moray.eplb.placement import Placement
 from moray.kernels.gates.ops import Gates
 from moray.kernels.ops import Ops
-from moray.models.decoder import Decoder, Layer, SharedGate
+from moray.kernels.streams.twins import StreamWeights
+from moray.models.decoder import Decoder, Layer, SharedGate, StreamDecoder
 from moray.models.layers.linear import Linear, Mlp
+from moray.models.layers.streams import StoredGates, own_gates, stream_ops
 from moray.models.loader.parts import LayerWeights, Parts
 from moray.models.loader.weights import Weights
 from moray.moe.experts.base import Experts, ExpertSpec
@@ -51,6 +53,8 @@ class Builder:
         self.tp_size = shard.tp_size
         self.tp_rank = shard.rank % shard.tp_size
         self.parts = Parts(ops, shard.device, shard.experts, self.tp_size, self.tp_rank)
+        streams = self.spec.streams
+        self.streams = stream_ops(streams, fused=ops.fused, deterministic=ops.deterministic) if streams else None
 
     def decoder(self, layers: list[Layer]) -> Decoder:
         spec, ends = self.spec, self.weights.ends(self.shard.device)
@@ -59,11 +63,15 @@ class Builder:
             head = Linear.of(self.ops.project, Matrix.plain(embedding), None, embedding.dtype)
         else:
             head = self.parts.linear(Matrix.of(ends.head).map(self.own_vocabulary))
+        gates = self.gates(self.weights.gates(None))
         self.weights.source.release()
-        frequencies = spec.rope.frequencies(spec.rotary_dim)
+        frequencies = torch.cat([rope.frequencies(spec.rotary_dim) for rope in spec.ropes or [spec.rope]])
         if spec.partial_rotary_factor < 1:
             frequencies = torch.cat([frequencies, torch.zeros((spec.attention.head_dim - spec.rotary_dim) // 2)])
-        return Decoder(spec, self.ops, embedding, frequencies.to(self.shard.device), layers, norm, head)
+        frequencies = frequencies.to(self.shard.device)
+        if self.streams and gates:
+            return StreamDecoder(spec, self.ops, embedding, frequencies, layers, norm, head, self.streams, gates)
+        return Decoder(spec, self.ops, embedding, frequencies, layers, norm, head)
 
     def layer(self, index: int) -> Layer:
         spec, parts, stored = self.spec, self.parts, self.weights.layer(index)
@@ -78,9 +86,14 @@ class Builder:
             None if index in spec.dense_layers else self._moe(spec.moe_layers.index(index)),
             self.mlp(stored) if "down_proj" in stored.projections else None,
             shared_gate,
+            self.gates(self.weights.gates(index, "attn")),
+            self.gates(self.weights.gates(index, "ffn")),
         )
         self.weights.source.release()
         return layer
+
+    def gates(self, stored: StoredGates | None) -> StreamWeights | None:
+        return own_gates(stored, self.streams, self.shard.device) if stored and self.streams else None
 
     def gain(self, stored: Tensor) -> Tensor:
         """In 16 bits, 1 + weight would lose most of a small weight."""
@@ -100,7 +113,7 @@ class Builder:
         span = parts.span(gate.rows)
         gate_up = parts.join(*(part.map(lambda rows: rows[span]) for part in (gate, up)))
         gate_up_proj = parts.linear(gate_up, None, parts.input_scale(stored, "gate_proj", "up_proj"))
-        return Mlp(gate_up_proj, parts.output(stored, "down_proj"))
+        return Mlp(gate_up_proj, parts.output(stored, "down_proj"), self.spec.mlp_clamp)
 
     def _moe(self, layer: int) -> MoeLayer:
         shard, table = self.shard, self.shard.placement[layer]
@@ -116,6 +129,7 @@ class Builder:
             scale = self.parts.own(scale, torch.float32)
         if self.weights.family.float32_router and shard.experts.dtype == torch.bfloat16 and not weight.is_meta:
             weight = bfloat16_terms(weight)
+        by_id = self.weights.expert_table(layer)
         router = Router(
             self.spec.routing,
             self.parts.own(weight),
@@ -123,5 +137,6 @@ class Builder:
             table,
             deterministic=shard.deterministic,
             fused=self.ops.fused,
+            table=None if by_id is None else self.parts.own(by_id, torch.int32),
         )
         return MoeLayer(router, experts, scale)

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +18,8 @@ from moray.messages.pin import Span
 from moray.model_files import ModelFiles
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+PACKED = (torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+"""Other types under which MXFP4's bytes are saved."""
 
 
 class Source(Protocol):
@@ -35,12 +38,16 @@ class Source(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, files: ModelFiles | None = None) -> None:
-        """With `files`, `release` holds every tensor that has been read against the deployment's pin."""
+    def __init__(self, folder: Path, files: ModelFiles | None = None, rename: Callable[[str], str] = str) -> None:
+        """With `files`, `release` holds every tensor that has been read against the deployment's pin.
+
+        Each tensor also goes by the name that `rename` makes of its own.
+        """
         self.folder, self._files = folder, files
         self._open: dict[str, Any] = {}
         self._file_of: dict[str, str] = {}
         self._spans: dict[str, Span] = {}
+        self._stored_as: dict[str, str] = {}
         self._unverified: defaultdict[str, set[Span]] = defaultdict(set)
         spans = {}
         for file in weight_files(folder):
@@ -56,6 +63,7 @@ class Checkpoint:
                     self._refuse_if_different(name, file)
                 self._file_of[name], self._spans[name] = file, span
         self.unread = set(self._file_of)
+        self._stored_as = {other: name for name in self._file_of if (other := rename(name)) not in self._file_of}
 
     def _refuse_if_different(self, name: str, file: str) -> None:
         """Two checkpoints in one folder would otherwise be served as a mix."""
@@ -88,20 +96,26 @@ class Checkpoint:
         return self._open[file]
 
     def has(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._file_of or name in self._stored_as
 
     def tensor(self, name: str) -> Tensor:
         """Whatever its shape and type. It does not count as read."""
+        name = self._stored_as.get(name, name)
         tensor: Tensor = self._file(self._file_of[name]).get_tensor(name)
         return tensor
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
     ) -> Tensor:
+        name = self._stored_as.get(name, name)
         if name not in self._file_of:
             raise MorayError(f"the checkpoint in {self.folder} lacks the tensor {name}")
         tensor = self.tensor(name)
-        if tensor.dtype == torch.float8_e8m0fnu:  # `ue8m0` scales, which float32 holds exactly
+        if dtype == torch.uint8 and tensor.dtype in PACKED:
+            tensor = tensor.view(torch.uint8)
+        elif dtype == torch.int64 and tensor.dtype == torch.int32:
+            tensor = tensor.long()
+        elif tensor.dtype == torch.float8_e8m0fnu:  # `ue8m0` scales, which float32 holds exactly
             tensor = tensor.float()
         both_scalars = tensor.numel() == 1 and math.prod(shape) == 1  # tools store one as [], [1] or [1, 1]
         if tensor.shape != shape and not both_scalars:
@@ -147,7 +161,7 @@ class DummyCheckpoint:
             return torch.full(shape, 120 if dtype == torch.uint8 else 2**-4).to(dtype or torch.float32)
         if dtype == torch.uint8:
             return torch.randint(256, shape, dtype=dtype, generator=generator)
-        if dtype == torch.int32:
+        if dtype in (torch.int32, torch.int64):
             return torch.randint(-(2**31), 2**31, shape, dtype=dtype, generator=generator)
         if "norm" in name:
             return torch.ones(shape)

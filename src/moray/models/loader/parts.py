@@ -1,13 +1,14 @@
 """From stored tensors to the parts that one rank keeps: cut for its place in the TP group, and on its device."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moray.kernels.ops import Ops
-from moray.models.layers.linear import Linear
+from moray.models.layers.linear import GroupedLinear, Linear
 from moray.moe.experts.base import ExpertSpec
 from moray.quant.matrix import Matrix
 from moray.quant.tensor import QuantTensor
@@ -82,6 +83,14 @@ class Parts:
     def owned_linear(self, owned: Matrix, bias: Tensor | None, input_scale: Tensor | None) -> Linear:
         declared = (self.formats.dense or self.formats).activations
         return Linear.of(self.ops.project, owned, bias, self.dtype, declared, input_scale)
+
+    def grouped_linear(self, weight: Matrix, groups: int, input_scale: Tensor | None) -> GroupedLinear:
+        whole = self.linear(weight, None, input_scale)
+        if kernel := self.ops.project.block_diagonal(whole.weight, groups):
+            return GroupedLinear([whole], kernel)
+        rows = weight.rows // groups
+        runs = (weight.map(itemgetter(slice(start, start + rows))) for start in range(0, weight.rows, rows))
+        return GroupedLinear([self.linear(run, None, input_scale) for run in runs], None)
 
     def output(self, stored: LayerWeights, name: str) -> Linear:
         """A block's last projection. The TP ranks' results are summed, so only the first adds the bias."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.models.families.base import PROJECTIONS, Family
+from moray.models.layers.streams import StoredGates, read_gates
 from moray.models.loader.checkpoint import Checkpoint, Source
 from moray.models.loader.formats import dense_scheme, is_quantised, read_matrix
 from moray.models.loader.parts import LayerWeights, Projection
@@ -117,9 +118,36 @@ class Weights:
             weight = self._projection(name, shape, False).weight.dequantise()
         else:
             weight = self.source.read(f"{name}.weight", shape)
-        if not bias:
+        if not bias or self.spec.moe_layers[layer] in self.spec.table_layers:
             return weight, None
         return weight, self.source.read(f"{block}.{bias}", (experts,))
+
+    def expert_table(self, layer: int) -> Tensor | None:
+        """The experts of each token id, in a layer that is routed so."""
+        spec, routing = self.spec, self.spec.routing
+        if spec.moe_layers[layer] not in spec.table_layers:
+            return None
+        name = f"{self._block(layer)}.{self.family.router}.tid2eid"
+        table = self.source.read(name, (spec.vocab, routing.top_k), torch.int64)
+        if table.is_meta:
+            return table
+        if not self.source.has(name):  # dummy weights
+            return (table[:, :1] + torch.arange(routing.top_k)) % routing.experts
+        ordered = table.sort(1).values
+        if (wrong := (ordered[:, 0] < 0) | (ordered[:, -1] >= routing.experts) | (ordered.diff() == 0).any(1)).any():
+            token = int(wrong.int().argmax())
+            raise MorayError(
+                f"the tensor {name} sends token {token} to {table[token].tolist()}, "
+                f"which are not {routing.top_k} different experts of {routing.experts}"
+            )
+        return table
+
+    def gates(self, layer: int | None, block: str = "") -> StoredGates | None:
+        """Of the residual streams: those of a layer's `attn` or `ffn`, or without a layer those of the final norm."""
+        if not self.spec.streams:
+            return None
+        prefix = f"{self._root}.hc_head_" if layer is None else f"{self.layer_name(layer)}.hc_{block}_"
+        return read_gates(self.source, prefix, self.spec.streams, self.spec.hidden, writes=layer is not None)
 
     def expert(self, layer: int, index: int) -> ExpertWeights:
         declared = self.spec.experts.in_layer(layer)
@@ -150,16 +178,20 @@ class Weights:
 
     def unread(self) -> list[str]:
         assert isinstance(self.source, Checkpoint)
-        headers = Checkpoint(self.source.folder)  # without the pin, which would have every byte read
+        headers = Checkpoint(self.source.folder, rename=self.family.rename)  # no pin, or every byte would be read
         replace(self, source=headers)._read_all()
         return unread_tensors(headers, self.family, self.spec)
 
     def _read_all(self) -> None:
         self.ends()
+        self.gates(None)
         for index in range(self.spec.num_layers):
             self.layer(index)
+            self.gates(index, "attn")
+            self.gates(index, "ffn")
         for layer in range(self.spec.num_moe_layers):
             self.router(layer)
+            self.expert_table(layer)
             for index in range(self.spec.routing.experts):
                 self.expert(layer, index)
 

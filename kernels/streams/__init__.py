@@ -1,0 +1,1 @@
+"""Several residual streams, which each block reads and writes through learned gates (mHC)."""

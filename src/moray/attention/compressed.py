@@ -1,0 +1,92 @@
+"""Compressed attention: a row attends to a window of tokens, and to entries that each stand for a group of tokens.
+
+All that a compressor needs lies in pages, by position. So a chunk, a prefix hit or a draft may end anywhere within a
+group. Prompts and decodes take the same kernels, and a step is described row by row, so any step suits a graph.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moray.attention.cache import AttentionMetadata, Heads, Ints
+from moray.attention.compressed_pages import CompressedCacheSpec
+from moray.attention.sparse import row_entries
+from moray.kernels.compressed.operands import OVERLAPPING, CompressedCache, PagePart, StepPages
+from moray.kernels.compressed.twins import CompressedOps
+from moray.kernels.sparse.operands import ROW_WORDS, Chosen, RowContexts, most_scores
+from moray.kernels.sparse.twins import SparseOps
+
+
+class CompressedAttention:
+    mixes = True
+
+    def __init__(
+        self, spec: CompressedCacheSpec, cache: Tensor, step_pages: int, max_length: int, dtype: torch.dtype,
+        sparse: SparseOps, ops: CompressedOps,
+    ) -> None:  # fmt: skip
+        self.spec, self.cache, self.sparse, self.ops = spec, cache, sparse, ops
+        self._step_pages, self._max_length = step_pages, max_length
+        parts: list[dict[str, PagePart]] = [{} for _ in spec.ratios]
+        for table, (_, items) in enumerate(spec.tables):
+            first = 0
+            for layer, kind, length, width, rows, _ in items:
+                room = cache[:, first : first + rows].flatten(1).view(dtype if kind == "inputs" else cache.dtype)
+                parts[layer][kind] = PagePart(table, first, room[:, : length * width].view(-1, length, width))
+                first += rows
+        self.layers = [CompressedCache(**kinds) for kinds in parts]
+
+    def graph_words(self) -> int:
+        return self._step_pages
+
+    def describe(self, metadata: AttentionMetadata, *, graph: bool) -> Ints:
+        tables, sequences = metadata.bases.shape
+        owners = np.arange(0, sequences * tables, tables, dtype=np.int32).repeat(metadata.counts)
+        unused = np.zeros(max(metadata.room - sequences, 0) * tables, np.int32)
+        return np.concatenate([row_entries(metadata).ravel(), owners, metadata.bases.T.ravel(), unused, metadata.pages])
+
+    def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "CompressedStep":
+        """Every step takes the memory that the longest request would, so that the warm-up measures it."""
+        (rows, room), (tables, sequences) = metadata.kind, metadata.bases.shape
+        longest = int((metadata.positions + metadata.counts).max())
+        bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
+        assert longest <= bound
+        ends = np.cumsum([rows * ROW_WORDS, rows, max(room, sequences) * tables]).tolist()
+        entries, owners, bases, pages = words.tensor_split(ends)
+        if graph:  # its later steps may have more pages, and longer contexts
+            size = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
+            pages, longest = pages.as_strided([size], [1]), bound
+        contexts = RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound // OVERLAPPING))
+        return CompressedStep(self, StepPages(contexts, owners, bases), bound)
+
+
+class CompressedStep:
+    """An `Attention` for queries alone: the layer has stored its rows and its entries, and has called `choose`."""
+
+    def __init__(self, backend: CompressedAttention, pages: StepPages, bound: int) -> None:
+        self.backend, self.pages, self._bound = backend, pages, bound
+        self._picked: Chosen | None = None
+
+    def choose(self, keys: PagePart, queries: Tensor, weights: Tensor) -> None:
+        backend = self.backend
+        self._picked = backend.sparse.choose(
+            queries, weights, keys.values, self.pages.contexts, backend.spec.index.top_k
+        )
+
+    def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
+        backend, picked, self._picked = self.backend, self._picked, None
+        spec, ratio = backend.spec, backend.spec.ratios[layer]
+        assert heads.rotations is not None and (picked is not None) == (ratio == OVERLAPPING)
+        chosen = Chosen.empty(self.pages.contexts, spec.most_rows(ratio, self._bound))
+        backend.ops.prepare(
+            qkv, heads.eps, heads.rotations, backend.layers[layer], self.pages, spec.window, ratio, picked, chosen
+        )
+        pool = backend.cache.view(-1, spec.head_dim)
+        return backend.sparse.attend(qkv, pool, chosen, spec.head_dim, (spec.scale, 1.0), heads.sinks)
+
+
+def compressed_ops(*, fused: bool) -> CompressedOps:
+    if not fused:
+        return CompressedOps()
+    from moray.kernels.compressed.fused import FusedCompressedOps
+
+    return FusedCompressedOps()
