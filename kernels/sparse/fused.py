@@ -55,7 +55,7 @@ class FusedSparseOps(SparseOps):
         results = queries.new_empty(parts, rows, heads, rank)
         logs = queries.new_empty(parts, rows, heads, dtype=torch.float32) if parts > 1 else None
         self._attend_parts(queries, cache, chosen, scales, sinks, results, logs)
-        if parts == 1:
+        if logs is None:
             return results[0]
         out = torch.empty_like(results[0])
         merge(results, logs, out)
