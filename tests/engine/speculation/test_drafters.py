@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from moray.engine.speculation.ngram import look_up
+from moray.engine.speculation.ngram import NgramDrafter, look_up
+from moray.scheduler.sequence import Chunk, Sequence
 from tests.checkpoints import oracle
 from tests.drafters import write_eagle3
 from tests.engine.speculation import eagle3_reference
@@ -30,8 +31,12 @@ def draft_logits(folder, config, **flags):
     """By a step's start and a draft's index in it, as far as the earlier drafts are right.
 
     The reply is dictated, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
-    Another sequence comes before it in each step, and has no drafts.
+    Another sequence comes before it in each step, and has no drafts. Nor have the first steps, so the draft model
+    has to catch up.
     """
+
+    def wanted(chunk):
+        return chunk.sequence.request.seed and chunk.start >= len(PROMPT) + 2
 
     def listen(engine):
         engine.heard, passes = {}, engine.drafter.runner
@@ -55,14 +60,14 @@ def draft_logits(folder, config, **flags):
 
         passes._pack, passes._guess, offer = note, guess, engine.drafter.offer
         dictate(engine)
-        engine.drafter.offer = lambda chunk, *rest: offer(chunk, *rest) if chunk.sequence.request.seed else 0
+        engine.drafter.offer = lambda chunk, *rest: offer(chunk, *rest) if wanted(chunk) else 0
 
     config = config | {"num_speculative_tokens": DEPTH}
     with Engines(folder, after=listen, speculative_config=config, max_num_batched_tokens=48, **flags) as engines:
         engines.submit([request([1] * 20, 20), item := request(PROMPT, len(TEXT) - len(PROMPT), seed=1)])
         assert PROMPT + engines.outputs(item).tokens == TEXT
         heard = engines.call(lambda engine: engine.heard)
-    assert len(heard) >= 9 and {index for _, index in heard} == set(range(DEPTH))
+    assert len(heard) >= 8 and {index for _, index in heard} == set(range(DEPTH))
     return heard
 
 
@@ -115,6 +120,19 @@ def test_ngram_goes_on_from_the_latest_of_the_longest_matches():
         ]
         expected = (tokens[max(matches)[1] :] * 4)[:4] if matches else []
         assert look_up("".join(map(chr, tokens)), sizes, 4) == expected
+
+
+def test_ngram_guesses_past_the_drafts_that_are_still_being_checked():
+    drafter, sequence = NgramDrafter(range(2, 3)), Sequence(request([*range(20), 0, 1]))
+
+    def drafts(start, lag):
+        count = drafter.offer(Chunk(sequence, start, start + 1, True), 3, lag)
+        return drafter.draft([Chunk(sequence, start, start + 1 + count, True)], {})[sequence]
+
+    assert drafts(21, 0) == [2, 3, 4]
+    assert drafts(22, 3) == [6, 7, 8]  # after those three, and the draw that follows them
+    sequence.tokens = [*sequence.tokens, 2, 10, 11]  # so the last drafts follow from a wrong guess
+    assert drafts(25, 3) == [13, 14, 15]
 
 
 def test_ngram_yields_two_tokens_a_step_when_granite_copies(granite):

@@ -1,11 +1,13 @@
 """Under --deterministic, tokens and logprobs have the bits of plain decoding, whatever is drafted."""
 
+import random
 from array import array
 from dataclasses import replace
 from functools import cache, partial
 
 import pytest
 
+from moray.engine.sampling.sampler import Samples
 from moray.eplb.placement import spread
 from tests.checkpoints import random_prompt
 from tests.engine.speculation.standins import Prophet, ahead, padded
@@ -159,6 +161,45 @@ def test_in_a_small_cache_and_from_the_prefix_cache(drafted, method, family, roo
         (first,) = engines.generate([item := requests()[1]])
         (resumed,) = engines.generate([replace(item, id="on", tokens=item.tokens + first.tokens[:14])])
         assert drawn(resumed) == expected[1][14:] and resumed[0].cached_tokens
+        assert_nothing_is_held(engines)
+
+
+def ragged_requests():
+    rng = random.Random(1)
+    settings = [
+        {"temperature": 9, "logprobs": None},
+        {"temperature": 20, "presence_penalty": 1, "top_k": 100},
+        {"temperature": 1, "logit_bias": {7: 100, 8: 100}},
+        {"temperature": 30, "stop_ids": range(12)},
+    ]
+    prompts = [random_prompt(30)[: rng.randint(1, 30)] + [seed] * rng.randint(0, 20) for seed in range(12)]
+    batch = [request(one, rng.randint(1, 45), seed=seed, **settings[seed % 4]) for seed, one in enumerate(prompts)]
+    return [replace(one, client=str(one.seed // 5)) for one in batch]
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "flags"),
+    [
+        ("eagle3", "gpt_oss", {"kv_cache_memory_bytes": 20 << 15, "max_num_seqs": 5}),
+        repeats("mtp", "qwen35", {"tensor_parallel_size": 2, "max_num_seqs": 4, "max_model_len": 96}),
+        repeats("mtp", "deepseek", {"data_parallel_size": 2, "enable_dbo": True, "dbo_decode_token_threshold": 2}),
+        repeats("ngram", "llama4", {"max_num_seqs": 4}),
+    ],
+)
+def test_while_the_depth_changes_and_the_host_is_sometimes_late(drafted, method, family, flags):
+    folder, config = drafted(method, family)
+    with Engines(folder, tensor_parallel_size=flags.get("tensor_parallel_size", 1), **FLAGS) as engines:
+        expected = list(map(drawn, engines.generate(ragged_requests())))
+
+    def after(engine):
+        padded(engine)
+        host, group, chooser = random.Random(engine.group.rank), random.Random(0), engine._chooser
+        Samples.ready = lambda _: host.random() < 0.15
+        chooser.observe = lambda _: setattr(chooser, "depth", group.choice([chooser.depth] * 16 + [0, 0, 1, 3, 5]))
+
+    with Engines(folder, speculative_config=config, after=after, **FLAGS | flags) as engines:
+        assert list(map(drawn, engines.generate(ragged_requests()))) == expected
+        assert counts(engines)[1]
         assert_nothing_is_held(engines)
 
 
