@@ -47,6 +47,8 @@ NOT_SPECIAL = {
     "kimi": [*THINK, *KIMI.values()],
     "dsml": [*THINK, "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "\uff5cDSML\uff5c", *SPECIAL["deepseek"]],
 }
+SPECIAL["dsml_v4"] = [*SPECIAL["dsml"], "<\uff5clatest_reminder\uff5c>"]
+NOT_SPECIAL["dsml_v4"] = NOT_SPECIAL["dsml"]
 TURNS = "{% if tools %}{{ tools | tojson }}\n{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
 CALLS = "{% for c in m.tool_calls or [] %}<{{ c.function.name }} {{ c.function.arguments | tojson }}>{% endfor %}"
 CUE = "\n{% endfor %}{% if add_generation_prompt %}[assistant]"
@@ -62,6 +64,7 @@ TEMPLATES = {
     "qwen3": TURNS + CALLS + CUE + "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}",
     "harmony": "{{ reasoning_effort | default('medium') }}\n" + TURNS + CALLS + CUE + "{% endif %}",
     "dsml": None,
+    "dsml_v4": None,
     **dict.fromkeys(["glm", "minimax", "kimi"], TURNS + CUE + "{% endif %}"),
 }
 

@@ -13,11 +13,11 @@ Key = Annotated[SecretStr, Field(min_length=1)]
 ToolParser = Literal[
     "auto", "none", "granite", "hermes", "qwen3_coder", "qwen3_xml", "openai", "deepseek_v3", "deepseek_v31",
     "deepseek_v32", "mistral", "llama4_json", "llama3_json", "llama4_pythonic", "pythonic", "glm45", "glm47",
-    "minimax_m2", "kimi_k2",
+    "minimax_m2", "kimi_k2", "deepseek_v4",
 ]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "openai_gptoss", "glm45", "glm47", "minimax_m2",
-    "minimax_m2_append_think", "kimi_k2",
+    "minimax_m2_append_think", "kimi_k2", "deepseek_v4",
 ]  # fmt: skip
 
 

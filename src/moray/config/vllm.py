@@ -159,7 +159,9 @@ ALREADY_SO = {
     **_rule(Literal["ray", "mp", "uni"], "distributed-executor-backend data-parallel-backend", "ranks run on Ray"),
     **_rule(Literal["auto", "generate"], "runner task", "Moray lacks embeddings and scoring"),
     **_rule(Literal["auto", "none"], "convert", "Moray lacks embeddings and scoring"),
-    **_rule(Literal["auto", "hf", "deepseek_v32"], "tokenizer-mode", "only Hugging Face's files are read"),
+    **_rule(
+        Literal["auto", "hf", "deepseek_v32", "deepseek_v4"], "tokenizer-mode", "only Hugging Face's files are read"
+    ),
     **_rule(Literal["auto", "hf"], "config-format", "only Hugging Face's files are read"),
     **_rule(Literal["auto", "string"], "chat-template-content-format", "a template gets each content as a string"),
     **_rule(Literal["assistant"], "response-role", "the role is always assistant"),

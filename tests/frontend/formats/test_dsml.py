@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2's prompts, as its encoding_dsv32.py writes them, and its calls."""
+"""The prompts of DeepSeek-V3.2 and V4, as the code that comes with them writes them, and their calls."""
 
 import json
 
@@ -114,3 +114,53 @@ def test_a_call_after_reasoning_and_prose_is_streamed_as_it_comes(shared):
     message = choice["message"]
     assert (message["reasoning"], message["content"], choice["finish_reason"]) == ("Hm.", "So.", "length")
     assert "a" * 20 in message["tool_calls"][0]["function"]["arguments"]
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return Model(write_model(tmp_path_factory.mktemp("dsml_v4"), "dsml_v4"))
+
+
+def in_v4(text):
+    return spelled(text.replace("function_calls", "tool_calls"))
+
+
+@pytest.mark.parametrize(
+    ("effort", "opening", "cue"),
+    [
+        (None, "Reasoning Effort: Absolute maximum", "<think>"),
+        ("max", "Reasoning Effort: Beyond maximum", "<think>"),
+        ("medium", "Be brief.", "<think>"),
+        ("none", "Be brief.", "</think>"),
+    ],
+)
+def test_v4_thinks_unless_told_not_to_and_drops_earlier_reasoning(v4, effort, opening, cue):
+    messages = [said("system", "Be brief."), said("user", "Hi"), said("assistant", "Yes?", reasoning="Hm.")]
+    prompt = v4.prompt(messages=[*messages, said("user", "1+1"), said("user", "?")], reasoning_effort=effort)
+    assert prompt.startswith(spelled("<B>" + opening))
+    assert prompt.endswith(spelled(f"Be brief.<U>Hi<A></think>Yes?<E><U>1+1\n\n?<A>{cue}"))
+
+
+def test_v4_keeps_all_reasoning_beside_tools_and_gets_results_in_a_users_turn(v4):
+    made = [{"id": str(n), "function": {"name": "tide", "arguments": json.dumps(OBAN)}} for n in range(2)]
+    results = [said("tool", text, tool_call_id=str(n)) for n, text in enumerate(["Six.", "Ten."])]
+    messages = [said("user", "Hi"), said("assistant", "So.", reasoning="Hm.", tool_calls=made), *results[::-1]]
+    prompt = v4.prompt(messages=[*messages, said("user", "And?")], tools=[NOW], reasoning_effort="low")
+    head, _, rest = prompt.partition("invoke tool calls.\n")
+    assert head.startswith(spelled("<B>\n\n## Tools\n\n")) and 'Schemas\n\n{"name": "now"}\n\nYou MUST' in head
+    answers = "<tool_result>Six.</tool_result>\n\n<tool_result>Ten.</tool_result>"
+    assert rest == in_v4(f"<U>Hi<A><think>Hm.</think>So.\n\n{calls(PORT, PORT)}<E><U>{answers}\n\nAnd?<A><think>")
+
+
+def test_v4s_replies_and_its_grammar(shared, v4):
+    stage = shared("dsml_v4")
+    for text, content, expected in REPLIES:
+        stage.say(in_v4("Hm.</think>" + text), 3)
+        choice = stage.post(CHAT, messages=HI, tools=[TIDE])["choices"][0]
+        assert same_json(calls_of(choice), [("tide", arguments) for arguments in expected])
+        assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Hm.", content and in_v4(content))
+    prepared = v4.prepare({"messages": HI, "tools": [TIDE], "reasoning_effort": "none"}, tool_choice="required")
+    matcher = v4.matcher(prepared)
+    for token in v4.encode(in_v4(calls(PORT))):
+        assert matcher.mask()[token // 32] >> token % 32 & 1
+        matcher.advance(token)

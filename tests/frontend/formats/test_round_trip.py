@@ -23,6 +23,7 @@ PYTHONIC = """{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.cont
 OWN = {"granite": ("granite", TEMPLATES["granite"]), "pythonic": ("llama4", PYTHONIC), "harmony": ("harmony", None)}
 OWN["minimax"] = ("minimax", MINIMAX)
 OWN["dsml"] = ("dsml", None)
+OWN["dsml_v4"] = ("dsml_v4", None)
 ENDS = (
     "[e~[\n",
     "<|im_end|>",

@@ -4,10 +4,11 @@ from moray.config.serve import ReasoningParser, ToolParser
 from moray.errors import MorayError
 from moray.frontend.formats import deepseek, dsml, glm, granite, harmony, hermes, kimi, llama4, minimax, mistral, think
 from moray.frontend.formats.base import ChatFormat
+from moray.frontend.formats.dsml.v4 import DsmlV4Format
 from moray.frontend.formats.markers import SPELLING
 from moray.frontend.tokenizer import Tokenizer
 
-# In the order in which `auto` tries them. GLM has Hermes's markers too, and DeepSeek-V3.2 has V3's.
+# In the order in which `auto` tries them. GLM has Hermes's markers too, and each DeepSeek has the last one's.
 FORMATS: tuple[type[ChatFormat], ...] = (
     harmony.HarmonyFormat,
     glm.GlmFormat,
@@ -17,6 +18,7 @@ FORMATS: tuple[type[ChatFormat], ...] = (
     granite.GraniteFormat,
     mistral.MistralFormat,
     llama4.Llama4Format,
+    DsmlV4Format,
     dsml.DsmlFormat,
     deepseek.DeepSeekFormat,
 )

@@ -10,7 +10,9 @@ from moray.frontend.formats.scanner import Event, Opening, Scanner, Steps
 THINK, END_THINK = marker("<think>"), marker("</think>")
 IN_CONTENT = "minimax_m2_append_think"
 """Leaves the reasoning in the content, with its tags, for clients that send only content back."""
-REASONING_PARSERS = ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "minimax_m2", "kimi_k2", IN_CONTENT)
+REASONING_PARSERS = (
+    "qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "minimax_m2", "kimi_k2", IN_CONTENT,
+)  # fmt: skip
 
 
 class DraftedCalls(NamedTuple):

@@ -1,10 +1,11 @@
-"""DSML, of DeepSeek-V3.2: XML calls in which every tag holds a marker, and each value says whether it is a string.
+"""DSML, of DeepSeek-V3.2 and V4: XML calls whose tags all hold a marker, and whose values say if they are strings.
 
 With D for the marker: <Dinvoke name="NAME"><Dparameter name="KEY" string="true">VALUE</Dparameter></Dinvoke>.
 """
 
 import re
 from functools import partial
+from typing import ClassVar
 
 from moray.frontend.formats.base import ChatFormat
 from moray.frontend.formats.calls.form import CallForm, ParameterForm
@@ -18,17 +19,11 @@ from moray.frontend.formats.scanner import LONGEST_NAME, Scanner, Steps
 BAR = "\uff5c"
 DSML = marker(f"{BAR}DSML{BAR}")
 SECTION, END_SECTION = f"<{DSML}function_calls>", f"</{DSML}function_calls>"
+V4_SECTION, V4_END_SECTION = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
+SECTIONS, END_SECTIONS = (SECTION, V4_SECTION), (END_SECTION, V4_END_SECTION)
+"""Each model is asked for its own, and either is read."""
 INVOKE, END_INVOKE = f"<{DSML}invoke", f"</{DSML}invoke>"
 PARAMETER, END_PARAMETER = f"<{DSML}parameter", f"</{DSML}parameter>"
-FORM = CallForm(
-    # After free text, a grammar cannot tell the first < from that text. So the marker alone opens the calls too.
-    openings=(f"\n\n{SECTION}\n", f"{SECTION}\n", f"{SECTION[1:]}\n"),
-    heads=((f'{INVOKE} name="', '">\n'),),
-    tail=f"{END_INVOKE}\n",
-    separators=("",),
-    closings=(END_SECTION,),
-    syntax=ParameterForm(f'{PARAMETER} name="', '" string="', f"{END_PARAMETER}\n", type_tags=('true">', 'false">')),
-)
 STRING, NO_STRING = {"type": "string"}, {"type": sorted(ALL_KINDS - {"string"})}
 
 # The model was trained on these words.
@@ -65,6 +60,16 @@ Here is an example:
 
 Here are the functions available in JSONSchema format:
 """
+INVOKES = r"""
+{%- for call in message.tool_calls %}
+    {{- '<¦DSML¦invoke name="' }}{{ call.function.name }}{{ '">\n' }}
+    {%- for key, value in call.function.arguments.items() %}
+        {{- '<¦DSML¦parameter name="' }}{{ key }}" string="{{ 'true' if value is string else 'false' }}">
+        {{- value if value is string else value | tojson }}{{ '</¦DSML¦parameter>\n' }}
+    {%- else %}{{ '\n' }}
+    {%- endfor %}
+    {{- '</¦DSML¦invoke>\n' }}
+{%- endfor %}"""
 # Reasoning is kept from the last user's message on. All system messages go to the front, as in V3.1's template.
 TEMPLATE = r"""
 {%- set last = namespace(user=-1) %}
@@ -92,16 +97,7 @@ TEMPLATE = r"""
         {%- if reasons %}{{ message.reasoning_content }}</think>{% endif %}
         {{- message.content }}
         {%- if message.tool_calls %}
-            {{- '\n\n<¦DSML¦function_calls>\n' }}
-            {%- for call in message.tool_calls %}
-                {{- '<¦DSML¦invoke name="' }}{{ call.function.name }}{{ '">\n' }}
-                {%- for key, value in call.function.arguments.items() %}
-                    {{- '<¦DSML¦parameter name="' }}{{ key }}" string="{{ 'true' if value is string else 'false' }}">
-                    {{- value if value is string else value | tojson }}{{ '</¦DSML¦parameter>\n' }}
-                {%- else %}{{ '\n' }}
-                {%- endfor %}
-                {{- '</¦DSML¦invoke>\n' }}
-            {%- endfor %}
+            {{- '\n\n<¦DSML¦function_calls>\n' }}@INVOKES@
             {{- '</¦DSML¦function_calls>' }}
         {%- endif %}
         {{- '<¦end▁of▁sentence¦>' }}
@@ -112,17 +108,30 @@ TEMPLATE = r"""
 {%- endfor %}"""
 
 
+def calls_between(section: str, end_section: str) -> CallForm:
+    parameters = f'{PARAMETER} name="', '" string="', f"{END_PARAMETER}\n"
+    return CallForm(
+        # After free text, a grammar cannot tell the first < from that text. So the marker alone opens the calls too.
+        openings=(f"\n\n{section}\n", f"{section}\n", f"{section[1:]}\n"),
+        heads=((f'{INVOKE} name="', '">\n'),),
+        tail=f"{END_INVOKE}\n",
+        separators=("",),
+        closings=(end_section,),
+        syntax=ParameterForm(*parameters, type_tags=('true">', 'false">')),
+    )
+
+
 class DsmlFormat(ChatFormat):
-    tool_parsers = ("deepseek_v32",)
+    tool_parsers: ClassVar[tuple[str, ...]] = ("deepseek_v32",)
     markers = call_markers = DSML
     before_call_marker = "<"
-    call_closers = (END_INVOKE, END_SECTION)
+    call_closers = (END_INVOKE, *END_SECTIONS)
     call_beginnings = unmarked_openings = ()
-    forms = (FORM,)
-    template = TEMPLATE.replace("¦", BAR).replace("TOOLS", spell_out(TOOLS))
+    forms = (calls_between(SECTION, END_SECTION),)
+    template = TEMPLATE.replace("@INVOKES@", INVOKES).replace("¦", BAR).replace("TOOLS", spell_out(TOOLS))
 
     def read_opening(self, scanner: Scanner) -> Steps[bool]:
-        while (yield from scanner.accept(SECTION, SECTION[1:])):
+        while (yield from scanner.accept(*SECTIONS, *(section[1:] for section in SECTIONS))):
             pass
         return True
 
@@ -159,7 +168,7 @@ def _read_parameters(scanner: Scanner, expected: ValueType) -> Steps[None]:
     given: set[str] = set()
     while True:
         start = scanner.position
-        if (yield from scanner.accept(END_INVOKE)) or (yield from scanner.follows(END_SECTION, INVOKE)):
+        if (yield from scanner.accept(END_INVOKE)) or (yield from scanner.follows(*END_SECTIONS, INVOKE)):
             scanner.emit_arguments("}")
             scanner.end_call()
             return
