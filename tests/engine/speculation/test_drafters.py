@@ -12,7 +12,7 @@ from tests.checkpoints import oracle
 from tests.drafters import write_eagle3
 from tests.engine.speculation import eagle3_reference
 from tests.engine.speculation.eagle3_reference import DEPTH, HIDDEN, PROMPT, TEXT, summary
-from tests.engine.speculation.standins import padded
+from tests.engine.speculation.standins import ahead, padded
 from tests.ranks import Engines, request
 
 WRONG_AT = {len(PROMPT) + 3, len(PROMPT) + 4, len(PROMPT) + 11}
@@ -145,7 +145,7 @@ def test_ngram_yields_two_tokens_a_step_when_granite_copies(granite):
     tokenizer = Tokenizer.from_file(f"{granite}/tokenizer.json")
     prompt = tokenizer.encode(f'original = "{passage}"\ncopy_of_original = "The harbour master wrote').ids
     config = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    with Engines(granite, speculative_config=config, dtype="bfloat16") as engines:
+    with Engines(granite, speculative_config=config, dtype="bfloat16", after=ahead) as engines:
         (result,) = engines.generate([request(prompt, 32)])
         steps = engines.call(lambda engine: engine.totals.steps)
     print(f"{len(result)} tokens in {steps} steps")

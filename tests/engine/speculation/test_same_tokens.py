@@ -56,9 +56,9 @@ def foretell(expected, lies, engine):
     engine.drafter = Prophet(engine, texts, lies)
 
 
-def counts(engines, rank=0):
-    totals = engines.call(lambda engine: engine.totals, rank)
-    return totals.draft_tokens, sum(totals.accepted_by_position)
+def counts(engines, ranks=1):
+    totals = [engines.call(lambda engine: engine.totals, rank) for rank in range(ranks)]
+    return sum(one.draft_tokens for one in totals), sum(sum(one.accepted_by_position) for one in totals)
 
 
 def lagged(engines, rank=0):
@@ -90,13 +90,13 @@ def test_at_each_depth_with_its_own_drafts_and_with_right_and_wrong_ones(drafted
 
         def run(depth):
             """The last rank is idle, and the sequences of the others reach their limits at different steps."""
-            before, batch = counts(engines), requests()
+            before, batch = counts(engines, ranks), requests()
             for rank in range(ranks):
                 engines.call(lambda engine: setattr(engine, "fixed_depth", depth), rank)
             engines.submit(batch[:5], 0)
             engines.submit(batch[5:], ranks // 2)
             assert [drawn(engines.outputs(one)) for one in batch] == expected
-            return [now - then for now, then in zip(counts(engines), before, strict=True)]
+            return [now - then for now, then in zip(counts(engines, ranks), before, strict=True)]
 
         own = [run(depth) for depth in (range(1, 6) if ranks == 1 else [4])]
         assert all(0 < accepted < guessed for guessed, accepted in own)
