@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from moray.attention.backends import HOPPER_MLA
+from moray.attention.backends import HOPPER_MLA, HOPPER_SPARSE
 from moray.attention.mla import HopperMla
 from moray.attention.mla_plan import PASS_KEYS
 from moray.config.engine import EngineConfig
@@ -20,6 +20,7 @@ from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.models.decoder import Decoder
+from moray.models.mixers.sparse_mla import SparseMlaSpec
 from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
 from moray.scheduler.pages import PADDING_PAGE, pages_for
@@ -32,6 +33,7 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
     from moray.kernels.attention import hopper as attention_hopper
     from moray.kernels.mla import absorbed, expanded, heads
     from moray.kernels.moe import tiles
+    from moray.kernels.sparse import hopper as sparse
 
     config, experts, attention = resolved.config, resolved.experts, resolved.attention
     builds: dict[str, tuple[str, ...]] = {"moe/router.cu": (), "dense/tiled.cu": (), "sampling/refine.cu": ()}
@@ -48,6 +50,10 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
         builds[heads.SOURCE] = ()
         if not config.deterministic:
             builds[expanded.SOURCE] = ()
+    elif resolved.attention_backend == HOPPER_SPARSE and isinstance(mla := resolved.spec.latent, SparseMlaSpec):
+        builds[sparse.ATTEND] = sparse.attend_defines(attention.head_dim, fp8_cache)
+        builds[sparse.INDEXER] = sparse.indexer_defines(mla.indexer.heads, fp8_cache)
+        builds[heads.SOURCE] = ()
     nvcc.build_ahead(builds.items())
 
 
