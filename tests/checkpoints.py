@@ -424,13 +424,21 @@ def _dequantised(tensors):
     return out
 
 
+def _with_norms_in(dtype, model):
+    """transformers 5.17 keeps DeepSeek-V4's in float32, and then fails on their float32 results."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.to(dtype)
+    return model
+
+
 @cache
 def oracle(folder, device="cpu", dtype=torch.float32):
     """The transformers model of a checkpoint, on dequantised weights."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
     family, config = _transformers_config(folder)
     if getattr(config, "quantization_config", None) is None:
-        return family.from_pretrained(folder, config=config, device_map=device, **options)
+        return _with_norms_in(dtype, family.from_pretrained(folder, config=config, device_map=device, **options))
     del config.quantization_config
     tensors = {}
     for path in Path(folder).glob("*.safetensors"):
@@ -439,7 +447,7 @@ def oracle(folder, device="cpu", dtype=torch.float32):
         None, config=config, state_dict=tensors, device_map=device, output_loading_info=True, **options
     )
     assert not any(report.values()), report
-    return model
+    return _with_norms_in(dtype, model)
 
 
 @torch.inference_mode()

@@ -56,18 +56,21 @@ class FusedCompressedOps(CompressedOps):
             *sizes, num_warps=4 if ratio == OVERLAPPING else 8, **chained(rotations.device),
         )  # fmt: skip
 
-    def prepare(
-        self, queries: Tensor, eps: float, rotations: Tensor, cache: CompressedCache, step: StepPages, window: int,
-        ratio: int, picked: Chosen | None, out: Chosen,
-    ) -> None:  # fmt: skip
+    def turn_queries(self, queries: Tensor, eps: float, rotations: Tensor) -> None:
         rows, count, dim = queries.shape
         block = math.gcd(count, HEAD_BLOCK)
-        heads.prepare_rows[(rows * (count // block + 1),)](
-            queries, rotations, *_tables(step), cache.window.table, cache.window.first,
-            cache.entries.first if cache.entries else 0, picked and picked.slots, *out, out.slots.shape[1], eps,
-            queries.stride(0), count // block, block, dim, *_turns(rotations), window, ratio,
-            picked.slots.shape[1] if picked else 0, cache.window.values.stride(0) // dim, num_warps=4,
+        heads.turn_queries[(rows * (count // block),)](
+            queries, rotations, eps, queries.stride(0), count // block, block, dim, *_turns(rotations), num_warps=4,
             **chained(queries.device),
+        )  # fmt: skip
+
+    def list_rows(
+        self, cache: CompressedCache, step: StepPages, window: int, ratio: int, picked: Chosen | None, out: Chosen
+    ) -> None:
+        heads.list_rows[(len(out.counts),)](
+            *_tables(step), cache.window.table, cache.window.first, cache.entries.first if cache.entries else 0,
+            picked and picked.slots, *out, out.slots.shape[1], window, triton.next_power_of_2(window), ratio,
+            picked.slots.shape[1] if picked else 0, cache.page_rows, num_warps=4, **chained(out.slots.device),
         )  # fmt: skip
 
     def turn_back(self, results: Tensor, rotations: Tensor, to: InputFormat) -> Activations:

@@ -27,48 +27,50 @@ def turn(x: tl.tensor, cosines: tl.tensor, PAIRS: tl.constexpr, TURNS: tl.conste
     return rotated(x, tl.load(cosines + pair, pair >= 0, 1.0), SIGN * tl.load(cosines + TURNS + pair, pair >= 0, 0.0))
 
 
+@triton.jit
+def turn_queries(
+    queries: tl.tensor, rotations: tl.tensor, EPS: tl.constexpr, STRIDE: tl.constexpr, BLOCKS: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, TURNS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has a block of one row's heads."""
+    row, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
+    at = queries + row * STRIDE + (block * HEADS + tl.arange(0, HEADS)[:, None]) * DIM + tl.arange(0, DIM)[None, :]
+    take_turn(CHAINED)
+    x = tl.load(at).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
+    tl.store(at, turn(x, rotations + row * 2 * TURNS, PAIRS, TURNS, 1).to(queries.dtype.element_ty))
+
+
 @triton.jit(
     do_not_specialize=["table", "first", "first_entry", "width"],
     do_not_specialize_on_alignment=["contexts", "pages", "owners", "bases"],
 )
-def prepare_rows(
-    queries: tl.tensor, rotations: tl.tensor, contexts: tl.tensor, pages: tl.tensor, owners: tl.tensor,
-    bases: tl.tensor, table: int, first: int, first_entry: int, picked: tl.tensor, slots: tl.tensor, counts: tl.tensor,
-    width: int, EPS: tl.constexpr, STRIDE: tl.constexpr, BLOCKS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, TURNS: tl.constexpr, WINDOW: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr,
-    PAGE_ROWS: tl.constexpr, CHAINED: tl.constexpr,
+def list_rows(
+    contexts: tl.tensor, pages: tl.tensor, owners: tl.tensor, bases: tl.tensor, table: int, first: int,
+    first_entry: int, picked: tl.tensor, slots: tl.tensor, counts: tl.tensor, width: int, WINDOW: tl.constexpr,
+    SPAN: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, PAGE_ROWS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has a block of one row's heads, or its list."""
-    row, block = (tl.program_id(0) // (BLOCKS + 1)).to(tl.int64), tl.program_id(0) % (BLOCKS + 1) - 1
-    if block >= 0:
-        head = block * HEADS + tl.arange(0, HEADS)[:, None]
-        at = queries + row * STRIDE + head * DIM + tl.arange(0, DIM)[None, :]
-        take_turn(CHAINED)
-        x = tl.load(at).to(tl.float32)
-        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS)
-        tl.store(at, turn(x, rotations + row * 2 * TURNS, PAIRS, TURNS, 1).to(queries.dtype.element_ty))
-    else:
-        base, end = tl.load(contexts + row * WORDS), tl.load(contexts + row * WORDS + 1) + 1
-        own_pages, seen = pages + tl.load(bases + tl.load(owners + row) + table), tl.minimum(end, WINDOW)
-        line, index = slots + row * width, tl.arange(0, LISTED)
-        take_turn(CHAINED)
-        for start in tl.static_range(0, WINDOW, LISTED):
-            token = end - seen + start + index
-            page = tl.load(own_pages + token // PAGE, token < end, 0)
-            tl.store(line + start + index, page * PAGE_ROWS + first + token % PAGE, token < end)
-        count = 0
-        if RATIO > 0:
-            count = end // RATIO if picked is None else tl.minimum(end // RATIO, TOP_K)
-            for done in range(0, count, LISTED):
-                entry = done + index
-                if picked is None:
-                    last = entry * RATIO + RATIO - 1
-                    found = tl.load(pages + base + last // PAGE, entry < count, 0) * PAGE_ROWS + last % PAGE // RATIO
-                else:
-                    slot = tl.load(picked + row * TOP_K + entry, entry < count, 0)
-                    found = slot // (PAGE // RATIO) * PAGE_ROWS + slot % (PAGE // RATIO)
-                tl.store(line + seen + entry, found + first_entry, entry < count)
-        tl.store(counts + row, seen + count)
+    """A program has one row."""
+    row = tl.program_id(0).to(tl.int64)
+    base, end = tl.load(contexts + row * WORDS), tl.load(contexts + row * WORDS + 1) + 1
+    own_pages, seen = pages + tl.load(bases + tl.load(owners + row) + table), tl.minimum(end, WINDOW)
+    line, token = slots + row * width, end - seen + tl.arange(0, SPAN)
+    recent = tl.load(own_pages + token // PAGE, token < end, 0) * PAGE_ROWS + first + token % PAGE
+    take_turn(CHAINED)
+    tl.store(line + tl.arange(0, SPAN), recent, token < end)
+    count = 0
+    if RATIO > 0:
+        count = end // RATIO if picked is None else tl.minimum(end // RATIO, TOP_K)
+        for done in range(0, count, LISTED):
+            entry = done + tl.arange(0, LISTED)
+            if picked is None:
+                last = entry * RATIO + RATIO - 1
+                found = tl.load(pages + base + last // PAGE, entry < count, 0) * PAGE_ROWS + last % PAGE // RATIO
+            else:
+                slot = tl.load(picked + row * TOP_K + entry, entry < count, 0)
+                found = slot // (PAGE // RATIO) * PAGE_ROWS + slot % (PAGE // RATIO)
+            tl.store(line + seen + entry, found + first_entry, entry < count)
+    tl.store(counts + row, seen + count)
 
 
 @triton.jit(do_not_specialize=["stride"])

@@ -32,6 +32,10 @@ class CompressedCache(NamedTuple):
     entries: PagePart | None = None
     keys: PagePart | None = None
 
+    @property
+    def page_rows(self) -> int:
+        return self.window.values.stride(0) // self.window.values.shape[2]
+
 
 class StepPages(NamedTuple):
     """A row finds page i of KV cache group t at `contexts.pages[bases[owners[row] + t] + i]`."""

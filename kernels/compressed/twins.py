@@ -59,19 +59,18 @@ class CompressedOps:
                 slot = _pages(step, part, row, tokens[-1:]) * PAGE_SIZE + tokens[-1:] % PAGE_SIZE
                 _write(part, slot, entry)
 
-    def prepare(
-        self, queries: Tensor, eps: float, rotations: Tensor, cache: CompressedCache, step: StepPages, window: int,
-        ratio: int, picked: Chosen | None, out: Chosen,
-    ) -> None:  # fmt: skip
-        """Normalise and turn `[rows, heads, width]` in place, and list each row's window and then its entries.
-
-        Those are the `picked` ones, or else all. The lists number the rows of the whole pool.
-        """
+    def turn_queries(self, queries: Tensor, eps: float, rotations: Tensor) -> None:
+        """Normalise each head of `[rows, heads, width]`, and turn it, in place."""
         wide = queries.float()
         queries.copy_(_rotated(wide * (wide.square().mean(2, keepdim=True) + eps).rsqrt(), rotations))
-        page_rows = cache.window.values.stride(0) // queries.shape[2]
+
+    def list_rows(
+        self, cache: CompressedCache, step: StepPages, window: int, ratio: int, picked: Chosen | None, out: Chosen
+    ) -> None:
+        """Each row's window and then its entries, the `picked` ones or else all, as rows of the whole pool."""
+        page_rows, device = cache.page_rows, out.slots.device
         for row, position in enumerate(step.contexts.entries[:, 1].tolist()):
-            tokens = torch.arange(max(position + 1 - window, 0), position + 1, device=queries.device)
+            tokens = torch.arange(max(position + 1 - window, 0), position + 1, device=device)
             found = [_pages(step, cache.window, row, tokens) * page_rows + cache.window.first + tokens % PAGE_SIZE]
             if entries := cache.entries:
                 per_page = entries.values.shape[1]
@@ -79,7 +78,7 @@ class CompressedOps:
                     slots = picked.slots[row, : picked.counts[row]]
                     pages, places = slots // per_page, slots % per_page
                 else:
-                    lasts = torch.arange((position + 1) // ratio, device=queries.device) * ratio + ratio - 1
+                    lasts = torch.arange((position + 1) // ratio, device=device) * ratio + ratio - 1
                     pages, places = _pages(step, entries, row, lasts), lasts % PAGE_SIZE // ratio
                 found.append(pages * page_rows + entries.first + places)
             rows = torch.cat(found)

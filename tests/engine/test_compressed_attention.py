@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from moray.attention import backends
 from moray.bench import synth
 from moray.config.engine import EngineConfig
 from moray.engine.setup.estimate import estimate
@@ -65,10 +66,13 @@ def test_chunk_borders_and_prefix_hits_within_a_group_match_transformers(folder,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("budget", [29, 1024])
-def test_and_on_a_gpu(folder, budget):
+@pytest.mark.parametrize(("budget", "hopper"), [(29, True), (1024, True), (1024, False)])
+def test_and_on_a_gpu(folder, budget, hopper):
+    def as_on_other_gpus(_):
+        backends.hopper_obstacle = lambda *_: "this test is of Triton's kernels"
+
     flags = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": budget, **ROOM}
-    with Engines(folder, **flags) as engines:
+    with Engines(folder, before=None if hopper else as_on_other_gpus, **flags) as engines:
         pairs, prompts = in_turn(engines), [random_prompt(length) for length in (1, 120, 250, 380, 700)]
         pairs += zip(prompts, engines.generate([request(one, 150, temperature=1) for one in prompts]), strict=True)
     assert_within_bf16_error(folder, [(prompt + result.tokens, result.logprobs) for prompt, result in pairs])

@@ -4,17 +4,22 @@ All that a compressor needs lies in pages, by position. So a chunk, a prefix hit
 group. Prompts and decodes take the same kernels, and a step is described row by row, so any step suits a graph.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from moray.attention.cache import AttentionMetadata, Heads, Ints
 from moray.attention.compressed_pages import CompressedCacheSpec
+from moray.attention.shifts import Shifts
 from moray.attention.sparse import row_entries
+from moray.config.speculation import MOST_DRAFTS
 from moray.kernels.compressed.operands import OVERLAPPING, CompressedCache, PagePart, StepPages
 from moray.kernels.compressed.twins import CompressedOps
 from moray.kernels.sparse.operands import ROW_WORDS, Chosen, RowContexts, most_scores
 from moray.kernels.sparse.twins import SparseOps
+from moray.quant.rows import Activations, InputFormat
 
 
 class CompressedAttention:
@@ -26,6 +31,8 @@ class CompressedAttention:
     ) -> None:  # fmt: skip
         self.spec, self.cache, self.sparse, self.ops = spec, cache, sparse, ops
         self._step_pages, self._max_length = step_pages, max_length
+        self.attend_turning: Callable[..., Activations] | None = getattr(sparse, "attend_turning", None)
+        """Hopper's kernel also does all that comes before attention and after it."""
         parts: list[dict[str, PagePart]] = [{} for _ in spec.ratios]
         for table, (_, items) in enumerate(spec.tables):
             first = 0
@@ -44,12 +51,18 @@ class CompressedAttention:
         unused = np.zeros(max(metadata.room - sequences, 0) * tables, np.int32)
         return np.concatenate([row_entries(metadata).ravel(), owners, metadata.bases.T.ravel(), unused, metadata.pages])
 
+    def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
+        rows = np.arange(len(moves), dtype=np.int32)
+        positions = rows * ROW_WORDS + 1
+        return Shifts(positions, rows, words[positions, None] + moves)
+
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "CompressedStep":
         """Every step takes the memory that the longest request would, so that the warm-up measures it."""
         (rows, room), (tables, sequences) = metadata.kind, metadata.bases.shape
         longest = int((metadata.positions + metadata.counts).max())
         bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
         assert longest <= bound
+        longest = min(longest + MOST_DRAFTS, bound)  # its rows may have been shifted
         ends = np.cumsum([rows * ROW_WORDS, rows, max(room, sequences) * tables]).tolist()
         entries, owners, bases, pages = words.tensor_split(ends)
         if graph:  # its later steps may have more pages, and longer contexts
@@ -73,15 +86,24 @@ class CompressedStep:
         )
 
     def __call__(self, layer: int, qkv: Tensor, slot_mapping: Tensor, heads: Heads) -> Tensor:
+        results = self.attend(layer, qkv, heads, InputFormat())
+        assert isinstance(results, Tensor)
+        return results.view(qkv.shape)
+
+    def attend(self, layer: int, queries: Tensor, heads: Heads, to: InputFormat) -> Activations:
+        """From `[rows, heads, width]` before norm and RoPE, which it may overwrite, to `[rows, heads * width]`."""
         backend, picked, self._picked = self.backend, self._picked, None
-        spec, ratio = backend.spec, backend.spec.ratios[layer]
-        assert heads.rotations is not None and (picked is not None) == (ratio == OVERLAPPING)
+        spec, ops, sparse, ratio = backend.spec, backend.ops, backend.sparse, backend.spec.ratios[layer]
+        rotations, sinks, pool = heads.rotations, heads.sinks, backend.cache.view(-1, spec.head_dim)
+        assert rotations is not None and sinks is not None and (picked is not None) == (ratio == OVERLAPPING)
         chosen = Chosen.empty(self.pages.contexts, spec.most_rows(ratio, self._bound))
-        backend.ops.prepare(
-            qkv, heads.eps, heads.rotations, backend.layers[layer], self.pages, spec.window, ratio, picked, chosen
+        ops.list_rows(backend.layers[layer], self.pages, spec.window, ratio, picked, chosen)
+        if backend.attend_turning:
+            return backend.attend_turning(queries, pool, chosen, spec.scale, sinks, rotations, heads.eps, to)
+        ops.turn_queries(queries, heads.eps, rotations)
+        return ops.turn_back(
+            sparse.attend(queries, pool, chosen, spec.head_dim, (spec.scale, 1.0), sinks), rotations, to
         )
-        pool = backend.cache.view(-1, spec.head_dim)
-        return backend.sparse.attend(qkv, pool, chosen, spec.head_dim, (spec.scale, 1.0), heads.sinks)
 
 
 def compressed_ops(*, fused: bool) -> CompressedOps:

@@ -51,7 +51,8 @@ def layer(ops, backend, staged, to):
         picked = Chosen(torch.randint(4 * PAGES, (rows, 5), dtype=torch.int32).to(DEVICE), counts)
     chosen = Chosen.empty(step.contexts, 64)
     chosen.slots.fill_(-1)
-    ops.prepare(queries, 1e-6, rotations, cache, step, backend.spec.window, ratio, picked, chosen)
+    ops.turn_queries(queries, 1e-6, rotations)
+    ops.list_rows(cache, step, backend.spec.window, ratio, picked, chosen)
     results = ops.turn_back(normal(rows, HEADS, DIM), rotations, to)
     return [x.dequantise() if to.quantised else x for x in (latents, results)], both, chosen
 

@@ -166,6 +166,6 @@ class CompressedMixer:
         elif cache.entries:
             ops.compress(self.compressors, spec.eps, cache, attention.pages, None, rotations)
         heads = Heads(eps=spec.eps, rotations=rotations, sinks=self.sinks)
-        results = attention(self.index, queries.view(len(queries), -1, spec.head_dim), step.slot_mapping, heads)
+        results = attention.attend(self.index, queries.view(len(queries), -1, spec.head_dim), heads, self.wo_a.takes)
         del queries, index_queries, inputs
-        return self.wo_b(self.wo_a(ops.turn_back(results, rotations, self.wo_a.takes)))
+        return self.wo_b(self.wo_a(results))
