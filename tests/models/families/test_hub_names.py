@@ -4,10 +4,13 @@ The sources are RTP-LLM's loaders (GLM-4, and DeepSeek's with its kin), Megatron
 converters of MiniMax-M2. Moray reads every tensor of a tiny checkpoint and no other, so it reads these.
 """
 
+import json
 import re
 
 import pytest
 from safetensors import safe_open
+
+from tests.engine.test_compressed_attention import SMALL, write_rank
 
 
 def weights(module, parts):
@@ -54,3 +57,19 @@ def test_the_names_are_the_hubs(tiny, family):
     layer = LAYERS[family] | weights("", "input_layernorm post_attention_layernorm")
     expected = weights("", "model.embed_tokens model.norm lm_head") | {f"model.layers.N.{name}" for name in layer}
     assert names == {root + name for name in expected}
+
+
+def test_the_synthetic_v4_has_the_names_that_vllms_loader_expects(tmp_path, monkeypatch):
+    """test_compressed_attention.py serves this checkpoint, and transformers reads it too."""
+    index = json.loads((write_rank(tmp_path, monkeypatch, **SMALL) / "model.safetensors.index.json").read_text())
+    scaled = weights("attn.", "wq_a wq_b wkv wo_a wo_b indexer.wq_b")
+    scaled |= weights("ffn.experts.N.", "w1 w2 w3") | weights("ffn.shared_experts.", "w1 w2 w3")
+    layer = scaled | {name.replace(".weight", ".scale") for name in scaled}
+    layer |= weights("", "attn_norm ffn_norm attn.q_norm attn.kv_norm attn.indexer.weights_proj ffn.gate")
+    layer |= {"attn.attn_sink", "ffn.gate.bias", "ffn.gate.tid2eid"}
+    for compressor in ("attn.compressor.", "attn.indexer.compressor."):
+        layer |= weights(compressor, "wkv wgate norm") | {f"{compressor}ape"}
+    gates = ("fn", "base", "scale")
+    layer |= {f"hc_{block}_{part}" for block in ("attn", "ffn") for part in gates}
+    ends = weights("", "embed norm head") | {f"hc_head_{part}" for part in gates}
+    assert {re.sub(r"\.\d+\.", ".N.", name) for name in index["weight_map"]} == ends | {f"layers.N.{n}" for n in layer}
