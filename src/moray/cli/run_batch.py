@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments, ServeConfig)
+    config.speculative_config.check_for_server()
     source, target = _local(arguments.input_file, "--input-file"), _local(arguments.output_file, "--output-file")
     from moray.batch.job import run_batch
 

@@ -50,11 +50,15 @@ def test_the_same_bits_on_three_ranks_and_across_a_killed_one(drafted, method, f
     folder, config = drafted(method, family)
     expected = plain(folder, device="cuda")
     flags = {"device": "cuda", "gpus_per_rank": 0.3, "all2all_backend": "alltoall"}
-    with speculating(folder, config, 3, depth=3, after=never_ready, **flags) as engines:
-        batch = requests()
-        engines.submit(batch[:5], 0)
-        engines.submit(batch[5:], 1)  # the last rank is idle
-        assert [drawn(engines.outputs(one)) for one in batch] == expected
+    with speculating(folder, config, 3, after=never_ready, **flags) as engines:
+        for depth in range(5, 0, -1):
+            for rank in range(3):
+                engines.call(lambda engine, depth=depth: setattr(engine, "fixed_depth", depth), rank)
+            engines.submit((batch := requests())[:5], 0)
+            engines.submit(batch[5:], 1)  # the last rank is idle
+            assert [drawn(engines.outputs(one)) for one in batch] == expected
+        for rank in range(3):
+            engines.call(lambda engine: setattr(engine, "fixed_depth", 3), rank)
         engines.submit(batch := requests())
         engines.outputs(batch[1], 3)
         engines.regroup([1], spread(engines.info.placement, 2))

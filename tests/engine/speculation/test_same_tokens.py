@@ -98,7 +98,7 @@ def test_at_each_depth_with_its_own_drafts_and_with_right_and_wrong_ones(drafted
             assert [drawn(engines.outputs(one)) for one in batch] == expected
             return [now - then for now, then in zip(counts(engines, ranks), before, strict=True)]
 
-        own = [run(depth) for depth in (range(1, 6) if ranks == 1 else [4])]
+        own = [run(depth) for depth in range(1, 6)]
         assert all(0 < accepted < guessed for guessed, accepted in own)
         for lies, depth in (RIGHT, 5), (WRONG, 2):
             for rank in range(ranks):

@@ -64,9 +64,10 @@ def test_no_server_takes_synthetic_acceptance(capsys):
 
     with pytest.raises(MorayError, match="no server takes it"):
         build_app({"model": "m", "speculative_config": SYNTHETIC})
-    with pytest.raises(SystemExit) as ended:
-        main(["serve", "m", "-sc", json.dumps(SYNTHETIC)])
-    assert "no server takes it" in f"{ended.value} {capsys.readouterr().err}"
+    for command in ["serve", "m"], ["run-batch", "--model", "m", "-i", "in", "-o", "out"]:
+        with pytest.raises(SystemExit) as ended:
+            main([*command, "-sc", json.dumps(SYNTHETIC)])
+        assert "no server takes it" in f"{ended.value} {capsys.readouterr().err}"
 
 
 @pytest.mark.parametrize(
