@@ -288,13 +288,17 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, end: int, step: StepDraft) -> bool:
         """Free what the windows have passed, and grow to `end` tokens, preempting sequences for that."""
         missing = []
+        worth_keeping: dict[AttentionWindow, set[int]] = {}
         for table, (window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
             oldest_needed = window.first(max(sequence.computed - SPARE_TOKENS, 0))
             passed = oldest_needed // PAGE_SIZE - sequence.dropped[table]
             if passed > 0:
                 self.pool.release(pages[:passed])
-                if window.bulky:
-                    self._demote(sequence, window, pages[:passed], sequence.dropped[table])
+                if window.bulky and self.prefix_caching:
+                    if window not in worth_keeping:
+                        worth_keeping[window] = _before_landmarks(sequence, window, sequence.dropped[table])
+                    kept, numbered = worth_keeping[window], enumerate(pages[:passed], sequence.dropped[table])
+                    self.pool.demote([page for index, page in numbered if index not in kept])
                 del pages[:passed]
                 sequence.dropped[table] += passed
             wanted = pages_for(sequence.length if window.tokens == ENDLESS else end)
@@ -310,15 +314,6 @@ class Scheduler:
         # After a long chunk there is much to free, so the next step comes here again.
         sequence.room = pages_for(end) * PAGE_SIZE if end - sequence.computed == 1 else end
         return True
-
-    def _demote(self, sequence: Sequence, window: AttentionWindow, pages: "array[int]", first: int) -> None:
-        """Its pages from that one on, but for those that a request would need to go on from a landmark."""
-        start = first * PAGE_SIZE // SNAPSHOT_EVERY * SNAPSHOT_EVERY
-        regular = range(start, sequence.computed + window.tokens, SNAPSHOT_EVERY)
-        kept: set[int] = set()
-        for landmark in (*sequence.landmarks, *regular):
-            kept.update(range(window.first(landmark) // PAGE_SIZE, landmark // PAGE_SIZE))
-        self.pool.demote(page for index, page in enumerate(pages, first) if index not in kept)
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end
@@ -374,3 +369,10 @@ class Scheduler:
         if self.states:
             self.states.release(sequence)
         sequence.computed = sequence.published = sequence.room = 0
+
+
+def _before_landmarks(sequence: Sequence, window: AttentionWindow, first: int) -> set[int]:
+    """Of its pages from that one on, those that a request would need to go on from one of its landmarks."""
+    oldest = first * PAGE_SIZE // SNAPSHOT_EVERY * SNAPSHOT_EVERY
+    landmarks = *sequence.landmarks, *range(oldest, sequence.computed + window.tokens, SNAPSHOT_EVERY)
+    return {page for end in landmarks for page in range(window.first(end) // PAGE_SIZE, end // PAGE_SIZE)}
