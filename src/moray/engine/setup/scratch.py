@@ -3,9 +3,11 @@
 import torch
 
 from moray.attention.backends import HOPPER_MLA
+from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.attention.mla_plan import PASS_KEYS, ROUND_ROWS
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.preflight import ResolvedConfig
+from moray.kernels.compressed.operands import OVERLAPPING
 from moray.kernels.moe.tiles import MOST_PAIRS
 from moray.kernels.sparse.operands import most_scores
 from moray.moe.transports.base import TransportSpec
@@ -29,6 +31,11 @@ def step_bytes(resolved: ResolvedConfig, wire: TransportSpec, rows: int, *, expe
     if sparsity := spec.attention.sparsity:  # the chosen tokens, and the scores, at four bytes each
         lasting += 4 * tokens * sparsity.top_k
         dense += 4 * most_scores(tokens, resolved.max_length)
+    if isinstance(cache := spec.attention, CompressedCacheSpec):  # likewise, or the longest list of rows
+        listed = max(cache.most_rows(ratio, resolved.max_length) for ratio in set(cache.ratios))
+        dense += 4 * max(tokens * listed, most_scores(tokens, resolved.max_length // OVERLAPPING))
+    if spec.streams:
+        lasting += spec.streams.count * rows * spec.hidden * itemsize
     return lasting + max(dense, _experts_bytes(resolved, wire, rows) * experts)
 
 

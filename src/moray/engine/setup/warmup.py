@@ -20,6 +20,7 @@ from moray.messages.plan import StepPlan
 from moray.messages.requests import Request
 from moray.messages.sampling import SamplingParams
 from moray.models.decoder import Decoder
+from moray.models.mixers.compressed import CompressedSpec
 from moray.models.mixers.sparse_mla import SparseMlaSpec
 from moray.moe.backends import MoeChoice
 from moray.moe.transports.base import TransportSpec
@@ -54,6 +55,9 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
         builds[sparse.ATTEND] = sparse.attend_defines(attention.head_dim, fp8_cache)
         builds[sparse.INDEXER] = sparse.indexer_defines(mla.indexer.heads, fp8_cache)
         builds[heads.SOURCE] = ()
+    elif resolved.attention_backend == HOPPER_SPARSE and isinstance(mixer := resolved.spec.mixers[0], CompressedSpec):
+        builds[sparse.ATTEND] = sparse.attend_defines(attention.head_dim, fp8_cache, turning=True)
+        builds[sparse.INDEXER] = sparse.indexer_defines(mixer.index_heads, fp8_cache)
     nvcc.build_ahead(builds.items())
 
 
