@@ -129,16 +129,16 @@ def test_experts_move_meanwhile_and_the_table_by_token_id_counts_towards_their_l
     assert results
 
 
-def test_rejected_drafts_leave_no_trace_in_the_entries_and_draft_models_are_refused(folder):
+def test_rejected_drafts_leave_no_trace_in_the_entries_and_eagle3_is_refused(folder):
     speculation = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
     prompt = random_prompt(245)
     with Engines(folder, speculative_config=speculation, after=as_on_a_gpu, **ROOM) as engines:
         (result,) = engines.generate([request(prompt, 40)])
         assert engines.call(lambda engine: engine.totals.draft_tokens) > 40
     assert_greedy_matches(oracle(folder), prompt, result.tokens, result.logprobs)
-    config = EngineConfig(model=str(folder), device="cpu", speculative_config={"method": "mtp"}).settle(0)
-    with pytest.raises(MorayError, match=r"mtp is not supported .* ngram is"):
-        estimate(config, 1 << 36)
+    config = EngineConfig(model=str(folder), device="cpu", speculative_config={"method": "eagle3", "model": "x"})
+    with pytest.raises(MorayError, match="eagle3 takes no model with several residual streams"):
+        estimate(config.settle(0), 1 << 36)
 
 
 def test_an_fp8_cache_stays_near_and_holds_what_the_dry_run_says(folder):

@@ -38,6 +38,8 @@ class CompressedCacheSpec(AttentionSpec):
     index: Sparsity = field(kw_only=True)
     input_size: int = 1
     """A compressor's input takes the room of so many values of the cache, which is more than one in FP8."""
+    lasting_window: bool = False
+    """The keys of the window lie in the first group too, as a draft model's must."""
     page_axis = 0
 
     def joined(self, layers: list[AttentionSpec]) -> "CompressedCacheSpec":
@@ -58,7 +60,9 @@ class CompressedCacheSpec(AttentionSpec):
         def item(kind: str, count: int, width: int, window: AttentionWindow, size: int = 1) -> Item:
             return Item(layer, kind, count, width, ceil_div(count * width * size, dim), window)
 
-        items = [item("window", PAGE_SIZE, dim, AttentionWindow(self.window, bulky=True))]
+        items = [
+            item("window", PAGE_SIZE, dim, LASTING if self.lasting_window else AttentionWindow(self.window, bulky=True))
+        ]
         if ratio:
             indexed, entries = ratio == OVERLAPPING, ceil_div(PAGE_SIZE, ratio)
             recent = AttentionWindow(pooled_tokens(ratio), blocks=not indexed, bulky=True)

@@ -83,6 +83,11 @@ class Decoder:
         """In the order of a placement's layers."""
         return [layer.moe for layer in self.layers if layer.moe]
 
+    @property
+    def width(self) -> int:
+        """Of a row of the result of `stages`, which `logits` takes."""
+        return self.spec.hidden
+
     def stages(self, rows: Rows, context: ForwardContext, plan: StepPlan) -> Generator[None, None, Tensor]:
         """Pauses whenever tokens are on their way to or from the experts, and ends with each row's hidden state.
 
@@ -197,9 +202,11 @@ class StreamDecoder(Decoder):
     norm_gates: StreamWeights
 
     def _residual(self, rows: Tensor) -> AddAndNorm:
-        ops, last = self.streams, self.norm_gates
-        streams = Streams(rows[:, None].repeat(1, ops.spec.count, 1))
+        ops, last, streams = self.streams, self.norm_gates, self._spread(rows)
         return lambda delta, gain, gates, to, keep_plain: ops(streams, delta, gates or last, gain, to, keep_plain)
+
+    def _spread(self, rows: Tensor) -> Streams:
+        return Streams(rows[:, None].repeat(1, self.streams.spec.count, 1))
 
 
 def _all_rows(tp_group: TPGroup, x: Normed) -> Normed:

@@ -5,12 +5,14 @@ from weakref import WeakKeyDictionary
 
 from moray.attention.backends import HOPPER_MLA
 from moray.attention.cache import AttentionSpec
+from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.attention.hopper import HopperAttention
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.models.drafters.base import StoredDrafter
 from moray.models.drafters.eagle3 import StoredEagle3
 from moray.models.drafters.mtp import StoredMtp
+from moray.models.drafters.stream_mtp import StoredStreamMtp
 from moray.models.registry import StoredModel
 from moray.models.spec import ModelSpec
 from moray.moe.experts.base import ExpertSpec
@@ -29,10 +31,13 @@ def stored_drafter(config: EngineConfig, model: StoredModel) -> StoredDrafter | 
         return None
     if AttentionWindow() not in spec.attention.attention_windows:
         raise MorayError(f"--speculative-config: {method} needs a model with some layer of full attention")
+    if method == "eagle3" and spec.streams:
+        raise MorayError("--speculative-config: eagle3 takes no model with several residual streams; use mtp or ngram")
     if method == "eagle3" and config.enable_dbo:
         raise MorayError("--speculative-config: eagle3 cannot be combined with --enable-dbo")
     if model not in _FOUND:
-        _FOUND[model] = StoredMtp(spec) if method == "mtp" else StoredEagle3(config, spec)
+        mtp = StoredStreamMtp if spec.streams else StoredMtp
+        _FOUND[model] = mtp(spec) if method == "mtp" else StoredEagle3(config, spec)
     return _FOUND[model]
 
 
@@ -72,6 +77,6 @@ def draft_table(spec: ModelSpec) -> int:
 
 def draft_attention(target: str, spec: AttentionSpec) -> str:
     """The back end for a draft model, given the target's."""
-    if spec.latent or target == "torch":
+    if spec.latent or isinstance(spec, CompressedCacheSpec) or target == "torch":
         return target
     return "hopper" if target in ("hopper", HOPPER_MLA) and HopperAttention.takes(spec) else "triton"

@@ -80,7 +80,7 @@ class ResolvedConfig:
         layers, experts, config = self.num_moe_layers, self.spec.routing.experts, self.config
         if given is None:
             return initial_placement(layers, experts, config.group_size, config.eplb_config.num_redundant_experts)
-        if self.spec.model_type in mtp.NAMES and len(given) - self.spec.num_moe_layers in (0, 1):
+        if (self.spec.model_type in mtp.NAMES or self.spec.streams) and len(given) - self.spec.num_moe_layers in (0, 1):
             given = with_layers(given, layers)
         check_model(given, layers, experts)
         return given
@@ -93,7 +93,7 @@ def choose_backends(config: EngineConfig, hardware: GroupHardware, model: Stored
     """For one group of a settled config, from the model's small files. It needs none of the libraries itself."""
     model = model or StoredModel(config)
     spec = model.spec
-    experts = _check_model(config, spec, _drafter(config, model))
+    experts = _check_model(config, spec, stored_drafter(config, model))
     choice, passed_over = choose(config, experts, spec.routing.top_k, hardware)
     obstacles = FLASHINFER.obstacles(hardware)
     attention, passed_over_attention = choose_attention(config, spec.attention, hardware, obstacles)
@@ -149,7 +149,7 @@ def preflight(
     `check` walks every tensor's header, which one process can do for all.
     """
     model = model or StoredModel(config)
-    spec, drafter = model.spec, _drafter(config, model)
+    spec, drafter = model.spec, stored_drafter(config, model)
     experts = replace(_check_model(config, spec, drafter), hopper=backends.hopper)
     choice = resolve(config, experts, spec.routing.top_k, backends.transport, backends.experts)
     dummy = config.load_format == "dummy"
@@ -173,15 +173,6 @@ def preflight_here(config: EngineConfig, *, check: bool = True) -> ResolvedConfi
     return preflight(settled, choose_backends(settled, hardware, model), model, check=check)
 
 
-def _drafter(config: EngineConfig, model: StoredModel) -> StoredDrafter | None:
-    if model.spec.streams and (method := config.speculative_config.method) in ("mtp", "eagle3"):
-        raise MorayError(
-            f"--speculative-config: {method} is not supported with several residual streams, as "
-            f"{model.spec.model_type} has. The method ngram is."
-        )
-    return stored_drafter(config, model)
-
-
 def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter | None) -> ExpertSpec:
     """Raises unless the flags suit the model. Gives its experts in the formats that they ask for."""
     if (config.max_model_len or 0) > spec.max_length:
@@ -198,7 +189,7 @@ def _check_model(config: EngineConfig, spec: ModelSpec, drafter: StoredDrafter |
         _check_attention(config, spec.attention)
     if spec.streams and config.device == "cuda":
         check_streams_for_gpus(spec.streams, spec.hidden)
-    if drafter:
+    if drafter and not spec.streams:
         _check_attention(config, drafter.spec.attention, " in the draft model")
     if state := spec.state:
         if state.key_heads % parts:

@@ -37,7 +37,7 @@ class Verifier:
     def __init__(self, runner: Runner) -> None:
         self._decoder, self._tp_group, self._draws = runner.decoder, runner.tp_group, runner.draws
         like, self._most = runner.decoder.embedding, len(runner.draws.scores)
-        self._hidden = like.new_zeros(self._most, like.shape[1])
+        self._hidden = like.new_zeros(self._most, runner.decoder.width)
         self._logits = like.new_empty(self._most, runner.decoder.spec.vocab)
         self._outcome = like.new_zeros(2 * self._most, dtype=torch.int32)
         self._uploader = Uploader(like.device)

@@ -114,7 +114,7 @@ class StoredMtp:
         for index in range(self.spec.routing.experts):
             weights.expert(0, index)
 
-    def load(self, target: Decoder, weights: Weights, shard: Shard, rows: int) -> MtpDecoder:
+    def load(self, target: Decoder, weights: Weights, shard: Shard, rows: int) -> DraftDecoder:
         own = self.weights(weights)
         build, stored = Builder(own, self.shard(shard), target.ops), own.around_the_layer()
         parts = build.parts

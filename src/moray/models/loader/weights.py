@@ -185,6 +185,10 @@ class Weights:
     def _read_all(self) -> None:
         self.ends()
         self.gates(None)
+        self.read_layers()
+
+    def read_layers(self) -> None:
+        """Only to check them."""
         for index in range(self.spec.num_layers):
             self.layer(index)
             self.gates(index, "attn")

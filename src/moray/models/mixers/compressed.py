@@ -43,12 +43,20 @@ class CompressedSpec:
     rope: Rope
     rope_table: int
     """The place of `rope` among the model's."""
+    lasting_window: bool = False
 
     @property
     def cache(self) -> CompressedCacheSpec:
         dim = self.head_dim
         return CompressedCacheSpec(
-            self.heads, 1, dim, dim**-0.5, (self.window,), ratios=(self.ratio,), index=self.index
+            self.heads,
+            1,
+            dim,
+            dim**-0.5,
+            (self.window,),
+            ratios=(self.ratio,),
+            index=self.index,
+            lasting_window=self.lasting_window,
         )
 
     @property

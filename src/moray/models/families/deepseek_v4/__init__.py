@@ -101,6 +101,8 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     if quantization.default.weights is Format.FP8_BLOCK:
         ignored = replace(quantization.ignored, names=quantization.ignored.names | IN_16_BITS.names)
         rules = [(Modules.of(["experts"]), FP4_EXPERTS[config.expert_dtype])] if config.expert_dtype != "fp8" else []
+        if config.expert_dtype == "nvfp4":  # NVIDIA leaves the prediction layer as it was
+            rules.insert(0, (Modules.of(["mtp.0.mlp.experts"]), FP4_EXPERTS["fp4"]))
         quantization = replace(quantization, rules=tuple(rules), ignored=ignored)
     return replace(found, quantization=quantization, rope=found.rope.model_copy(update={"attention_factor": 1.0}))
 
