@@ -1,6 +1,6 @@
 // Each head's FP8 projections around absorbed attention: of its queries to the latent space, and of its results back.
 // A block widens its weights into registers before it waits for the kernel before, and then takes rows in passes.
-#include <attention/ptx.cuh>
+#include <mla/ptx.cuh>
 
 #include "common.cuh"
 
@@ -60,6 +60,7 @@ template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
   // So many threads share a row of queries, and each has so many chunks of it.
   constexpr int SHARERS = DIM % 128 ? 8 : 16, CHUNKS = DIM / 8 / SHARERS, AT_ONCE = THREADS / SHARERS;
   constexpr int PITCH = pitch(DIM);
+  constexpr bool LOADS_AHEAD = DIM > 128;  // two blocks on an SM have the registers for it, and four hide the wait
   const auto chunk_column = [](int chunk) { return (chunk * SHARERS + threadIdx.x % SHARERS) * 8; };
   allow_next_kernel();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, count = h.count();
@@ -82,22 +83,33 @@ template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
   }
   await_with(weights);
 
-  uint8_t* tile = shared_memory();
-  for (int first = slice * ROWS; first < count; first += h.slices * ROWS) {
-    const int rows = min(count - first, ROWS);
-    const auto source = [&](int i) { return h.in + (h.row(first + i) * h.heads + head) * (DIM + ROPE); };
-    uint16_t* out = static_cast<uint16_t*>(h.out) + int64_t(first) * h.stride + head * (LATENT + ROPE);
-    uint4 chunks[ROWS / AT_ONCE * CHUNKS];
+  // Rows past the count stand for the last, so that no load waits behind a branch.
+  const auto row_of = [&](int index) { return h.row(min(index, count - 1)); };
+  const auto source = [&](int64_t row) { return h.in + (row * h.heads + head) * (DIM + ROPE); };
+  const int turned = threadIdx.x / 2, column = group * 16 + threadIdx.x % 2 * 8;
+  uint4 chunks[ROWS / AT_ONCE * CHUNKS], unturned;
+  float4 cosines, sines;
+  const auto load = [&](int first) {
+    int rows[ROWS / AT_ONCE];
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) rows[i] = row_of(first + i * AT_ONCE + threadIdx.x / SHARERS);
+    const int64_t row = row_of(first + turned);
     UNROLL for (int i = 0; i < ROWS / AT_ONCE * CHUNKS; i++) {
-      const int index = i / CHUNKS * AT_ONCE + threadIdx.x / SHARERS;
-      chunks[i] = index < rows ? at<uint4>(source(index) + chunk_column(i % CHUNKS)) : uint4{};
+      const bool wanted = first + i / CHUNKS * AT_ONCE < count;
+      chunks[i] = wanted ? at<uint4>(source(rows[i / CHUNKS]) + chunk_column(i % CHUNKS)) : uint4{};
     }
-    if (const int index = threadIdx.x / 2, column = group * 16 + threadIdx.x % 2 * 8; index < rows) {
-      const float* cosines = h.rotations + h.row(first + index) * ROPE + column / 2;
-      const uint4 chunk = at<uint4>(source(index) + DIM + column);
-      at<uint4>(out + index * h.stride + LATENT + column) =
-          rotate(chunk, at<float4>(cosines), at<float4>(cosines + ROPE / 2));
-    }
+    const float* angles = h.rotations + row * ROPE + column / 2;
+    unturned = at<uint4>(source(row) + DIM + column);
+    cosines = at<float4>(angles), sines = at<float4>(angles + ROPE / 2);
+  };
+
+  uint8_t* tile = shared_memory();
+  const int step = h.slices * ROWS;
+  if (LOADS_AHEAD && slice * ROWS < count) load(slice * ROWS);
+  for (int first = slice * ROWS; first < count; first += step) {
+    const int rows = min(count - first, ROWS);
+    uint16_t* out = static_cast<uint16_t*>(h.out) + int64_t(first) * h.stride + head * (LATENT + ROPE);
+    if (!LOADS_AHEAD) load(first);
+    if (turned < rows) store_chunk(out + turned * h.stride + LATENT + column, rotate(unturned, cosines, sines));
     UNROLL for (int i = 0; i < ROWS / AT_ONCE * CHUNKS; i++) {
       const int top = i / CHUNKS * AT_ONCE;
       if (top >= rows) break;
@@ -107,6 +119,7 @@ template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
       at<uint4>(tile + (top + threadIdx.x / SHARERS) * PITCH + 2 * chunk_column(i % CHUNKS)) = narrow_bf16(x);
     }
     __syncthreads();
+    if (LOADS_AHEAD && first + step < count) load(first + step);
     _Pragma("unroll 1") for (int top = 0; top < rows; top += 16) {
       float sums[4][4] = {};
       UNROLL for (int k = 0; k < DIM / 16; k++) {
@@ -120,7 +133,8 @@ template <int DIM> KERNEL(THREADS, DIM > 128 ? 2 : 4) kernel(ARGUMENT Heads h) {
         const int index = top + 8 * half + lane / 4;
         float x[8];
         UNROLL for (int i = 0; i < 8; i++) x[i] = sums[i % 4][2 * half + i / 4];
-        if (index < rows) at<uint4>(out + index * h.stride + group * GROUP + warp * 32 + lane % 4 * 8) = narrow_bf16(x);
+        uint16_t* to = out + index * h.stride + group * GROUP + warp * 32 + lane % 4 * 8;
+        if (index < rows) store_chunk(to, narrow_bf16(x));
       }
     }
     __syncthreads();
