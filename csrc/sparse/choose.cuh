@@ -5,18 +5,8 @@
 #pragma once
 #include "sparse/round.cuh"
 
-#ifndef CT
-#define CT 512
-#endif
-#ifndef CR
-#define CR 16
-#endif
-#ifndef CB
-#define CB 2
-#endif
 namespace choose {
-constexpr int THREADS = CT, RUN = CR;  // a thread takes so many neighbours at a time
-constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, MOST_CHOSEN = 4096, MOST_RUNNING = 7168;
+constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, MOST_CHOSEN = 4096, MOST_RUNNING = 7168, AT_ONCE = 8192;
 
 // The ranks from `low` on that differ in their last `bits`. The last chosen key is among them.
 struct Range {
@@ -29,19 +19,20 @@ struct Shared {
   uint32_t ranks[MOST_RUNNING];
   int running[MOST_RUNNING];
   union { int bins[BINS], chosen[MOST_CHOSEN]; };
-  int partial[2][THREADS / 32];
+  int partial[2][32];
   Range found;
 };
 
 // Until at most `most` are in the range or above it, or all in it are equal. Then the youngest of those are dropped.
+template <int THREADS>
 DEVICE void narrow(Shared& shared, const uint32_t* ranks, int count, int top_k, int most, Range& range) {
-  constexpr int EACH = BINS / THREADS;
+  constexpr int EACH = BINS / THREADS, RUN = AT_ONCE / THREADS;
   while (range.above + range.inside > most && range.bits) {
     const int bits = max(range.bits - DIGIT_BITS, 0);
     const uint32_t extent = range.extent();
     UNROLL for (int i = 0; i < EACH; i++) shared.bins[i * THREADS + threadIdx.x] = 0;
     __syncthreads();
-    for (int start = threadIdx.x * 4; start < count; start += THREADS * RUN) {
+    for (int start = threadIdx.x * 4; start < count; start += AT_ONCE) {
       uint4 chunks[RUN / 4];
       UNROLL for (int i = 0; i < RUN / 4; i++) {
         if (start + i * THREADS * 4 < count) chunks[i] = at<uint4>(ranks + start + i * THREADS * 4);
@@ -72,10 +63,12 @@ DEVICE void narrow(Shared& shared, const uint32_t* ranks, int count, int top_k, 
 }
 
 // Lists the places of the ranks that are above the range, or among its first `inside`.
+template <int THREADS>
 DEVICE void gather(Shared& shared, const uint32_t* ranks, int count, const Range& range, int* places) {
+  constexpr int RUN = AT_ONCE / THREADS;  // a thread's neighbours
   const uint32_t high = range.low + range.extent();
   int all_above = 0, all_inside = 0;
-  for (int round = 0; round * THREADS * RUN < count; round++) {
+  for (int round = 0; round * AT_ONCE < count; round++) {
     const int start = (round * THREADS + threadIdx.x) * RUN;
     uint32_t above = 0, inside = 0;
     if (start < count) {
@@ -103,7 +96,7 @@ DEVICE void gather(Shared& shared, const uint32_t* ranks, int count, const Range
   __syncthreads();
 }
 
-KERNEL(THREADS, CB) kernel(ARGUMENT IndexerCall r) {
+template <int THREADS> KERNEL(THREADS, 1024 / THREADS) kernel(ARGUMENT IndexerCall r) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   const int row = blockIdx.x, keys = r.keys_seen(r.entries[row].position), count = min(keys, r.top_k);
@@ -112,13 +105,13 @@ KERNEL(THREADS, CB) kernel(ARGUMENT IndexerCall r) {
   if (keys > r.top_k) {
     const uint32_t* ranks = r.ranks + int64_t(row) * r.line;
     Range range = {0, 32, 0, keys};
-    narrow(shared, ranks, keys, r.top_k, MOST_RUNNING, range);
-    gather(shared, ranks, keys, range, shared.running);
+    narrow<THREADS>(shared, ranks, keys, r.top_k, MOST_RUNNING, range);
+    gather<THREADS>(shared, ranks, keys, range, shared.running);
     const int running = range.above + range.inside;
     _Pragma("unroll 4") for (int i = threadIdx.x; i < running; i += THREADS) shared.ranks[i] = ranks[shared.running[i]];
     __syncthreads();
-    narrow(shared, shared.ranks, running, r.top_k, r.top_k, range);
-    gather(shared, shared.ranks, running, range, shared.chosen);
+    narrow<THREADS>(shared, shared.ranks, running, r.top_k, r.top_k, range);
+    gather<THREADS>(shared, shared.ranks, running, range, shared.chosen);
   }
   if (!threadIdx.x) r.counts[row] = count;
   for (int first = threadIdx.x; first < count; first += 4 * THREADS) {

@@ -4,12 +4,15 @@
 
 extern "C" const char* moray_ready() {
   TRY(ready(score::kernel, sizeof(score::Shared)));
-  return ready(choose::kernel, sizeof(choose::Shared));
+  TRY(ready(choose::kernel<1024>, sizeof(choose::Shared)));
+  return ready(choose::kernel<512>, sizeof(choose::Shared));
 }
 
 extern "C" const char* moray_choose(const IndexerCall* round, void* stream) {
   if (round->line > round->top_k) {
     TRY(launch(score::kernel, {round->workers, score::THREADS, sizeof(score::Shared)}, stream, *round));
   }
-  return launch(choose::kernel, {round->rows, choose::THREADS, sizeof(choose::Shared)}, stream, *round);
+  const bool few = round->rows <= round->workers;  // then each has a whole SM
+  const Grid grid = {round->rows, few ? 1024 : 512, sizeof(choose::Shared)};
+  return launch(few ? choose::kernel<1024> : choose::kernel<512>, grid, stream, *round);
 }

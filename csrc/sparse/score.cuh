@@ -6,14 +6,12 @@
 #include "mla/absorbed/widen.cuh"
 #include "sparse/round.cuh"
 
-#ifndef AHEAD
-#define AHEAD 2
-#endif
 namespace score {
 constexpr int GROUPS = 3, THREADS = 128 * GROUPS;
 constexpr int HEADS = INDEX_HEADS, DIM = 128, SPAN = 64, KEY_BYTES = FP8_CACHE ? DIM : 2 * DIM;
 constexpr int PRODUCT_ROWS = 128 / HEADS;  // in one wgmma
 constexpr int TILE_COST = 3;               // of staging its queries, in spans
+constexpr int AHEAD = FP8_CACHE ? 0 : 2;   // turns by which a tile of few rows prefetches its keys to L2
 
 struct Shared {
   uint8_t queries[2][TILE_ROWS * HEADS][128];  // each half of the columns, swizzled

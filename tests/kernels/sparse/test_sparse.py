@@ -186,7 +186,7 @@ def test_hopper_refuses_what_its_kernels_do_not_take(monkeypatch):
         ([70, 3], 66, False, Format.FP8_GROUP),
         ([70, 3], 4, False, Format.PLAIN),
         ([130], 5, False, Format.FP8_GROUP),
-        pytest.param([130], 64, True, Format.PLAIN, marks=pytest.mark.gpu),
+        ([130], 3, True, Format.PLAIN),
         pytest.param([640, 128, 141] * 100, 64, False, Format.FP8_GROUP, marks=pytest.mark.gpu),
         pytest.param([640, 128, 141] * 100, 128, True, Format.PLAIN, marks=pytest.mark.gpu),
     ],
