@@ -51,14 +51,16 @@ class Victims:
         ranks = self.whole()
         node = self.rng.choice(sorted({rank["node"] for rank in ranks} & self.workers.keys()))
         victims = [psutil.Process(rank["pid"]) for rank in ranks if rank["node"] == node]
-        self.workers[node].restart_after_losing_its_raylet()
+        with self.traffic.resting():
+            self.workers[node].restart_after_losing_its_raylet()
         return victims
 
     def kill_controller(self, signal=signal.SIGKILL):
         before, victim = self.whole(), replica("controller")
         victim.send_signal(signal)
-        wait_until(lambda: not alive(victim), PATIENCE)
-        assert [rank["pid"] for rank in self.whole()] == [rank["pid"] for rank in before]
+        with self.traffic.resting():
+            wait_until(lambda: not alive(victim), PATIENCE)
+            assert [rank["pid"] for rank in self.whole()] == [rank["pid"] for rank in before]
         return [victim]
 
     def freeze_controller(self):
@@ -85,7 +87,8 @@ class Victims:
         with self.traffic.breaking():
             victim.send_signal(signal)
             wait_until(lambda: not alive(victim), PATIENCE)
-        wait_until(lambda: len(listening()) == 2, PATIENCE)
+        with self.traffic.resting():
+            wait_until(lambda: len(listening()) == 2, PATIENCE, 0.25)
         return [victim]
 
     def freeze_ingress(self):
@@ -113,14 +116,14 @@ def drain_through_faults(server, victims):
     wait_until(lambda: not any(map(alive, ranks)))
 
 
-def survive(folder, layout, faults, seed):
+def survive(folder, layout, faults, seed, *flags):
     rng, gaps, requests = random.Random(seed), defaultdict(list), bodies(12, (20, 40))
     with two_nodes() as first:
         second = Worker("127.0.0.3")
         second.start()
         try:
             address = ray.get_runtime_context().gcs_address
-            with serve(folder, *FLAGS, *LAYOUTS[layout], "--ray-address", address) as server:
+            with serve(folder, *FLAGS, *LAYOUTS[layout], *flags, "--ray-address", address) as server:
                 with ThreadPoolExecutor(12) as pool:
                     expected = list(pool.map(lambda body: read_stream(server.url, body), requests))
                 with Traffic(server.url, requests, 6) as traffic:
@@ -129,7 +132,8 @@ def survive(folder, layout, faults, seed):
                         traffic.flows()
                         traffic.take_gap()
                         gone = getattr(victims, fault)()
-                        victims.whole(without=[process.pid for process in gone])
+                        with traffic.resting():
+                            victims.whole(without=[process.pid for process in gone])
                         traffic.flows()
                         gaps[fault].append(traffic.take_gap())
                         print(f"{number}. {fault}: {gaps[fault][-1]:.2f} s; {traffic.finished} requests", flush=True)
@@ -149,9 +153,14 @@ def test_a_few_faults(tiny):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_five_hundred_faults(tiny, layout, seed):
-    """Ten in each life of a server, the last of which are those of its drain."""
-    kills = ["kill_rank", "kill_raylet", "kill_controller", "kill_controller_and_rank", "kill_ingress"]
-    survive(tiny(), layout, [*kills, "freeze_rank", "freeze_controller", "freeze_ingress"], seed)
+    """Twenty parts that stand alone, such as `-k TP-3`. Each has 23 faults, and two more in its drain.
+
+    A freeze mostly waits for its timeout, so with MORAY_TEST_JOBS=2 the other part has the cores meanwhile.
+    """
+    kills = {"rank": 8, "controller": 4, "ingress": 4, "raylet": 3, "controller_and_rank": 1}
+    faults = [f"kill_{victim}" for victim, times in kills.items() for _ in range(times)]
+    faults += ["freeze_rank", "freeze_controller", "freeze_ingress"]
+    survive(tiny(), layout, faults, seed, "--step-timeout", 10)

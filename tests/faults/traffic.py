@@ -59,6 +59,8 @@ class Traffic:
         self.replies, self.errors, self.finished, self.hung_up = {}, [], 0, 0
         self.chunks, self.longest_gap = [0] * streams, 0.0
         self._turns, self._stopping, self._breaking = count(), False, False
+        self._busy = threading.Event()
+        self._busy.set()
         self._threads = [threading.Thread(target=self._run, args=[n], daemon=True) for n in range(streams)]
 
     def __enter__(self):
@@ -90,6 +92,15 @@ class Traffic:
         self.flows()
         self._breaking = False
 
+    @contextmanager
+    def resting(self):
+        """Meanwhile only the first client begins requests, which leaves the cores to processes that start."""
+        self._busy.clear()
+        try:
+            yield
+        finally:
+            self._busy.set()
+
     def take_gap(self):
         """The longest that any stream has waited between two chunks since the last call."""
         gap, self.longest_gap = self.longest_gap, 0.0
@@ -104,6 +115,7 @@ class Traffic:
     def _run(self, client):
         rng = random.Random(client)
         while not self._stopping:
+            self._busy.wait(None if client else 0.5)
             index = next(self._turns) % len(self.requests)
             last, left = None, rng.randint(1, 30) if rng.random() < self.cancelled else -1
 
