@@ -15,13 +15,14 @@ from moray.actors.balancer import Balancer
 from moray.actors.group.adoption import Orphan
 from moray.actors.group.backend_selector import BackendSelector
 from moray.actors.group.generation import Generation
-from moray.actors.group.layouts import plan_resize, plan_takeover
+from moray.actors.group.layouts import Takeover, plan_resize, plan_takeover
+from moray.actors.group.standby import keep_standby
 from moray.actors.history import History
+from moray.actors.rank.donors import Donors
 from moray.actors.rank.record import Membership
 from moray.actors.rank_handle import RankHandle
 from moray.actors.rank_pool import RankPool, SharedState
 from moray.config.engine import EngineConfig
-from moray.eplb.placement import Placement
 from moray.errors import ModelChanged, MorayError
 from moray.messages.groups import GroupLayout, RankAssignment
 from moray.messages.status import Fault, RankInfo, State, describe_backends, describe_passed_over
@@ -55,6 +56,7 @@ class ExpertGroup:
         """Of the start, and later of the latest resizing."""
         self._resizing = False
         self._restart = False  # every rank is to be killed and replaced
+        self._opened = False  # the ranks' processes have opened the group's own transport
         self._unexplained = False  # the last generation broke although no rank was lost
         self._backoff = 0.0  # seconds to wait before spawning ranks
         self._news = asyncio.Event()  # wakes `run`
@@ -125,6 +127,7 @@ class ExpertGroup:
         if ranks:
             assert records[0].assignment
             self._layout = replace(self._layout, backends=records[0].assignment.backends)
+            self._opened = any(record.assignment and not record.assignment.short for record in records)
             generation = self._generation = Generation(latest, ranks, whole=len(ranks) == self._layout.size)
             newest = max(orphans, key=lambda orphan: orphan.membership.generation)
             generation.name = newest.membership.generation_name
@@ -187,25 +190,25 @@ class ExpertGroup:
 
     # What to do next.
 
-    def _plan(self) -> tuple[list[RankHandle], Placement] | None:
+    def _plan(self) -> tuple[list[RankHandle], Takeover] | None:
         """The group that should be formed now, if it is not the present one."""
         generation, layout, ready = self._generation, self._layout, self.pool.ready(self._layout.size)
         if not ready or (generation and generation.ranks == ready):
             return None
         assert layout.placement is not None
         if len(ready) == layout.size:
-            return ready, layout.placement
+            return ready, Takeover(layout.placement)
         if self.state == "loading" or self._resizing or not self._reformable:
             return None
         if len(ready) < len(self.pool.members) and (generation or not any(rank.has_served for rank in ready)):
             return None  # more are loading, and those that have loaded are needed by no stream
         survivors = {self.pool.index(rank): rank.inventory for rank in ready if rank.inventory}
-        table = plan_takeover(self.config, layout.placement, survivors)
-        return None if table is None else (ready, table)
+        takeover = plan_takeover(self.config, layout.placement, survivors)
+        return None if takeover is None else (ready, takeover)
 
     # Forming and dissolving.
 
-    async def _form(self, ranks: list[RankHandle], table: Placement) -> None:
+    async def _form(self, ranks: list[RankHandle], plan: Takeover) -> None:
         backends, size = self._layout.backends, self._layout.size
         assert backends
         generation = Generation(next(self._generation_numbers), ranks, whole=len(ranks) == size)
@@ -215,12 +218,17 @@ class ExpertGroup:
         store = await ranks[0].ask(ranks[0].handle.host_store.remote(), config.startup_timeout)
         if generation.broken.is_set():
             return
+        self._opened |= generation.whole
+        committed = self.state != "loading"
+        hardware = self._selector.hardware(ranks) if committed and backends.opens_early else None
+        common = RankAssignment(config, 0, backends, plan.placement, committed=committed, hardware=hardware)
+        common = replace(common, short=not generation.whole, lent_bytes=plan.lent_bytes)
         joins = []
         for index, rank in enumerate(ranks):
             peers = [peer.handle for peer in ranks if peer is not rank]
             node_ranks = self.pool.node_ranks(rank, whole=generation.whole)
-            pin, committed = None if rank.has_served else self._shared.pin, self.state != "loading"
-            assignment = RankAssignment(config, index, backends, table, node_ranks, committed=committed, pin=pin)
+            pin = None if rank.has_served else self._shared.pin
+            assignment = replace(common, rank=index, node_ranks=node_ranks, pin=pin)
             membership = Membership(rank.rank, generation.number, generation.name, size)
             call = rank.handle.join.remote(assignment, membership, store, peers)
             joins.append(self._join(generation, rank, call))
@@ -254,6 +262,10 @@ class ExpertGroup:
         kernels = describe_backends(self.info.summary)
         if self.config.device == "cuda" and not (before and describe_backends(before.summary) == kernels):
             logger.info("%s runs %s", self._name, kernels)
+            if before and generation.whole:
+                known, now = before.summary["passed_over"].items(), self.info.summary["passed_over"].items()
+                for line in describe_passed_over(dict(now - known)):
+                    logger.warning("%s %s", self._name, line)
         ranks = {rank.rank: (rank.handle, rank.where.node_id) for rank in generation.ranks}
         # The saved placement has the migrations since the ranks joined.
         placement = self._layout.placement if inherited and generation.whole else self.info.placement
@@ -262,6 +274,8 @@ class ExpertGroup:
         generation.tasks.append(asyncio.create_task(self.balancer.run()))
         for rank in generation.ranks:
             rank.has_served = True
+            if self.config.enable_standby and not self._reformable and len(generation.ranks) > 1:
+                generation.tasks.append(asyncio.create_task(keep_standby(self.pool, rank, self._assignment(rank))))
         if self.state != "loading":
             paused = f" again after {self.history.resume(self._resizing):.1f} s" if self.state == "recovering" else ""
             level = logging.INFO if len(infos) == self._layout.size else logging.WARNING
@@ -278,7 +292,7 @@ class ExpertGroup:
         self._end(generation)
         if not self._reformable:
             await generation.give_up_silent_ranks()
-            self._restart = True
+            await self._hand_over(generation)
             return
         await generation.leave(self.config.step_timeout)
         self._generation = None
@@ -289,6 +303,21 @@ class ExpertGroup:
             self._restart = self._unexplained
             self._unexplained = not self._unexplained
             self._fail(f"{self._name} broke, though no rank has failed", again=False)
+
+    async def _hand_over(self, generation: Generation) -> None:
+        """The survivors' devices may wait for ever in their transport's kernels, so their standbys go on instead."""
+        if not generation.has_lost_rank:
+            self._fail(f"{self._name} broke, though no rank has failed", again=False)
+        self._generation, self._opened = None, False
+        heirs = self.pool.promote_standbys()
+        self._notify()
+
+        async def take_over(rank: RankHandle) -> None:
+            call = rank.handle.take_over.remote(replace(self._assignment(rank), pin=self._shared.pin))
+            rank.inventory = await rank.ask(call, self.config.step_timeout)
+            rank.has_served = True
+
+        await asyncio.gather(*map(take_over, heirs))
 
     def _end(self, generation: Generation) -> None:
         self._layout = self.layout
@@ -301,7 +330,7 @@ class ExpertGroup:
             self._end(self._generation)
         self._stop_spawning()
         self._selector.cancel()
-        self._generation, self._restart = None, False
+        self._generation, self._restart, self._opened = None, False, False
         self.pool.kill(list(self.pool.members.values()))
 
     # Faults.
@@ -329,7 +358,7 @@ class ExpertGroup:
         if self._generation and self._generation.has_lost_rank:
             self._break(self._generation)
         elif self._generation is None and not self._reformable:
-            self._restart = True  # such a transport may want a node's ranks to be consecutive
+            self._restart = True  # the others opened it with this one, and can open no other
         self._notify()
 
     def _fail(self, message: str, *, again: bool) -> None:
@@ -396,7 +425,7 @@ class ExpertGroup:
         backends = await self._selector.select(ranks, self.config, layout)
         if backends is None or any(rank.gone for rank in ranks):
             return
-        self._layout = replace(self._layout, backends=backends)
+        self._layout, self._opened = replace(self._layout, backends=backends), True
         for line in describe_passed_over(backends.passed_over):
             logger.warning("%s %s", self._name, line)
         assignments = [self.pool.first_assignment(rank, self.config, layout, backends) for rank in ranks]
@@ -416,7 +445,10 @@ class ExpertGroup:
         assignment = replace(assignment, checks=self.checks)
         self.checks = False
         seconds = None if self.state == "loading" else self.config.startup_timeout  # a first start may have to download
-        inventory = await rank.ask(rank.handle.load.remote(assignment), seconds)
+        generation, donors = self._generation, None
+        if generation and generation.serving and self.balancer.placement is not None:
+            donors = Donors([peer.handle for peer in generation.ranks], self.balancer.placement)
+        inventory = await rank.ask(rank.handle.load.remote(assignment, donors), seconds)
         if inventory:
             try:  # ranks that load at the same time can be compared only here
                 self._shared.pin.merge(inventory.pin, rank.where.node)
@@ -430,9 +462,15 @@ class ExpertGroup:
             self._layout = replace(self._layout, placement=inventory.placement)
         self._news.set()
 
+    def _assignment(self, rank: RankHandle) -> RankAssignment:
+        assert self._layout.backends
+        return self.pool.first_assignment(rank, self.config, self._layout, self._layout.backends)
+
     @property
     def _reformable(self) -> bool:
-        return self._layout.backends is not None and self._layout.backends.reformable
+        """The present processes can form another generation."""
+        backends = self._layout.backends
+        return backends is not None and (backends.reformable or not self._opened)
 
     @property
     def _name(self) -> str:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from moray import logs
 from moray.actors.cluster.ownership import end_with_lease
 from moray.actors.cluster.reaper import PRIVATE_FOLDER
+from moray.actors.rank.donors import GIVE_SECONDS, Donors
 from moray.actors.rank.engine_thread import EngineThread
 from moray.actors.rank.isolation import Isolation
 from moray.actors.rank.mailboxes import Mailboxes
@@ -40,7 +41,7 @@ from moray.engine.inbox import (
 )
 from moray.eplb.migration import Migration, MoverState
 from moray.errors import MorayError
-from moray.messages.groups import BackendNames, RankAssignment, RankInventory
+from moray.messages.groups import BackendNames, ExpertPiece, RankAssignment, RankInventory
 from moray.messages.hardware import GroupHardware, RankHardware
 from moray.messages.pin import ModelPin
 from moray.messages.requests import Output, Request
@@ -59,12 +60,13 @@ class RankActor:
         pin: ModelPin | None = None,
         log: LoggingConfig | None = None,
         deployment: str | None = None,
+        card: int | None = None,
     ) -> None:
         if log:
             logs.configure(log, "rank")
         if deployment:
             end_with_lease(deployment)
-        self._process = RankProcess(config, pin)
+        self._process = RankProcess(config, pin, card)
         self._record = RankRecord(self._process.location)
         self._thread = EngineThread(self._process)
         self._mailboxes = Mailboxes()
@@ -135,8 +137,23 @@ class RankActor:
         """Collective, for a transport that a process can open only once."""
         return await self._thread.run(self._process.open_transport, assignment, store, timeout)
 
-    async def load(self, assignment: RankAssignment) -> RankInventory | MorayError:
-        return self._remember(await self._thread.run(self._process.load, assignment))
+    async def load(self, assignment: RankAssignment, donors: Donors | None = None) -> RankInventory | MorayError:
+        ask = donors.ask if donors else None
+        return self._remember(await self._thread.run(self._process.load, assignment, ask))
+
+    # Its standby, from the controller. The last two are calls to that.
+
+    async def bequeath(self) -> bytes | MorayError:
+        try:
+            return await asyncio.to_thread(self._process.bequeath)
+        except Exception as error:  # whatever the driver or pickle raises, the rank serves on
+            return MorayError(f"its weights cannot be shared: {error!r}")
+
+    async def stand_by(self, assignment: RankAssignment, bequest: bytes) -> bool | MorayError:
+        return await self._thread.run(self._process.stand_by, assignment, bequest)
+
+    async def take_over(self, assignment: RankAssignment) -> RankInventory | MorayError:
+        return self._remember(await self._thread.run(self._process.take_over, assignment))
 
     # Joining and leaving groups, from the controller.
 
@@ -257,6 +274,10 @@ class RankActor:
 
     async def wake(self, step: int) -> None:
         self._inbox.wake(step)
+
+    async def give(self, piece: ExpertPiece) -> NDArray[np.uint8] | None:
+        """To a rank that is loading."""
+        return await asyncio.to_thread(self._process.worker.give, piece, 2 * GIVE_SECONDS)
 
     async def on_engine(self, function: Callable[["Engine"], Any]) -> Any:
         """Run `function` on the engine thread between two steps. It must issue no collective."""

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moray import logs
 from moray.actors.cluster.connection import full_disk, network_settings
-from moray.actors.cluster.ownership import actor_options
+from moray.actors.cluster.ownership import ActorPlace, actor_options
 from moray.actors.placement_groups import bundle
 from moray.actors.rank.process import RankLocation
 from moray.actors.rank_actor import RankActor
@@ -33,6 +33,7 @@ LOCAL_WORK = ("starting", "fetching", "loading", "compiling")
 class SpawnedActor(NamedTuple):
     handle: Any
     where: RankLocation
+    place: ActorPlace
 
     @property
     def order(self) -> tuple[str, int]:
@@ -44,25 +45,35 @@ async def spawn_actors(
 ) -> list[SpawnedActor]:
     """One in each bundle, in order."""
     each = bundle(config)
-    options = {
-        "num_cpus": each["CPU"],
-        "num_gpus": each.get("GPU", 0),
-        "max_concurrency": OPEN_CALLS,
-        "runtime_env": {"env_vars": network_settings() | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
-        "enable_task_events": False,
-    }
-    handles: list[Any] = []
-    for index in range(config.tensor_parallel_size):
-        place = {"scheduling_strategy": PlacementGroupSchedulingStrategy(reservation, index)}
-        actor = ray.remote(RankActor).options(**options, **place, **actor_options(deployment, reservation, index))
-        handles.append(actor.remote(config, pin, logs.configured(), deployment))
+    resources = {"num_cpus": each["CPU"], "num_gpus": each.get("GPU", 0)}
+    places = [ActorPlace(index) for index in range(config.tensor_parallel_size)]
+    handles = [create_actor(config, pin, deployment, reservation, place, resources) for place in places]
     try:
         async with asyncio.timeout(config.startup_timeout):
-            places = await asyncio.gather(*(handle.location.remote() for handle in handles))
+            locations = await asyncio.gather(*(handle.location.remote() for handle in handles))
     except (ray.exceptions.RayError, TimeoutError) as error:
         cause = full_disk() or f"Check that the disk of Ray's logs on its node is not full. {error}"
         raise MorayError(f"a rank's process did not start. {cause}") from None
-    return sorted(map(SpawnedActor, handles, places), key=lambda actor: actor.order)
+    return sorted(map(SpawnedActor, handles, locations, places), key=lambda actor: actor.order)
+
+
+def create_actor(
+    config: EngineConfig,
+    pin: ModelPin,
+    deployment: str | None,
+    reservation: PlacementGroup,
+    place: ActorPlace,
+    resources: dict[str, float],
+    card: int | None = None,
+) -> Any:
+    options = {
+        "max_concurrency": OPEN_CALLS,
+        "runtime_env": {"env_vars": network_settings() | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+        "enable_task_events": False,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation, place.bundle),
+    }
+    actor: Any = ray.remote(RankActor).options(**options, **resources, **actor_options(deployment, reservation, place))
+    return actor.remote(config, pin, logs.configured(), deployment, card)
 
 
 class Supervisor(Protocol):
@@ -73,7 +84,10 @@ class Supervisor(Protocol):
 class RankHandle:
     def __init__(self, rank: int, actor: SpawnedActor, config: EngineConfig, supervisor: Supervisor) -> None:
         """`rank` counts among all ranks of the deployment."""
-        self.rank, self.handle, self.where = rank, actor.handle, actor.where
+        self.rank = rank
+        self.handle, self.where, self.place = actor
+        self.standby: SpawnedActor | None = None
+        """Once one has mapped its weights."""
         self.heartbeat = Heartbeat("starting", 0)
         self.hardware: RankHardware | None = None
         """None until `survey` has run."""
@@ -146,6 +160,8 @@ class RankHandle:
         return {
             "rank": self.rank,
             "pid": self.where.pid,
+            "standby_pid": self.standby.where.pid if self.standby else None,
+            "experts_from_peers": self.inventory.experts_from_peers if self.inventory else 0,
             "node": self.where.node,
             "device": self.where.device,
             "state": group_state if self.has_served else "loading",

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from moray.actors.group.adoption import Orphan
 from moray.actors.group.turns import ReservationTurns
 from moray.actors.placement_groups import reserve
-from moray.actors.rank_handle import RankHandle, SpawnedActor, Supervisor, spawn_actors
+from moray.actors.rank_handle import RankHandle, SpawnedActor, Supervisor, create_actor, spawn_actors
 from moray.config.engine import EngineConfig
 from moray.messages.groups import BackendNames, GroupLayout, RankAssignment
 from moray.messages.pin import ModelPin
@@ -83,12 +85,29 @@ class RankPool:
     def adopt(self, orphan: Orphan) -> RankHandle:
         record = orphan.record
         assert record.assignment
-        actor = SpawnedActor(orphan.handle, record.where)
+        actor = SpawnedActor(orphan.handle, record.where, orphan.place)
         rank = RankHandle(orphan.membership.rank, actor, self._config, self._supervisor)
         rank.hardware, rank.inventory, rank.node_ranks = record.hardware, record.inventory, record.assignment.node_ranks
         rank.has_served, rank.profiling = record.info is not None, record.profiling
         self.members[self.index(rank)], self._reservations[self._leader(rank)] = rank, orphan.reservation
         return rank
+
+    def create_standby(self, rank: RankHandle) -> Any:
+        """An actor beside that rank's. It ends with the rank's reservation."""
+        shared, reservation = self._shared, self._reservations[self._leader(rank)]
+        place, nothing = rank.place.other, {"num_cpus": 0.0}
+        return create_actor(self._config, shared.pin, shared.deployment, reservation, place, nothing, rank.where.card)
+
+    def promote_standbys(self) -> list[RankHandle]:
+        """End all ranks. Where a whole TP group has standbys, those become its ranks, and have yet to take over."""
+        self.kill([rank for rank in self.members.values() if not rank.standby])
+        for index, old in self.members.items():
+            assert old.standby
+            old.kill()
+            ray.kill(old.handle)
+            new = self.members[index] = RankHandle(old.rank, old.standby, self._config, self._supervisor)
+            new.hardware, new.node_ranks = old.hardware, old.node_ranks
+        return list(self.members.values())
 
     def node_ranks(self, rank: RankHandle, *, whole: bool) -> int:
         """The ranks that share its machine. In a group that is not whole, the lost ranks' cores are kept free."""

@@ -12,6 +12,7 @@ import traceback
 import uuid
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -124,9 +125,12 @@ class Result(list):
 
 
 class Engines:
-    """One expert group's engines. On each rank, `before(rank)` runs before start-up and `after(engine)` after it."""
+    """One expert group's engines. On each rank, `before(rank)` runs before start-up and `after(engine)` after it.
 
-    def __init__(self, folder, ranks=1, *, before=None, after=None, placement=None, **flags):
+    `make_worker` takes the arguments of `Worker`.
+    """
+
+    def __init__(self, folder, ranks=1, *, before=None, after=None, placement=None, make_worker=Worker, **flags):
         flags = {"model": str(folder), "device": "cpu", "data_parallel_size": ranks} | flags
         config = EngineConfig.parse({"kv_cache_memory_bytes": 1 << 25} | flags).settle(0)
         ranks, self._stride = config.ranks, config.tensor_parallel_size
@@ -160,10 +164,9 @@ class Engines:
             assignment = RankAssignment(config, rank, backends, placement, ranks)
             for name in backends.checks:
                 check_library(assignment, model, name, device)
-            transport = (
-                None if backends.reformable else open_transport(assignment, model, first_location, device, PATIENCE)
-            )
-            worker = Worker(assignment, model, device, Progress(), transport)
+            early = backends.opens_early
+            transport = open_transport(assignment, model, first_location, device, PATIENCE) if early else None
+            worker = make_worker(assignment, model, device, Progress(), transport)
             info, engine = worker.join(assignment, 0, location), worker.engine
             engine.worker, engine.orders = worker, queue.SimpleQueue()
             if after:
@@ -177,8 +180,8 @@ class Engines:
                     worker.serve(outbox)
                 worker.leave()
                 send("left", worker.inventory())
-                settings, place, table, generation, store = engine.orders.get()
-                info = worker.join(RankAssignment(settings, place, backends, table), generation, store)
+                changes, generation, store = engine.orders.get()
+                info = worker.join(replace(assignment, committed=True, **changes), generation, store)
                 if after:
                     with torch.inference_mode():
                         after(engine)
@@ -207,7 +210,7 @@ class Engines:
     def abort(self, ids, rank=0):
         self._send(rank, lambda engine, _: engine.inbox.post(Abort(ids)))
 
-    def regroup(self, kill, table):
+    def regroup(self, kill, table, lent_bytes=0):
         """Kill these ranks, or with none stop the group, and have the rest form a new one with this placement."""
         generation, self._generation = self._generation, self._generation + 1
         self._living = [rank for rank in self._living if rank not in kill]
@@ -221,7 +224,9 @@ class Engines:
             self._expect("left")
         self._store, location = host_store("127.0.0.1")
         for place, rank in enumerate(self._living):
-            order = self._config.for_group(len(self._living)), place, table, self._generation, location
+            changes = {"config": self._config.for_group(len(self._living)), "rank": place, "placement": table}
+            changes |= {"short": len(self._living) < len(self.pids), "lent_bytes": lent_bytes}
+            order = changes, self._generation, location
             self._send(rank, lambda engine, _, order=order: engine.orders.put(order))
         self.info, *_ = (self._expect("started") for _ in self._living)
 

@@ -12,7 +12,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NoReturn
+from itertools import product, starmap
+from typing import Any, NamedTuple, NoReturn
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
@@ -31,10 +32,21 @@ def reservation_options(deployment: str | None) -> dict[str, Any]:
     return {"name": f"{NAMESPACE}/{deployment}/{secrets.token_hex(6)}", "lifetime": "detached"}
 
 
-def actor_options(deployment: str | None, reservation: PlacementGroup, bundle: int) -> dict[str, Any]:
+class ActorPlace(NamedTuple):
+    """A bundle holds a rank and perhaps its standby, which take its two seats in turn."""
+
+    bundle: int
+    seat: int = 0
+
+    @property
+    def other(self) -> "ActorPlace":
+        return self._replace(seat=1 - self.seat)
+
+
+def actor_options(deployment: str | None, reservation: PlacementGroup, place: ActorPlace) -> dict[str, Any]:
     if deployment is None:
         return {}
-    return {"name": _actor_name(reservation, bundle), "namespace": NAMESPACE, "lifetime": "detached"}
+    return {"name": _actor_name(reservation, place), "namespace": NAMESPACE, "lifetime": "detached"}
 
 
 def find_reservations(deployment: str) -> list[PlacementGroup]:
@@ -45,12 +57,12 @@ def find_reservations(deployment: str) -> list[PlacementGroup]:
     ]
 
 
-def find_actors(reservation: PlacementGroup, bundles: int) -> list[Any]:
-    """One for each bundle, or none if any is missing."""
-    try:
-        return [ray.get_actor(_actor_name(reservation, bundle), NAMESPACE) for bundle in range(bundles)]
-    except ValueError:
-        return []
+def find_actors(reservation: PlacementGroup, bundles: int) -> dict[ActorPlace, Any]:
+    found = {}
+    for place in starmap(ActorPlace, product(range(bundles), range(2))):
+        with suppress(ValueError):
+            found[place] = ray.get_actor(_actor_name(reservation, place), NAMESPACE)
+    return found
 
 
 def remove_all(deployment: str) -> None:
@@ -85,5 +97,5 @@ def end_with_lease(deployment: str) -> None:
     threading.Thread(target=watch, name="lease", daemon=True).start()
 
 
-def _actor_name(reservation: PlacementGroup, bundle: int) -> str:
-    return f"rank/{reservation.id.hex()}/{bundle}"
+def _actor_name(reservation: PlacementGroup, place: ActorPlace) -> str:
+    return f"rank/{reservation.id.hex()}/{place.bundle}/{place.seat}"

@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any, NamedTuple
 
+import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from moray.actors.cluster.ownership import find_actors, find_reservations
+from moray.actors.cluster.ownership import ActorPlace, find_actors, find_reservations
 from moray.actors.rank.record import Membership, RankRecord
 from moray.actors.silence import LEAST_SILENCE_SECONDS
 from moray.messages.groups import GroupLayout
@@ -17,6 +18,7 @@ class Orphan(NamedTuple):
     record: RankRecord
     membership: Membership
     reservation: PlacementGroup
+    place: ActorPlace
 
 
 async def find_orphans(deployment: str, layouts: list[GroupLayout], tp_size: int) -> list[list[Orphan]]:
@@ -37,18 +39,25 @@ async def find_orphans(deployment: str, layouts: list[GroupLayout], tp_size: int
 
 
 async def _ask_tp_group(reservation: PlacementGroup, tp_size: int) -> list[Orphan]:
-    """Empty unless all its ranks answer, and have been called to join a group."""
-    handles = await asyncio.to_thread(find_actors, reservation, tp_size)
+    """Empty unless all its ranks answer, and have been called to join a group. Their standbys are ended."""
+    actors = await asyncio.to_thread(find_actors, reservation, tp_size)
+    records = await asyncio.gather(*map(_ask, actors.values()))
+    orphans = []
+    for (place, handle), record in zip(actors.items(), records, strict=True):
+        if record and record.membership:
+            orphans.append(Orphan(handle, record, record.membership, reservation, place))
+        else:
+            ray.kill(handle)
+    return orphans if [orphan.place.bundle for orphan in orphans] == list(range(tp_size)) else []
+
+
+async def _ask(handle: Any) -> RankRecord | None:
     try:
         async with asyncio.timeout(LEAST_SILENCE_SECONDS):
-            records: list[RankRecord] = await asyncio.gather(*(handle.record.remote() for handle in handles))
+            record: RankRecord = await handle.record.remote()
     except (RayError, TimeoutError):
-        return []
-    answers = zip(handles, records, strict=True)
-    orphans = [
-        Orphan(handle, record, record.membership, reservation) for handle, record in answers if record.membership
-    ]
-    return orphans if len(orphans) == tp_size else []
+        return None
+    return record
 
 
 def _fits(orphan: Orphan, layout: GroupLayout) -> bool:

@@ -54,7 +54,7 @@ class BackendSelector:
             self._checking = name
             if not await _all(self._check_library(rank, assignments[rank], name) for rank in ranks):
                 return None
-        if not backends.reformable:
+        if backends.opens_early:
             self._checking = backends.transport
             if not await self._open_transport(assignments):
                 return None

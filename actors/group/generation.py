@@ -48,12 +48,18 @@ class Generation:
         await asyncio.gather(*(self._leave(rank, seconds) for rank in self.ranks if not rank.gone))
 
     async def give_up_silent_ranks(self) -> None:
-        """Before all are killed, so that the log names the rank that was at fault and not only those that noticed."""
-        if self.has_lost_rank:
-            return
-        answers = await asyncio.gather(*(rank.refresh(ANSWER_SECONDS) for rank in self.ranks))
-        for rank, answered in zip(self.ranks, answers, strict=True):
-            if not answered:
+        """Before all are ended, so that the log names the rank that was at fault and not only those that noticed.
+
+        A rank whose device waits for a lost peer may be silent too, so this ends as soon as any is known to be lost.
+        """
+        asked = {asyncio.create_task(rank.refresh(ANSWER_SECONDS)): rank for rank in self.ranks}
+        waiting = set(asked)
+        while waiting and not self.has_lost_rank:
+            _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        for task in waiting:
+            task.cancel()
+        for task, rank in [] if self.has_lost_rank else asked.items():
+            if not task.result():
                 rank.give_up()
 
     async def _leave(self, rank: RankHandle, seconds: float) -> None:

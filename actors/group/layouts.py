@@ -20,14 +20,23 @@ class Resize(NamedTuple):
     """The present ranks cannot take part, so all are replaced."""
 
 
-def plan_takeover(config: EngineConfig, whole: Placement, survivors: dict[int, RankInventory]) -> Placement | None:
-    """A placement in which the survivors hold the lost ranks' experts too, or None if they have no room.
+class Takeover(NamedTuple):
+    placement: Placement
+    lent_bytes: int = 0
+    """By each rank's KV cache. All lend alike, since a TP group's ranks must have the same pages."""
+
+
+def plan_takeover(config: EngineConfig, whole: Placement, survivors: dict[int, RankInventory]) -> Takeover | None:
+    """A placement in which the survivors hold the lost ranks' experts too, or None if they cannot make room.
 
     `whole` is the placement of the whole group, and `survivors` are keyed by their rank in it.
     """
     layers, experts = len(whole), int(whole.max()) + 1
     slots = max(whole.shape[2], -(-experts // len(survivors)))
-    if not _have_room(config, list(survivors.values()), whole.shape[2], slots):
+    inventories = list(survivors.values())
+    lent = max(inventory.shortfall(slots) for inventory in inventories) if slots > whole.shape[2] else 0
+    able = all(inventory.shortfall(slots) <= inventory.lendable_bytes for inventory in inventories)
+    if (lent and not able) or not _within_limit(config, inventories, whole.shape[2], slots):
         return None
     table = np.full((layers, len(survivors), slots), -1)
     for row, (index, inventory) in enumerate(survivors.items()):
@@ -35,7 +44,7 @@ def plan_takeover(config: EngineConfig, whole: Placement, survivors: dict[int, R
         if held.shape[1] > slots:  # from an earlier takeover by still fewer ranks
             held = whole[:, index]
         table[:, row, : held.shape[1]] = held
-    return plan_placement(np.zeros((layers, experts)), table)  # with no load, only what is missing moves
+    return Takeover(plan_placement(np.zeros((layers, experts)), table), lent)  # with no load, only what lacks moves
 
 
 async def plan_resize(
@@ -56,16 +65,15 @@ async def plan_resize(
     _, best = answers[0]
     table = spread(old.placement, size, config.eplb_config.num_redundant_experts)
     reformable = old.backends.reformable and best.reformable
-    if not reformable or not _have_room(config, inventories, old.placement.shape[2], table.shape[2]):
+    usual, slots = old.placement.shape[2], table.shape[2]
+    # A resize is for good, so no cache lends for it: new ranks size theirs again.
+    have_room = slots <= usual or not any(inventory.shortfall(slots) for inventory in inventories)
+    if not (reformable and have_room and _within_limit(config, inventories, usual, slots)):
         return Resize(GroupLayout(size, table), restart=True)
     backends = old.backends._replace(transport=best.transport, passed_over=best.passed_over)
     return Resize(GroupLayout(size, table, backends), restart=False)
 
 
-def _have_room(config: EngineConfig, inventories: list[RankInventory], usual_slots: int, slots: int) -> bool:
+def _within_limit(config: EngineConfig, inventories: list[RankInventory], usual_slots: int, slots: int) -> bool:
     limit = config.max_takeover_bytes
-    for inventory in inventories:
-        added_bytes = (slots - usual_slots) * inventory.slot_bytes
-        if not inventory.has_room(slots) or (limit is not None and added_bytes > limit):
-            return False
-    return True
+    return limit is None or all((slots - usual_slots) * inventory.slot_bytes <= limit for inventory in inventories)

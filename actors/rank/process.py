@@ -26,6 +26,8 @@ from moray.messages.status import Heartbeat, RankInfo, Totals
 if TYPE_CHECKING:
     import torch
 
+    from moray.actors.rank.heir import Heir
+    from moray.engine.experts.donation import AskPeers
     from moray.engine.worker import Worker
     from moray.models.registry import StoredModel
     from moray.moe.transports.base import Transport
@@ -50,7 +52,8 @@ class RankLocation(NamedTuple):
 class RankProcess:
     """The methods from `survey` to `serve` run on the engine thread, in the order in which they stand here."""
 
-    def __init__(self, config: EngineConfig, pin: ModelPin | None = None) -> None:
+    def __init__(self, config: EngineConfig, pin: ModelPin | None = None, card: int | None = None) -> None:
+        """A standby has no GPU from Ray, and is told its rank's `card`."""
         sys.setswitchinterval(0.0005)  # at Python's 5 ms, each Ray call would wait several times for the engine
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of every peer without a host name
         if sys.platform == "linux":  # with small pages, most of the time of loading experts goes into page faults
@@ -59,10 +62,11 @@ class RankProcess:
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         elif "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", CPU_SPINS)
-        self._config, self._pin = config, pin
+        self._config, self._pin, self._given_card = config, pin, card
         self._progress = Progress()
         self._transport: Transport | None = None
         self._worker: Worker | None = None
+        self._heir: Heir | None = None
         self._joined = False
 
     @property
@@ -88,6 +92,12 @@ class RankProcess:
         backends = choose_backends(config, hardware, self._model)
         self._model.files.audit()
         return self.worker.inventory(), backends
+
+    def bequeath(self) -> bytes:
+        """From any thread, while it serves: what lets a standby map its weights."""
+        from moray.actors.rank.bequest import write_bequest
+
+        return write_bequest(self.worker.estate, self.worker.device)
 
     def heartbeat(self) -> Heartbeat:
         """From any thread. The actor adds the load."""
@@ -142,11 +152,35 @@ class RankProcess:
         self._transport = open_transport(assignment, self._model, store, self._use_device(), timeout)
         return True
 
-    def load(self, assignment: RankAssignment) -> RankInventory:
+    def stand_by(self, assignment: RankAssignment, bequest: bytes) -> bool:
+        """In a standby, instead of the checks and of `load`."""
+        from moray.actors.rank.heir import Heir
+
+        _share_cores(assignment)
+        self._heir = Heir(bequest, self._use_device())
+        self._heir.rehearse(assignment, self._model)
+        self._progress.begin("standing by")
+        return True
+
+    def take_over(self, assignment: RankAssignment) -> RankInventory:
+        """The rank for which it stood by has been told to end."""
+        from moray.engine.worker import Worker
+
+        assert self._heir and assignment.pin
+        self._progress.begin("inheriting")
+        self._progress.forget()
+        self._model.files.pin.merge(assignment.pin, self.location.node)
+        estate, self._heir = self._heir.claim(), None
+        self._worker = Worker(assignment, self._model, self._use_device(), self._progress, estate=estate)
+        self._progress.begin("waiting for peers")
+        return self._worker.inventory()
+
+    def load(self, assignment: RankAssignment, peers: "AskPeers | None" = None) -> RankInventory:
         from moray.engine.worker import Worker
 
         _share_cores(assignment)
-        self._worker = Worker(assignment, self._model, self._use_device(), self._progress, self._transport)
+        device, transport, self._transport = self._use_device(), self._transport, None
+        self._worker = Worker(assignment, self._model, device, self._progress, transport, peers=peers)
         self._progress.begin("waiting for peers")
         return self._worker.inventory()._replace(pin=self._model.files.pin)
 
@@ -162,8 +196,8 @@ class RankProcess:
             self._raise_unless_group_broke(error)
             return None
         self._joined = True
-        self._progress.finish()
-        return info._replace(summary=info.summary | {"model_context": self._model.spec.max_length})
+        more = {"model_context": self._model.spec.max_length, "forming_seconds": self._progress.finish()}
+        return info._replace(summary=info.summary | more)
 
     def serve(self, outbox: ActorOutbox) -> None:
         """The step loop, until the group stops or breaks. It returns at once if `join` did not succeed."""
@@ -197,6 +231,8 @@ class RankProcess:
         """The rank sees every GPU of its node, since peer access needs that, and uses the one that Ray gave it."""
         if self._config.device == "cpu":
             return None
+        if self._given_card is not None:
+            return self._given_card
         given, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
         return visible.split(",").index(given) if visible else int(given)
 

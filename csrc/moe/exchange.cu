@@ -14,6 +14,7 @@
 
 constexpr int WIDE = 512, NARROW = 256;  // threads in the dispatch and the combine kernels
 constexpr int MAX_TOP_K = 32;
+constexpr int64_t LONG_WAIT = 5000000;  // nanoseconds after which a wait also reads the host's memory, which is slow
 enum Format { PLAIN, FP8_TENSOR, FP8_ROW, FP8_GROUP, MXFP8, NVFP4 };
 enum Phase { DISPATCH, COMBINE };
 
@@ -60,7 +61,7 @@ struct Link {
   uint8_t* mine;
   State* state;
   int4* owed;        // [ranks * capacity * top_k] of (row of the batch, rank, token * top_k + choice, unused)
-  uint64_t* missed;  // in the host's memory: 2 * (1 + silent rank) + phase
+  uint64_t* missed;  // in the host's memory: 2 * (1 + silent rank) + phase, or 1 once the host has aborted
 };
 
 struct Call {
@@ -86,13 +87,14 @@ struct Job : Link, Call {
   DEVICE float* sent_weights(uint8_t* base, int64_t line) const { return reinterpret_cast<float*>(base + heap.weights) + line * shape.top_k; }
   DEVICE bool failed() const { return *static_cast<volatile int*>(&state->failed); }
 
-  // The low bits of the signal, or 0 once any wait has missed its deadline.
+  // The low bits of the signal, or 0 once any wait has missed its deadline or the host has aborted.
   DEVICE int await(const uint64_t* word, uint64_t trip, int peer, Phase phase) const {
     for (uint64_t start = 0;;) {
       if (const uint64_t seen = observe(word); seen >> 16 == trip) return seen & 0xffff;
       if (failed()) return 0;
       const uint64_t now = nanoseconds();
       if (!start) start = now;
+      if (int64_t(now - start) > LONG_WAIT && observe(missed)) return atomicAdd(&state->failed, 1), 0;
       if (int64_t(now - start) > int64_t(timeout)) {
         if (!atomicAdd(&state->failed, 1)) publish(missed, 2 * (1 + peer) + phase);
         return 0;

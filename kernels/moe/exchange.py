@@ -13,6 +13,7 @@ from moray.kernels.operands import aligned
 from moray.quant.tensor import Format
 
 WIDTH_GRAIN = 32
+_ABORTED = 1
 _FORMATS = (Format.PLAIN, Format.FP8_TENSOR, Format.FP8_ROW, Format.FP8_GROUP, Format.MXFP8, Format.NVFP4)
 
 
@@ -83,6 +84,7 @@ class Exchange:
         self.shape, self.heaps, self.device = shape, heaps, heaps[rank].device
         self.library = _library(self.device)
         self._missed = torch.zeros(1, dtype=torch.int64, pin_memory=self.device.type == "cuda")
+        self._code = c_uint64.from_address(self._missed.data_ptr())  # as `Link.missed` says
         state = torch.zeros(3, dtype=torch.int64, device=self.device)
         self.arrived = state.view(torch.int32)[4:5]
         """`State.owed_count`: how many rows a token-major batch has received."""
@@ -114,10 +116,18 @@ class Exchange:
             self._run("receive_results", trip, out)
         return out
 
+    def abort(self) -> None:
+        """From any thread. Kernels give up their waits, as they do at a deadline."""
+        self._code.value = self._code.value or _ABORTED
+
+    @property
+    def aborted(self) -> bool:
+        return self._code.value == _ABORTED
+
     def missed(self) -> tuple[int, str] | None:
         """The rank that let a deadline pass, and in which half."""
-        code = c_uint64.from_address(self._missed.data_ptr()).value  # 2 * (1 + rank) + phase, or 0
-        if not code:
+        code = self._code.value
+        if code <= _ABORTED:
             return None
         return code // 2 - 1, "combine" if code % 2 else "dispatch"
 

@@ -43,9 +43,9 @@ class PretendProcess(RankProcess):
         where = self.location
         return RankHardware(where.node_id, where.node, where.card, self._pretence.facts[where.node])
 
-    def load(self, assignment):
+    def load(self, *arguments):
         self._note("load")
-        return super().load(assignment)
+        return super().load(*arguments)
 
     def _use_device(self):
         import torch
@@ -82,7 +82,7 @@ class PretendProcess(RankProcess):
     def _pretend_libraries(self):
         from moray.attention.reference import TorchAttention
         from moray.engine.setup import kv_cache as kv
-        from tests.moe.standins import deepep
+        from tests.moe.standins import deepep, ipc
 
         def build_attention(name, spec, cache, *_, **__):
             if name == "flashinfer_mla" and self._has("flashinfer compiles nothing"):
@@ -90,6 +90,7 @@ class PretendProcess(RankProcess):
             return TorchAttention(spec, cache)
 
         kv.build_attention = build_attention
+        ipc.install(os.environ[FOLDER])
         if self._has("deep_ep does not import"):
             return
         buffer = deepep.install(deepep.WITH_NVFP4).Buffer

@@ -103,14 +103,12 @@ def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
     asyncio.run(main())
 
 
-def test_a_group_that_cannot_be_formed_again_restarts_while_the_other_serves_on(tiny, monkeypatch):
+def test_a_group_that_cannot_be_formed_again_and_has_no_standbys_restarts_while_the_other_serves_on(tiny, monkeypatch):
     monkeypatch.setattr(BackendNames, "reformable", False)
+    flags = {"data_parallel_size": 2, "expert_parallel_size": 2, "placement_timeout": 600, "enable_standby": False}
 
     async def main():
-        async with serving(tiny(), data_parallel_size=2, expert_parallel_size=2, placement_timeout=600) as (
-            controller,
-            _,
-        ):
+        async with serving(tiny(), **flags) as (controller, _):
             with pytest.raises(MorayError, match="does not divide 3 ranks"):
                 await controller.scale(3)
             await controller.scale(4)

@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 import ray
 
@@ -24,6 +25,7 @@ from tests.ranks import Result, request
 from tests.server import wait_until
 
 FLAGS = {"device": "cuda", "moe_backend": "torch", "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 16}
+FLAGS |= {"enable_standby": False}  # they would double the processes
 PROMPT_SEEDS = 192, 4789
 """These prompts meet few near ties in the router, each of which bfloat16 can turn into a large error."""
 EIGHT, FOUR, OTHER_FOUR, LATE_EIGHT = (f"127.0.0.{number}" for number in range(2, 6))
@@ -221,6 +223,33 @@ def test_a_group_chooses_again_whenever_all_its_ranks_are_new_and_a_newcomer_mus
     with cluster.only({FOUR: node(4)}, {"the first buffer crashes": 1}):
         asyncio.run(main())
     assert "failed its start-up check on rank 1: it died" in caplog.text
+
+
+@pytest.mark.parametrize("losses", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_survivors_under_deepep_hand_their_weights_to_standbys_and_serve_on(cluster, model, losses):
+    async def with_standbys(controller):
+        async with asyncio.timeout(240):
+            while not all(rank["standby_pid"] for rank in (await group_of(controller))["ranks"]):
+                await asyncio.sleep(0.1)
+        return await group_of(controller)
+
+    async def main():
+        async with serving(model, 2, enable_standby=True) as controller:
+            for lost in range(losses):  # the second time, the survivor is a replacement, and the lost one was a standby
+                ranks, loads = (await with_standbys(controller))["ranks"], len(cluster.events("load"))
+                os.kill(ranks[lost]["pid"], signal.SIGKILL)
+                await reach(controller, lambda now, kept=1 - lost: list(now.ranks) == [kept] and not now.paused)
+                await assert_answers(controller, model)
+                await reach(controller, lambda now: len(now.ranks) == 2 and not now.paused)
+                await assert_answers(controller, model)
+                group = await group_of(controller)
+                assert group["ranks"][1 - lost]["pid"] == ranks[1 - lost]["standby_pid"]
+                assert len(cluster.events("load")) == loads + 1 and group["transport"] == DEEPEP_BY_STEP.name
+                assert group["ranks"][lost]["experts_from_peers"] == 2 * 8
+                assert not any(psutil.pid_exists(pid) for pid in (ranks[1 - lost]["pid"], ranks[lost]["standby_pid"]))
+
+    with cluster.only({FOUR: node(4)}):
+        asyncio.run(main())
 
 
 def test_a_placement_that_does_not_suit_the_model_is_not_blamed_on_a_library(cluster, model, tmp_path):

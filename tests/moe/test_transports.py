@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import threading
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from moray.comm.group import PeerLost
 from moray.comm.tensor_parallel import TensorParallel
 from moray.doctor.conformance import CASES, CheckedLayer, layouts_to_check, poisoned_memory, wire_for
 from moray.doctor.transport_job import checked_placement
@@ -33,7 +35,7 @@ from moray.quant.quantise import quantise
 from moray.quant.tensor import FP8, Format
 from tests.hardware import need
 from tests.moe.expert_specs import expert_specs
-from tests.moe.standins import deepep, flashinfer, nvshmem, pplx
+from tests.moe.standins import deepep, flashinfer, ipc, nvshmem, pplx
 from tests.ranks import on_ranks
 
 ALL = TRANSPORTS | {"deepep_by_step": DEEPEP_BY_STEP}
@@ -58,6 +60,7 @@ def stand_ins(tmp_path_factory):
     def install(deepep_build=deepep.WITH_NVFP4, unreachable=()):
         deepep.install(deepep_build), pplx.install(), flashinfer.install(), nvshmem.install(folder, unreachable)
         nvshmem.emulate_kernels(str(folder / "exchange.so"))
+        ipc.install(folder)
 
     return install
 
@@ -384,3 +387,28 @@ def test_nvshmem_names_the_silent_rank_and_returns_no_partial_sum(with_peers, la
             transports[0].check()
 
     with_peers(main)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_nvshmem_is_aborted_while_it_waits_and_then_opened_again(request, device):
+    install = request.getfixturevalue("stand_ins") if device == "cpu" else lambda: None
+    if device == "cuda":
+        need(TRANSPORTS["nvshmem"])
+
+    def main(group):
+        install()
+        spec = TransportSpec(64, 2, 2, 4, torch.bfloat16, timeout=3600)
+        for _ in range(3):
+            transport = TRANSPORTS["nvshmem"].load()(spec, group)
+            probe(transport, spec, group)
+            if group.rank == 0:  # the other stays away
+                receive = transport.dispatch(*sample(spec, 0, 2, 3, group.device), StepPlan((3, 3), 4))
+                threading.Timer(0.1, transport.abort).start()
+                batch, handle = receive()
+                assert transport.combine(multiply(batch, spec, 0), handle)().isnan().all()
+                with pytest.raises(PeerLost, match="called off"):
+                    transport.check()
+            group.share([0])
+            transport.close()
+
+    on_ranks(2, main, device)

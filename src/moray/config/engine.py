@@ -109,7 +109,9 @@ class EngineConfig(Settings):
     startup_timeout: Seconds = 3600
     """Seconds that a rank waits for its peers to load and warm up, and that a replacement may take to."""
     max_takeover_bytes: NonNegativeInt | None = None
-    """The most memory that a rank adds for the experts of ranks that are gone. Default: what it has free."""
+    """The most memory that a rank adds for the experts of ranks that are gone. Default: what its KV cache can spare."""
+    enable_standby: bool = True
+    """Under DeepEP and `pplx`, keep a second process beside each rank, which takes over its weights after a loss."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,42 +1,63 @@
 """A rank's life outside the step loop: it loads once, and then joins and leaves groups."""
 
 import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from moray.comm.group import Group, find_store, meet
 from moray.comm.tensor_parallel import SingleRank, TensorParallel
 from moray.engine.engine import Engine, Outbox
+from moray.engine.experts.donation import AskPeers, copy_piece, take_from_peers
 from moray.engine.experts.mover import Mover
-from moray.engine.experts.reassign import reassign_experts
-from moray.engine.inbox import GroupAborted, Inbox
+from moray.engine.experts.reassign import reassign_experts, routed_placement
+from moray.engine.inbox import GroupAborted, Inbox, Inspect
 from moray.engine.progress import Progress
+from moray.engine.runner.graphs import GraphPool, StepRecorder
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
-from moray.engine.setup.capture import prepare_runner
+from moray.engine.setup.capture import LazyGraphPool, prepare_runner
 from moray.engine.setup.kv_cache import (
     CacheSize,
     cache_size,
+    demand,
     make_attention,
     make_scheduler,
     make_states,
     smallest_cache,
 )
-from moray.engine.setup.memory import gpu_room, host_room
+from moray.engine.setup.lending import LendingCache
+from moray.engine.setup.memory import STANDBY_BYTES, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
 from moray.engine.setup.warmup import compile_ahead, warm_up
 from moray.engine.speculation.drafting import Drafting
 from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
-from moray.messages.groups import RankAssignment, RankInventory
+from moray.messages.groups import ExpertPiece, RankAssignment, RankInventory
 from moray.messages.status import ModelInfo, RankInfo
+from moray.models.decoder import Decoder
 from moray.models.loader.build import Shard, load_decoder
 from moray.models.registry import StoredModel
+from moray.moe.backends import for_present_ranks
 from moray.moe.layer import MoeLayer
 from moray.moe.transports.base import Transport, TransportSpec
 from moray.tokenizer_files import TOKENIZER_FILES
+
+
+class Estate(NamedTuple):
+    """What a worker in another process needs to go on in this one's place."""
+
+    decoder: Decoder
+    drafting: Drafting | None
+    scratch: int
+    cache_size: CacheSize | None
+    """Without one, the heir sizes its own cache, and measures its own scratch memory."""
 
 
 class Worker:
@@ -49,43 +70,81 @@ class Worker:
         model: StoredModel,
         device: torch.device,
         progress: Progress,
-        transport: Transport | None,
+        transport: Transport | None = None,
+        *,
+        peers: AskPeers | None = None,
+        estate: Estate | None = None,
     ) -> None:
-        """Loads and compiles, without the help of any other rank.
+        """Loads and compiles, with no collective. Its experts come from `peers` as far as those give them.
 
-        `transport` comes from `open_transport` if the group's is not reformable. The others are opened in each `join`.
+        `transport` comes from `open_transport`, and serves its first group. With an `estate`, it reads no weight.
         """
         self.device, self.inbox = device, Inbox()
         self.engine: Engine | None = None
-        self._assignment, self._progress, self._transport = assignment, progress, transport
+        self._assignment, self._progress, self._unused_transport = assignment, progress, transport
         self._group: Group | None = None
+        self._transport: Transport | None = None
         self._mover: Mover | None = None
-        self._aborted_generation = -1
+        self._cache: LendingCache | None = None
+        self._aborted_generation, self._from_peers = -1, 0
         progress.begin("fetching")
-        self._resolved = resolved = preflight(assignment.config, assignment.backends, model, check=assignment.checks)
+        self._resolve(assignment, model, check=assignment.checks)
         if is_hopper(device):
-            compile_ahead(resolved)
-        self._shard = _shard(resolved, assignment, device)
+            compile_ahead(self._resolved)
+        self._shard = _shard(self._resolved, assignment, device)
         progress.begin("loading")
-        self._decoder = load_decoder(resolved.weights, self._shard, progress.advance)
-        self._drafting: Drafting | None = None
-        if resolved.config.speculative_config.method:
-            self._drafting = Drafting(resolved, self._decoder, self._shard)
-            self._decoder = self._drafting.target
+        if estate:
+            self._decoder, self._drafting = estate.decoder, estate.drafting
+            self._shard = replace(self._shard, placement=routed_placement(self._moe_layers, *self._shape))
+        else:
+            self._load(peers)
         self._slot_bytes = sum(part.nbytes for moe in self._moe_layers for part in moe.experts.record(0))
-        self._scratch = self._warm_up()
+        if estate and estate.cache_size:
+            self._scratch, self._cache = estate.scratch, LendingCache(self._resolved, device, estate.cache_size)
+        else:
+            self._scratch = self._warm_up()
+        self._measured = self._wire, self._shape
         gc.collect()
         gc.freeze()  # a full collection over torch's modules would stall a step
 
+    @property
+    def estate(self) -> Estate:
+        """From any thread. It holds until the rank leaves its group."""
+        return Estate(self._decoder, self._drafting, self._scratch, self._cache.size if self._cache else None)
+
     def inventory(self) -> RankInventory:
         """From any thread."""
-        own = self._assignment.config
+        own, cache = self._assignment.config, self._cache
         if self.device.type == "cuda":
-            with torch.cuda.device(self.device):
-                free = gpu_room(own.gpu_memory_utilization / own.ranks_per_gpu, self._scratch)
+            with self._on_device():
+                share = own.gpu_memory_utilization / own.ranks_per_gpu
+                free = gpu_room(share, self._scratch + self._standby_bytes, cache.nbytes if cache else 0)
         else:
             free = host_room(self._assignment.node_ranks)
-        return RankInventory(self._shard.placement, self._shard.rank, self._slot_bytes, free)
+        lent, lendable = (cache.lent_bytes, cache.lendable_bytes) if cache else (0, 0)
+        shard = self._shard
+        return RankInventory(shard.placement, shard.rank, self._slot_bytes, free - lent, lendable, self._from_peers)
+
+    def rehearse_loading(self) -> None:
+        """Overwrites a slot, to load the kernels that pack an expert."""
+        weights = self._resolved.weights
+        self._moe_layers[0].experts.load(0, weights.expert(0, 0))
+        weights.source.release()
+
+    def give(self, piece: ExpertPiece, timeout: float) -> NDArray[np.uint8] | None:
+        """From another thread, for a new rank. None unless this one serves, and holds that expert."""
+
+        def copy(_: Engine) -> object:
+            mover = self._mover
+            return mover and copy_piece(mover.layers, mover.state.table[:, self._shard.rank], piece)
+
+        self.inbox.post(query := Inspect(copy))
+        try:
+            copied = query.reply.result(timeout)
+        except TimeoutError:
+            return None
+        with self._on_device():
+            return np.array(copied.wait().numpy()) if copied else None
 
     @torch.inference_mode()
     def join(self, assignment: RankAssignment, generation: int, location: str) -> RankInfo:
@@ -98,12 +157,17 @@ class Worker:
         self._take(assignment)
         self._progress.begin("waiting for peers")
         meet(store, assignment.rank, size, lambda: self._aborted_generation >= generation)
+        if self._transport:
+            self._transport.close()
+            self._transport = None
         self._progress.begin("connecting")
         self._group = group = Group(store, assignment.rank, size, self.device, config.step_timeout)
         if self._aborted_generation >= generation:
             group.abort()
         engine, wire = self._connect(group), self._wire
-        tokens, spec, backends = engine.scheduler.cache_tokens, self._resolved.spec, self._resolved.backends
+        assert self._cache
+        spec, backends = self._resolved.spec, self._resolved.backends
+        tokens = demand(self._resolved).tokens(self._cache.size.pages - 1)  # a longer request waits for lent pages
         model = ModelInfo(spec.model_type, spec.vocab, min(self._resolved.max_length, tokens), spec.eos_ids)
         summary = {
             "transport": backends.transport.name,
@@ -111,10 +175,10 @@ class Worker:
             "experts": backends.experts.name,
             "expert_kernels": backends.expert_kernels(self._shard.placement.shape[2]),
             "attention": self._resolved.attention_backend,
-            "passed_over": dict(assignment.backends.passed_over),
+            "passed_over": {**assignment.backends.passed_over, **self._passed_over},
             "weight_format": str(self._shard.experts.weights),
             "activation_format": str(self._shard.experts.activations),
-            "kv_cache_tokens": tokens,
+            "kv_cache_tokens": engine.scheduler.cache_tokens,
             "graphs": engine.runner.graph_count,
         }
         if engine.scheduler.states:
@@ -131,8 +195,7 @@ class Worker:
     def abort_group(self, generation: int) -> None:
         """From any thread: a peer is lost, so make `join` or `serve` raise PeerLost."""
         self._aborted_generation = max(self._aborted_generation, generation)
-        if group := self._group:
-            group.abort()
+        self._abort()
         self.inbox.post(GroupAborted())
 
     @property
@@ -144,8 +207,9 @@ class Worker:
     def leave(self) -> None:
         """Takes back the steps that were cut short. The requests go on from there in the next group."""
         self._progress.begin("leaving its group")
-        if self._group:
-            self._group.abort()
+        if self._group and not self._resolved.backends.transport.reopens:
+            return  # the process is about to be ended, and letting go of a graph may wait for the device, with the GIL
+        self._abort()
         if self._mover:
             self._shard, self._mover = replace(self._shard, placement=self._mover.state.table), None
         if self.engine:
@@ -162,20 +226,69 @@ class Worker:
         return self._decoder.moe_layers + (self._drafting.moe_layers if self._drafting else [])
 
     @property
+    def _shape(self) -> tuple[int, int]:
+        """The group's ranks, and the slots of each."""
+        _, ranks, slots = self._shard.placement.shape
+        return ranks, slots
+
+    @property
     def _wire(self) -> TransportSpec:
         return self._resolved.wire(self._shard.placement.shape[2])
 
+    @property
+    def _standby_bytes(self) -> int:
+        own = self._assignment
+        has_one = own.config.enable_standby and not own.backends.reformable and (own.short or own.config.group_size > 1)
+        return STANDBY_BYTES if has_one else 0
+
+    def _abort(self) -> None:
+        if group := self._group:
+            group.abort()
+            if transport := self._transport:
+                transport.abort()
+
+    def _resolve(self, assignment: RankAssignment, model: StoredModel, *, check: bool) -> None:
+        resolved = preflight(assignment.config, assignment.backends, model, check=check)
+        present = for_present_ranks(resolved.backends, assignment.config, assignment.hardware, short=assignment.short)
+        self._resolved, self._passed_over = replace(resolved, backends=present[0]), present[1]
+
+    def _load(self, peers: AskPeers | None) -> None:
+        resolved, shard = self._resolved, self._shard
+        if peers:  # its slots begin empty
+            shard = replace(shard, placement=shard.placement.copy())
+            shard.placement[:, shard.rank] = -1
+        self._decoder = load_decoder(resolved.weights, shard, self._progress.advance)
+        self._drafting = None
+        if resolved.config.speculative_config.method:
+            self._drafting = Drafting(resolved, self._decoder, shard)
+            self._decoder = self._drafting.target
+        if peers:
+            filled = take_from_peers(self._moe_layers, self._shard.placement, shard.rank, peers, self._progress.advance)
+            self._from_peers = int((filled[:, shard.rank] >= 0).sum())
+            self._reassign(replace(shard, placement=filled))
+
     def _take(self, assignment: RankAssignment) -> None:
-        """Load the experts that the new assignment adds, and warm up again if shapes have changed."""
-        old, wire = self._shard, self._wire
-        if (assignment.config, assignment.backends) != (self._assignment.config, self._assignment.backends):
-            self._resolved = preflight(assignment.config, assignment.backends, self._resolved.model, check=False)
-        self._assignment, self._shard = assignment, _shard(self._resolved, assignment, self.device)
+        """Load the experts that the new assignment adds, in room that the KV cache lends if need be."""
+        self._resolve(assignment, self._resolved.model, check=False)
+        old, self._assignment = self._shard, assignment
+        self._shard = _shard(self._resolved, assignment, self.device)
+        if self.engine and self._cache and assignment.lent_bytes > self._cache.lent_bytes:
+            self._lend()
+        self._reassign(old)
+        # The survivors of a loss keep their figure: their streams are waiting, and their steps are no larger.
+        if not assignment.short and self._measured != (self._wire, self._shape):
+            self._scratch, self._measured = self._warm_up(), (self._wire, self._shape)
+
+    def _reassign(self, old: Shard) -> None:
         reassign_experts(self._decoder, self._resolved.weights, old, self._shard, self._progress)
         if self._drafting:
             self._drafting.reassign(self._resolved, old, self._shard, self._progress)
-        if self._wire != wire or old.placement.shape != self._shard.placement.shape:
-            self._scratch = self._warm_up()
+
+    def _lend(self) -> None:
+        assert self.engine and self._cache
+        self._progress.begin("resizing its KV cache")
+        others = self._drafting.caches if self._drafting else []
+        self._cache.lend(self._assignment.lent_bytes, self.engine.scheduler, others)
 
     def _warm_up(self) -> int:
         self._progress.begin("compiling")
@@ -191,52 +304,69 @@ class Worker:
         """Collective. Opens the transport, captures the graphs, and attaches the engine to the group."""
         config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
         cuda, tp_size = self.device.type == "cuda", config.tensor_parallel_size
-        transport = backends.connect(wire, group) if self._assignment.backends.reformable else self._transport
-        assert transport is not None
+        transport = self._transport = self._open_transport(group)
+        if group.aborted:  # by a call that has missed the new transport
+            transport.abort()
         mover = Mover(self._moe_layers, self._shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
-        engine = self._engine_for(group, self._scratch + transport.reserved_bytes + moving)
+        engine = self._engine_for(group, self._scratch + self._standby_bytes + transport.reserved_bytes + moving)
+        assert self._cache
+        self._progress.begin("connecting")
         tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
-        runner = Runner(self._decoder, self._attention, transport, tp_group, config.sequences, self._states)
+        runner = Runner(self._decoder, self._cache.attention, transport, tp_group, config.sequences, self._cache.states)
+        recorder: Callable[[], StepRecorder] = LazyGraphPool if self._assignment.committed else GraphPool
         if self._drafting:
+            self._drafting.recorder = recorder
             self._drafting.connect(self._resolved, runner, group, wire)
-        prepare_runner(runner, group, config, backends, wire, self._progress)
+        prepare_runner(runner, group, config, backends, wire, self._progress, recorder)
         self._synchronize()
         group.check()
+        transport.check()
         waits = not cuda or backends.transport.waits or backends.experts.waits
         engine.attach(runner, group, mover, eager_waits=waits)
         self._mover = mover
         return engine
 
+    def _open_transport(self, group: Group) -> Transport:
+        """Collective. The one that the ranks opened before they loaded serves if they are all still there."""
+        unused, self._unused_transport = self._unused_transport, None
+        if all(has for (has,) in group.share([unused is not None and not self._assignment.short])):
+            assert unused
+            return unused
+        return self._resolved.backends.connect(self._wire, group)
+
     def _engine_for(self, group: Group, scratch: int) -> Engine:
         """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have caches of one size."""
-        resolved, tp_size = self._resolved, self._assignment.config.tensor_parallel_size
-        if self.engine is None:
-            self._cache_size = self._size_cache(scratch)
-        mine = [*self._cache_size, self.engine is not None, self.engine.step if self.engine else 0]
+        resolved, tp_size, cache = self._resolved, self._assignment.config.tensor_parallel_size, self._cache
+        size = cache.size if cache else self._size_cache(scratch)
+        mine = [*size, cache is not None, self.engine.step if self.engine else 0]
         pages, slots, has_cache, steps = zip(*group.share(mine), strict=True)
-        if self.engine is None:
+        if cache is None:
             first = group.rank - group.rank % tp_size
             kept = [CacheSize(pages[rank], slots[rank]) for rank in range(first, first + tp_size) if has_cache[rank]]
-            self._cache_size = size = kept[0] if kept else CacheSize(min(pages), min(slots))
-            self._attention = make_attention(resolved, self.device, size.pages)
-            self._states = make_states(resolved, self.device, size.state_slots)
+            size = kept[0] if kept else CacheSize(min(pages), min(slots))
+            self._cache = LendingCache(resolved, self.device, size)
+        if self.engine is None:
             verify = partial(resolved.model.files.verify, TOKENIZER_FILES)
             grammars = Grammars(resolved.folder, resolved.spec.vocab, verify=verify)
             make_engine = partial(self._drafting.make_engine, resolved) if self._drafting else Engine
             self.engine = make_engine(make_scheduler(resolved, *size), grammars, self.inbox)
+        self._lend()
         self.engine.step = max(steps)
         return self.engine
 
     def _size_cache(self, scratch: int) -> CacheSize:
         resolved, assignment = self._resolved, self._assignment
         try:
-            return cache_size(resolved, self.device, assignment.node_ranks, scratch)
+            return cache_size(resolved, self.device, assignment.node_ranks, scratch, assignment.lent_bytes)
         except MorayError:
             # A CPU rank's share follows the free memory of the moment, some of which a survivor is about to give back.
             if not assignment.committed or self.device.type == "cuda":
                 raise
             return smallest_cache(resolved, resolved.max_length)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":

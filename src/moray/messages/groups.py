@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moray.config.engine import EngineConfig
+from moray.messages.hardware import GroupHardware
 from moray.messages.pin import ModelPin
 
 
@@ -48,6 +49,23 @@ class RankAssignment:
     """Requests as long as the config's `max_model_len` have been admitted already."""
     pin: ModelPin | None = None
     """For a rank's first group: it may later read experts that only others have loaded so far."""
+    short: bool = False
+    """The group lacks some of its ranks."""
+    lent_bytes: int = 0
+    """What the KV cache is to give up for the experts of those ranks."""
+    hardware: GroupHardware | None = None
+    """Of the group's ranks, where they may no longer be those for which the back ends were chosen."""
+
+
+class ExpertPiece(NamedTuple):
+    """Some bytes of an expert's record, which a new rank asks of one that serves."""
+
+    layer: int
+    expert: int
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the record's parts. They differ between kernels that pack an expert differently."""
+    start: int
+    stop: int
 
 
 class RankInventory(NamedTuple):
@@ -58,6 +76,11 @@ class RankInventory(NamedTuple):
     slot_bytes: int
     """Of one slot in every layer."""
     free_bytes: int
+    """Beside its whole KV cache. Negative while that has lent some of its room."""
+    lendable_bytes: int = 0
+    """The most that the KV cache can give up."""
+    experts_from_peers: int = 0
+    """Those that it did not read from the checkpoint when it loaded, counted over all layers."""
     pin: ModelPin | None = None
     """With the checksums of what it has read, when it has just loaded."""
 
@@ -66,13 +89,14 @@ class RankInventory(NamedTuple):
         """`[layers, slots]`"""
         return self.placement[:, self.rank]
 
-    def has_room(self, slots: int) -> bool:
-        """Slots are added a layer at a time, and meanwhile that layer's old ones exist too."""
+    def shortfall(self, slots: int) -> int:
+        """The bytes that the KV cache would have to give up for so many slots.
+
+        Slots are changed a layer at a time, and meanwhile that layer's old ones exist too.
+        """
         layers, _, own = self.placement.shape
-        if slots <= own:
-            return True
-        peak_added_slots = slots - own + own / layers
-        return bool(peak_added_slots * self.slot_bytes <= self.free_bytes)
+        peak_added_slots = slots - own + (own / layers if slots > own else 0)
+        return max(int(peak_added_slots * self.slot_bytes) - self.free_bytes, 0)
 
 
 @dataclass(frozen=True)

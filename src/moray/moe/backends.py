@@ -8,7 +8,7 @@ from moray.errors import MorayError
 from moray.messages.hardware import GroupHardware
 from moray.moe.entries import AutoContext, ExpertsBackend, MoeBackend, TransportBackend
 from moray.moe.experts.base import ExpertSpec
-from moray.moe.table import ALL_TRANSPORTS, AUTO_TRANSPORTS, DISPATCH_FORMATS, EXPERTS, LOCAL, TRANSPORTS
+from moray.moe.table import ALL_TRANSPORTS, AUTO_TRANSPORTS, DISPATCH_FORMATS, EXPERTS, LAST_RESORT, LOCAL, TRANSPORTS
 from moray.moe.transports.base import BatchLayout, Transport, TransportSpec
 from moray.moe.transports.dummy import DummyTransport
 from moray.moe.transports.probe import probe
@@ -155,6 +155,31 @@ def resolve(config: EngineConfig, spec: ExpertSpec, top_k: int, transport: str, 
     return _Rules(config, spec, top_k).choice(ALL_TRANSPORTS[transport], EXPERTS[experts])
 
 
+def for_present_ranks(
+    choice: MoeChoice, config: EngineConfig, hardware: GroupHardware | None, *, short: bool
+) -> tuple[MoeChoice, dict[str, str]]:
+    """For a group that has lost or replaced ranks since the choice, and why if it cannot use its own transport.
+
+    One that does not reopen is kept for when the group is no longer `short` of ranks.
+    """
+    own = choice.transport
+    obstacles = own.obstacles(hardware) if hardware and own.maps_peers else []
+    if short and not own.reopens:
+        obstacles = ["the group is short of ranks"]
+    if not obstacles:
+        return choice, {}
+    layout = _layouts(config, LAST_RESORT, choice.experts)[0]
+    return replace(choice, transport=LAST_RESORT, layout=layout), {own.name: "; ".join(obstacles)}
+
+
+def _layouts(config: EngineConfig, transport: TransportBackend, experts: ExpertsBackend) -> list[BatchLayout]:
+    """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
+    offered = transport.layouts
+    if config.deterministic and not transport.single_rank:
+        offered = (BatchLayout.EXPERT_MAJOR,)
+    return [layout for layout in offered if layout in experts.layouts]
+
+
 @dataclass(frozen=True)
 class _Rules:
     """What a model and the flags ask of the back ends. The `against` methods give the reasons why one will not do."""
@@ -168,7 +193,7 @@ class _Rules:
         if not self.config.exchanges_tokens:
             transport = LOCAL
         format = self.wire_formats(transport, experts)[0]
-        layout = self.layouts(transport, experts)[0]
+        layout = _layouts(self.config, transport, experts)[0]
         return MoeChoice(transport, experts, self.as_run_by(experts), format, layout, ranks)
 
     def transports_for_auto(self, experts: ExpertsBackend) -> list[TransportBackend]:
@@ -189,13 +214,6 @@ class _Rules:
         elif self.config.moe_activations == "auto" and (weights, Format.NVFP4) in (experts.formats or ()):
             activations = Format.NVFP4
         return replace(self.spec, activations=activations, deterministic=self.config.deterministic)
-
-    def layouts(self, transport: TransportBackend, experts: ExpertsBackend) -> list[BatchLayout]:
-        """Best first. Token-major sums are made on each rank, so their bits depend on the placement."""
-        offered = transport.layouts
-        if self.config.deterministic and not transport.single_rank:
-            offered = (BatchLayout.EXPERT_MAJOR,)
-        return [layout for layout in offered if layout in experts.layouts]
 
     def wire_formats(self, transport: TransportBackend, experts: ExpertsBackend) -> list[Format]:
         """Best first. `auto` quantises early only to the format that the experts would round to anyway."""
@@ -238,7 +256,7 @@ class _Rules:
         return None if shared else transport.layouts[0]
 
     def against_pair(self, transport: TransportBackend, experts: ExpertsBackend) -> list[str]:
-        config, layouts = self.config, self.layouts(transport, experts)
+        config, layouts = self.config, _layouts(self.config, transport, experts)
         found = transport.limits(self.spec.hidden, self.top_k)
         if config.enable_dbo and not transport.overlaps:
             found.append("it carries one batch at a time, and --enable-dbo needs two")

@@ -181,7 +181,6 @@ ALL_TRANSPORTS = {
             small_steps=256,
             library=NVSHMEM,
             maps_peers=True,
-            reopens=False,
             node_ranks=WHOLE_GROUP,
             buffer_rows=lambda wire, ranks: wire.most_sent * (ranks + wire.top_k),
             peak_rows=lambda wire, ranks: min(_all_room(wire, ranks), 32768 // (ranks + wire.top_k)),
@@ -215,7 +214,7 @@ AUTO_TRANSPORTS = sorted(
 FIRST_CHOICE = AUTO_TRANSPORTS[0]
 """The doctor and the chart warn where this one cannot run."""
 LAST_RESORT = AUTO_TRANSPORTS[-1]
-"""It runs anywhere, so error messages suggest it."""
+"""It runs anywhere, so error messages suggest it, and it stands in for one that a group cannot use at present."""
 
 EXPERTS = {
     backend.name: backend

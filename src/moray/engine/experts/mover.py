@@ -7,7 +7,7 @@ votes in the step plan dictate, so ranks cannot disagree about the order of thei
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from moray.comm.group import Group
 from moray.config.eplb import EplbConfig
+from moray.engine.experts.records import byte_range, record_bytes, scatter
 from moray.eplb.migration import Failure, Migration, MoverState, Piece, Round, plan_steps
 from moray.eplb.placement import Placement
 from moray.moe.layer import MoeLayer
@@ -56,6 +57,12 @@ class HostCopy:
 
     def ready(self) -> bool:
         return self._done is None or bool(self._done.query())
+
+    def wait(self) -> Tensor:
+        """For other threads."""
+        if self._done is not None:
+            self._done.synchronize()
+        return self.tensor
 
 
 @dataclass
@@ -186,11 +193,11 @@ class Mover:
                 if piece.start == 0:
                     transfer.sums[piece.copy] = self._sum(copy.layer, copy.source_slot, piece.copy)
                 parts = [*self._record(copy.layer, copy.source_slot), transfer.sums[piece.copy].view(torch.uint8)]
-                outgoing[copy.target] += _slices(parts, piece)
+                outgoing[copy.target] += byte_range(parts, piece.start, piece.stop)
             if copy.target == rank:
                 row = transfer.rows[piece.copy]
                 parts = [self._staged[row, : self._sizes[copy.layer]], self._staged_sums[row].view(torch.uint8)]
-                incoming[copy.source] += _slices(parts, piece)
+                incoming[copy.source] += byte_range(parts, piece.start, piece.stop)
         send = [sum(map(len, parts)) for parts in outgoing]
         receive = [sum(map(len, parts)) for parts in incoming]
         if pieces:
@@ -198,7 +205,7 @@ class Mover:
             wire = torch.cat([nothing, *(part for parts in outgoing for part in parts)])
             arrived, work = self.group.all_to_all(wire, send, receive)
             work.wait()  # on a GPU the stream waits, not the host
-            _scatter(arrived, [part for parts in incoming for part in parts])
+            scatter(arrived, [part for parts in incoming for part in parts])
         self.state = replace(
             self.state,
             bytes=self.state.bytes + sum(piece.stop - piece.start for piece in pieces),
@@ -211,10 +218,19 @@ class Mover:
             transfer.intact = HostCopy((found == self._staged_sums[:count, 0]).all())
 
     def _commit(self, transfer: _Transfer) -> None:
-        """In place, so captured graphs stay valid; and on the stream, so steps already queued see the old experts."""
+        """In place, so captured graphs stay valid; and on the stream, so steps already queued see the old experts.
+
+        A slot is out of its router's table while it is written, for a standby that reads those after a sudden end.
+        """
+        emptied = self.state.table.copy()
+        written = [transfer.round.copies[index] for index in transfer.rows]
+        for copy in written:
+            emptied[copy.layer, self.group.rank, copy.target_slot] = -1
+        for layer in {copy.layer for copy in written}:
+            self.layers[layer].router.place(emptied[layer])
         for index, row in transfer.rows.items():
             copy = transfer.round.copies[index]
-            _scatter(self._staged[row, : self._sizes[copy.layer]], self._record(copy.layer, copy.target_slot))
+            scatter(self._staged[row, : self._sizes[copy.layer]], self._record(copy.layer, copy.target_slot))
         table = self.state.table.copy()
         for layer, rows in transfer.round.tables.items():
             table[layer] = rows
@@ -223,25 +239,10 @@ class Mover:
         self.state = replace(self.state, table=table, version=self.state.version + 1, moves=moves)
 
     def _record(self, layer: int, slot: int) -> list[Tensor]:
-        return [part.view(-1).view(torch.uint8) for part in self.layers[layer].experts.record(slot)]
+        return record_bytes(self.layers[layer].experts, slot)
 
     def _sum(self, layer: int, slot: int, salt: int) -> Tensor:
         """Salted with the copy's place in its round, so that a whole record in the wrong place fails too."""
         torch.cat(self._record(layer, slot), out=self._outgoing[0, : self._sizes[layer]])
         self._outgoing[0, self._sizes[layer] :] = 0
         return checksums(self._outgoing, torch.full((1,), salt, device=self.group.device))
-
-
-def _slices(parts: list[Tensor], piece: Piece) -> Iterator[Tensor]:
-    """The piece's bytes of the parts, as if they lay end to end."""
-    offset = 0
-    for part in parts:
-        if piece.start < offset + len(part) and offset < piece.stop:
-            yield part[max(piece.start - offset, 0) : piece.stop - offset]
-        offset += len(part)
-
-
-def _scatter(source: Tensor, targets: list[Tensor]) -> None:
-    if targets:
-        for target, part in zip(targets, source.split([len(target) for target in targets]), strict=True):
-            target.copy_(part)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moray.attention.backends import build_attention
 from moray.attention.cache import FP8, AttentionBackend, allocate_cache
@@ -40,10 +41,13 @@ def demand(resolved: ResolvedConfig) -> Demand:
     return Demand(resolved.attention.attention_windows, resolved.config.token_budget)
 
 
-def make_attention(resolved: ResolvedConfig, device: torch.device, pages: int) -> AttentionBackend:
+def make_attention(
+    resolved: ResolvedConfig, device: torch.device, pages: int, cache: Tensor | None = None
+) -> AttentionBackend:
     """With its kernels compiled, but for those that the first step of padding compiles."""
     spec, config = resolved.attention, resolved.config
-    cache = allocate_cache(spec, pages, cache_dtype(resolved), device)
+    if cache is None:
+        cache = allocate_cache(spec, pages, cache_dtype(resolved), device)
     sequences = config.max_num_seqs + config.tensor_parallel_size  # a graph's rows are rounded up to whole ranks
     step_pages = sequences * min(demand(resolved).pages(resolved.max_length), pages)
     name, dtype, mla = resolved.attention_backend, resolved.experts.dtype, resolved.spec.latent
@@ -89,12 +93,15 @@ def divide(resolved: ResolvedConfig, room: int) -> CacheSize:
     return CacheSize((room - slots * slot) // size, slots)
 
 
-def cache_size(resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int) -> CacheSize:
+def cache_size(
+    resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int, lent: int = 0
+) -> CacheSize:
+    """`lent` bytes of its room are taken for now, by the experts of lost ranks."""
     config, needs = resolved.config, demand(resolved)
     if config.kv_cache_memory_bytes:
         room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
     elif device.type == "cuda":
-        room = gpu_room(config.gpu_memory_utilization / config.ranks_per_gpu, scratch)
+        room = gpu_room(config.gpu_memory_utilization / config.ranks_per_gpu, scratch) + lent
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use more GPUs"
     else:
         room, remedy = host_room(node_ranks), "free some memory"

@@ -50,7 +50,7 @@ class TransportSpec:
 
 
 class Transport(Protocol):
-    """Built as `cls(spec, group)`, once for all layers. Every rank makes every call, with or without rows.
+    """Opened as `cls(spec, group)`, once for all layers. Every rank makes every call, with or without rows.
 
     `dispatch` and `combine` send, and return the function that receives, so that other work can run in between.
     A dispatch is combined before the next begins, unless the table says that the transport `overlaps`. Then two may
@@ -77,6 +77,17 @@ class Transport(Protocol):
 
     def check(self) -> None:
         """Raise if work that the device has finished went without a peer. It never waits."""
+        return
+
+    def abort(self) -> None:
+        """From any thread, after `Group.abort`: free a device that waits for a peer, and have `check` raise.
+
+        Only a transport that the table says `reopens` can.
+        """
+        return
+
+    def close(self) -> None:
+        """Give its memory back. Its ranks have all left the group or are lost, so none writes there any more."""
         return
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from moray.comm import ipc
 from moray.comm.group import Group, PeerLost
 from moray.errors import MorayError
 from moray.kernels.moe.exchange import WIDTH_GRAIN, Exchange, ExchangeShape, RoundTrip
@@ -73,7 +76,12 @@ class PeerMemory(Transport):
         self.exchange.send_results(handle, _resized(y, handle, self.wide.spec.hidden))
         return lambda: self.exchange.receive_results(handle)[:, : self.spec.hidden].contiguous()
 
+    def abort(self) -> None:
+        self.exchange.abort()
+
     def check(self) -> None:
+        if self.exchange.aborted:
+            raise PeerLost("the group was called off")
         if missed := self.exchange.missed():
             rank, phase = missed
             raise PeerLost(f"rank {rank} was silent for {self.spec.timeout:g} s in {phase}")
@@ -86,14 +94,37 @@ def _resized(rows: Tensor, trip: RoundTrip, width: int) -> Tensor:
 
 
 class Nvshmem(PeerMemory):
+    """NVSHMEM starts once in a process, so a group in which some rank has used it maps its heaps by CUDA IPC."""
+
     def __init__(self, spec: TransportSpec, group: Group) -> None:
-        from moray.moe.transports.symmetric import map_heaps
+        from moray.moe.transports import symmetric
 
         self.reserved_bytes = self.heap_bytes(spec, group.size, group.device)
-        heaps = map_heaps(group, self.reserved_bytes)
+        self._rank, self._by_ipc = group.rank, any(used for (used,) in group.share([symmetric.has_joined()]))
+        heaps = (_map_by_ipc if self._by_ipc else symmetric.map_heaps)(group, self.reserved_bytes)
         if heaps is None:
             raise MorayError(
                 "--all2all-backend nvshmem needs ranks that can map each other's memory, as on one NVLink node. "
                 "Lower --expert-parallel-size, or use alltoall or DeepEP"
             )
         super().__init__(spec, group.rank, heaps)
+
+    def close(self) -> None:
+        """NVSHMEM's own heap stays, since freeing it would wait for the lost peer."""
+        for rank, heap in enumerate(self.exchange.heaps if self._by_ipc else ()):
+            (ipc.free if rank == self._rank else ipc.unmap)(heap)
+
+
+def _map_by_ipc(group: Group, size: int) -> list[Tensor] | None:
+    """As `symmetric.map_heaps`."""
+    mine = ipc.allocate(size, group.device)
+    mine.zero_()[:1].cpu()  # done before any peer writes
+    blocks: list[Any] = [None] * group.size
+    group.call(dist.all_gather_object, blocks, ipc.share(mine.untyped_storage()), group=group.host)
+    try:
+        heaps = [
+            mine if peer == group.rank else ipc.map_block(block, group.device) for peer, block in enumerate(blocks)
+        ]
+    except RuntimeError:  # a peer that has just been lost fails the next collective
+        heaps = []
+    return heaps if all(mapped for (mapped,) in group.share([len(heaps)])) else None

@@ -21,6 +21,10 @@ def join(group: Group) -> None:
     nvshmem.init(device=device, uid=ids[0], rank=group.rank, nranks=group.size, initializer_method="uid")
 
 
+def has_joined() -> bool:
+    return join.cache_info().currsize > 0
+
+
 def map_heaps(group: Group, size: int) -> list[Tensor] | None:
     """Collective. Every rank's heap of zero bytes, or None on all ranks if any cannot reach another's."""
     join(group)

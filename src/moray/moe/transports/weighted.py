@@ -31,3 +31,9 @@ class WeightedBySender(Transport):
 
     def check(self) -> None:
         self.transport.check()
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    def close(self) -> None:
+        self.transport.close()

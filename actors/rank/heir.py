@@ -1,0 +1,85 @@
+"""A standby's hold on its rank's weights. Its mapping keeps them on the GPU when the rank's process has ended."""
+
+import gc
+import pickle
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import torch
+from torch import Tensor
+
+from moray.actors.rank.bequest import Bequest, SharedStorage, read_estate
+from moray.comm import ipc
+from moray.engine.progress import Progress
+from moray.engine.setup.memory import GIB
+from moray.engine.worker import Estate, Worker
+from moray.messages.groups import RankAssignment
+from moray.models.registry import StoredModel
+
+SMALL_BYTES = 1 << 20
+REHEARSAL_BYTES = 4 * GIB
+"""Without so much free memory, a rehearsal might take what the rank's steps need."""
+REHEARSAL_TOKENS, REHEARSAL_SEQUENCES = 576, 32  # enough to reach every dense kernel
+
+
+class Heir:
+    def __init__(self, bequest: bytes, device: torch.device) -> None:
+        self._bequest: Bequest = pickle.loads(bequest)
+        self._device, self._rank = device, psutil.Process(self._bequest.pid)
+        torch.zeros(1, device=device)  # which makes the CUDA context
+        blocks = {storage.block.address: storage.block for storage in self._bequest.storages}
+        self._mapped = {address: ipc.map_block(block, device) for address, block in blocks.items()}
+
+    @torch.inference_mode()
+    def rehearse(self, assignment: RankAssignment, model: StoredModel) -> None:
+        """Import and load all that serving takes, by a warm-up over zeros. It writes nothing of the rank's."""
+        storages, config = self._bequest.storages, assignment.config
+        largest = max(storage.size for storage in storages)
+        if self._device.type == "cuda" and torch.cuda.mem_get_info()[0] < largest + REHEARSAL_BYTES:
+            return
+        zeros = torch.zeros(largest, dtype=torch.uint8, device=self._device)
+        places = [self._bytes(one).clone() if one.size <= SMALL_BYTES else zeros[: one.size] for one in storages]
+        estate = read_estate(self._bequest, places, self._device)._replace(cache_size=None)
+        sizes = {
+            "max_num_batched_tokens": min(config.token_budget, REHEARSAL_TOKENS),
+            "max_num_seqs": min(config.max_num_seqs, REHEARSAL_SEQUENCES),
+        }
+        small = replace(assignment, config=config.model_copy(update=sizes), short=True)
+        Worker(small, model, self._device, Progress(), estate=estate).rehearse_loading()
+        del zeros, places, estate
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    @torch.inference_mode()
+    def claim(self) -> Estate:
+        """Once the rank's KV cache has gone with it, copy the weights to memory that this process can share in turn."""
+        self._outlive_rank()
+        by_block = defaultdict(list)
+        for storage in self._bequest.storages:
+            by_block[storage.block.address].append(storage)
+        copies: dict[int, Tensor] = {}
+        for address, storages in by_block.items():
+            copies |= {storage.address: self._bytes(storage).clone() for storage in storages}
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+            ipc.unmap(self._mapped.pop(address))
+        return read_estate(self._bequest, [copies[one.address] for one in self._bequest.storages], self._device)
+
+    def _bytes(self, storage: SharedStorage) -> Tensor:
+        start = storage.address - storage.block.address
+        return self._mapped[storage.block.address][start : start + storage.size]
+
+    def _outlive_rank(self) -> None:
+        """The driver frees a process's memory with its last thread."""
+        with suppress(psutil.NoSuchProcess):
+            self._rank.kill()  # Ray asks it to exit, which a process may not do while its device waits
+            while self._rank.is_running() and (
+                self._rank.status() != psutil.STATUS_ZOMBIE or self._rank.num_threads() > 1
+            ):
+                time.sleep(0.005)

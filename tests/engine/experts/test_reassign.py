@@ -1,0 +1,72 @@
+"""A rank that is given other experts holds the very bytes that it would have loaded."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from moray.config.engine import EngineConfig
+from moray.engine.experts import donation, reassign
+from moray.engine.experts.records import record_bytes
+from moray.engine.progress import Progress
+from moray.engine.setup.preflight import preflight_here
+from moray.eplb.placement import initial_placement
+from moray.models.loader.build import Shard, load_decoder
+from tests.models.loader.test_int4 import AWQ, by_awq, write_pair
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Model:
+    def __init__(self, folder, device):
+        self.resolved = resolved = preflight_here(EngineConfig(model=str(folder), device=device, data_parallel_size=1))
+        self.halves = initial_placement(resolved.spec.num_moe_layers, resolved.spec.routing.experts, 2)
+        self._shard = Shard(self.halves, 0, torch.device(device), resolved.experts, resolved.backends.experts.load())
+
+    def shard(self, table):
+        return replace(self._shard, placement=table)
+
+    def load(self, table):
+        return load_decoder(self.resolved.weights, self.shard(table), lambda done: None)
+
+    def assert_holds(self, decoder, table):
+        assert np.array_equal(reassign.routed_placement(decoder.moe_layers, *table.shape[1:]), table)
+        for ours, fresh in zip(decoder.moe_layers, self.load(table).moe_layers, strict=True):
+            for slot in range(table.shape[2]):
+                assert all(map(torch.equal, record_bytes(ours.experts, slot), record_bytes(fresh.experts, slot)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_fp8", "llama4", "awq"])
+@torch.inference_mode()
+def test_slots_are_added_shuffled_and_taken_away(tiny, tmp_path, monkeypatch, family, device):
+    folder = write_pair(tiny("qwen3"), tmp_path, AWQ, {"proj$": by_awq(128)})[0] if family == "awq" else tiny(family)
+    model, rng = Model(folder, device), np.random.default_rng(0)
+    table = model.halves
+    decoder, layers = model.load(table), len(table)
+    monkeypatch.setattr(reassign, "BATCH_BYTES", 3 * sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0))))
+    for ranks in (2, 1, 1, 2):
+        old, table = table, rng.permuted(table.reshape(layers, -1), axis=1).reshape(layers, ranks, -1)
+        reassign.reassign_experts(decoder, model.resolved.weights, model.shard(old), model.shard(table), Progress())
+        model.assert_holds(decoder, table)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_what_peers_do_not_give_whole_comes_from_the_checkpoint(tiny, monkeypatch, device):
+    model = Model(tiny("gpt_oss"), device)
+    table, everything = model.halves, model.halves.reshape(len(model.halves), 1, -1)[..., ::-1].copy()
+    donor, empty = model.load(everything), np.where(np.arange(2)[:, None] == 0, -1, table)
+    monkeypatch.setattr(donation, "PIECE_BYTES", 10_000)
+
+    def ask(piece):
+        if piece.expert == 2 and piece.start:  # the donor is lost in the middle of it
+            return None
+        return donation.copy_piece(donor.moe_layers, everything[:, 0], piece).wait().numpy()
+
+    decoder = model.load(empty)
+    filled = donation.take_from_peers(decoder.moe_layers, table, 0, ask, lambda done: None)
+    assert np.array_equal(filled, np.where(table == 2, -1, table))
+    reassign.reassign_experts(decoder, model.resolved.weights, model.shard(filled), model.shard(table), Progress())
+    model.assert_holds(decoder, table)
