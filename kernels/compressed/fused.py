@@ -8,7 +8,7 @@ from torch import Tensor
 from moray.kernels.chain import chained
 from moray.kernels.compressed import cache as writers
 from moray.kernels.compressed import heads
-from moray.kernels.compressed.operands import OVERLAPPING, CompressedCache, Compressor, StepPages
+from moray.kernels.compressed.operands import OVERLAPPING, CompressedCache, Compressor, PagePart, StepPages
 from moray.kernels.compressed.twins import CompressedOps
 from moray.kernels.dense.rows import destination
 from moray.kernels.operands import ceil_div, raw
@@ -17,43 +17,52 @@ from moray.quant.rows import Activations, Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 
 HEAD_BLOCK = 8
+POOLING = (32, 4), (128, 1)
+"""Columns and warps of a program: for long groups, and for overlapping ones."""
 
 
 class FusedCompressedOps(CompressedOps):
     def store(
-        self, latents: Tensor, inputs: Tensor | None, gains: tuple[Tensor, Tensor], eps: float, rotations: Tensor,
-        cache: CompressedCache, slot_mapping: Tensor, to: InputFormat,
+        self, latents: Tensor, gains: tuple[Tensor, Tensor], eps: float, rotations: Tensor, cache: CompressedCache,
+        slot_mapping: Tensor, to: InputFormat,
     ) -> Activations:  # fmt: skip
-        rows, rank, dim, window, kept = len(latents), *map(len, gains), cache.window, cache.inputs
+        (rows, width), (rank, dim), window, kept = latents.shape, map(len, gains), cache.window, cache.inputs
         out = Fp8Rows.empty(rows, rank, to.format, latents.device) if to.quantised else latents.new_empty(rows, rank)
-        places: tuple[Tensor | None, ...] = None, None
-        sizes = 0, 0, 0
-        if kept and inputs is not None:
-            places = kept.values, slot_mapping[kept.table]
-            sizes = inputs.stride(0), kept.values.shape[2], kept.values.stride(0)
-        writers.store_rows[rows, 2 + ceil_div(sizes[1], writers.COPIED.value)](
-            latents, inputs, *gains, rotations, raw(window.values), slot_mapping[window.table], *places,
+        places = (kept.values, slot_mapping[kept.table]) if kept else (None, None)
+        sizes = (kept.values.shape[2], kept.values.stride(0)) if kept else (0, 0)
+        writers.store_rows[rows, 2 + ceil_div(sizes[0], writers.COPIED.value)](
+            latents, *gains, rotations, raw(window.values), slot_mapping[window.table], *places,
             None if to.quantised else out, *destination(out, to), eps, rank,
-            triton.next_power_of_2(ceil_div(rank, 128)), dim, *_turns(rotations), window.values.stride(0), *sizes,
-            num_warps=4, **chained(latents.device),
+            triton.next_power_of_2(ceil_div(rank, 128)), dim, *_turns(rotations), window.values.stride(0), width,
+            *sizes, num_warps=4, **chained(latents.device),
         )  # fmt: skip
         return out
 
-    def compress(
-        self, compressors: list[Compressor], eps: float, cache: CompressedCache, step: StepPages,
+    def pool(self, compressors: list[Compressor], inputs: PagePart, step: StepPages) -> Tensor:
+        (main, *indexer), rows = compressors, len(step.owners)
+        ratio, dim, key_dim = len(main.bias), len(main.gain), sum(len(one.gain) for one in indexer)
+        pooled, (columns, warps) = main.gain.new_empty(rows, dim + key_dim), POOLING[ratio == OVERLAPPING]
+        writers.pool_groups[(rows * (dim + key_dim) // columns,)](
+            inputs.values, inputs.table, *_tables(step), main.bias, compressors[-1].bias, pooled, ratio, dim, key_dim,
+            columns, inputs.values.shape[2], inputs.values.stride(0), num_warps=warps, **chained(pooled.device),
+        )  # fmt: skip
+        return pooled
+
+    def store_entries(
+        self, pooled: Tensor, compressors: list[Compressor], eps: float, cache: CompressedCache, step: StepPages,
         index_queries: Tensor | None, rotations: Tensor,
     ) -> None:  # fmt: skip
-        kept, entries, main = cache.inputs, cache.entries, compressors[0]
-        assert kept and entries
-        indexer: tuple[Tensor | None, ...] = None, None, None, None
-        sizes, ratio = (0, 0, 0), len(main.bias)
+        entries, main = cache.entries, compressors[0]
+        assert entries
+        indexer: tuple[Tensor | None, ...] = None, None, None
+        sizes = 0, 0, 0
         if cache.keys and index_queries is not None:
-            indexer = raw(cache.keys.values), compressors[1].bias, compressors[1].gain, index_queries
+            indexer = raw(cache.keys.values), compressors[1].gain, index_queries
             sizes = index_queries.shape[2], index_queries.shape[1], index_queries.stride(0)
-        writers.compress_rows[len(rotations), 3 if cache.keys else 1](
-            kept.values, kept.table, *_tables(step), raw(entries.values), *main, *indexer, rotations, eps, ratio,
-            len(main.gain), *_turns(rotations), kept.values.shape[2], kept.values.stride(0), entries.values.stride(0),
-            *sizes, num_warps=4 if ratio == OVERLAPPING else 8, **chained(rotations.device),
+        writers.store_entries[len(pooled), 3 if cache.keys else 1](
+            pooled, *_tables(step)[:2], raw(entries.values), main.gain, main.frequencies, *indexer, rotations, eps,
+            len(main.bias), len(main.gain), *_turns(rotations), entries.values.stride(0), *sizes, num_warps=4,
+            **chained(pooled.device),
         )  # fmt: skip
 
     def turn_queries(self, queries: Tensor, eps: float, rotations: Tensor) -> None:

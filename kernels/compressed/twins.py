@@ -17,47 +17,53 @@ from moray.quant.rows import Activations, InputFormat
 
 class CompressedOps:
     def store(
-        self, latents: Tensor, inputs: Tensor | None, gains: tuple[Tensor, Tensor], eps: float, rotations: Tensor,
-        cache: CompressedCache, slot_mapping: Tensor, to: InputFormat,
+        self, latents: Tensor, gains: tuple[Tensor, Tensor], eps: float, rotations: Tensor, cache: CompressedCache,
+        slot_mapping: Tensor, to: InputFormat,
     ) -> Activations:  # fmt: skip
-        """`latents` has each row's query latent, which is returned normalised, and its key, which joins the window.
+        """Each row has its query latent, which is returned normalised; its key, which joins the window; and more.
 
-        The first columns of `inputs` are kept for the compressors.
+        The first columns of that are kept for the compressors.
         """
-        query, key = latents.tensor_split([len(gains[0])], 1)
+        query, key, rest = latents.tensor_split([len(gains[0]), sum(map(len, gains))], 1)
         key = _rotated(rms_norm(key.float(), gains[1], eps)[:, None], rotations)[:, 0]
         _write(cache.window, slot_mapping[cache.window.table], key)
-        if cache.inputs and inputs is not None:
-            _write(cache.inputs, slot_mapping[cache.inputs.table], inputs[:, : cache.inputs.values.shape[2]])
+        if cache.inputs:
+            _write(cache.inputs, slot_mapping[cache.inputs.table], rest[:, : cache.inputs.values.shape[2]])
         return quantise(rms_norm(query, gains[0], eps), to)
 
-    def compress(
-        self, compressors: list[Compressor], eps: float, cache: CompressedCache, step: StepPages,
-        index_queries: Tensor | None, rotations: Tensor,
-    ) -> None:  # fmt: skip
-        """Each row that ends a group writes its entry, and the indexer's key. The indexer's queries turn in place."""
-        assert cache.inputs
-        ratio, positions = len(compressors[0].bias), step.contexts.entries[:, 1]
-        if index_queries is not None:
-            index_queries.copy_(_rotated(index_queries.float(), rotations))
-        for row in (positions % ratio == ratio - 1).nonzero().flatten().tolist():
-            end = int(positions[row]) + 1
-            tokens = torch.arange(max(end - pooled_tokens(ratio), 0), end, device=positions.device)
-            inputs = cache.inputs.values[_pages(step, cache.inputs, row, tokens), tokens % PAGE_SIZE].float()
-            for compressor, part in zip(compressors, (cache.entries, cache.keys), strict=False):
-                assert part
-                columns, width = compressor.bias.shape[1], len(compressor.gain)
-                values, gates, inputs = inputs.tensor_split([columns, 2 * columns], 1)
+    def pool(self, compressors: list[Compressor], inputs: PagePart, step: StepPages) -> Tensor:
+        """For each row that ends a group: each compressor's weighted mean of that group, side by side in float32."""
+        ratio, widths = len(compressors[0].bias), [len(compressor.gain) for compressor in compressors]
+        pooled = compressors[0].gain.new_empty(len(step.owners), sum(widths))
+        for row, end in _group_ends(step, ratio):
+            tokens = torch.arange(max(end - pooled_tokens(ratio), 0), end, device=pooled.device)
+            rest = inputs.values[_pages(step, inputs, row, tokens), tokens % PAGE_SIZE].float()
+            for compressor, out in zip(compressors, pooled[row].split(widths), strict=True):
+                columns, width = compressor.bias.shape[1], len(out)
+                values, gates, rest = rest.tensor_split([columns, 2 * columns], 1)
                 values, gates = (
                     torch.cat([both[:-ratio, :width], both[-ratio:, -width:]])
                     for both in (values, gates + compressor.bias[tokens % ratio])
                 )
                 weights = (gates - gates.amax(0)).exp()
-                entry = rms_norm((values * weights).sum(0) / weights.sum(0), compressor.gain, eps)
-                angles = (end - ratio) * compressor.frequencies
+                out.copy_((values * weights).sum(0) / weights.sum(0))
+        return pooled
+
+    def store_entries(
+        self, pooled: Tensor, compressors: list[Compressor], eps: float, cache: CompressedCache, step: StepPages,
+        index_queries: Tensor | None, rotations: Tensor,
+    ) -> None:  # fmt: skip
+        """Normalise, turn and cache what `pool` gave. The indexer's queries turn in place."""
+        ratio, widths = len(compressors[0].bias), [len(compressor.gain) for compressor in compressors]
+        if index_queries is not None:
+            index_queries.copy_(_rotated(index_queries.float(), rotations))
+        for row, end in _group_ends(step, ratio):
+            last, angles = torch.tensor([end - 1], device=pooled.device), (end - ratio) * compressors[0].frequencies
+            for index, mean in enumerate(pooled[row].split(widths)):
+                part, entry = cache.keys if index else cache.entries, rms_norm(mean, compressors[index].gain, eps)
+                assert part
                 entry = _rotated(entry[None, None], torch.stack([angles.cos(), angles.sin()])[None])[0]
-                slot = _pages(step, part, row, tokens[-1:]) * PAGE_SIZE + tokens[-1:] % PAGE_SIZE
-                _write(part, slot, entry)
+                _write(part, _pages(step, part, row, last) * PAGE_SIZE + last % PAGE_SIZE, entry)
 
     def turn_queries(self, queries: Tensor, eps: float, rotations: Tensor) -> None:
         """Normalise each head of `[rows, heads, width]`, and turn it, in place."""
@@ -88,6 +94,11 @@ class CompressedOps:
         """The values are the keys, and so were turned too. `[rows, heads, width]` to `[rows, heads * width]`."""
         cos, sin = rotations.unbind(1)
         return quantise(_rotated(results.float(), torch.stack([cos, -sin], 1)).to(results.dtype).flatten(1), to)
+
+
+def _group_ends(step: StepPages, ratio: int) -> list[tuple[int, int]]:
+    """The rows that end a group, each with the position after it."""
+    return [(row, end) for row, end in enumerate((step.contexts.entries[:, 1] + 1).tolist()) if end % ratio == 0]
 
 
 def _rotated(x: Tensor, rotations: Tensor) -> Tensor:

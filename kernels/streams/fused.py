@@ -20,7 +20,8 @@ WORDS = tl.constexpr(32)
 FEW_ROWS = 512
 FEW_TILE, MANY_TILE = (16, 128, 4), (32, 128, 4)
 """Rows, columns and warps of a program that writes."""
-READ_WARPS = 8
+READ_COLUMNS = 1024
+"""For each warp of a program that reads."""
 MIXED_ROWS = tl.constexpr(4)
 """Of a program that works out the mix."""
 
@@ -54,7 +55,8 @@ class FusedStreamOps(StreamOps):
         _read_streams[(rows + ceil_div(rows, MIXED_ROWS.value),)](
             values, sums, weights.affine, gain, streams.writing, out.plain, rows, *destination(out.rows, to), spec.eps,
             spec.floor, spec.rounds, hidden, triton.next_power_of_2(hidden // 128), shares,
-            triton.next_power_of_2(shares), num_warps=READ_WARPS, **options,
+            triton.next_power_of_2(shares), num_warps=max(triton.next_power_of_2(hidden) // READ_COLUMNS, 4),
+            **options,
         )  # fmt: skip
         return out
 
@@ -141,34 +143,49 @@ def _mix(
     sums: tl.tensor, affine: tl.tensor, writing: tl.tensor, rows: int, EPS: tl.constexpr, FLOOR: tl.constexpr,
     ROUNDS: tl.constexpr, HIDDEN: tl.constexpr, SHARES: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each line of the mix is a tensor of its own, so that the rounds need no other thread."""
-    row = (tl.program_id(0) * MIXED_ROWS + tl.arange(0, MIXED_ROWS)).to(tl.int64)[:, None]
-    share, word, column = tl.arange(0, SPAN)[None, :, None], tl.arange(0, WORDS), tl.arange(0, COUNT)[None, :]
-    real = row < rows
-    at = sums + (row[:, :, None] * SHARES + share) * WORDS + word[None, None, :]
-    totals = tl.sum(tl.load(at, real[:, :, None] & (share < SHARES), 0.0), 1)
-    size = tl.rsqrt(tl.sum(tl.where(word[None, :] == LOGITS, totals, 0.0), 1, keep_dims=True) / (COUNT * HIDDEN) + EPS)
-    scale, bias = tl.load(affine + word, word < LOGITS, 0.0), tl.load(affine + LOGITS + word, word < LOGITS, 0.0)
-    logits = totals * size * scale[None, :] + bias[None, :]
-    logits = tl.where(word[None, :] < 2 * COUNT, 2 * tl.sigmoid(logits), logits)
-    out = writing + row * WRITING
-    tl.store(out + word[None, :] - COUNT, logits, real & (word[None, :] >= COUNT) & (word[None, :] < LOGITS))
-    tl.debug_barrier()
-    a, b, c, d = [_softmax(tl.load(out + i * COUNT + column, real, 0.0)) + FLOOR for i in (1, 2, 3, 4)]
-    tl.debug_barrier()
+    """A warp has a row. Each share of the mix is a tensor of its own, so that the rounds need no other thread."""
+    row, share = (tl.program_id(0) * MIXED_ROWS + tl.arange(0, MIXED_ROWS)).to(tl.int64), tl.arange(0, SPAN)[:, None]
+    at, real = sums + (row[None, :] * SHARES + share) * WORDS, (row[None, :] < rows) & (share < SHARES)
+    size = tl.rsqrt(tl.sum(tl.load(at + LOGITS, real, 0.0), 0) / (COUNT * HIDDEN) + EPS)
+    gates = _logits(at + COUNT, real, size, affine + COUNT)
+    mix = [_softmax(_logits(at + i * COUNT, real, size, affine + i * COUNT), FLOOR) for i in (2, 3, 4, 5)]
     for _ in range(ROUNDS - 1):
-        by = 1 / (a + b + (c + d) + FLOOR)
-        a, b, c, d = _by_line(a * by, FLOOR), _by_line(b * by, FLOOR), _by_line(c * by, FLOOR), _by_line(d * by, FLOOR)
-    by, lines = 1 / (a + b + (c + d) + FLOOR), (a, b, c, d)
-    for i in tl.static_range(COUNT):
-        tl.store(out + (i + 1) * COUNT + column, lines[i] * by, real)
+        mix = _by_columns(mix, FLOOR)
+        mix = [_by_line(mix[i], FLOOR) for i in (0, 1, 2, 3)]
+    mix, word, line = _by_columns(mix, FLOOR), tl.arange(0, WORDS)[:, None], tl.zeros([WORDS, MIXED_ROWS], tl.float32)
+    for j in tl.static_range(COUNT):
+        line = tl.where(word == j, 2 * tl.sigmoid(gates[j])[None, :], line)
+        for i in tl.static_range(COUNT):
+            line = tl.where(word == (i + 1) * COUNT + j, mix[i][j][None, :], line)
+    tl.store(writing + row[None, :] * WRITING + word, line, (row[None, :] < rows) & (word < WRITING))
 
 
 @triton.jit
-def _softmax(line: tl.tensor) -> tl.tensor:
-    return _by_line(tl.exp(line - tl.max(line, 1, keep_dims=True)), 0.0)
+def _logits(at: tl.tensor, real: tl.tensor, size: tl.tensor, affine: tl.tensor) -> tl.tensor:
+    """Four in a row."""
+    sums = [tl.sum(tl.load(at + i, real, 0.0), 0) for i in (0, 1, 2, 3)]
+    return [sums[i] * size * tl.load(affine + i) + tl.load(affine + LOGITS + i) for i in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _softmax(line: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    top = tl.maximum(tl.maximum(line[0], line[1]), tl.maximum(line[2], line[3]))
+    shares = _by_line([tl.exp(line[j] - top) for j in (0, 1, 2, 3)], 0.0)
+    return [shares[j] + FLOOR for j in (0, 1, 2, 3)]
 
 
 @triton.jit
 def _by_line(line: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
-    return line * (1 / (tl.sum(line, 1, keep_dims=True) + FLOOR))
+    by = 1 / (line[0] + line[1] + (line[2] + line[3]) + FLOOR)
+    return [line[j] * by for j in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _by_columns(mix: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    columns = [_by_line(_column(mix, j), FLOOR) for j in (0, 1, 2, 3)]
+    return [_column(columns, i) for i in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _column(mix: tl.tensor, J: tl.constexpr) -> tl.tensor:
+    return mix[0][J], mix[1][J], mix[2][J], mix[3][J]

@@ -34,9 +34,9 @@ def layer(ops, backend, staged, to):
     (ratio,), (cache,), step, rows = backend.spec.ratios, backend.layers, staged.attention.pages, staged.size
     angles = normal(rows, 64, dtype=torch.float32)
     rotations = torch.stack([angles.cos(), angles.sin()], 1)[:, :, 32:]
-    inputs = normal(rows, cache.inputs.values.shape[2] + INDEX_HEADS) if ratio else None
+    inputs = cache.inputs.values.shape[2] + INDEX_HEADS if ratio else 0
     gains, slots = (normal(RANK, dtype=torch.float32), normal(DIM, dtype=torch.float32)), staged.rows(None).slot_mapping
-    latents = ops.store(normal(rows, RANK + DIM), inputs, gains, 1e-6, rotations, cache, slots, to)
+    latents = ops.store(normal(rows, RANK + DIM + inputs), gains, 1e-6, rotations, cache, slots, to)
     both, picked = normal(rows, HEADS * DIM + INDEX_HEADS * KEY_DIM), None
     queries, index_queries = both[:, : HEADS * DIM].view(rows, -1, DIM), both[:, HEADS * DIM :].view(rows, -1, KEY_DIM)
     if ratio:
@@ -45,7 +45,8 @@ def layer(ops, backend, staged, to):
             Compressor(normal(ratio, sides * width).float(), normal(width).float(), frequencies)
             for width in (DIM, KEY_DIM)[:sides]
         ]
-        ops.compress(compressors, 1e-6, cache, step, index_queries if cache.keys else None, rotations)
+        pooled = ops.pool(compressors, cache.inputs, step)
+        ops.store_entries(pooled, compressors, 1e-6, cache, step, index_queries if cache.keys else None, rotations)
     if cache.keys:
         counts = ((step.contexts.entries[:, 1] + 1) // 4).clamp(max=5)
         picked = Chosen(torch.randint(4 * PAGES, (rows, 5), dtype=torch.int32).to(DEVICE), counts)

@@ -119,8 +119,7 @@ class CompressedSpec:
         return CompressedMixer(
             self,
             index,
-            latents=joined("wq_a", "wkv"),
-            inputs=joined(*inputs, *["indexer.weights_proj"] * indexed) if inputs else None,
+            latents=joined("wq_a", "wkv", *inputs, *["indexer.weights_proj"] * indexed),
             queries=joined("wq_b", *["indexer.wq_b"] * indexed),
             wo_a=parts.grouped_linear(matrix("wo_a"), groups, parts.input_scale(stored, "wo_a")),
             wo_b=parts.output(stored, "wo_b"),
@@ -139,8 +138,8 @@ class CompressedMixer:
     spec: CompressedSpec
     index: int
     latents: Linear
-    inputs: Linear | None
-    """The compressors', and then the indexer's weight for each head."""
+    """The query's, the key, the compressors' inputs, and the indexer's weight for each head. Those last are published
+    in 16 bits, so the first two are widened to join them."""
     queries: Linear
     """Attention's, and then the indexer's."""
     wo_a: GroupedLinear
@@ -148,32 +147,27 @@ class CompressedMixer:
     gains: tuple[Tensor, Tensor]
     sinks: Tensor
     compressors: list[Compressor]
+    takes_plain = False
 
     @property
     def takes(self) -> InputFormat:
         return self.latents.takes
-
-    @property
-    def takes_plain(self) -> bool:
-        return self.inputs is not None
 
     def __call__(self, x: Normed, step: MixerInputs) -> Tensor:
         spec, attention = self.spec, step.attention
         assert isinstance(attention, CompressedStep)
         ops, cache = attention.backend.ops, attention.backend.layers[self.index]
         rotations = step.rotations.split(spec.rotary_dim // 2, 2)[spec.rope_table]
-        inputs = self.inputs(x.plain) if self.inputs and x.plain is not None else None
-        latents = ops.store(
-            self.latents(x.rows), inputs, self.gains, spec.eps, rotations, cache, step.slot_mapping, self.queries.takes
-        )
-        queries, index_queries = self.queries(latents).tensor_split([len(self.sinks) * spec.head_dim], 1)
-        if cache.keys and inputs is not None:
-            index_queries = index_queries.view(len(queries), spec.index_heads, -1)
-            ops.compress(self.compressors, spec.eps, cache, attention.pages, index_queries, rotations)
-            attention.choose(cache.keys, index_queries, inputs[:, -spec.index_heads :])
-        elif cache.entries:
-            ops.compress(self.compressors, spec.eps, cache, attention.pages, None, rotations)
+        latents = self.latents(x.rows)
+        normed = ops.store(latents, self.gains, spec.eps, rotations, cache, step.slot_mapping, self.queries.takes)
+        pooled = ops.pool(self.compressors, cache.inputs, attention.pages) if cache.inputs else None
+        queries, rest = self.queries(normed).tensor_split([len(self.sinks) * spec.head_dim], 1)
+        index_queries = rest.view(len(rest), spec.index_heads, -1) if cache.keys else None
+        if pooled is not None:
+            ops.store_entries(pooled, self.compressors, spec.eps, cache, attention.pages, index_queries, rotations)
+        if cache.keys and index_queries is not None:
+            attention.choose(cache.keys, index_queries, latents[:, -spec.index_heads :])
         heads = Heads(eps=spec.eps, rotations=rotations, sinks=self.sinks)
         results = attention.attend(self.index, queries.view(len(queries), -1, spec.head_dim), heads, self.wo_a.takes)
-        del queries, index_queries, inputs
+        del queries, rest, index_queries
         return self.wo_b(self.wo_a(results))
