@@ -15,7 +15,7 @@ from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.capture import step_planner
 from moray.engine.setup.drafts import draft_logits_bytes, draft_rows
 from moray.engine.setup.kv_cache import demand, divide
-from moray.engine.setup.memory import MARGIN, OVERHEAD
+from moray.engine.setup.memory import MARGIN, OVERHEAD, STANDBY_BYTES
 from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
 from moray.engine.setup.scratch import graph_bytes, sampling_bytes, step_bytes
 from moray.eplb.files import saved_placement
@@ -132,6 +132,8 @@ def estimate(
     share = memory
     if config.device == "cuda":
         working += OVERHEAD
+        if config.enable_standby and not names.reformable and size > 1:
+            transport += STANDBY_BYTES
         share = int(memory * config.gpu_memory_utilization / config.ranks_per_gpu)
     left = share - dense - slots * slot - transport - working - graphs
     cache = min(left, config.kv_cache_memory_bytes or left)

@@ -1,5 +1,6 @@
 """Named tensors from safetensors files. They are mapped, so only the bytes that a rank copies are read."""
 
+import copy
 import json
 import math
 import zlib
@@ -35,6 +36,9 @@ class Source(Protocol):
 
         Raises ModelChanged if any of it differs from what the deployment first loaded, so use nothing before this.
         """
+
+    def fork(self) -> "Source":
+        """The same tensors for another thread, which reads and releases by itself."""
 
 
 class Checkpoint:
@@ -80,6 +84,11 @@ class Checkpoint:
         if self._files:
             for file, spans in read.items():
                 self._files.verify_tensors(file, spans)
+
+    def fork(self) -> "Checkpoint":
+        forked = copy.copy(self)
+        forked._open, forked._unverified = {}, defaultdict(set)
+        return forked
 
     def _file(self, file: str) -> Any:
         if file in self._open:
@@ -151,6 +160,9 @@ class DummyCheckpoint:
 
     def release(self) -> None:
         pass
+
+    def fork(self) -> "DummyCheckpoint":
+        return self
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
