@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moray.kernels.chain import chained
-from moray.kernels.gdn import chunked, decode, stepwise
+from moray.kernels.gdn import chunked, decode, short, stepwise
 from moray.kernels.gdn.operands import BLOCK_ROWS, GPU_HEAD_DIM, DeltaStates, DeltaWeights, DeltaWork
 from moray.kernels.operands import raw
 from moray.quant.rows import Activations, Fp8Rows, InputFormat
@@ -12,6 +12,8 @@ from moray.quant.tensor import Format
 
 SCAN_WIDTH = 64
 """Columns of a state for one program: what one warpgroup multiplies at once."""
+SHORT_WIDTH = 8
+"""Likewise in a short step, for one warp."""
 RUNS_AT_ONCE = 8
 SHORT_BLOCKS_AT_ONCE = 8
 """Beside the full blocks that the step's rows could make."""
@@ -41,6 +43,15 @@ def gated_delta_net(
         stepwise.walk_runs[heads, len(work.runs)](
             qkvz, ba, *weights, *states, *runs, *blocks, *target, num_warps=8, **options
         )
+    elif work.short:
+        mixed = qkvz.new_empty(rows, heads, GPU_HEAD_DIM, dtype=torch.float32)
+        short.walk_columns[GPU_HEAD_DIM // SHORT_WIDTH, heads, len(work.runs)](
+            qkvz, ba, *weights[:3], *states, work.runs, work.blocks, mixed, WIDTH=SHORT_WIDTH, num_warps=1, **options
+        )
+        short.finish_runs[heads, len(work.runs)](
+            qkvz, mixed, weights.gain, weights.eps, states.conv, states.pending, work.runs, work.blocks, *target,
+            num_warps=4, **options,
+        )  # fmt: skip
     elif len(work.runs):
         qkv, squares = qkvz.new_empty(rows, channels), qkvz.new_empty(rows, heads, 2, BLOCK_ROWS)
         decays = qkvz.new_empty(rows, heads, dtype=torch.float32)

@@ -59,4 +59,6 @@ class DeltaWork(NamedTuple):
     """Up to `BLOCK_ROWS` consecutive rows of a run: the first row, their number (0 if unused), the target slot for
     the state after the last of them, and the run. Any block may be short, since a snapshot ends one."""
     stepwise: bool
-    """Runs go a row at a time, so no bit depends on where steps and blocks are cut. There are then no singles."""
+    """A row's bits may not depend on where steps and blocks are cut. There are then no singles."""
+    short: bool = False
+    """There are few rows and no singles, and block i is row i."""

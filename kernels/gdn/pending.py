@@ -25,10 +25,12 @@ def read_pending(
 
 
 @triton.jit
-def clear_pending(pending: tl.tensor, slot: tl.tensor, head: tl.tensor, HEADS: tl.constexpr) -> None:
+def clear_pending(
+    pending: tl.tensor, slot: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, wanted: tl.tensor = None
+) -> None:
     at = pending + (slot.to(tl.int64) * HEADS + head) * SIZE
-    tl.store(at + TOTAL, 0.0)
-    tl.store(at + COUNT, 0.0)
+    tl.store(at + TOTAL, 0.0, wanted)
+    tl.store(at + COUNT, 0.0, wanted)
 
 
 @triton.jit

@@ -55,7 +55,7 @@ def load_weights(
 
 
 @triton.jit
-def _convolve(recent: "Vectors", new: tl.tensor, taps: "Vectors") -> tuple[tl.tensor, "Vectors"]:
+def convolve_row(recent: "Vectors", new: tl.tensor, taps: "Vectors") -> tuple[tl.tensor, "Vectors"]:
     total = recent[0].to(tl.float32) * taps[0] + recent[1].to(tl.float32) * taps[1]
     total += recent[2].to(tl.float32) * taps[2] + new.to(tl.float32) * taps[3]
     return silu(total), (recent[1], recent[2], new)
@@ -75,9 +75,9 @@ def read_row(
     gate = tl.load(line + first_channel(3, head, KEY_HEADS, HEADS))
     beta = tl.sigmoid(tl.load(ba + row * 2 * HEADS + head).to(tl.float32))
     g = log_decay(tl.load(ba + row * 2 * HEADS + HEADS + head), rate, bias)
-    query, queries = _convolve(recent[0], raw_query, weights[0])
-    key, keys = _convolve(recent[1], raw_key, weights[1])
-    value, values = _convolve(recent[2], raw_value, weights[2])
+    query, queries = convolve_row(recent[0], raw_query, weights[0])
+    key, keys = convolve_row(recent[1], raw_key, weights[1])
+    value, values = convolve_row(recent[2], raw_value, weights[2])
     query *= tl.rsqrt((tl.sum(query * query) + L2_EPS) * DIM)
     key *= tl.rsqrt(tl.sum(key * key) + L2_EPS)
     return (query, key, value, gate, beta, g), (queries, keys, values)

@@ -1,4 +1,4 @@
-"""The gated delta net for `--deterministic` and for a few drafts: a row at a time, with a head's state in registers."""
+"""The gated delta net for `--deterministic`: a row at a time, with a head's state in registers."""
 
 import triton
 import triton.language as tl

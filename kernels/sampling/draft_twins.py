@@ -34,12 +34,13 @@ class Verdicts(NamedTuple):
     """The same again, beside the tokens, so that one copy takes both to the host."""
 
 
-def choose(words: Tensor, choices: Tensor, accepted: Tensor) -> None:
+def choose(words: Tensor, choices: Tensor, accepted: Tensor, further: int = 0) -> None:
     """Sets the words of a step that depend on how many drafts the step before has accepted.
 
-    Each line of `choices` has a word's index, a place in `accepted`, and the word's value for each number there.
+    Each line of `choices` has a word's index, a place in `accepted`, and the word's value for each number there. The
+    numbers count as `further` higher, and the last value serves for all beyond it.
     """
-    taken = accepted[choices[:, 1]].long()
+    taken = (accepted[choices[:, 1]].long() + further).clamp_(max=choices.shape[1] - 3)
     words[choices[:, 0].long()] = choices.gather(1, 2 + taken[:, None])[:, 0]
 
 

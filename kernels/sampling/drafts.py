@@ -11,13 +11,15 @@ RUN_WORDS = tl.constexpr(draft_twins.RUN_WORDS)
 LONGEST_RUN = tl.constexpr(draft_twins.LONGEST_RUN)
 
 
-@triton.jit(do_not_specialize=["count", "width"], do_not_specialize_on_alignment=["words", "choices", "accepted"])
+@triton.jit(
+    do_not_specialize=["count", "width", "further"], do_not_specialize_on_alignment=["words", "choices", "accepted"]
+)
 def _choose(
-    words: tl.tensor, choices: tl.tensor, accepted: tl.tensor, count: int, width: int, BLOCK: tl.constexpr
+    words: tl.tensor, choices: tl.tensor, accepted: tl.tensor, count: int, width: int, further: int, BLOCK: tl.constexpr
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     line, real = choices + index * width, index < count
-    taken = tl.load(accepted + tl.load(line + 1, real, 0))
+    taken = tl.minimum(tl.load(accepted + tl.load(line + 1, real, 0)) + further, width - 3)
     tl.store(words + tl.load(line, real, 0), tl.load(line + 2 + taken, real), real)
 
 
@@ -49,9 +51,9 @@ def _accept(
     tl.store(at + 3, final + (taken == final).to(tl.int32))
 
 
-def choose(words: Tensor, choices: Tensor, accepted: Tensor) -> None:
+def choose(words: Tensor, choices: Tensor, accepted: Tensor, further: int = 0) -> None:
     count, width = choices.shape
-    _choose[(triton.cdiv(count, BLOCK),)](words, choices, accepted, count, width, BLOCK)
+    _choose[(triton.cdiv(count, BLOCK),)](words, choices, accepted, count, width, further, BLOCK)
 
 
 def accept(step: draft_twins.DraftedRows, tokens: Tensor, out: draft_twins.Verdicts) -> None:

@@ -193,8 +193,8 @@ def run_gated_delta_net():
     qkvz, ba = (torch.empty(100, width, dtype=BF16, device=META) for width in (12288, 64))
     weights = DeltaWeights(*(torch.empty(shape, device=META) for shape in ((4, 8192), 32, 32, 128)), 1e-6)
     entries = torch.empty(2, 4, dtype=torch.int32, device=META)
-    for singles, stepwise in ((entries, False), (entries[:0], True)):
-        work = DeltaWork(singles, entries, entries, stepwise)
+    for singles, *kind in ((entries, False), (entries[:0], True), (entries[:0], False, True)):
+        work = DeltaWork(singles, entries, entries, *kind)
         gdn.gated_delta_net(qkvz, ba, weights, states, work, InputFormat(Format.FP8_GROUP))
     gates.by_column(qkvz, qkvz, InputFormat(Format.FP8_GROUP))
     gates.by_row(ba, ba, ba[0])

@@ -76,8 +76,9 @@ class StateCache:
 
     def describe(self, metadata: AttentionMetadata, slots: StateMetadata) -> list[Ints]:
         """The lists of a `DeltaWork`. Their lengths are the same for all steps of a graph."""
-        stepwise = self.deterministic or is_short(metadata)
-        is_single = (metadata.counts == 1) & (not stepwise)
+        if is_short(metadata):
+            return _row_by_row(metadata, slots)
+        is_single = (metadata.counts == 1) & (not self.deterministic)
         singles = _entries(metadata.rows[is_single], slots.sources[is_single], slots.targets[is_single])
         runs = blocks = singles[:0]
         if len(singles) < len(is_single):
@@ -85,10 +86,10 @@ class StateCache:
         if not metadata.room:
             return [singles, runs, blocks]
         rows, room = metadata.kind
-        most_runs = room if stepwise else min(room, rows // 2)
+        most_runs = room if self.deterministic else min(room, rows // 2)
         most_blocks = min(rows // BLOCK_ROWS + most_runs + STEP_SNAPSHOTS, rows)
         return [
-            _padded(singles, 0 if stepwise else room, -1),
+            _padded(singles, 0 if self.deterministic else room, -1),
             _padded(runs, most_runs, 0),
             _padded(blocks, most_blocks, 0),
         ]
@@ -105,7 +106,20 @@ class StateCache:
     def plan(self, lists: list[Ints], words: Tensor, *, short: bool = False) -> StepStates:
         """`words` has those lists on the device, end to end. `short` is what `is_short` says of the step."""
         singles, runs, blocks = words.view(-1, ENTRY_WORDS).split([len(entries) for entries in lists])
-        return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic or short))
+        return StepStates(self.layers, DeltaWork(singles, runs, blocks, self.deterministic, short))
+
+
+def _row_by_row(metadata: AttentionMetadata, slots: StateMetadata) -> list[Ints]:
+    """Every sequence is a run, and every row a block."""
+    rows, room = metadata.kind
+    entries, count = np.zeros((room + rows, ENTRY_WORDS), np.int32), len(metadata.rows)
+    runs, blocks = entries[:room], entries[room:]
+    runs[:count, 0] = runs[:count, 3] = metadata.rows
+    runs[:count, 1], runs[:count, 2] = metadata.counts, slots.sources
+    blocks[:, 0], blocks[:, 1], blocks[:, 3] = np.arange(rows), 1, np.arange(count).repeat(metadata.counts)
+    blocks[metadata.rows + metadata.counts - 1, 2] = slots.targets
+    blocks[slots.snapshots[:, 0], 2] = slots.snapshots[:, 1]
+    return [entries[:0], runs, blocks]
 
 
 def _cut(metadata: AttentionMetadata, slots: StateMetadata, chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:

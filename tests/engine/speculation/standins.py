@@ -40,8 +40,17 @@ def let_shift(attention):
     if not isinstance(attention, TorchAttention):
         return
 
+    graphs = {}
+
+    def attend(step, *arguments):
+        metadata, words = step
+        moved = metadata._replace(positions=words.numpy().copy())
+        return TorchAttention.plan(attention, moved, words, graph=False)(*arguments)
+
     def plan(metadata, words, *, graph):
-        return TorchAttention.plan(attention, metadata._replace(positions=words.numpy().copy()), words, graph=graph)
+        step = graphs.setdefault((metadata.kind, words.untyped_storage().data_ptr()), []) if graph else []
+        step[:] = metadata, words
+        return partial(attend, step)
 
     def shifts(metadata, words, moves, *, graph):
         return Shifts(np.arange(len(words)), metadata.rows, words[:, None] + moves[metadata.rows])

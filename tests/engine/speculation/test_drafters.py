@@ -18,15 +18,6 @@ from tests.ranks import Engines, request
 WRONG_AT = {len(PROMPT) + 3, len(PROMPT) + 4, len(PROMPT) + 11}
 
 
-def dictate(engine):
-    """Every draw is the text's token. Unlike a grammar, this lets steps be queued ahead."""
-
-    def draw(logits, inputs):
-        return torch.tensor(TEXT + [0] * 64, dtype=torch.int32)[inputs.positions[: len(logits)]]
-
-    engine.runner.draws.draw_plainly = draw
-
-
 def draft_logits(folder, config, **flags):
     """By a step's start and a draft's index in it, as far as the earlier drafts are right.
 
@@ -41,25 +32,26 @@ def draft_logits(folder, config, **flags):
     def listen(engine):
         engine.heard, passes = {}, engine.drafter.runner
         padded(engine)
-        draws, pack, guessing = passes._draws, passes._pack, []
+        draws, make_guesses, guessing = passes.draws, passes.guess, []
 
-        def note(guessed, place, rows, lags):
-            for sequence, start, end, _ in guessed:
-                moved = int(draws.accepted[lags[sequence].place]) if sequence in lags else 0
-                index = place - passes.drafts_place
-                guessing[:] = start + moved - index, end + moved, place
-            return pack(guessed, place, rows, lags)
+        def note(wanted, depth, rank, plan, lags):
+            for sequence, start, _, count, _ in wanted:
+                start += int(draws.accepted[lags[sequence].place]) if sequence in lags else 0
+                guessing[:] = [(start, start + 1 + index) for index in range(count)]
+            make_guesses(wanted, depth, rank, plan, lags)
 
-        def guess(hidden, words):
-            logits = passes.decoder.logits(hidden, passes.tp_group)
+        def draw(logits, inputs):
+            """Unlike a grammar, this dictates the reply and lets steps be queued ahead."""
+            tokens = torch.tensor(TEXT + [0] * 64, dtype=torch.int32)[inputs.positions[: len(logits)]]
             if guessing:
-                start, end, place = guessing
+                start, end = guessing.pop(0)
+                assert inputs.positions[0] == end
                 if WRONG_AT.isdisjoint(range(start + 1, end)) and end < len(TEXT):
                     engine.heard[start, end - start - 1] = logits[0].clone()
-                draws.sampled[place] = (TEXT + [0] * 2 * DEPTH)[end] + (end in WRONG_AT)
+                tokens[0] += end in WRONG_AT
+            return tokens
 
-        passes._pack, passes._guess, offer = note, guess, engine.drafter.offer
-        dictate(engine)
+        passes.guess, draws.draw_plainly, offer = note, draw, engine.drafter.offer
         engine.drafter.offer = lambda chunk, *rest: offer(chunk, *rest) if wanted(chunk) else 0
 
     config = config | {"num_speculative_tokens": DEPTH}

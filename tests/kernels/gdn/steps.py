@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from moray.attention.cache import AttentionMetadata, starts
+from moray.attention.shifts import is_short
 from moray.attention.state import StateCache, StateMetadata, StateSpec
 from moray.kernels.gdn.operands import MOST_PENDING, DeltaWeights
 from tests.kernels.devices import DEVICE, DTYPE
@@ -48,4 +49,5 @@ def plan(cache, sequences, snapshots=(), room=0):
     metadata = AttentionMetadata(starts(counts)[:-1], counts, counts, counts, counts, room)
     slots = StateMetadata(sources, targets, np.array(snapshots, np.int32).reshape(-1, 2))
     lists = cache.describe(metadata, slots)
-    return cache.plan(lists, torch.tensor(np.concatenate(lists).ravel(), device=DEVICE)).work
+    words = torch.tensor(np.concatenate(lists).ravel(), device=DEVICE)
+    return cache.plan(lists, words, short=is_short(metadata)).work

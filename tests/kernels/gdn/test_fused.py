@@ -18,6 +18,7 @@ STEPS = {
     "prompts": ([(130, 1, 1), (1, 2, 2), (2, 3, 3), (64, 0, 4), (5, 0, 0)], []),
     # The source is overwritten by the first snapshot, and by the end of a run whose first rows need it.
     "snapshots": ([(70, 1, 2), (3, 3, 3)], [(0, 1), (1, 4), (66, 5), (70, 6), (71, 7)]),
+    "drafts": ([(4, 1, 1), (1, 2, 2), (6, 3, 4), (2, 0, 0)], [(0, 5), (1, 6), (2, 7), (5, 8), (9, 3)]),
     "more runs than programs": ([(2 + slot % 3, slot, slot) for slot in range(1, 12)], []),
 }
 
@@ -53,12 +54,12 @@ def test_a_step_gives_the_twins_rows_and_states(name, room):
     check(weights, cache.layers[0], plan(cache, sequences, snapshots, room), *rows)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_the_result_is_quantised_for_the_output_projection(deterministic):
+@pytest.mark.parametrize(("deterministic", "room"), [(False, 0), (True, 0), (False, 2), (True, 2)])
+def test_the_result_is_quantised_for_the_output_projection(deterministic, room):
     torch.manual_seed(1)
     spec, weights, cache = random_layer(2, 4, slots=4)
     cache.deterministic = deterministic
-    work = plan(cache, [(1, 1, 1), (6, 2, 2)], [(3, 3)])
+    work = plan(cache, [(1, 1, 1), (6, 2, 2)], [(3, 3)], room)
     check(weights, cache.layers[0], work, *random_rows(spec, 7), InputFormat(Format.FP8_GROUP), 0.04)
 
 
@@ -73,6 +74,7 @@ def test_updates_that_decoding_leaves_pending_reach_every_later_reader():
         check(weights, states, plan(cache, sequences), *random_rows(spec, sum(count for count, _, _ in sequences)))
         writes += not torch.equal(before, states.recurrent[1])
     assert writes == 1
+    check(weights, states, plan(cache, [(2, 1, 1), (3, 2, 4)], [(2, 3)], room=2), *random_rows(spec, 5))
 
 
 def test_a_repeated_token_that_is_never_forgotten_stays_accurate():

@@ -23,6 +23,9 @@ def test_each_word_gets_the_value_for_its_sequence(count, values):
     drafts.choose(found, choices.to(DEVICE), accepted.to(DEVICE))
     draft_twins.choose(words, choices, accepted)
     assert torch.equal(found.cpu(), words) and words[choices[0, 0]] == choices[0, 2 + accepted[choices[0, 1]]]
+    drafts.choose(found, choices.to(DEVICE), accepted.to(DEVICE), 3)
+    draft_twins.choose(words, choices, accepted, 3)
+    assert torch.equal(found.cpu(), words)
 
 
 def test_runs_are_accepted_round_by_round():

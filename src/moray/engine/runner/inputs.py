@@ -178,6 +178,10 @@ class Inputs:
             states = self._states.plan(state_lists, sent[states_start:attention_start], short=is_short(metadata))
         return Staged(sent_table, size, attention, sent_extra, states)
 
+    def shift(self, further: int) -> None:
+        """Moves the rows that it staged last and that lag, as if so many more drafts had been accepted."""
+        self._uploader.shift(further)
+
 
 def _table_shifts(table: Ints, metadata: AttentionMetadata, moves: Ints) -> Shifts:
     """Of each row's position, and of its place in each KV cache group."""
@@ -187,7 +191,7 @@ def _table_shifts(table: Ints, metadata: AttentionMetadata, moves: Ints) -> Shif
     slots = metadata.pages[metadata.bases.repeat(metadata.counts, 1)[..., None] + indices] * PAGE_SIZE + offsets
     lines = np.array([POSITIONS, *range(SLOT_MAPPING, SLOT_MAPPING + tables)], np.int32)
     words = lines[:, None] * table.shape[1] + rows
-    return Shifts(words.ravel(), np.tile(rows, len(lines)), np.concatenate([positions, *slots]))
+    return Shifts(words.ravel(), np.concatenate([rows] * len(lines)), np.concatenate([positions, *slots]))
 
 
 def _state_sources(chunks: Sequence[Chunk], lags: Lags, lagging: RowLags) -> Ints:
@@ -206,7 +210,9 @@ def _joined(choices: Ints | None, more: Ints, first: int) -> Ints:
     more[:, 0] += first
     if choices is None:
         return more
-    return np.concatenate([np.pad(choices, ((0, 0), (0, more.shape[1] - choices.shape[1]))), more])
+    if missing := more.shape[1] - choices.shape[1]:
+        choices = np.pad(choices, ((0, 0), (0, missing)))
+    return np.concatenate([choices, more])
 
 
 def _no_rows(*_: object, **__: object) -> Tensor:

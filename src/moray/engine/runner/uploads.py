@@ -11,7 +11,8 @@ from torch import Tensor
 from moray.attention.cache import Ints
 from moray.kernels.sampling import draft_twins
 
-CHOICE_WORDS = 2 + draft_twins.LONGEST_RUN
+CHOICE_WORDS = 2 + 2 * draft_twins.LONGEST_RUN
+"""A draft model's rows move by the drafts that were accepted, and then by those that it makes."""
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -28,7 +29,8 @@ class Uploader:
         self._device, self._accepted = device, accepted
         self._newest = torch.empty(0, dtype=torch.int32, device=device)
         self._fixed: dict[Hashable, Tensor] = {}
-        self._choose: Callable[[Tensor, Tensor, Tensor], None] = draft_twins.choose
+        self._choosing: tuple[Tensor, Tensor, Tensor] | None = None  # for the words that it sent last
+        self._choose: Callable[[Tensor, Tensor, Tensor, int], None] = draft_twins.choose
         if accepted is not None and device.type == "cuda":
             from moray.kernels.sampling.drafts import choose
 
@@ -44,11 +46,19 @@ class Uploader:
         else:
             source, target = torch.from_numpy(words), self._place(kind, count, spare)[: len(words)]
             sent = target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+        self._choosing = None
         if choices is None:
             return sent
         assert self._accepted is not None
-        self._choose(sent, sent[count:].view(choices.shape), self._accepted)
-        return sent[:count]
+        sent, listed = sent.split_with_sizes([count, choices.size])
+        self._choosing = sent, listed.view(choices.shape), self._accepted
+        self.shift(0)
+        return sent
+
+    def shift(self, further: int) -> None:
+        """Chooses again for the words that it sent last, as if so many more drafts had been accepted."""
+        if self._choosing:
+            self._choose(*self._choosing, further)
 
     def _place(self, kind: Hashable, count: int, spare: int) -> Tensor:
         if kind not in self._fixed:  # graphs run one at a time, so they share a buffer that is large enough

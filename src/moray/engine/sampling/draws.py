@@ -39,6 +39,8 @@ Masks = dict[int, NDArray[np.int32]]
 
 _RECORD = struct.Struct("=Qfii")  # the mixed seed, and a row's `temperatures`, `slots` and `tops`
 _NOTHING = bytes(_RECORD.size)
+_STEP, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 
 
 class _Drawer(NamedTuple):
@@ -57,10 +59,11 @@ _IDLE = _Drawer(0, _NOTHING, _NOTHING)
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x = x + _STEP
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    return x ^ (x >> _LAST_SHIFT)
 
 
 def _fields(records: bytes) -> NDArray[np.int32]:
@@ -89,7 +92,7 @@ def _shifts(records: bytes, packed: NDArray[np.int32], moves: NDArray[np.int32])
     positions = lines[POSITIONS, : len(rows), None] + moves[: len(rows)]
     halves = _mix(seeds + positions.astype(np.uint64)).view(np.int32)
     indices = np.concatenate([2 * rows, 2 * rows + 1, POSITIONS * lines.shape[1] + rows])
-    return Shifts(indices, np.tile(rows, 3), np.concatenate([halves[:, ::2], halves[:, 1::2], positions]))
+    return Shifts(indices, np.concatenate([rows] * 3), np.concatenate([halves[:, ::2], halves[:, 1::2], positions]))
 
 
 class Draws:
@@ -120,8 +123,8 @@ class Draws:
         self.draws_place, self.drafts_place = self.sequences, self.sequences + rows
         self.sampled = self.sampled.new_zeros(self.drafts_place + step_drafts + 1)
         self.scores = self.scores.new_zeros(rows, SCORE_COLUMNS)
-        self.accepted = self.sampled.new_zeros(self.sequences)
-        """For each sequence that drew in the last step with drafts, how many of those were right."""
+        self.accepted = self.sampled.new_zeros(self.sequences + 1)
+        """For each sequence that drew in the last step with drafts, how many of those were right. The last stays 0."""
 
     def pack(self, chunks: list[Chunk], rows: int) -> NDArray[np.int32]:
         """For `draw`, which must follow before the next call. A sequence that sits a step out loses its slot."""

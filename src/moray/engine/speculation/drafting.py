@@ -89,12 +89,12 @@ class Drafting:
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
         attention = self._make_attention(resolved, 1)
-        passes = DraftRunner(model, attention, runner)
-        drafter = ModelDrafter(passes, 0, config.group_size, 0)
+        passes = DraftRunner(model, attention, runner, 0)
+        drafter = ModelDrafter(passes, 0, config.group_size)
         warm_up_experts(model, resolved.backends, wire, config)
         for rows in warm_up_rows(config):
-            hidden = passes.follow([], 0, StepPlan((rows,), wire.capacity))
-            model.logits(hidden[: config.sequences], runner.tp_group)
+            passes.follow([], 0, StepPlan((rows,), wire.capacity))
+            model.logits(model.carried[: min(rows, config.sequences)], runner.tp_group)
         eager = torch.cuda.max_memory_allocated() - resting
         torch.cuda.reset_peak_memory_stats()
         drafter.runner.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own
@@ -123,10 +123,10 @@ class Drafting:
         if not self._model:
             engine.drafter = NgramDrafter(config.speculative_config.lookup_sizes)
             return
-        passes = DraftRunner(self._model, self._attention, runner)
+        passes = DraftRunner(self._model, self._attention, runner, draft_table(resolved.spec))
         passes.follow([], group.rank, StepPlan((1,) * group.size, wire.capacity))  # no graph may connect a transport
         passes.capture_graphs(_planner(resolved, wire, self._attention), self.recorder)
-        engine.drafter = ModelDrafter(passes, group.rank, group.size, draft_table(resolved.spec))
+        engine.drafter = ModelDrafter(passes, group.rank, group.size)
 
     def _make_attention(self, resolved: ResolvedConfig, pages: int) -> AttentionBackend:
         """The cache is cleared, since a page can reach the prefix cache before the draft model has filled it."""
