@@ -58,12 +58,12 @@ class GpuProjector(Projector):
             self._thin(x, weight, bias, out)
         elif self._int4 and tokens <= INT4_TOKENS and ThinInt4.takes(weight):
             self._int4(x, weight, bias, out)
+        elif self.deterministic or (weight.quantised and _fuses(tokens, weight)):
+            # Without a split sum, the wide tiles of `Tiled` would leave most SMs idle while decoding.
+            dense_gemm.gemm(x, weight, bias, out)
         elif not weight.quantised:
             most = TILED_HEAD_TOKENS if weight.codes.nbytes > HEAD_BYTES else TILED_TOKENS
-            tiled = tokens <= most or self.deterministic or live is not None
-            self._plain(x, weight, bias, out, live, tiled=tiled)
-        elif self.deterministic or _fuses(tokens, weight):
-            dense_gemm.gemm(x, weight, bias, out)
+            self._plain(x, weight, bias, out, live, tiled=tokens <= most or live is not None)
         else:
             # `Tiled` would fetch these weights before they are written, unless it has to wait for `live`.
             self._plain(x, Matrix.plain(dense_gemm.widen(weight, x.dtype)), bias, out, live, tiled=live is not None)
@@ -74,8 +74,6 @@ class GpuProjector(Projector):
     ) -> None:
         if self._tiled and tiled and Tiled.takes(weight.codes):
             self._tiled(x, weight, bias, out, live)
-        elif self.deterministic:
-            dense_gemm.gemm(x, weight, bias, out)
         elif bias is None:
             torch.mm(x, weight.codes.T, out=out)
         else:
