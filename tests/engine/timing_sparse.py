@@ -1,17 +1,19 @@
 """One GLM-5 rank against its limits, on a Hopper GPU: `python -m tests.engine.timing_sparse FOLDER`.
 
-The folder is what `python -m moray.bench.synth glm5-rank` writes. Long contexts come from the prefix cache, so that all
-of a workload's requests decode together.
+The folder is what `python -m moray.bench.synth glm5-rank` writes. Decodes find their contexts in the prefix cache, so
+that all of them begin together. Those contexts hold normal random values, as this model's own would.
 """
 
 import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from moray.bench.ceilings import measure_ceilings
+from moray.models.decoder import Decoder
 from tests.checkpoints import random_prompt
 from tests.ranks import Engines, request
 
@@ -58,7 +60,7 @@ def floor(config, ceilings, rows, ends, sampled):
 
 
 def prompts_of(count, length):
-    return [random_prompt(length, seed, vocab=100_000) for seed in range(count)]
+    return [random_prompt(length, 1000 * length + seed, vocab=100_000) for seed in range(count)]
 
 
 def prefill(engines, prompts):
@@ -69,16 +71,36 @@ def prefill(engines, prompts):
     return time.perf_counter() - start
 
 
-def decode(engines, prompts, steps=STEPS):
+def fill_cache(engines, prompts):
+    """Without running the model, which would take far longer than all the timing."""
+
+    def no_layers(decoder, rows, *_):
+        yield from ()
+        return decoder.embedding[:1].repeat(len(rows.tokens), 1)
+
+    def begin(engine):
+        engine.shortcut = mock.patch.object(Decoder, "stages", no_layers)
+        engine.shortcut.start()
+
+    def end(engine):
+        engine.shortcut.stop()
+        engine.runner.attention.cache.normal_(), engine.runner.attention.keys.normal_()
+
+    engines.call(begin)
+    prefill(engines, prompts)
+    engines.call(end)
+
+
+def decode(engines, prompts):
     """The seconds of a step, once all these cached prompts are running."""
-    requests = [request(prompt, 2 * SETTLING + steps, seed=index, **SAMPLING) for index, prompt in enumerate(prompts)]
+    requests = [request(prompt, 2 * SETTLING + STEPS, seed=index, **SAMPLING) for index, prompt in enumerate(prompts)]
     engines.submit(requests)
     engines.outputs(requests[-1], SETTLING)
     start = time.perf_counter()
-    engines.outputs(requests[-1], SETTLING + steps)
+    engines.outputs(requests[-1], SETTLING + STEPS)
     seconds = time.perf_counter() - start
     assert all(engines.outputs(one)[0].cached_tokens > len(one.tokens) - 32 for one in requests)
-    return seconds / steps
+    return seconds / STEPS
 
 
 def peak_bytes(_):
@@ -87,29 +109,36 @@ def peak_bytes(_):
     return peak
 
 
-def report(folder, engines, ceilings, cached=()):
-    config = json.loads(Path(folder, "config.json").read_text())
-    print(ceilings)
+def measure(engines):
+    """By workload: a decode step's seconds; a prefill's seconds, and its bytes of scratch memory."""
+    decodes, prefills = {}, {}
     for count, length in DECODES:
         prompts = prompts_of(count, length)
-        if (count, length) not in cached:
-            prefill(engines, prompts)
-        step = decode(engines, prompts)
-        least = floor(config, ceilings, 1, [length + SETTLING + STEPS // 2] * count, count)
-        rates = f"{count / step:,.0f} tokens a second, limit {count / least:,.0f}: {least / step:.0%}"
-        print(f"decode {count} x {length:,}: {step * 1000:.2f} ms a step, {rates}", flush=True)
+        fill_cache(engines, prompts)
+        decodes[count, length] = decode(engines, prompts)
+    prefill(engines, prompts_of(2, 5000))
     for count, length in PREFILLS:
         engines.call(peak_bytes)
-        seconds = prefill(engines, prompts_of(count, length - 1))
+        prefills[count, length] = prefill(engines, prompts_of(count, length)), engines.call(peak_bytes)
+    return decodes, prefills
+
+
+def report(config, ceilings, decodes, prefills):
+    print(ceilings)
+    for (count, length), step in decodes.items():
+        least = floor(config, ceilings, 1, [length + SETTLING + STEPS // 2] * count, count)
+        rates = f"{count / step:,.0f} tokens a second, limit {count / least:,.0f}: {least / step:.0%}"
+        print(f"decode {count} x {length:,}: {step * 1000:.2f} ms a step, {rates}")
+    for (count, length), (seconds, scratch) in prefills.items():
         least = floor(config, ceilings, length, [length] * count, count)
         rates = f"{count * length / seconds:,.0f} tokens a second, limit {count * length / least:,.0f}"
-        scratch = f"{engines.call(peak_bytes) / 2**20:,.0f} MiB of scratch memory"
-        print(f"prefill {count} x {length:,}: {rates}: {least / seconds:.0%}; {scratch}", flush=True)
+        print(f"prefill {count} x {length:,}: {rates}: {least / seconds:.0%}; {scratch >> 20:,} MiB of scratch memory")
 
 
 def main(folder):
-    with Engines(folder, **FLAGS, kv_cache_memory_bytes=21 << 29) as engines:
-        report(folder, engines, measure_ceilings())
+    with Engines(folder, **FLAGS, kv_cache_memory_bytes=10 << 30) as engines:
+        found = measure(engines)
+    report(json.loads(Path(folder, "config.json").read_text()), measure_ceilings(), *found)
 
 
 if __name__ == "__main__":

@@ -30,11 +30,11 @@ R1 = COMMON | {
 R1_FP8 = R1 | {"n_routed_experts": 32, "quantization_config": synth.QUANTIZATION_CONFIGS["fp8"]}
 V32 = R1 | {
     "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "first_k_dense_replace": 2,
-    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
+    "n_routed_experts": 64, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
 }  # fmt: skip
 V32_FP8 = V32 | {"quantization_config": synth.QUANTIZATION_CONFIGS["fp8"] | {"scale_fmt": "ue8m0"}}
 GLM5 = COMMON | synth.GLM5_RANK | {  # its last layer reuses a choice, as most of GLM-5.2's do
-    "vocab_size": VOCAB, "num_hidden_layers": 3, "first_k_dense_replace": 2, "n_routed_experts": 256,
+    "vocab_size": VOCAB, "num_hidden_layers": 3, "first_k_dense_replace": 2, "n_routed_experts": 64,
     "indexer_types": ["full", "full", "shared"],
 }  # fmt: skip
 GLM5_FP8 = GLM5 | {"quantization_config": synth.QUANTIZATION_CONFIGS["fp8"]}
