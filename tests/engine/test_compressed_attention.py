@@ -30,6 +30,8 @@ from tests.ranks import Engines, request
 
 PROMPT = random_prompt(300)
 ROOM = {"kv_cache_memory_bytes": 1 << 27}
+TWO_SHARES = {"tensor_parallel_size": 2, "gpus_per_rank": 0.5, "all2all_backend": "alltoall", "enable_dbo": True}
+TWO_SHARES |= {"dbo_prefill_token_threshold": 2}
 
 
 @pytest.fixture
@@ -66,12 +68,16 @@ def test_chunk_borders_and_prefix_hits_within_a_group_match_transformers(folder,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("budget", "hopper"), [(29, True), (1024, True), (1024, False)])
-def test_and_on_a_gpu(folder, budget, hopper):
+@pytest.mark.parametrize(
+    ("budget", "hopper", "layout"),
+    [(29, True, {}), (1024, True, {}), (1024, False, {}), (128, True, TWO_SHARES)],
+    ids=["short-chunks", "long-chunks", "triton", "tp2-in-micro-batches"],
+)
+def test_and_on_a_gpu(folder, budget, hopper, layout):
     def as_on_other_gpus(_):
         backends.hopper_obstacle = lambda *_: "this test is of Triton's kernels"
 
-    flags = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": budget, **ROOM}
+    flags = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": budget, **ROOM, **layout}
     with Engines(folder, before=None if hopper else as_on_other_gpus, **flags) as engines:
         pairs, prompts = in_turn(engines), [random_prompt(length) for length in (1, 120, 250, 380, 700)]
         pairs += zip(prompts, engines.generate([request(one, 150, temperature=1) for one in prompts]), strict=True)
@@ -141,12 +147,13 @@ def test_rejected_drafts_leave_no_trace_in_the_entries_and_eagle3_is_refused(fol
         estimate(config.settle(0), 1 << 36)
 
 
-def test_an_fp8_cache_stays_near_and_holds_what_the_dry_run_says(folder):
-    flags = {"kv_cache_dtype": "fp8", "device": "cpu", "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 64}
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_fp8_cache_stays_near_and_holds_what_the_dry_run_says(folder, device):
+    flags = {"kv_cache_dtype": "fp8", "device": device, "kv_cache_memory_bytes": 1 << 24, "max_num_batched_tokens": 64}
     with Engines(folder, **flags) as engines:
         found, tokens = scores(engines), engines.info.summary["kv_cache_tokens"]
     assert 1e-3 < (found - reference_logprobs(oracle(folder), PROMPT)[range(299), PROMPT[1:]]).abs().median() < 0.15
-    assert estimate(EngineConfig(model=str(folder), **flags).settle(0), 1 << 36).kv_tokens == tokens
+    assert estimate(EngineConfig(model=str(folder), **flags).settle(1), 1 << 36).kv_tokens == tokens
 
 
 SMALL = {"hidden_size": 256, "n_routed_experts": 8, "moe_intermediate_size": 128, "vocab_size": 272, "index_topk": 8}

@@ -17,7 +17,7 @@ _STRETCHES = {
     ".attn_hc.": ".hc_attn_", ".ffn_hc.": ".hc_ffn_", "hc_head.hc_": "hc_head_",
     ".gate.bias": ".gate.e_score_correction_bias",
 }  # fmt: skip
-_ROUTED_SCALING = {256: 1.5, 384: 2.5}
+_ROUTED_SCALING = (256, 1.5), (384, 2.5)
 """Flash's and Pro's, by their experts."""
 _MODELOPT_KEYS = ("config_groups", "group_size", "ignore", "moe_quant_algo", "quant_algo", "quantized_layers")
 
@@ -41,7 +41,7 @@ def respell(stored: dict[str, Any]) -> dict[str, Any]:
     """To DeepSeek's own keys. What does not fit them stays, and so is refused as unread."""
     values = dict(stored)
     if values["model_type"] == "deepseek_ref":  # SGLang's copies in FP8, whose configs are abridged
-        scaling = _ROUTED_SCALING.get(values.get("n_routed_experts", 0))
+        scaling = next((scale for count, scale in _ROUTED_SCALING if count == values.get("n_routed_experts")), None)
         values = {"expert_dtype": "fp8", "routed_scaling_factor": scaling} | values
     values = {"rope_theta": 10000.0} | values
     _respell_layers(values)
