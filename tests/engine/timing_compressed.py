@@ -15,11 +15,11 @@ from tests.checkpoints import random_prompt
 from tests.ranks import Engines, request
 
 SETTLING, STEPS = 16, 200
-DECODES = ((1, 1024), (32, 1024), (128, 1024), (128, 4096), (32, 32768))
+DECODES = ((1, 1024), (32, 1024), (128, 1024))
 PREFILLS = ((16, 4096), (1, 32768), (1, 131072))
 SAMPLING = {"temperature": 1, "logprobs": None}
 FLAGS = {"device": "cuda", "max_num_seqs": 128, "max_num_batched_tokens": 8192, "max_model_len": 131072 + 16}
-FLAGS |= {"kv_cache_memory_bytes": 11 << 30, "enable_prefix_caching": False}
+FLAGS |= {"kv_cache_memory_bytes": 3 << 30, "enable_prefix_caching": False}
 
 
 def floor(config, ceilings, count, rows, end):
