@@ -1,7 +1,8 @@
 """Giving a rank that is out of its group the experts of another placement."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,9 +21,9 @@ from moray.moe.layer import MoeLayer
 from moray.quant.int4 import StoredInt4
 from moray.quant.tensor import QuantTensor
 
-COPY_THREADS = 8
-BATCH_BYTES = 256 << 20
-"""Of experts that are read together. Two such batches wait on the device to be packed."""
+READERS, COPY_THREADS = 3, 8
+BATCH_BYTES = 192 << 20
+"""Of experts that are read together. Each reader's batch waits on the device to be packed."""
 
 
 def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Progress) -> None:
@@ -80,13 +81,17 @@ def routed_placement(layers: Sequence[MoeLayer], ranks: int, slots: int) -> Plac
 def _read_ahead(
     weights: Weights, places: list[tuple[int, int]], batch: int, device: torch.device
 ) -> Iterator[ExpertWeights]:
-    """The expert at each `(layer, index)`, on the device and verified. A thread reads the next batch meanwhile."""
+    """The expert at each `(layer, index)`, on the device and verified. Threads read the next batches meanwhile."""
     alone = partial(torch.set_num_threads, 1) if device.type == "cuda" else None  # or each would start a team
-    with ThreadPoolExecutor(1, "reader") as reader, ThreadPoolExecutor(COPY_THREADS, "copier", alone) as copiers:
-        coming = None
-        for start in range(0, len(places) + batch, batch):
-            come, coming = coming, reader.submit(_read, weights, places[start : start + batch], device, copiers)
-            yield from come.result() if come else ()
+    with ThreadPoolExecutor(COPY_THREADS, "copier", alone) as copiers, ThreadPoolExecutor(READERS, "reader") as readers:
+        coming: deque[Future[list[ExpertWeights]]] = deque()
+        for start in range(0, len(places), batch):
+            own = replace(weights, source=weights.source.fork())
+            coming.append(readers.submit(_read, own, places[start : start + batch], device, copiers))
+            if len(coming) > READERS:
+                yield from coming.popleft().result()
+        while coming:
+            yield from coming.popleft().result()
 
 
 def _read(
