@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from moray import logs
 from moray.actors.cluster.ownership import end_with_lease
 from moray.actors.cluster.reaper import PRIVATE_FOLDER
-from moray.actors.rank.donors import GIVE_SECONDS, Donors
+from moray.actors.rank.donors import Donors
 from moray.actors.rank.engine_thread import EngineThread
 from moray.actors.rank.isolation import Isolation
 from moray.actors.rank.mailboxes import Mailboxes
@@ -277,7 +277,9 @@ class RankActor:
 
     async def give(self, piece: ExpertPiece) -> NDArray[np.uint8] | None:
         """To a rank that is loading."""
-        return await asyncio.to_thread(self._process.worker.give, piece, 2 * GIVE_SECONDS)
+        worker = self._process.worker
+        given = await self.on_engine(lambda _: worker.give(piece))
+        return await asyncio.to_thread(worker.fetch, given) if given else None
 
     async def on_engine(self, function: Callable[["Engine"], Any]) -> Any:
         """Run `function` on the engine thread between two steps. It must issue no collective."""

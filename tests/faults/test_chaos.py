@@ -165,7 +165,7 @@ def test_the_survivors_of_a_rank_stay_and_it_is_named(deployment, traffic, fault
     (lost,) = [rank["rank"] for rank in before["ranks"] if rank["pid"] not in pids(after)]
     assert (before["lost_ranks"], meanwhile["lost_ranks"], after["lost_ranks"]) == ([], [lost], [])
     assert (after["last_fault"]["rank"], after["last_fault"]["cause"]) == (lost, cause)
-    assert after["eplb"]["placement"] == before["eplb"]["placement"]
+    assert after["eplb"]["placement"] == before["eplb"]["placement"] and after["ranks"][lost]["experts_from_peers"]
     step, phase = after["last_fault"]["step"], after["last_fault"]["phase"]
     assert step > 0 and after["last_failure"].endswith(f"last seen in step {step}, phase {phase}")
     wait_until(lambda: after["last_failure"] in deployment.server.log.read_text())

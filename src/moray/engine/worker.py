@@ -15,9 +15,9 @@ from moray.comm.group import Group, find_store, meet
 from moray.comm.tensor_parallel import SingleRank, TensorParallel
 from moray.engine.engine import Engine, Outbox
 from moray.engine.experts.donation import AskPeers, copy_piece, take_from_peers
-from moray.engine.experts.mover import Mover
+from moray.engine.experts.mover import HostCopy, Mover
 from moray.engine.experts.reassign import reassign_experts, routed_placement
-from moray.engine.inbox import GroupAborted, Inbox, Inspect
+from moray.engine.inbox import GroupAborted, Inbox
 from moray.engine.progress import Progress
 from moray.engine.runner.graphs import GraphPool, StepRecorder
 from moray.engine.runner.runner import Runner
@@ -131,20 +131,15 @@ class Worker:
         self._moe_layers[0].experts.load(0, weights.expert(0, 0))
         weights.source.release()
 
-    def give(self, piece: ExpertPiece, timeout: float) -> NDArray[np.uint8] | None:
-        """From another thread, for a new rank. None unless this one serves, and holds that expert."""
+    def give(self, piece: ExpertPiece) -> HostCopy | None:
+        """Between two steps, for a new rank. None unless this one serves, and holds that expert."""
+        mover = self._mover
+        return copy_piece(mover.layers, mover.state.table[:, self._shard.rank], piece) if mover else None
 
-        def copy(_: Engine) -> object:
-            mover = self._mover
-            return mover and copy_piece(mover.layers, mover.state.table[:, self._shard.rank], piece)
-
-        self.inbox.post(query := Inspect(copy))
-        try:
-            copied = query.reply.result(timeout)
-        except TimeoutError:
-            return None
+    def fetch(self, given: HostCopy) -> NDArray[np.uint8]:
+        """From another thread."""
         with self._on_device():
-            return np.array(copied.wait().numpy()) if copied else None
+            return np.array(given.wait().numpy())
 
     @torch.inference_mode()
     def join(self, assignment: RankAssignment, generation: int, location: str) -> RankInfo:
