@@ -4,7 +4,8 @@
 
 extern "C" const char* moray_ready() {
   TRY(ready(store_kernel, 0));
-  TRY(ready(decode::kernel, sizeof(decode::Shared)));
+  TRY(ready(decode::kernel<false>, sizeof(decode::Shared)));
+  TRY(ready(decode::kernel<true>, sizeof(decode::Shared)));
   return ready(prefill::kernel, sizeof(prefill::Shared));
 }
 
@@ -15,7 +16,8 @@ extern "C" const char* moray_attend(const Call* call, void* stream) {
   }
   if (c.piece_count) {
     const int blocks = c.piece_count * c.kv_heads * ceil_div(c.heads / c.kv_heads, 8) * c.cluster;
-    TRY(launch(decode::kernel, {blocks, 32 * decode::WARPS, sizeof(decode::Shared), c.cluster}, stream, c));
+    const auto kernel = c.gathers ? decode::kernel<true> : decode::kernel<false>;
+    TRY(launch(kernel, {blocks, 32 * decode::WARPS, sizeof(decode::Shared), c.cluster}, stream, c));
   }
   const int blocks = min(c.tile_count * c.kv_heads, c.processors);
   return blocks ? launch(prefill::kernel, {blocks, prefill::THREADS, sizeof(prefill::Shared)}, stream, c) : nullptr;

@@ -29,7 +29,8 @@ struct Call {
   float* partials;
   int* arrivals;
   int rows, heads, kv_heads, window, blocks, piece_count, tile_count, cluster, processors;
-  int settled;  // no row reads what another row of its step writes
+  int settled;  // no row reads from the cache what another row of its step writes
+  int gathers;  // it takes that from `qkv` instead
   int aligned;  // spans of keys lie at fixed positions
   float scale, eps;  // the scale yields powers of two, and includes k_scale
   float k_inverse, v_inverse, v_scale;  // an FP8 cache holds a key times k_inverse, and a value times v_inverse

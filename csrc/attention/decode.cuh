@@ -111,6 +111,40 @@ DEVICE void insert(const Call& c, uint8_t* page, uint8_t* original, int token, H
   }
 }
 
+// The same for all rows of the step that lie in a page up to the token `last`, eight at a time. Lane i has the slot of
+// row i. Only the warp's own row goes to `original`. False if there is no such row.
+DEVICE bool gather(const Call& c, int kv_head, int own_row, int slot, int index, int last, uint8_t* page,
+                   Barrier& landed, uint8_t* original) {
+  const int lane = threadIdx.x % 32;
+  uint32_t left = __ballot_sync(WARP, slot >= 0 && slot / PAGE == index && slot % PAGE <= last);
+  if (!left) return false;
+  while (left) {
+    uint32_t mine = left;
+    UNROLL for (int i = 0; i < 8; i++) {
+      if (i == lane / 4) mine = left;
+      left &= left - 1;
+    }
+    const int row = mine ? __ffs(mine) - 1 : own_row, token = __shfl_sync(WARP, slot, row) % PAGE;
+    Head key, value, norm;
+    Rotation rotation;
+    key.load(c.head(row, c.heads + kv_head)), value.load(c.head(row, c.heads + c.kv_heads + kv_head));
+    rotation.load(c, row);
+    if (c.norms) norm.load(c.norms + DIM);
+    treat(c, key, norm, rotation, 1);
+    if (FP8_CACHE) key.narrow(c, value);
+    const auto put = [&](uint8_t* to) {
+      key.store(to, token);
+      if (!FP8_CACHE) value.store(to + HALF_BYTES, token);
+    };
+    landed.wait(0);
+    if (mine) put(page);
+    if (mine && row == own_row && original) put(original);
+  }
+  if (!FP8_CACHE) clear_values<32>(page, last + 1);
+  __syncwarp();
+  return true;
+}
+
 // Whether this warp is the last of the sequence's pieces to bring its head; if so, `mine` becomes the whole.
 DEVICE bool join_pieces(const Call& c, const Piece& piece, int head, Partial& mine) {
   const int stride = c.heads * RECORD;
@@ -127,7 +161,8 @@ DEVICE bool join_pieces(const Call& c, const Piece& piece, int head, Partial& mi
   return true;
 }
 
-KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
+// With GATHERS, the step has at most 32 rows, which may see each other. They all lie in the pages of a first turn.
+template <bool GATHERS> KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   allow_next_kernel();
   Shared& shared = at<Shared>(shared_memory());
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rank = blockIdx.x % c.cluster;
@@ -144,7 +179,7 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   // From the newest page backwards, so that the row's own key and value go in before the loop.
   const int first = c.first_seen(piece.position), oldest = first / PAGE + piece.pages_before;
   const int newest = piece.position / PAGE - piece.pages_after - (warp * c.cluster + rank), step = WARPS * c.cluster;
-  const bool writes = newest == piece.position / PAGE;
+  bool writes = newest == piece.position / PAGE;
   const auto look_up = [&](int turn) {
     return newest - turn * step >= oldest ? c.pages[piece.base + newest - turn * step] : -1;
   };
@@ -165,10 +200,20 @@ KERNEL(32 * WARPS, OCCUPANCY) kernel(ARGUMENT Call c) {
   if (c.norms) norm.load(c.norms), prefetch_line(c.norms + DIM + lane % 4 * DIM / 4);
   const float sink = c.sinks && warp < heads ? c.sinks[first_head + warp] * LOG2_E : NO_SCORE;
   if (FP8_CACHE && !threadIdx.x) shared.v_scale = c.v_scale;
+  const int slot = GATHERS && lane < c.rows ? c.slot_mapping[lane] : -1;
   if (c.cluster > 1) cluster_wait();  // all its blocks have started, and may be written to
   await_previous_kernel();
 
-  if (pages[0] >= 0) {
+  if (GATHERS && pages[0] >= 0) {
+    Rotation rotation;
+    query.load(c.head(piece.row, first_head + min(lane / 4, heads - 1)));
+    const int last = writes ? piece.position % PAGE : PAGE - 1;
+    uint8_t* original = writes && !part ? c.page(pages[0], kv_head) : nullptr;
+    Barrier& landed = shared.landed[warp][0];
+    writes = gather(c, kv_head, piece.row, slot, pages[0], last, shared.pages[warp][0], landed, original);
+    rotation.load(c, piece.row);
+    treat(c, query, norm, rotation, c.query_scales ? c.query_scales[piece.row] : 1);
+  } else if (pages[0] >= 0) {
     Head fresh;  // the row's key in the first four lanes, and its value in the next four
     Rotation rotation;
     query.load(c.head(piece.row, first_head + min(lane / 4, heads - 1)));

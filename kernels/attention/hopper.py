@@ -24,7 +24,7 @@ SHAPES = {64: PrefillShape(3, 96), 128: PrefillShape(2, 128), 256: PrefillShape(
 class AttentionCall(Structure):
     _fields_ = hopper.fields(
         "qkv out cache slot_mapping rotations query_scales sinks norms pages pieces tiles partials arrivals",
-        "rows heads kv_heads window blocks piece_count tile_count cluster processors settled aligned",
+        "rows heads kv_heads window blocks piece_count tile_count cluster processors settled gathers aligned",
         "scale eps k_inverse v_inverse v_scale",
     )
 

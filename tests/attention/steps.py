@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from moray.attention.cache import FP8, AttentionSpec, Heads, allocate_cache
+from moray.attention.shifts import SHORT_ROWS
 from moray.comm.tensor_parallel import SingleRank
 from moray.engine.runner.inputs import Inputs
 from moray.messages.requests import Request
@@ -133,6 +134,8 @@ def run(model, backend, requests, budget, *, record=None):
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         if record and (rows == len(chunks) or (backend.mixes and rows < budget)):
             rows, room = kind = 1 << (rows - 1).bit_length(), 0 if rows == len(chunks) else len(requests) + 1
+            if room and 16 < sum(chunk.end - chunk.start for chunk in chunks) <= SHORT_ROWS:
+                rows, room = kind = SHORT_ROWS, room
             if kind not in graphs:
                 graphs[kind] = record(partial(model.forward, inputs.stage([], rows, graph=True, room=room)))
             inputs.stage(chunks, rows, graph=True, room=room)

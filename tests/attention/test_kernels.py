@@ -74,6 +74,13 @@ def test_hopper_on_few_rows(on_hopper, name, length, cache_dtype):
     check(on_hopper, name, [(1, 1, 3), (0, length, length + 3), (2, 15, 16)], 200, cache_dtype=cache_dtype)
 
 
+@pytest.mark.parametrize(("name", "cache_dtype"), [("sinks", None), ("blocks", FP8), ("qwen3.5", None)])
+def test_hopper_on_short_steps_whose_rows_see_each_other(on_hopper, name, cache_dtype):
+    """The second prompt shares a page that its step fills. The long one ends in a short chunk across a page's end."""
+    check(on_hopper, name, [(1, 17, 19), (1, 19, 20), (2, 2, 3)], 40, cache_dtype=cache_dtype)
+    check(on_hopper, name, [(0, 36, 38)], 30, cache_dtype=cache_dtype)
+
+
 def test_hopper_with_heads_of_256(on_hopper):
     check(on_hopper, "qwen3.5", [(1, 1, 3), (0, 84, 86)], 75)
 

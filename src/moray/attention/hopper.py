@@ -93,7 +93,8 @@ class HopperAttention:
         entry = 4 * work.ENTRY_WORDS  # in bytes
         _, count, _, tiles = self._sort(metadata, graph)
         pieces = start + len(spec.attention_windows) * tiles * entry
-        settled = graph and not metadata.room  # only decodes, so no row reads what another writes
+        gathers = self._gathers(metadata)
+        settled = gathers or (graph and not metadata.room)  # a decode reads nothing that another row writes
         calls = []
         for table, attention_window in enumerate(spec.attention_windows):
             split = _split(count, self._units, attention_window, kernels.processors)
@@ -111,6 +112,7 @@ class HopperAttention:
                 piece_count=count + split.spare if count else 0,
                 cluster=split.cluster,
                 settled=settled,
+                gathers=gathers,
                 aligned=self.deterministic,
                 processors=kernels.processors,
             )
@@ -121,12 +123,16 @@ class HopperAttention:
             self._graphs[metadata.kind] = start, attention
         return attention
 
+    def _gathers(self, metadata: AttentionMetadata) -> bool:
+        """The decode kernel takes every row, and the keys of the step's other rows with it."""
+        return is_short(metadata) and not self.deterministic
+
     def _sort(self, metadata: AttentionMetadata, graph: bool) -> tuple[AttentionMetadata, int, AttentionMetadata, int]:
         """The sequences for the decode kernel and how many it is launched for; then the rest, and their tiles."""
         group, tile = self.spec.group, self._kernels.tile
         if graph and not (metadata.room or self.deterministic):
             return metadata, len(metadata.rows), metadata, 0
-        if is_short(metadata) and not self.deterministic:
+        if self._gathers(metadata):
             return work.by_row(metadata), metadata.kind[0], metadata, 0
         is_decode = (metadata.counts == 1) & (not self.deterministic)
         decodes, prefills = work.select(metadata, is_decode), work.select(metadata, ~is_decode)
