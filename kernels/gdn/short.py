@@ -119,7 +119,7 @@ def finish_runs(
             at = (index + entry // 3 - (KEPT - 1))[:, None]
             own = qkvz + (first + at) * WIDTH + first_channel(entry % 3, head, KEY_HEADS, HEADS) + column
             old = tl.load(earlier + ((at + KEPT) * 3 + entry % 3) * DIM, (at < 0) & (source != NULL_SLOT), 0)
-            windows += (tl.where(at < 0, old, tl.load(own, real[:, None] & (at >= 0), 0)),)
+            windows += (tl.where(at < 0, old, tl.load(own, real[:, None] & (at >= 0), 0)),)  # type: ignore[assignment]
         store_gated(values, gate, gains, eps, rows, real, head, out, scales, stride, HEADS, CHAINED)
         tl.debug_barrier()  # the source may be a target
         stored, places = targets != NULL_SLOT, targets.to(tl.int64) * HEADS + head

@@ -19,8 +19,10 @@ def steps():
     for _ in range(60):
         counts = rng.integers(1, 5, rng.integers(1, 6), dtype=np.int32)
         positions = rng.integers(0, rng.choice([70, 30_000]), len(counts), dtype=np.int32)
-        moves = np.minimum(np.arange(16), rng.integers(0, 16, (len(counts), 1))).repeat(counts, 0)
-        taken = rng.integers(0, 16, len(counts)).repeat(counts)
+        if rng.random() < 0.3:  # just before the end of a block
+            positions[0] = 8192 - rng.integers(1, 9)
+        moves = np.minimum(np.arange(31), rng.integers(0, 31, (len(counts), 1))).repeat(counts, 0)
+        taken = rng.integers(0, 31, len(counts)).repeat(counts)
         bases = np.zeros((2, len(counts)), np.int32)
         yield AttentionMetadata(starts(counts)[:-1], counts, positions, bases, bases[0], 24), moves, taken
 
@@ -35,9 +37,10 @@ def true_positions(metadata, moves, taken):
     return work.by_row(metadata).positions + moves[np.arange(len(taken)), taken]
 
 
-def test_the_pieces_of_gqa(monkeypatch):
+@pytest.mark.parametrize("blocks", [False, True])
+def test_the_pieces_of_gqa(monkeypatch, blocks):
     monkeypatch.setattr(hopper, "Kernels", lambda *_: SimpleNamespace(processors=WORKERS, tile=192))
-    spec = AttentionSpec(16, 2, 64, 1.0, (None, 9000))
+    spec = AttentionSpec(16, 2, 64, 1.0, (None, 8192), blocks)
     backend, split = hopper.HopperAttention(spec, torch.zeros(1, 1), 0), 0
     for metadata, moves, taken in steps():
         words = backend.describe(metadata, graph=True)
@@ -48,6 +51,7 @@ def test_the_pieces_of_gqa(monkeypatch):
                 own, first, end = entries[entries[:, 0] == row], window.first(position) // 16, position // 16 + 1
                 pages = [page for before, after in own[:, 3:5] for page in range(first + before, end - after)]
                 assert sorted(pages) == list(range(first, end)) and (own[:, 1] == position).all()
+                assert (own[:, 4] == 0).sum() == 1  # the piece that stores the row's key
                 split += len(own) > 1
     assert split
 

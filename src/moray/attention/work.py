@@ -106,12 +106,19 @@ def position_shifts(entries: Ints, moves: Ints) -> Shifts:
 
 
 def piece_shifts(entries: Ints, first: int, attention_window: AttentionWindow, moves: Ints) -> Shifts:
-    """For the pieces from entry `first` on. If a row comes to see a page more or less, its last piece takes that."""
-    cut = np.flatnonzero(entries[:, 4]).astype(np.int32)
-    rows = entries[cut, 0]
+    """For the pieces from entry `first` on. If a row comes to see a page more or less, its last piece takes that.
+
+    If it enters the next block of a chunked window, its last piece takes all, and the others are empty.
+    """
+    cut = np.flatnonzero(entries[:, 6] > 1).astype(np.int32)
+    rows, before, after = entries[cut, 0], entries[cut, 3:4], entries[cut, 4:5]
     positions = entries[cut, 1:2] + moves[rows]
-    sizes = positions // PAGE_SIZE - attention_window.first(positions) // PAGE_SIZE
-    return Shifts((first + cut) * ENTRY_WORDS + 4, rows, entries[cut, 4:5] + sizes - sizes[:, :1])
+    oldest = attention_window.first(positions) // PAGE_SIZE
+    sizes = positions // PAGE_SIZE - oldest + 1
+    anew = (oldest > oldest[:, :1]) & attention_window.blocks
+    befores, afters = before * ~anew, np.where(anew, sizes, after + sizes - sizes[:, :1]) * (after > 0)
+    at = (first + cut) * ENTRY_WORDS
+    return Shifts(np.concatenate([at + 3, at + 4]), np.concatenate([rows, rows]), np.concatenate([befores, afters]))
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:

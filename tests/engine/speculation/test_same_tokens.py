@@ -203,6 +203,25 @@ def test_while_the_depth_changes_and_the_host_is_sometimes_late(drafted, method,
         assert_nothing_is_held(engines)
 
 
+def test_a_reply_may_end_between_the_offer_of_drafts_and_their_making(drafted):
+    """The host finds each step's tokens ready just after it has scheduled the next."""
+    folder, config = drafted("mtp", "qwen35")
+
+    def after(engine):
+        padded(engine)
+        Samples.ready = lambda _: engine.phase.name != "schedule"
+
+    batch = requests()
+    ends = [run[one.seed % 3][0] for one, run in zip(batch, plain(folder), strict=True)]
+    stopping = [
+        replace(one, id=f"stop{one.id}", stop_ids=frozenset([end])) for one, end in zip(batch, ends, strict=True)
+    ]
+    with speculating(folder, config, depth=3, after=after) as engines:
+        assert [engines.generate([one])[0].tokens[-1] for one in stopping[:4]] == ends[:4]
+        assert list(map(drawn, engines.generate(stopping[5:] + batch)))[2:] == plain(folder)
+        assert_nothing_is_held(engines)
+
+
 def test_an_abort_among_drafts_frees_all_and_the_chosen_depth_changes_no_token(drafted):
     folder, config = drafted("mtp", "qwen35")
     with Engines(folder, 2, speculative_config=config, after=padded, **FLAGS) as engines:

@@ -24,9 +24,8 @@ class ModelDrafter:
     def __init__(self, runner: DraftRunner, rank: int, ranks: int) -> None:
         self.runner, self._rank = runner, rank
         self._backlog = StepBacklog(runner.decoder.given, ranks)
-        self._origins: dict[
-            Sequence, int
-        ] = {}  # in its last pass after the target: a sequence's row, less the row's position
+        self._origins: dict[Sequence, int] = {}
+        """In its last pass after the target: a sequence's row, less that row's position."""
         self._last_step: list[Chunk] = []
         self._ready: set[Sequence] | None = None  # those of that step, once they are asked for
 
@@ -49,7 +48,8 @@ class ModelDrafter:
             self._catch_up()
         wanted, place = [], self.runner.draws.drafts_place
         for sequence, start, end, _ in chunks:
-            wanted.append(Guesses(sequence, start, self._origins[sequence] + start - 1, end - start - 1, place))
+            row = 0 if sequence.done else self._origins[sequence] + start - 1  # it may have ended since `offer`
+            wanted.append(Guesses(sequence, start, row, end - start - 1, place))
             place += end - start - 1
         if self._depth:
             self.runner.guess(wanted, self._depth, self._rank, self._pass_plan, lags)

@@ -14,7 +14,7 @@ from moray.messages.requests import PAGE_SIZE
 from moray.scheduler.pages import pages_for
 from moray.scheduler.scheduler import Scheduler
 from moray.scheduler.sequence import Chunk, Sequence
-from moray.scheduler.states import STEP_SNAPSHOTS
+from moray.scheduler.states import SPARE_SLOTS, STEP_SNAPSHOTS
 
 
 @dataclass
@@ -64,7 +64,7 @@ class DraftRoom:
         left = min(scheduler.token_budget - sum(chunk.end - chunk.start for chunk in chunks), self._step_drafts)
         if scheduler.states:
             stored = sum(start < at < end for sequence, start, end, _ in chunks for at in sequence.snapshots)
-            left = min(left, STEP_SNAPSHOTS - stored, scheduler.states.pool.free)
+            left = min(left, STEP_SNAPSHOTS - stored, scheduler.states.pool.free - SPARE_SLOTS)
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             lag = lags[sequence].drafts if sequence in lags else 0
@@ -86,7 +86,7 @@ class DraftRoom:
                 if not states:
                     continue
                 sequence.snapshots[start + 1] = slots[0]  # or the scheduler would take its own slot for that state
-                if self._scheduler.prefix_caching and end % PAGE_SIZE == 0 and states.pool.free:
+                if self._scheduler.prefix_caching and end % PAGE_SIZE == 0 and states.pool.free > SPARE_SLOTS:
                     slots.append(sequence.state)  # it may become a snapshot, so the next step must write another
                     sequence.state = states.pool.allocate()
         return lags
