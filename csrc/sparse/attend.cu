@@ -1,4 +1,4 @@
-// Attention of a row's heads over its chosen rows of a cache, which have CACHE_WIDTH columns. FP8_CACHE and TURNING
+// Attention of a row's heads over its chosen rows of a cache, which have CACHE_WIDTH columns. FP8_CACHE and ROTATING
 // are 0 or 1.
 //
 // The products are those of dense latent attention. A piece is up to 64 heads of one row with one part of its keys,
@@ -7,7 +7,7 @@
 #include <sparse/ptx.cuh>
 
 #include "mla/absorbed/products.cuh"
-#include "sparse/turns.cuh"
+#include "sparse/rotations.cuh"
 
 // kernels/sparse/hopper.py has the twin.
 struct ChosenCall {
@@ -20,21 +20,21 @@ struct ChosenCall {
   float* weights;             // [parts, rows, heads] if there are several parts: log2 of their softmax denominators
   int rows, heads, most, q_stride, parts, workers;
   float scale, out_scale;  // the scale yields powers of two
-  Turns turns;             // with TURNING
+  Rotations rotations;     // with ROTATING
 
   static constexpr int KEY_WIDTH = CACHE_WIDTH;
-  static constexpr bool SINKS = true, TURNS = TURNING;
+  static constexpr bool SINKS = true, ROTATES = ROTATING;
   DEVICE int pairs_per_position() const { return ROWS; }
   __host__ __device__ int pieces() const { return rows * ceil_div(heads, ROWS) * parts; }
   // In a note of queries, `keys` is their row, and `offset` their first head, or negative in parts after the first.
   DEVICE float sink(const Note& note, int pair) const {
     return sinks && note.offset >= 0 && pair < note.pairs ? sinks[note.offset + pair] * float(M_LOG2E) : NO_SCORE;
   }
-  template <class Step> DEVICE float2 turn_queries(const Note& note, Step step) const {
-    return turns.queries(note.keys, step, scale);
+  template <class Step> DEVICE float2 rotate_queries(const Note& note, Step step) const {
+    return rotations.queries(note.keys, step, scale);
   }
-  DEVICE void turn_results(const uint8_t* lines, int pitch, int first, int pairs) const {
-    turns.results(lines, pitch, out, first, pairs, heads);
+  DEVICE void rotate_results(const uint8_t* lines, int pitch, int first, int pairs) const {
+    rotations.results(lines, pitch, out, first, pairs, heads);
   }
 };
 
@@ -53,7 +53,7 @@ static_assert(sizeof(Shared) <= SHARED_LIMIT);
 constexpr int CODES_AT = GROUP_BYTES - 8 * CACHE_WIDTH;
 
 DEVICE void widen_rows(uint8_t* stage) {
-  constexpr int CLEAR = CODES_AT / 1024, AHEAD = TURNING ? 1 : 2;  // as the registers allow
+  constexpr int CLEAR = CODES_AT / 1024, AHEAD = ROTATING ? 1 : 2;  // as the registers allow
   const int key = threadIdx.x % 32 / 4, group = threadIdx.x / 32 * GROUP_BYTES;
   const int to = group + key * 128 + (threadIdx.x % 4 * 2 ^ key) * 16;
   const uint8_t* from = stage + group + CODES_AT + key * ROW_BYTES + threadIdx.x % 4 * 16;

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from moray.kernels.chain import take_turn
+from moray.kernels.compressed.heads import turn
 from moray.kernels.dense.rows import quantise_groups
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part that has seen nothing subtracts to 0
@@ -57,7 +58,7 @@ def attend_chosen(
 @triton.jit(do_not_specialize=["scale_stride", "parts"])
 def merge_parts(
     results: tl.tensor, logs: tl.tensor, rotations: tl.tensor, out: tl.tensor, scales: tl.tensor, scale_stride: int,
-    parts: int, RANK: tl.constexpr, PAIRS: tl.constexpr, TURNS: tl.constexpr, BLOCK: tl.constexpr,
+    parts: int, RANK: tl.constexpr, PAIRS: tl.constexpr, ROTATION_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one head of one row. Each part gives its own result, and log2 of its softmax's denominator.
@@ -77,11 +78,8 @@ def merge_parts(
         top, total, mixed = best, total * kept + tl.sum(weights), mixed * kept + tl.sum(values * weights[:, None], 0)
     mixed /= total
     if rotations is not None:
-        turned = tl.arange(0, RANK // 2) - (RANK // 2 - PAIRS)
-        cosines = rotations + row * 2 * TURNS + turned
-        cos, sin = tl.load(cosines, turned >= 0, 1.0), tl.load(cosines + TURNS, turned >= 0, 0.0)
-        even, odd = tl.split(tl.reshape(mixed, [RANK // 2, 2]))
-        mixed = tl.reshape(tl.join(even * cos + odd * sin, odd * cos - even * sin), [RANK])
+        cosines = rotations + row * 2 * ROTATION_STRIDE
+        mixed = tl.reshape(turn(mixed[None, :], cosines, PAIRS, ROTATION_STRIDE, -1), [RANK])
     if scales is None:
         tl.store(out + pair * RANK + column, mixed.to(out.dtype.element_ty))
     else:

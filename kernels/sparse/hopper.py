@@ -28,15 +28,15 @@ MOST_PARTS = 16
 TURNED_PAIRS = 32
 
 
-class _Turns(Structure):
-    _fields_ = hopper.fields("rotations codes scales", "stride scale_stride", "eps")
+class _Rotations(Structure):
+    _fields_ = hopper.fields("table codes scales", "stride scale_stride", "eps")
 
 
 class _ChosenCall(Structure):
     _fields_ = (
         *hopper.fields("q cache slots counts sinks out partials weights", "rows heads most q_stride parts workers"),
         *hopper.fields(floats="scale out_scale"),
-        ("turns", _Turns),
+        ("rotations", _Rotations),
     )
 
 
@@ -48,7 +48,7 @@ class _IndexerCall(Structure):
 
 
 def attend_defines(width: int, fp8: bool, turning: bool = False) -> tuple[str, ...]:
-    return f"CACHE_WIDTH={width}", f"FP8_CACHE={int(fp8)}", f"TURNING={int(turning)}"
+    return f"CACHE_WIDTH={width}", f"FP8_CACHE={int(fp8)}", f"ROTATING={int(turning)}"
 
 
 def indexer_defines(heads: int, fp8: bool) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ class HopperSparseOps(FusedSparseOps):
         aligned = not (rotations.data_ptr() % 16 or rotations.stride(1) % 4)
         if rotations.shape[2] != TURNED_PAIRS or not aligned or to.format not in (Format.PLAIN, Format.FP8_GROUP):
             raise ValueError(f"no Hopper kernel takes these {rotations.shape[2]} rotations to {to.format}")
-        turns = _Turns(rotations.data_ptr(), None, None, rotations.stride(1), 0, eps)
+        turns = _Rotations(rotations.data_ptr(), None, None, rotations.stride(1), 0, eps)
         out: Activations
         if to.quantised:
             out = Fp8Rows.empty(rows, heads * width, to.format, queries.device)
@@ -120,7 +120,7 @@ class HopperSparseOps(FusedSparseOps):
         sinks: Tensor | None,
         results: Tensor,
         logs: Tensor | None,
-        turns: _Turns | None = None,
+        turns: _Rotations | None = None,
     ) -> None:
         (parts, rows, heads, rank), width, device = results.shape, cache.shape[1], queries.device
         if rank != HOPPER_RANK or width not in HOPPER_WIDTHS or not cache.is_contiguous():
@@ -128,7 +128,7 @@ class HopperSparseOps(FusedSparseOps):
         _check_rows(queries, cache)
         addresses = map(hopper.address, (queries, cache, *chosen, sinks, results, results, logs))
         sizes = rows, heads, chosen.slots.shape[1], queries.stride(0), parts, hopper.processors(device)
-        call = _ChosenCall(*addresses, *sizes, scales[0] * math.log2(math.e), scales[1], turns or _Turns())
+        call = _ChosenCall(*addresses, *sizes, scales[0] * math.log2(math.e), scales[1], turns or _Rotations())
         _launch(ATTEND, attend_defines(width, cache.itemsize == 1, bool(turns)), "moray_attend", call, device)
 
 

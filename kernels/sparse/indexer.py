@@ -5,6 +5,7 @@ import triton.language as tl
 
 from moray.kernels.chain import take_turn
 from moray.kernels.codes import encode_e4m3
+from moray.kernels.compressed.heads import turn
 from moray.kernels.sparse import operands
 from moray.messages.requests import PAGE_SIZE
 
@@ -27,11 +28,7 @@ def store_keys(
     x = tl.load(raw + row * DIM + column).to(tl.float32)
     x -= tl.sum(x) / DIM
     x = x * tl.rsqrt(tl.sum(x * x) / DIM + KEY_EPS) * tl.load(norm + column) + tl.load(norm + DIM + column)
-    pair = tl.arange(0, DIM // 2) - (DIM // 2 - PAIRS)
-    cos = tl.load(rotations + row * 2 * PAIRS + pair, pair >= 0, 1.0)
-    sin = tl.load(rotations + (row * 2 + 1) * PAIRS + pair, pair >= 0, 0.0)
-    even, odd = tl.split(tl.reshape(x, [DIM // 2, 2]))
-    x = tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), [DIM])
+    x = tl.reshape(turn(x[None, :], rotations + row * 2 * PAIRS, PAIRS, PAIRS, 1), [DIM])
     at = keys + tl.load(slots + row).to(tl.int64) * DIM + column
     if keys.dtype.element_ty == tl.uint8:
         tl.store(at, encode_e4m3(x))

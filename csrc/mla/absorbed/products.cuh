@@ -74,7 +74,7 @@ DEVICE void take_queries(Ring& shared, int stage, uint32_t (&held)[HELD_STEPS][4
 }
 
 template <class Call> DEVICE void score(const Call& c, Ring& shared) {
-  constexpr int STEPS = Call::KEY_WIDTH / 16, HELD_STEPS = MOST_HELD_STEPS - Call::TURNS;
+  constexpr int STEPS = Call::KEY_WIDTH / 16, HELD_STEPS = MOST_HELD_STEPS - Call::ROTATES;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, pair = 16 * warp + lane / 4;
   for (Turn turn;;) {
     uint32_t held[HELD_STEPS][4];
@@ -85,7 +85,7 @@ template <class Call> DEVICE void score(const Call& c, Ring& shared) {
     }
     float2 scales = {c.scale, c.scale};
     take_queries<STEPS>(shared, turn.stage, held, [&](auto step) {
-      if constexpr (Call::TURNS) scales = c.turn_queries(shared.notes[turn.stage], step);
+      if constexpr (Call::ROTATES) scales = c.rotate_queries(shared.notes[turn.stage], step);
     });
     arrive_as_warp(shared.scored[turn.stage]);
     turn = turn + 1;
@@ -161,8 +161,8 @@ DEVICE void write_result(const Call& c, Ring& shared, int stage, const float* su
     fence_for_async();
   }
   sync_threads(4, 32 * SUMMING_WARPS);
-  if constexpr (Call::TURNS) {
-    if (row >= 0) return c.turn_results(shared.stages[stage], PITCH, row, pairs);
+  if constexpr (Call::ROTATES) {
+    if (row >= 0) return c.rotate_results(shared.stages[stage], PITCH, row, pairs);
   }
   uint16_t* to = row < 0 ? c.partials + int64_t(~row) * LATENT : c.out + int64_t(row) * LATENT;
   to += lane * 8;
@@ -235,7 +235,7 @@ DEVICE void sum_values(const Call& c, Ring& shared, int warp, Fill fill, Widen w
     if (kind != Note::LAST_OF_ALL) shared.scored[turn.stage].wait(turn.parity);
     if (kind != NOTHING) write_result(c, shared, turn.stage, sums, row, pairs);
     if (kind == Note::LAST_OF_ALL) return;
-    if constexpr (Call::TURNS) {  // which tells ptxas that their registers were free meanwhile
+    if constexpr (Call::ROTATES) {  // which tells ptxas that their registers were free meanwhile
       UNROLL for (float& sum : sums) sum = 0;
     }
     kind = Note::QUERIES;

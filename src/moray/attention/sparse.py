@@ -38,6 +38,30 @@ def row_entries(metadata: AttentionMetadata) -> Ints:
     return entries
 
 
+def row_shifts(words: Ints, moves: Ints) -> Shifts:
+    """Of a description that begins with those entries."""
+    rows = np.arange(len(moves), dtype=np.int32)
+    positions = rows * ROW_WORDS + 1
+    return Shifts(positions, rows, words[positions, None] + moves)
+
+
+def row_contexts(
+    metadata: AttentionMetadata, entries: Tensor, pages: Tensor, max_length: int, *, graph: bool, ratio: int = 1
+) -> RowContexts:
+    """For an indexer with a key for every `ratio` tokens. `pages` are the end of the step's description.
+
+    Every step takes the memory for scores that the longest request would, so that the warm-up measures it.
+    """
+    rows, longest = metadata.kind[0], int((metadata.positions + metadata.counts).max())
+    bound = max(max_length, rows)  # a graph's padding can be longer than any request
+    assert longest <= bound
+    longest = min(longest + MOST_DRAFTS, bound)  # its rows may have been shifted
+    if graph:  # its later steps may have more pages, and longer contexts
+        room = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
+        pages, longest = pages.as_strided([room], [1]), bound
+    return RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound // ratio))
+
+
 class SparseAttention:
     mixes = True
 
@@ -55,20 +79,11 @@ class SparseAttention:
         return np.concatenate([row_entries(metadata).ravel(), metadata.pages])
 
     def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
-        rows = np.arange(len(moves), dtype=np.int32)
-        return Shifts(rows * ROW_WORDS + 1, rows, words[rows * ROW_WORDS + 1, None] + moves)
+        return row_shifts(words, moves)
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "SparseStep":
-        """Every step takes the memory for scores that the longest request would, so that the warm-up measures it."""
-        rows, longest = metadata.kind[0], int((metadata.positions + metadata.counts).max())
-        bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
-        assert longest <= bound
-        longest = min(longest + MOST_DRAFTS, bound)  # its rows may have been shifted
-        entries, pages = words.tensor_split([rows * ROW_WORDS])
-        if graph:  # its later steps may have more pages, and longer contexts
-            room = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
-            pages, longest = pages.as_strided([room], [1]), bound
-        return SparseStep(self, RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound)))
+        entries, pages = words.tensor_split([metadata.kind[0] * ROW_WORDS])
+        return SparseStep(self, row_contexts(metadata, entries, pages, self._max_length, graph=graph))
 
 
 class SparseStep(LatentStep):

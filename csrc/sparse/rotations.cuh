@@ -3,9 +3,9 @@
 #include "mla/absorbed/stages.cuh"
 
 // RoPE turns a head's last columns, in neighbouring pairs. kernels/sparse/hopper.py has the twin.
-struct Turns {
+struct Rotations {
   static constexpr int PAIRS = 32, GROUP = 128;
-  const float* rotations;  // [rows, cos or sin, stride], of which the first PAIRS count
+  const float* table;      // [rows, cos or sin, stride], of which the first PAIRS count
   uint8_t* codes;          // [rows, heads, LATENT] if the results are to be FP8, else null
   float* scales;           // [their groups, scale_stride]
   int stride, scale_stride;
@@ -13,15 +13,15 @@ struct Turns {
 
   // For the scoring warps, whose registers for 16 columns `step` gives. Each head's RMS norm goes into its scale.
   template <class Step> DEVICE float2 queries(int row, Step step, float scale) const {
-    constexpr int STEPS = LATENT / 16, FIRST_TURNED = STEPS - PAIRS / 8;
-    const float* cosines = rotations + int64_t(row) * 2 * stride + threadIdx.x % 4;
+    constexpr int STEPS = LATENT / 16, FIRST_ROTATED = STEPS - PAIRS / 8;
+    const float* cosines = table + int64_t(row) * 2 * stride + threadIdx.x % 4;
     float cos[PAIRS / 4], sin[PAIRS / 4], squares[4] = {};
     UNROLL for (int i = 0; i < PAIRS / 4; i++) cos[i] = cosines[4 * i], sin[i] = cosines[stride + 4 * i];
     UNROLL for (int i = 0; i < 4 * STEPS; i++) {
       uint32_t& word = step(i / 4)[i % 4];
       const float even = __uint_as_float(word << 16), odd = __uint_as_float(word & 0xffff0000u);
       squares[i % 4] = fmaf(even, even, fmaf(odd, odd, squares[i % 4]));
-      if (const int j = i / 2 - 2 * FIRST_TURNED; j >= 0) {
+      if (const int j = i / 2 - 2 * FIRST_ROTATED; j >= 0) {
         word = pack_bf16(fmaf(even, cos[j], -(odd * sin[j])), fmaf(odd, cos[j], even * sin[j]));
       }
     }
@@ -37,8 +37,8 @@ struct Turns {
     const int lane = threadIdx.x % 32, row = unsigned(first) / heads, head = first - row * heads;
     float4 cosines = {1, 1, 1, 1}, sines = {};
     if (const int pair = 4 * lane + PAIRS - LATENT / 4; pair >= 0) {
-      cosines = at<float4>(rotations + int64_t(row) * 2 * stride + pair);
-      sines = at<float4>(rotations + (int64_t(row) * 2 + 1) * stride + pair);
+      cosines = at<float4>(table + int64_t(row) * 2 * stride + pair);
+      sines = at<float4>(table + (int64_t(row) * 2 + 1) * stride + pair);
     }
     const float cos[] = {cosines.x, cosines.y, cosines.z, cosines.w}, sin[] = {sines.x, sines.y, sines.z, sines.w};
     _Pragma("unroll 2") for (int pair = threadIdx.x / 32; pair < pairs; pair += SUMMING_WARPS) {
