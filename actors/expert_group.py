@@ -16,7 +16,7 @@ from moray.actors.group.adoption import Orphan
 from moray.actors.group.backend_selector import BackendSelector
 from moray.actors.group.generation import Generation
 from moray.actors.group.layouts import Takeover, plan_resize, plan_takeover
-from moray.actors.group.standby import keep_standby
+from moray.actors.group.standbys import keep_standby
 from moray.actors.history import History
 from moray.actors.rank.donors import Donors
 from moray.actors.rank.record import Membership
@@ -241,7 +241,9 @@ class ExpertGroup:
             self._serve(generation, joining.result())
 
     async def _join(self, generation: Generation, rank: RankHandle, call: Any) -> RankInfo | None:
+        rank.connecting = not self._reformable
         info: RankInfo | None = await rank.ask(call, self.config.startup_timeout)
+        rank.connecting = False
         if info is None:
             self._break(generation)
         elif not generation.broken.is_set():
@@ -309,7 +311,7 @@ class ExpertGroup:
         if not generation.has_lost_rank:
             self._fail(f"{self._name} broke, though no rank has failed", again=False)
         self._generation, self._opened = None, False
-        heirs = self.pool.promote_standbys()
+        standbys = self.pool.promote_standbys()
         self._notify()
 
         async def take_over(rank: RankHandle) -> None:
@@ -317,7 +319,7 @@ class ExpertGroup:
             rank.inventory = await rank.ask(call, self.config.step_timeout)
             rank.has_served = True
 
-        await asyncio.gather(*map(take_over, heirs))
+        await asyncio.gather(*map(take_over, standbys))
 
     def _end(self, generation: Generation) -> None:
         self._layout = self.layout
@@ -447,7 +449,9 @@ class ExpertGroup:
         seconds = None if self.state == "loading" else self.config.startup_timeout  # a first start may have to download
         generation, donors = self._generation, None
         if generation and generation.serving and self.balancer.placement is not None:
-            donors = Donors([peer.handle for peer in generation.ranks], self.balancer.placement)
+            members = self.pool.members.values()
+            takers = sum(not peer.has_served and peer.where.node_id == rank.where.node_id for peer in members)
+            donors = Donors([peer.handle for peer in generation.ranks], self.balancer.placement, max(takers, 1))
         inventory = await rank.ask(rank.handle.load.remote(assignment, donors), seconds)
         if inventory:
             try:  # ranks that load at the same time can be compared only here

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from moray import logs
 from moray.actors.cluster.ownership import end_with_lease
 from moray.actors.cluster.reaper import PRIVATE_FOLDER
-from moray.actors.rank.donors import Donors
+from moray.actors.rank.donors import Donors, PeerReader
 from moray.actors.rank.engine_thread import EngineThread
 from moray.actors.rank.isolation import Isolation
 from moray.actors.rank.mailboxes import Mailboxes
@@ -138,19 +138,19 @@ class RankActor:
         return await self._thread.run(self._process.open_transport, assignment, store, timeout)
 
     async def load(self, assignment: RankAssignment, donors: Donors | None = None) -> RankInventory | MorayError:
-        ask = donors.ask if donors else None
+        ask = PeerReader(donors).ask if donors else None
         return self._remember(await self._thread.run(self._process.load, assignment, ask))
 
     # Its standby, from the controller. The last two are calls to that.
 
-    async def bequeath(self) -> bytes | MorayError:
+    async def share_weights(self) -> bytes | MorayError:
         try:
-            return await asyncio.to_thread(self._process.bequeath)
+            return await asyncio.to_thread(self._process.share_weights)
         except Exception as error:  # whatever the driver or pickle raises, the rank serves on
             return MorayError(f"its weights cannot be shared: {error!r}")
 
-    async def stand_by(self, assignment: RankAssignment, bequest: bytes) -> bool | MorayError:
-        return await self._thread.run(self._process.stand_by, assignment, bequest)
+    async def stand_by(self, assignment: RankAssignment, shared: bytes) -> bool | MorayError:
+        return await self._thread.run(self._process.stand_by, assignment, shared)
 
     async def take_over(self, assignment: RankAssignment) -> RankInventory | MorayError:
         return self._remember(await self._thread.run(self._process.take_over, assignment))

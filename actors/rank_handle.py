@@ -97,6 +97,8 @@ class RankHandle:
         self.has_served = False
         self.profiling = False
         """Starting or stopping a profile holds the GIL, so meanwhile it may be silent for the whole step timeout."""
+        self.connecting = False
+        """It opens a transport whose library holds the GIL meanwhile."""
         self._config, self._supervisor = config, supervisor
         self._gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._watching = asyncio.create_task(self._watch())
@@ -197,7 +199,9 @@ class RankHandle:
                 silence += wait
                 profiled |= self.profiling
                 patience = self._config.step_timeout if profiled else limit.seconds
-                if silence >= (patience if self.inventory else max(patience, IMPORT_SECONDS)):
+                if self.connecting or not self.inventory:
+                    patience = max(patience, IMPORT_SECONDS)
+                if silence >= patience:
                     self.give_up()
                     return None
         finally:

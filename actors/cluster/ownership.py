@@ -33,14 +33,14 @@ def reservation_options(deployment: str | None) -> dict[str, Any]:
 
 
 class ActorPlace(NamedTuple):
-    """A bundle holds a rank and perhaps its standby, which take its two seats in turn."""
+    """A bundle holds a rank and perhaps its standby, whose names alternate."""
 
     bundle: int
-    seat: int = 0
+    turn: int = 0
 
     @property
     def other(self) -> "ActorPlace":
-        return self._replace(seat=1 - self.seat)
+        return self._replace(turn=1 - self.turn)
 
 
 def actor_options(deployment: str | None, reservation: PlacementGroup, place: ActorPlace) -> dict[str, Any]:
@@ -98,4 +98,4 @@ def end_with_lease(deployment: str) -> None:
 
 
 def _actor_name(reservation: PlacementGroup, place: ActorPlace) -> str:
-    return f"rank/{reservation.id.hex()}/{place.bundle}/{place.seat}"
+    return f"rank/{reservation.id.hex()}/{place.bundle}/{place.turn}"

@@ -26,7 +26,7 @@ from moray.messages.status import Heartbeat, RankInfo, Totals
 if TYPE_CHECKING:
     import torch
 
-    from moray.actors.rank.heir import Heir
+    from moray.actors.rank.standby import Standby
     from moray.engine.experts.donation import AskPeers
     from moray.engine.worker import Worker
     from moray.models.registry import StoredModel
@@ -66,7 +66,7 @@ class RankProcess:
         self._progress = Progress()
         self._transport: Transport | None = None
         self._worker: Worker | None = None
-        self._heir: Heir | None = None
+        self._standby: Standby | None = None
         self._joined = False
 
     @property
@@ -93,11 +93,11 @@ class RankProcess:
         self._model.files.audit()
         return self.worker.inventory(), backends
 
-    def bequeath(self) -> bytes:
+    def share_weights(self) -> bytes:
         """From any thread, while it serves: what lets a standby map its weights."""
-        from moray.actors.rank.bequest import write_bequest
+        from moray.actors.rank.shared_weights import share_weights
 
-        return write_bequest(self.worker.estate, self.worker.device)
+        return share_weights(self.worker.loaded, self.worker.device)
 
     def heartbeat(self) -> Heartbeat:
         """From any thread. The actor adds the load."""
@@ -152,13 +152,13 @@ class RankProcess:
         self._transport = open_transport(assignment, self._model, store, self._use_device(), timeout)
         return True
 
-    def stand_by(self, assignment: RankAssignment, bequest: bytes) -> bool:
+    def stand_by(self, assignment: RankAssignment, shared: bytes) -> bool:
         """In a standby, instead of the checks and of `load`."""
-        from moray.actors.rank.heir import Heir
+        from moray.actors.rank.standby import Standby
 
         _share_cores(assignment)
-        self._heir = Heir(bequest, self._use_device())
-        self._heir.rehearse(assignment, self._model)
+        self._standby = Standby(shared, self._use_device())
+        self._standby.warm_up(assignment, self._model)
         self._progress.begin("standing by")
         return True
 
@@ -166,12 +166,12 @@ class RankProcess:
         """The rank for which it stood by has been told to end."""
         from moray.engine.worker import Worker
 
-        assert self._heir and assignment.pin
-        self._progress.begin("inheriting")
+        assert self._standby and assignment.pin
+        self._progress.begin("taking over")
         self._progress.forget()
         self._model.files.pin.merge(assignment.pin, self.location.node)
-        estate, self._heir = self._heir.claim(), None
-        self._worker = Worker(assignment, self._model, self._use_device(), self._progress, estate=estate)
+        loaded, self._standby = self._standby.claim(), None
+        self._worker = Worker(assignment, self._model, self._use_device(), self._progress, loaded=loaded)
         self._progress.begin("waiting for peers")
         return self._worker.inventory()
 

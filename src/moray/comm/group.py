@@ -73,6 +73,7 @@ class Group:
         self.aborted = False
         self._nccl: list[Any] = []
         self._aborts: list[threading.Thread] = []
+        self._on_abort: list[Callable[[], None]] = []
         self._aborting = threading.Lock()
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch ends the process that has lost a peer
         # If its watchdog sees the loss before our abort, it would halt for a minute a collective, to dump traces.
@@ -115,9 +116,18 @@ class Group:
         """From any thread: fail every later collective, and free a device that waits for a lost peer."""
         with self._aborting:
             self.aborted = True
+            while self._on_abort:
+                self._on_abort.pop()()
             while self._nccl:  # each abort lasts until the graphs that use its communicator are gone
                 self._aborts.append(threading.Thread(target=self._nccl.pop().abort, daemon=True))
                 self._aborts[-1].start()
+
+    def on_abort(self, function: Callable[[], None]) -> None:
+        """Have `abort` call it, for waits that are not the group's own."""
+        with self._aborting:
+            self._on_abort.append(function)
+        if self.aborted:
+            self.abort()
 
     def close(self) -> None:
         """Drop the group's CUDA graphs first. Peers that still wait for this rank get `PeerLost`."""

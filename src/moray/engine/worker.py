@@ -22,7 +22,7 @@ from moray.engine.progress import Progress
 from moray.engine.runner.graphs import GraphPool, StepRecorder
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
-from moray.engine.setup.capture import LazyGraphPool, prepare_runner
+from moray.engine.setup.capture import prepare_runner
 from moray.engine.setup.kv_cache import (
     CacheSize,
     cache_size,
@@ -32,6 +32,7 @@ from moray.engine.setup.kv_cache import (
     make_states,
     smallest_cache,
 )
+from moray.engine.setup.lazy_graphs import LazyGraphPool
 from moray.engine.setup.lending import LendingCache
 from moray.engine.setup.memory import STANDBY_BYTES, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
@@ -50,14 +51,14 @@ from moray.moe.transports.base import Transport, TransportSpec
 from moray.tokenizer_files import TOKENIZER_FILES
 
 
-class Estate(NamedTuple):
+class LoadedModel(NamedTuple):
     """What a worker in another process needs to go on in this one's place."""
 
     decoder: Decoder
     drafting: Drafting | None
     scratch: int
     cache_size: CacheSize | None
-    """Without one, the heir sizes its own cache, and measures its own scratch memory."""
+    """Without one, the standby sizes its own cache, and measures its own scratch memory."""
 
 
 class Worker:
@@ -73,11 +74,11 @@ class Worker:
         transport: Transport | None = None,
         *,
         peers: AskPeers | None = None,
-        estate: Estate | None = None,
+        loaded: LoadedModel | None = None,
     ) -> None:
         """Loads and compiles, with no collective. Its experts come from `peers` as far as those give them.
 
-        `transport` comes from `open_transport`, and serves its first group. With an `estate`, it reads no weight.
+        `transport` comes from `open_transport`, and serves its first group. With an `loaded`, it reads no weight.
         """
         self.device, self.inbox = device, Inbox()
         self.engine: Engine | None = None
@@ -87,20 +88,21 @@ class Worker:
         self._mover: Mover | None = None
         self._cache: LendingCache | None = None
         self._aborted_generation, self._from_peers = -1, 0
+        self._group_bytes = 0  # what its last group took, and the next is likely to
         progress.begin("fetching")
         self._resolve(assignment, model, check=assignment.checks)
         if is_hopper(device):
             compile_ahead(self._resolved)
         self._shard = _shard(self._resolved, assignment, device)
         progress.begin("loading")
-        if estate:
-            self._decoder, self._drafting = estate.decoder, estate.drafting
+        if loaded:
+            self._decoder, self._drafting = loaded.decoder, loaded.drafting
             self._shard = replace(self._shard, placement=routed_placement(self._moe_layers, *self._shape))
         else:
             self._load(peers)
         self._slot_bytes = sum(part.nbytes for moe in self._moe_layers for part in moe.experts.record(0))
-        if estate and estate.cache_size:
-            self._scratch, self._cache = estate.scratch, LendingCache(self._resolved, device, estate.cache_size)
+        if loaded and loaded.cache_size:
+            self._scratch, self._cache = loaded.scratch, LendingCache(self._resolved, device, loaded.cache_size)
         else:
             self._scratch = self._warm_up()
         self._measured = self._wire, self._shape
@@ -108,9 +110,9 @@ class Worker:
         gc.freeze()  # a full collection over torch's modules would stall a step
 
     @property
-    def estate(self) -> Estate:
+    def loaded(self) -> LoadedModel:
         """From any thread. It holds until the rank leaves its group."""
-        return Estate(self._decoder, self._drafting, self._scratch, self._cache.size if self._cache else None)
+        return LoadedModel(self._decoder, self._drafting, self._scratch, self._cache.size if self._cache else None)
 
     def inventory(self) -> RankInventory:
         """From any thread."""
@@ -118,14 +120,17 @@ class Worker:
         if self.device.type == "cuda":
             with self._on_device():
                 share = own.gpu_memory_utilization / own.ranks_per_gpu
-                free = gpu_room(share, self._scratch + self._standby_bytes, cache.nbytes if cache else 0)
+                needed = self._scratch + self._standby_bytes + self._group_bytes
+                if cache and not self.engine:  # the engine makes the draft model's cache
+                    needed += cache.draft_bytes
+                free = gpu_room(share, needed, cache.nbytes if cache else 0)
         else:
             free = host_room(self._assignment.node_ranks)
         lent, lendable = (cache.lent_bytes, cache.lendable_bytes) if cache else (0, 0)
         shard = self._shard
         return RankInventory(shard.placement, shard.rank, self._slot_bytes, free - lent, lendable, self._from_peers)
 
-    def rehearse_loading(self) -> None:
+    def warm_up_loading(self) -> None:
         """Overwrites a slot, to load the kernels that pack an expert."""
         weights = self._resolved.weights
         self._moe_layers[0].experts.load(0, weights.expert(0, 0))
@@ -239,8 +244,6 @@ class Worker:
     def _abort(self) -> None:
         if group := self._group:
             group.abort()
-            if transport := self._transport:
-                transport.abort()
 
     def _resolve(self, assignment: RankAssignment, model: StoredModel, *, check: bool) -> None:
         resolved = preflight(assignment.config, assignment.backends, model, check=check)
@@ -270,6 +273,7 @@ class Worker:
         if self.engine and self._cache and assignment.lent_bytes > self._cache.lent_bytes:
             self._lend()
         self._reassign(old)
+        self._resolved.backends.transport.load()  # an import may take longer than a collective waits
         # The survivors of a loss keep their figure: their streams are waiting, and their steps are no larger.
         if not assignment.short and self._measured != (self._wire, self._shape):
             self._scratch, self._measured = self._warm_up(), (self._wire, self._shape)
@@ -300,10 +304,11 @@ class Worker:
         config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
         cuda, tp_size = self.device.type == "cuda", config.tensor_parallel_size
         transport = self._transport = self._open_transport(group)
-        if group.aborted:  # by a call that has missed the new transport
-            transport.abort()
+        resting = torch.cuda.memory_allocated() if cuda else 0
         mover = Mover(self._moe_layers, self._shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
+        staging = torch.cuda.memory_allocated() - resting if cuda else 0
+        self._group_bytes = transport.reserved_bytes + moving + staging
         engine = self._engine_for(group, self._scratch + self._standby_bytes + transport.reserved_bytes + moving)
         assert self._cache
         self._progress.begin("connecting")
@@ -327,6 +332,7 @@ class Worker:
         unused, self._unused_transport = self._unused_transport, None
         if all(has for (has,) in group.share([unused is not None and not self._assignment.short])):
             assert unused
+            group.on_abort(unused.abort)
             return unused
         return self._resolved.backends.connect(self._wire, group)
 

@@ -55,13 +55,18 @@ class MoeChoice:
             return wire
         return replace(wire, peak_capacity=min(self.transport.peak_rows(wire, self.ranks), config.token_budget))
 
-    def connect(self, wire: TransportSpec, group: Group) -> Transport:
-        """Collective. A transport that rests on an optional library must first pass a round trip."""
+    def connect(self, wire: TransportSpec, group: Group, *, abortable: bool = True) -> Transport:
+        """Collective. A transport that rests on an optional library must first pass a round trip.
+
+        One that is to outlast this group is not `abortable` with it.
+        """
         if reason := self.transport.lacks(wire.format):
             raise MorayError(reason)
         if group.device.type == "cuda" and not self.transport.single_rank:
             group.use_nccl()
         transport: Transport = self.transport.load()(wire, group)
+        if abortable:
+            group.on_abort(transport.abort)
         if self.transport.library:
             probe(transport, wire, group)
         # A single rank's experts apply the weight themselves, unless they must round just as a larger group's do.

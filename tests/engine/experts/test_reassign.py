@@ -11,8 +11,9 @@ from moray.engine.experts import donation, reassign
 from moray.engine.experts.records import record_bytes
 from moray.engine.progress import Progress
 from moray.engine.setup.preflight import preflight_here
-from moray.eplb.placement import initial_placement
+from moray.eplb.placement import initial_placement, spread
 from moray.models.loader.build import Shard, load_decoder
+from tests.checkpoints import write_tiny
 from tests.models.loader.test_int4 import AWQ, by_awq, write_pair
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -70,3 +71,23 @@ def test_what_peers_do_not_give_whole_comes_from_the_checkpoint(tiny, monkeypatc
     assert np.array_equal(filled, np.where(table == 2, -1, table))
     reassign.reassign_experts(decoder, model.resolved.weights, model.shard(filled), model.shard(table), Progress())
     model.assert_holds(decoder, table)
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_a_few_more_slots_and_back_strand_no_memory(tmp_path):
+    sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 2048}
+    model = Model(write_tiny(tmp_path, "mixtral", **sizes), "cuda")
+    table = initial_placement(8, 8, 2, 4)
+    decoder = model.load(table)
+    layer_bytes = 7 * sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0)))
+
+    def stranded():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    before = stranded()
+    for redundant in (6, 4):
+        old, table = table, spread(table, 2, redundant)
+        reassign.reassign_experts(decoder, model.resolved.weights, model.shard(old), model.shard(table), Progress())
+        assert stranded() < before + layer_bytes

@@ -44,6 +44,7 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         assert moe is not None
         experts, resized = moe.experts, len(wanted[layer]) != len(held[layer])
         if resized:
+            _empty_cache(new.device)
             experts = new.make_experts(new.experts.in_layer(layer), len(wanted[layer]), new.device)
         changes = {
             slot: expert
@@ -63,9 +64,13 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         moe = replace(moe, router=moe.router.over(new.placement[layer]), experts=experts)
         decoder.layers[index] = replace(decoder.layers[index], moe=moe)
         del moved
-        if resized and new.device.type == "cuda" and layer % 4 == 3:
-            torch.cuda.empty_cache()  # the old slots' blocks do not fit the new ones
         progress.advance((layer + 1) / len(indices))
+
+
+def _empty_cache(device: torch.device) -> None:
+    """New slots that were cut from the block of old ones would keep the rest of that block from the KV cache."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def routed_placement(layers: Sequence[MoeLayer], ranks: int, slots: int) -> Placement:

@@ -33,6 +33,7 @@ class LendingCache:
         width = math.prod(shape) * dtype.itemsize // (stripes * size.pages)
         self._memory = ElasticMemory(stripes, width, self._levels, device)
         self.attention = make_attention(resolved, device, size.pages, self._memory.tensor.view(dtype).view(shape))
+        self.draft_bytes = size.pages * (self._page_bytes - resolved.attention.page_bytes(dtype))
         self.states = make_states(resolved, device, size.state_slots)
 
     @property

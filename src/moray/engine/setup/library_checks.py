@@ -34,7 +34,7 @@ def open_transport(
     resolved = without_weights(assignment, model)
     wire = resolved.wire(resolved.placement(assignment.placement).shape[2])
     group = Group(find_store(location, timeout), assignment.rank, assignment.config.group_size, device, timeout)
-    transport = resolved.backends.connect(wire, group)
+    transport = resolved.backends.connect(wire, group, abortable=False)
     group.share([0])  # no rank closes a connection on which another still expects data
     group.close()
     return transport

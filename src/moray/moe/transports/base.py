@@ -80,7 +80,7 @@ class Transport(Protocol):
         return
 
     def abort(self) -> None:
-        """From any thread, after `Group.abort`: free a device that waits for a peer, and have `check` raise.
+        """From any thread, by `Group.abort`: free a device that waits for a peer, and have `check` raise.
 
         Only a transport that the table says `reopens` can.
         """

@@ -1,6 +1,7 @@
 """A standby's hold on its rank's weights. Its mapping keeps them on the GPU when the rank's process has ended."""
 
 import gc
+import logging
 import pickle
 import time
 from collections import defaultdict
@@ -11,45 +12,52 @@ import psutil
 import torch
 from torch import Tensor
 
-from moray.actors.rank.bequest import Bequest, SharedStorage, read_estate
+from moray.actors.rank.shared_weights import SharedStorage, SharedWeights, place_weights
 from moray.comm import ipc
 from moray.engine.progress import Progress
 from moray.engine.setup.memory import GIB
-from moray.engine.worker import Estate, Worker
+from moray.engine.worker import LoadedModel, Worker
 from moray.messages.groups import RankAssignment
 from moray.models.registry import StoredModel
+from moray.moe.table import ALL_TRANSPORTS
 
+logger = logging.getLogger(__name__)
 SMALL_BYTES = 1 << 20
-REHEARSAL_BYTES = 4 * GIB
-"""Without so much free memory, a rehearsal might take what the rank's steps need."""
-REHEARSAL_TOKENS, REHEARSAL_SEQUENCES = 576, 32  # enough to reach every dense kernel
+WARM_UP_BYTES = 2 * GIB
+"""For the warm-up's own steps."""
+WARM_UP_TOKENS, WARM_UP_SEQUENCES = 576, 32  # enough to reach every dense kernel
 
 
-class Heir:
-    def __init__(self, bequest: bytes, device: torch.device) -> None:
-        self._bequest: Bequest = pickle.loads(bequest)
-        self._device, self._rank = device, psutil.Process(self._bequest.pid)
+class Standby:
+    def __init__(self, shared: bytes, device: torch.device) -> None:
+        self._shared: SharedWeights = pickle.loads(shared)
+        self._device, self._rank = device, psutil.Process(self._shared.pid)
         torch.zeros(1, device=device)  # which makes the CUDA context
-        blocks = {storage.block.address: storage.block for storage in self._bequest.storages}
+        blocks = {storage.block.address: storage.block for storage in self._shared.storages}
         self._mapped = {address: ipc.map_block(block, device) for address, block in blocks.items()}
 
     @torch.inference_mode()
-    def rehearse(self, assignment: RankAssignment, model: StoredModel) -> None:
+    def warm_up(self, assignment: RankAssignment, model: StoredModel) -> None:
         """Import and load all that serving takes, by a warm-up over zeros. It writes nothing of the rank's."""
-        storages, config = self._bequest.storages, assignment.config
+        storages, config = self._shared.storages, assignment.config
         largest = max(storage.size for storage in storages)
-        if self._device.type == "cuda" and torch.cuda.mem_get_info()[0] < largest + REHEARSAL_BYTES:
+        ALL_TRANSPORTS[assignment.backends.transport].load()
+        if (
+            self._device.type == "cuda"
+            and torch.cuda.mem_get_info()[0] < largest + WARM_UP_BYTES + self._shared.scratch
+        ):
+            logger.warning("a standby has no room to warm up, so it would take over some seconds later")
             return
         zeros = torch.zeros(largest, dtype=torch.uint8, device=self._device)
         places = [self._bytes(one).clone() if one.size <= SMALL_BYTES else zeros[: one.size] for one in storages]
-        estate = read_estate(self._bequest, places, self._device)._replace(cache_size=None)
+        loaded = place_weights(self._shared, places, self._device)._replace(cache_size=None)
         sizes = {
-            "max_num_batched_tokens": min(config.token_budget, REHEARSAL_TOKENS),
-            "max_num_seqs": min(config.max_num_seqs, REHEARSAL_SEQUENCES),
+            "max_num_batched_tokens": min(config.token_budget, WARM_UP_TOKENS),
+            "max_num_seqs": min(config.max_num_seqs, WARM_UP_SEQUENCES),
         }
         small = replace(assignment, config=config.model_copy(update=sizes), short=True)
-        Worker(small, model, self._device, Progress(), estate=estate).rehearse_loading()
-        del zeros, places, estate
+        Worker(small, model, self._device, Progress(), loaded=loaded).warm_up_loading()
+        del zeros, places, loaded
         gc.unfreeze()
         gc.collect()
         gc.freeze()
@@ -57,11 +65,11 @@ class Heir:
             torch.cuda.empty_cache()
 
     @torch.inference_mode()
-    def claim(self) -> Estate:
+    def claim(self) -> LoadedModel:
         """Once the rank's KV cache has gone with it, copy the weights to memory that this process can share in turn."""
         self._outlive_rank()
         by_block = defaultdict(list)
-        for storage in self._bequest.storages:
+        for storage in self._shared.storages:
             by_block[storage.block.address].append(storage)
         copies: dict[int, Tensor] = {}
         for address, storages in by_block.items():
@@ -69,7 +77,7 @@ class Heir:
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
             ipc.unmap(self._mapped.pop(address))
-        return read_estate(self._bequest, [copies[one.address] for one in self._bequest.storages], self._device)
+        return place_weights(self._shared, [copies[one.address] for one in self._shared.storages], self._device)
 
     def _bytes(self, storage: SharedStorage) -> Tensor:
         start = storage.address - storage.block.address

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from moray.actors.rank.bequest import write_bequest
-from moray.actors.rank.heir import Heir
+from moray.actors.rank.shared_weights import share_weights
+from moray.actors.rank.standby import Standby
 from moray.engine.worker import Worker
 from moray.models.loader.checkpoint import Checkpoint
 from tests.checkpoints import FAMILIES, random_prompt
@@ -17,20 +17,20 @@ from tests.ranks import Engines, request
 GPU = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 128}
 
 
-def assert_the_heir_answers_alike(folder, before=None, **flags):
+def assert_the_standby_answers_alike(folder, before=None, **flags):
     def answer(engines):
         [result] = engines.generate([request(random_prompt(40), 6)])
         return result.tokens, result.logprobs
 
     def inherit(assignment, model, device, progress, transport):
-        heir = Heir(bequest, device)
-        heir.rehearse(assignment, model)
+        standby = Standby(shared, device)
+        standby.warm_up(assignment, model)
         Checkpoint.read = None
-        return Worker(assignment, model, device, progress, estate=heir.claim())
+        return Worker(assignment, model, device, progress, loaded=standby.claim())
 
     with Engines(folder, before=before, **flags) as first:
         expected = answer(first)
-        bequest = first.call(lambda engine: write_bequest(engine.worker.estate, engine.worker.device))
+        shared = first.call(lambda engine: share_weights(engine.worker.loaded, engine.worker.device))
         with Engines(folder, before=before, make_worker=inherit, **flags) as second:
             assert not first._processes.processes[0].is_alive()
             second.call(lambda engine: len(torch.ones(1 << 26, device=engine.worker.device)))  # over whatever was freed
@@ -39,13 +39,13 @@ def assert_the_heir_answers_alike(folder, before=None, **flags):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen35"])
 def test_on_the_cpu(tiny, tmp_path, family):
-    assert_the_heir_answers_alike(tiny(family), lambda _: ipc.install(tmp_path))
+    assert_the_standby_answers_alike(tiny(family), lambda _: ipc.install(tmp_path))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_a_gpu(tiny, family):
-    assert_the_heir_answers_alike(tiny(family), **GPU)
+    assert_the_standby_answers_alike(tiny(family), **GPU)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,4 +57,4 @@ def test_with_a_draft_model(tiny, tmp_path, method, device):
         hidden = json.loads((folder / "config.json").read_text())["hidden_size"]
         config["model"] = str(write_eagle3(tmp_path / "drafter", hidden))
     flags = GPU if device == "cuda" else {"before": lambda _: ipc.install(tmp_path)}
-    assert_the_heir_answers_alike(folder, speculative_config=config, deterministic=True, **flags)
+    assert_the_standby_answers_alike(folder, speculative_config=config, deterministic=True, **flags)

@@ -19,7 +19,7 @@ from ray import cloudpickle
 from torch import Tensor
 
 from moray.comm import ipc
-from moray.engine.worker import Estate
+from moray.engine.worker import LoadedModel
 from moray.kernels import hopper
 
 LOWEST_ADDRESS = 1 << 32
@@ -32,27 +32,29 @@ class SharedStorage(NamedTuple):
     block: ipc.SharedBlock
 
 
-class Bequest(NamedTuple):
+class SharedWeights(NamedTuple):
     pid: int
+    scratch: int
+    """The bytes that the rank's steps may need at any moment."""
     storages: list[SharedStorage]
     """In the order of their addresses."""
     pickled: bytes
 
 
-def write_bequest(estate: Estate, device: torch.device) -> bytes:
-    """A pickled `Bequest`. The controller passes it on without importing torch."""
+def share_weights(loaded: LoadedModel, device: torch.device) -> bytes:
+    """A pickled `SharedWeights`. The controller passes it on without importing torch."""
     pickler = _SharingPickler(file := io.BytesIO(), device)
-    pickler.dump(estate)
+    pickler.dump(loaded)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         torch.empty(1, device=device).zero_()  # which gives this thread the CUDA context
         storages = [SharedStorage(at, one.nbytes(), ipc.share(one)) for at, one in sorted(pickler.storages.items())]
-    return pickle.dumps(Bequest(os.getpid(), storages, file.getvalue()))
+    return pickle.dumps(SharedWeights(os.getpid(), loaded.scratch, storages, file.getvalue()))
 
 
-def read_estate(bequest: Bequest, places: list[Tensor], device: torch.device) -> Estate:
+def place_weights(shared: SharedWeights, places: list[Tensor], device: torch.device) -> LoadedModel:
     """`places` has the bytes of each of its storages, in this process."""
-    estate: Estate = _PlacingUnpickler(bequest, places, device).load()
-    return estate
+    loaded: LoadedModel = _PlacingUnpickler(shared, places, device).load()
+    return loaded
 
 
 class _SharingPickler(_ClosurePickler):  # type: ignore[misc]
@@ -87,9 +89,9 @@ class _SharingPickler(_ClosurePickler):  # type: ignore[misc]
 
 
 class _PlacingUnpickler(pickle.Unpickler):
-    def __init__(self, bequest: Bequest, places: list[Tensor], device: torch.device) -> None:
-        super().__init__(io.BytesIO(bequest.pickled))
-        self._storages, self._places, self._device = bequest.storages, places, device
+    def __init__(self, shared: SharedWeights, places: list[Tensor], device: torch.device) -> None:
+        super().__init__(io.BytesIO(shared.pickled))
+        self._storages, self._places, self._device = shared.storages, places, device
         self._tensors: dict[str, Tensor] = {}
 
     def persistent_load(self, written: Any) -> Any:

@@ -22,14 +22,14 @@ async def keep_standby(pool: RankPool, rank: RankHandle, assignment: RankAssignm
     while not rank.gone:
         handle = None
         try:
-            bequest = await _answer(rank.handle.bequeath.remote())
+            shared = await _answer(rank.handle.share_weights.remote())
             if rank.gone:
                 return
             handle = pool.create_standby(rank)
             async with asyncio.timeout(assignment.config.startup_timeout):
                 where = await handle.location.remote()
                 await _answer(handle.survey.remote())
-                await _answer(handle.stand_by.remote(assignment, bequest))
+                await _answer(handle.stand_by.remote(assignment, shared))
             rank.standby, backoff = SpawnedActor(handle, where, rank.place.other), FIRST_BACKOFF_SECONDS
             while True:
                 await _answer(handle.heartbeat.remote(POLL_SECONDS))
