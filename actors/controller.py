@@ -339,6 +339,7 @@ class Controller:
             paused=frozenset(actor.rank // tp_size for actor, group in leaders.items() if group.state != "serving"),
             retiring=frozenset(actor.rank // tp_size for actor, group in leaders.items() if group in self._retiring),
             generations={actor.rank // tp_size: group.generation_name for actor, group in leaders.items()},
+            cache_tokens={actor.rank // tp_size: actor.cache_tokens for actor in leaders if actor.cache_tokens},
             model=model,
             error=next((group.refusal for group in groups if group.refusal), None),
             size=sum(group.layout.size for group in groups) // tp_size,

@@ -274,8 +274,8 @@ class ExpertGroup:
         assert placement is not None
         self.balancer.attach(placement, ranks, counted=inherited or self.state == "loading", inherited=inherited)
         generation.tasks.append(asyncio.create_task(self.balancer.run()))
-        for rank in generation.ranks:
-            rank.has_served = True
+        for rank, info in zip(generation.ranks, infos, strict=True):
+            rank.has_served, rank.cache_tokens = True, info.summary["kv_cache_tokens"]
             if self.config.enable_standby and not self._reformable and len(generation.ranks) > 1:
                 generation.tasks.append(asyncio.create_task(keep_standby(self.pool, rank, self._assignment(rank))))
         if self.state != "loading":

@@ -94,6 +94,8 @@ class RankHandle:
         self.inventory: RankInventory | None = None
         """None until it has loaded."""
         self.node_ranks = 1
+        self.cache_tokens = 0
+        """As of its last group."""
         self.has_served = False
         self.profiling = False
         """Starting or stopping a profile holds the GIL, so meanwhile it may be silent for the whole step timeout."""

@@ -42,10 +42,8 @@ class Standby:
         storages, config = self._shared.storages, assignment.config
         largest = max(storage.size for storage in storages)
         ALL_TRANSPORTS[assignment.backends.transport].load()
-        if (
-            self._device.type == "cuda"
-            and torch.cuda.mem_get_info()[0] < largest + WARM_UP_BYTES + self._shared.scratch
-        ):
+        needed = largest + WARM_UP_BYTES + self._shared.scratch
+        if self._device.type == "cuda" and torch.cuda.mem_get_info()[0] < needed:
             logger.warning("a standby has no room to warm up, so it would take over some seconds later")
             return
         zeros = torch.zeros(largest, dtype=torch.uint8, device=self._device)

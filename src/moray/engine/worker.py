@@ -78,7 +78,7 @@ class Worker:
     ) -> None:
         """Loads and compiles, with no collective. Its experts come from `peers` as far as those give them.
 
-        `transport` comes from `open_transport`, and serves its first group. With an `loaded`, it reads no weight.
+        `transport` is from `open_transport`, for its first group. Given a `loaded` model, it reads no weight.
         """
         self.device, self.inbox = device, Inbox()
         self.engine: Engine | None = None

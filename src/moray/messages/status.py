@@ -160,6 +160,8 @@ class Topology:
     """Those of `ranks` whose group is about to be removed. They finish their requests, and get no new ones."""
     generations: Mapping[int, str] = field(default_factory=dict)
     """By rank, the name of the generation of its group that serves, or served last. A generation ends only once."""
+    cache_tokens: Mapping[int, int] = field(default_factory=dict)
+    """By rank, the longest sequence that its KV cache holds now. It may be below `max_model_len` in a short group."""
     size: int = 0
     """The data-parallel size that the deployment is meant to have."""
     group_size: int = 1

@@ -76,7 +76,7 @@ def test_what_peers_do_not_give_whole_comes_from_the_checkpoint(tiny, monkeypatc
 @pytest.mark.gpu
 @torch.inference_mode()
 def test_a_few_more_slots_and_back_strand_no_memory(tmp_path):
-    sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 2048}
+    sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
     model = Model(write_tiny(tmp_path, "mixtral", **sizes), "cuda")
     table = initial_placement(8, 8, 2, 4)
     decoder = model.load(table)
