@@ -164,6 +164,15 @@ def test_without_a_recovery_requests_get_a_503(stage_of, state, message):
         assert message in answer.json["error"]["message"]
 
 
+def test_a_request_goes_only_where_a_cache_holds_it_now(stage_of):
+    stage = stage_of(ranks=2, recovery_timeout=0.2)
+    stage.on_loop(stage.controller.publish, cache_tokens={0: 16, 1: 32})
+    until(lambda: stage.dispatcher.topology.cache_tokens)
+    stage.post(COMPLETIONS, prompt=[[1] * 17, [2] * 32], max_tokens=2)
+    assert [len(rank.seen) for rank in stage.ranks] == [0, 2]
+    assert stage.send(COMPLETIONS, {"prompt": [1] * 33}).status == 503
+
+
 class FragileRank(ScriptedRank):
     """Dies at the third token of the prompt "!". It can be kept for a trial, as a real rank can."""
 

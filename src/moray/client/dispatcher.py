@@ -212,9 +212,11 @@ class Dispatcher:
 
     def _place(self, sequence: RequestState) -> None:
         """Send it to a rank, or let it wait for one, or fail it."""
+        length = len(sequence.request.tokens) + len(sequence.tokens)
         loads = {
             connection.rank: len(connection.live) + connection.other_clients_load
             for connection in self.open_connections()
+            if length <= self.topology.cache_tokens.get(connection.rank, length)
         }
         if loads and not sequence.suspect:
             rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)
