@@ -2,7 +2,7 @@
 
 import math
 from ctypes import Structure, byref, c_char_p, c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,6 +105,11 @@ class HopperLayer:
             options.weight_on_input,
             hopper.processors(self.device),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a standby. The rank may have been ended in the middle of a kernel."""
+        vars(self).update(state)
+        self._tickets.zero_()
 
     def token_major(self, x: QuantTensor, slots: Tensor, weights: Tensor, live: Tensor | None) -> Tensor:
         """`x` is bfloat16 or in the activations' format. Every tensor is contiguous and aligned."""
