@@ -72,6 +72,11 @@ class Scheduler:
     def load(self) -> Load:
         return Load(len(self.running), len(self.waiting) + len(self._too_long), 1 - self.pool.free / self.pool.size)
 
+    @property
+    def too_long(self) -> list[str]:
+        """From any thread: the requests that wait for a larger cache."""
+        return list(self._too_long)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self._queue.add(sequence)
