@@ -13,11 +13,10 @@ from torch import Tensor
 from moray.attention.cache import AttentionMetadata, Heads, Ints
 from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.attention.shifts import Shifts
-from moray.attention.sparse import row_entries
-from moray.config.speculation import MOST_DRAFTS
+from moray.attention.sparse import row_contexts, row_entries, row_shifts
 from moray.kernels.compressed.operands import OVERLAPPING, CompressedCache, PagePart, StepPages
 from moray.kernels.compressed.twins import CompressedOps
-from moray.kernels.sparse.operands import ROW_WORDS, Chosen, RowContexts, most_scores
+from moray.kernels.sparse.operands import ROW_WORDS, Chosen
 from moray.kernels.sparse.twins import SparseOps
 from moray.quant.rows import Activations, InputFormat
 
@@ -52,24 +51,14 @@ class CompressedAttention:
         return np.concatenate([row_entries(metadata).ravel(), owners, metadata.bases.T.ravel(), unused, metadata.pages])
 
     def shifts(self, metadata: AttentionMetadata, words: Ints, moves: Ints, *, graph: bool) -> Shifts:
-        rows = np.arange(len(moves), dtype=np.int32)
-        positions = rows * ROW_WORDS + 1
-        return Shifts(positions, rows, words[positions, None] + moves)
+        return row_shifts(words, moves)
 
     def plan(self, metadata: AttentionMetadata, words: Tensor, *, graph: bool) -> "CompressedStep":
-        """Every step takes the memory that the longest request would, so that the warm-up measures it."""
         (rows, room), (tables, sequences) = metadata.kind, metadata.bases.shape
-        longest = int((metadata.positions + metadata.counts).max())
-        bound = max(self._max_length, rows)  # a graph's padding can be longer than any request
-        assert longest <= bound
-        longest = min(longest + MOST_DRAFTS, bound)  # its rows may have been shifted
         ends = np.cumsum([rows * ROW_WORDS, rows, max(room, sequences) * tables]).tolist()
         entries, owners, bases, pages = words.tensor_split(ends)
-        if graph:  # its later steps may have more pages, and longer contexts
-            size = pages.untyped_storage().nbytes() // pages.itemsize - int(pages.storage_offset())
-            pages, longest = pages.as_strided([size], [1]), bound
-        contexts = RowContexts(entries.view(-1, ROW_WORDS), pages, longest, most_scores(rows, bound // OVERLAPPING))
-        return CompressedStep(self, StepPages(contexts, owners, bases), bound)
+        contexts = row_contexts(metadata, entries, pages, self._max_length, graph=graph, ratio=OVERLAPPING)
+        return CompressedStep(self, StepPages(contexts, owners, bases), max(self._max_length, rows))
 
 
 class CompressedStep:
