@@ -49,7 +49,7 @@ def commands(program):
 @pytest.mark.parametrize(("info", "words"), list(commands("moray")))
 def test_a_moray_command_parses(info, words):
     if "inline" in info:  # a sentence may leave out what the command needs, but its flags must exist
-        subcommand = list(takewhile(lambda word: word.isalpha() and word.islower(), words))
+        subcommand = list(takewhile(lambda word: word.isalnum() and word.islower(), words))
         parser = build_parser()
         while subcommand and parser._subparsers:
             parser = parser._subparsers._group_actions[0].choices[subcommand.pop(0)]
