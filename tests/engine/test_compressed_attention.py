@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from moray.attention import backends
 from moray.bench import synth
@@ -169,9 +170,7 @@ def write_rank(folder, monkeypatch, fmt="fp8", **sizes):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("fmt", "experts", "weights"), [("fp8", "fp4", "mxfp4"), ("fp8", "fp8", "fp8_block"), ("nvfp4", "fp4", "nvfp4")]
-)
+@pytest.mark.parametrize(("fmt", "experts", "weights"), [("fp8", "fp4", "mxfp4"), ("nvfp4", "fp4", "nvfp4")])
 def test_the_published_formats_under_deepseeks_own_names(tmp_path, monkeypatch, fmt, experts, weights):
     """transformers reads them by its own table of DeepSeek's names, and leaves none over."""
     folder = write_rank(tmp_path, monkeypatch, fmt, **SMALL, expert_dtype=experts)
@@ -179,6 +178,23 @@ def test_the_published_formats_under_deepseeks_own_names(tmp_path, monkeypatch, 
         assert engines.info.summary["weight_format"] == weights
         (result,) = engines.generate([request(PROMPT[:140], 5)])
     assert_greedy_matches(oracle(folder), PROMPT[:140], result.tokens, result.logprobs)
+
+
+def test_a_later_release_converted_to_fp8_as_sglangs_tools_leave_it(tmp_path, monkeypatch):
+    """With DSpark's keys and tensors, a widened `wo_a` beside its old scales, and no `expert_dtype`."""
+    folder, prompt = write_rank(tmp_path / "first", monkeypatch, **SMALL, expert_dtype="fp8"), PROMPT[:40]
+    tensors = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    for index, layer in enumerate(oracle(folder).model.layers):
+        tensors[f"layers.{index}.attn.wo_a.weight"] = layer.self_attn.o_a_proj.weight.detach().bfloat16()
+    save_file(tensors | {"mtp.2.markov_head.markov_w1.weight": torch.ones(4)}, tmp_path / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"dspark_block_size": 5, "dspark_markov_rank": 256}
+    del config["expert_dtype"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(MorayError, match=r"experts are stored in FP8.*hf-overrides"):
+        open_weights(tmp_path, read_spec(tmp_path)).check()
+    with Engines(tmp_path, moe_activations="bf16", hf_overrides={"expert_dtype": "fp8"}) as engines:
+        (result,) = engines.generate([request(prompt, 3)])
+    assert_greedy_matches(oracle(folder), prompt, result.tokens, result.logprobs)
 
 
 def test_a_table_that_names_an_expert_twice_or_none_is_refused(folder, tmp_path):

@@ -66,10 +66,11 @@ def build_attention(
 ) -> AttentionBackend:
     """`dtype` is that of the queries. A library is imported only when its back end is chosen."""
     if spec.sparsity or isinstance(spec, CompressedCacheSpec):
-        ops = sparse_ops(fused=name != "torch", hopper=name == HOPPER_SPARSE, deterministic=deterministic)
+        hopper = name == HOPPER_SPARSE
+        ops = sparse_ops(fused=name != "torch", hopper=hopper, deterministic=deterministic)
         if isinstance(spec, CompressedCacheSpec):
             own = compressed_ops(fused=name != "torch")
-            return CompressedAttention(spec, cache, step_pages, max_length, dtype, ops, own)
+            return CompressedAttention(spec, cache, step_pages, max_length, dtype, ops, own, hopper=hopper)
         return SparseAttention(spec, cache, step_pages, max_length, ops)
     if name == "torch":
         return TorchAttention(spec, cache, deterministic=deterministic)

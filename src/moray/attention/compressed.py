@@ -4,7 +4,7 @@ All that a compressor needs lies in pages, by position. So a chunk, a prefix hit
 group. Prompts and decodes take the same kernels, and a step is described row by row, so any step suits a graph.
 """
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -20,17 +20,20 @@ from moray.kernels.sparse.operands import ROW_WORDS, Chosen
 from moray.kernels.sparse.twins import SparseOps
 from moray.quant.rows import Activations, InputFormat
 
+if TYPE_CHECKING:
+    from moray.kernels.sparse.hopper import HopperSparseOps
+
 
 class CompressedAttention:
     mixes = True
 
     def __init__(
         self, spec: CompressedCacheSpec, cache: Tensor, step_pages: int, max_length: int, dtype: torch.dtype,
-        sparse: SparseOps, ops: CompressedOps,
+        sparse: SparseOps, ops: CompressedOps, *, hopper: bool = False,
     ) -> None:  # fmt: skip
         self.spec, self.cache, self.sparse, self.ops = spec, cache, sparse, ops
         self._step_pages, self._max_length = step_pages, max_length
-        self.attend_turning: Callable[..., Activations] | None = getattr(sparse, "attend_turning", None)
+        self.hopper = cast("HopperSparseOps", sparse) if hopper else None
         """Hopper's kernel also does all that comes before attention and after it."""
         parts: list[dict[str, PagePart]] = [{} for _ in spec.ratios]
         for table, (_, items) in enumerate(spec.tables):
@@ -87,8 +90,8 @@ class CompressedStep:
         assert rotations is not None and sinks is not None and (picked is not None) == (ratio == OVERLAPPING)
         chosen = Chosen.empty(self.pages.contexts, spec.most_rows(ratio, self._bound))
         ops.list_rows(backend.layers[layer], self.pages, spec.window, ratio, picked, chosen)
-        if backend.attend_turning:
-            return backend.attend_turning(queries, pool, chosen, spec.scale, sinks, rotations, heads.eps, to)
+        if backend.hopper:
+            return backend.hopper.attend_turning(queries, pool, chosen, spec.scale, sinks, rotations, heads.eps, to)
         ops.turn_queries(queries, heads.eps, rotations)
         return ops.turn_back(
             sparse.attend(queries, pool, chosen, spec.head_dim, (spec.scale, 1.0), sinks), rotations, to

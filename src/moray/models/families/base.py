@@ -47,6 +47,8 @@ class Family:
     """From config.json in any of its published spellings to the one that `config` reads."""
     rename: Callable[[str], str] = str
     """Likewise, for a tensor's name."""
+    stale_scales: tuple[str, ...] = ()
+    """Projections that converters widen to 16 bits, while they may leave their old scales in the files."""
 
     # A checkpoint with anything else that is not read is refused. models/unread.py has what all families may leave.
     harmless_keys: str = ""

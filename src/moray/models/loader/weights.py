@@ -11,13 +11,13 @@ from moray.attention.cache import AttentionSpec
 from moray.errors import MorayError
 from moray.models.families.base import PROJECTIONS, Family
 from moray.models.layers.streams import StoredGates, read_gates
-from moray.models.loader.checkpoint import Checkpoint, Source
+from moray.models.loader.checkpoint import FLOATS, Checkpoint, Source
 from moray.models.loader.formats import dense_scheme, is_quantised, read_matrix
 from moray.models.loader.parts import LayerWeights, Projection
 from moray.models.loader.scales import has_input_scale, read_input_scale, read_kv_scales, read_scale
 from moray.models.spec import ModelSpec
 from moray.models.unread import refuse_unread, unread_tensors
-from moray.moe.experts.base import ExpertWeights
+from moray.moe.experts.base import UNQUANTISED, ExpertWeights
 from moray.quant.quantise import E2M1_MAX, E4M3_MAX
 from moray.quant.tensor import Format, QuantTensor
 
@@ -206,8 +206,14 @@ class Weights:
         weight = self.source.read(f"{norm}.weight", (size,))
         return weight.float() + 1 if self.spec.zero_centred_norms else weight
 
+    def _is_widened(self, name: str) -> bool:
+        source = self.source
+        return isinstance(source, Checkpoint) and source.has(name) and source.tensor(name).dtype in FLOATS
+
     def _projection(self, name: str, shape: tuple[int, int], bias: bool) -> Projection:
         scheme = dense_scheme(self.source, name, shape, self.spec.quantization)
+        if name.endswith(self.family.stale_scales) and self._is_widened(f"{name}.weight"):
+            scheme = UNQUANTISED
         weight = read_matrix(self.source, name, shape, scheme.weights, self.spec.quantization.packing)
         input_scale = None
         if scheme.activations is Format.FP8_TENSOR:

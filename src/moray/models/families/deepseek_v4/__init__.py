@@ -12,7 +12,7 @@ from moray.kernels.streams.twins import StreamSpec
 from moray.models.families.base import PROJECTIONS, Family, read_expert
 from moray.models.families.deepseek_v4.spellings import rename, respell
 from moray.models.layers.rope import Rope
-from moray.models.loader.checkpoint import Source
+from moray.models.loader.checkpoint import Checkpoint, Source
 from moray.models.loader.schemes import Modules
 from moray.models.mixers.base import MixerSpec
 from moray.models.mixers.compressed import CompressedSpec
@@ -99,7 +99,8 @@ def spec(values: dict[str, Any]) -> ModelSpec:
     )
     quantization = found.quantization
     if quantization.default.weights is Format.FP8_BLOCK:
-        ignored = replace(quantization.ignored, names=quantization.ignored.names | IN_16_BITS.names)
+        plain = IN_16_BITS.names | ({"wo_a"} if config.model_type == "deepseek_ref" else set())
+        ignored = replace(quantization.ignored, names=quantization.ignored.names | plain)
         rules = [(Modules.of(["experts"]), FP4_EXPERTS[config.expert_dtype])] if config.expert_dtype != "fp8" else []
         if config.expert_dtype == "nvfp4":  # NVIDIA leaves the prediction layer as it was
             rules.insert(0, (Modules.of(["mtp.0.mlp.experts"]), FP4_EXPERTS["fp4"]))
@@ -113,12 +114,20 @@ def expert(source: Source, model: ModelSpec, block: str, index: int) -> ExpertWe
 
     def matrix(part: str, rows: int, cols: int) -> QuantTensor:
         name = f"{block}.experts.{index}.{part}.weight"
+        if isinstance(source, Checkpoint) and source.has(name) and source.tensor(name).dtype == torch.float8_e4m3fn:
+            remedy = """--hf-overrides '{"expert_dtype": "fp8"}'"""
+            raise MorayError(f"the experts are stored in FP8, but config.json does not say so: add {remedy}")
         scales = source.read(f"{name}_scale", scale_shape(Format.MXFP4, (rows, cols)), torch.uint8)
         return QuantTensor(Format.MXFP4, source.read(name, (rows, cols // 2), torch.uint8), scales)
 
     hidden, inner = model.hidden, model.experts.inner
     gate, up, down = map(matrix, PROJECTIONS, (inner, inner, hidden), (hidden, hidden, inner))
     return ExpertWeights(gate, up, down)
+
+
+def _unused(_: ModelSpec, unread: set[str]) -> tuple[str, ...]:
+    """Under `mtp.` lies the prediction layer, or in later releases a DSpark drafter."""
+    return "mtp.", "model.mtp.", *(name for name in unread if rename(name).endswith(".wo_a.weight_scale"))
 
 
 FAMILY = Family(
@@ -130,7 +139,8 @@ FAMILY = Family(
     float32_router=True,
     respell=respell,
     rename=rename,
-    harmless_keys="num_nextn_predict_layers",
+    stale_scales=(".wo_a",),
+    harmless_keys="num_nextn_predict_layers dspark_.*",
     implied_keys={"topk_method": ("noaux_tc",)},
-    harmless_tensors=lambda *_: ("mtp.", "model.mtp."),
+    harmless_tensors=_unused,
 )
