@@ -229,8 +229,8 @@ class RankActor:
         await wait_at_most(wait, self._thread.failed)
         if self._thread.failure:
             return self._thread.failure
-        if abandoned := self._mailboxes.drop_abandoned():
-            self._free(abandoned)
+        if dropped := self._mailboxes.drop_abandoned() + self._mailboxes.drop(self._process.too_long()):
+            self._free(dropped)
         if self._isolation and self._isolation.expired:
             await self.reopen(self._isolation.trial)
         return self._process.heartbeat()._replace(load=self._mailboxes.load)

@@ -67,12 +67,14 @@ class Mailboxes:
         """Drop the requests of the clients that have stopped polling. One that was only stalled submits them again."""
         now = time.monotonic()
         self._boxes = {client: box for client, box in self._boxes.items() if now - box.seen < FORGOTTEN_SECONDS}
-        return self._drop([name for name, box in self._owners.items() if now - box.seen > ABANDONED_SECONDS])
+        return self.drop([name for name, box in self._owners.items() if now - box.seen > ABANDONED_SECONDS])
 
     def drop_all(self) -> list[str]:
-        return self._drop(list(self._owners))
+        return self.drop(list(self._owners))
 
-    def _drop(self, ids: list[str]) -> list[str]:
+    def drop(self, ids: list[str]) -> list[str]:
+        """Hand them back to their clients. Gives those that still had one."""
+        ids = [request_id for request_id in ids if request_id in self._owners]
         for request_id in ids:
             box = self._owners.pop(request_id)
             box.dropped.append(request_id)

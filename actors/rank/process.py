@@ -110,6 +110,11 @@ class RankProcess:
         phase = engine.phase
         return Heartbeat(phase.name, time.monotonic() - phase.since, phase.step, totals=engine.totals, stepping=True)
 
+    def too_long(self) -> list[str]:
+        """From any thread: the requests that its KV cache cannot hold until it has its lent pages back."""
+        engine = self._worker.engine if self._worker else None
+        return engine.scheduler.too_long if engine else []
+
     def survey(self) -> RankHardware:
         self._configure_network()
         from moray.doctor.facts import gather

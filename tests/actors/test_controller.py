@@ -100,6 +100,13 @@ def test_without_room_the_survivors_wait_and_a_hung_engine_is_named(tiny):
             await rank.reopen.remote("suspect")
             await checked
 
+            assert min((await controller.topology()).cache_tokens.values()) > 100
+            await rank.on_engine.remote(lambda engine: engine.scheduler.resize(4, movable=False))
+            await rank.submit.remote("other", [item := request([1] * 100)])
+            async with asyncio.timeout(120):
+                while (await rank.poll.remote("other")).dropped != [item.id]:  # since it is too long now
+                    pass
+
     asyncio.run(main())
 
 

@@ -132,7 +132,7 @@ def test_requests_go_on_while_the_cache_shrinks_and_grows(tiny, tmp_path, family
         engines.regroup([], alone, ALL)  # none of them fits now
         short = request(random_prompt(9), 4)
         engines.generate([short], 0)
-        assert engines.call(lambda engine: engine.scheduler.load.waiting) == 3
+        assert engines.call(lambda engine: set(engine.scheduler.too_long)) == {item.id for item in running}
 
         engines.regroup([], alone)
         assert engines.call(cache_state)[::2] == (pages, nbytes)
