@@ -25,6 +25,14 @@ def take_turn(CHAINED: tl.constexpr) -> None:
 
 
 @triton.jit
+def take_turn_first(CHAINED: tl.constexpr) -> None:
+    """Likewise, but the next kernel starts only now. Beside a GEMM, its blocks would crowd on to the few idle SMs."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(start: tl.tensor, SIZE: tl.constexpr, CHAINED: tl.constexpr) -> None:
     """Brings that many bytes into L2, which is safe before `take_turn`. Both are multiples of 16."""
     if CHAINED:

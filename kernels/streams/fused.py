@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moray.kernels.chain import chained, take_turn
+from moray.kernels.chain import chained, take_turn, take_turn_first
 from moray.kernels.dense.rows import destination, store_fp8
 from moray.kernels.dense.twins import Delta, Normed
 from moray.kernels.operands import ceil_div
@@ -73,7 +73,7 @@ def _write_streams(
     line = tl.arange(0, 2 * WORDS)[:, None]
     lines = projection + (line // WORDS * LOGITS + line % WORDS) * (COUNT * HIDDEN) + column
     terms = [tl.load(lines + i * HIDDEN, line % WORDS < LOGITS, 0.0) for i in (0, 1, 2, 3)]
-    take_turn(CHAINED)
+    take_turn_first(CHAINED)
     old = [tl.load(at + i * HIDDEN, real, 0.0) for i in (0, 1, 2, 3)]
     if delta is not None:
         change = tl.load(delta + row * HIDDEN + column, real, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4 at full width in its published formats, cut to one layer of each kind and 16 experts, on one GPU."""
+"""DeepSeek-V4 at full width in its published formats, cut to one layer of each kind and a few experts, on one GPU."""
 
 from contextlib import ExitStack
 
