@@ -35,7 +35,7 @@ class SharedStorage(NamedTuple):
 class SharedWeights(NamedTuple):
     pid: int
     scratch: int
-    """The bytes that the rank's steps may need at any moment."""
+    """The bytes that the rank's steps may yet take from the device."""
     storages: list[SharedStorage]
     """In the order of their addresses."""
     pickled: bytes
@@ -48,7 +48,8 @@ def share_weights(loaded: LoadedModel, device: torch.device) -> bytes:
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         torch.empty(1, device=device).zero_()  # which gives this thread the CUDA context
         storages = [SharedStorage(at, one.nbytes(), ipc.share(one)) for at, one in sorted(pickler.storages.items())]
-    return pickle.dumps(SharedWeights(os.getpid(), loaded.scratch, storages, file.getvalue()))
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return pickle.dumps(SharedWeights(os.getpid(), max(loaded.scratch - cached, 0), storages, file.getvalue()))
 
 
 def place_weights(shared: SharedWeights, places: list[Tensor], device: torch.device) -> LoadedModel:

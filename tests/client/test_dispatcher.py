@@ -170,7 +170,8 @@ def test_a_request_goes_only_where_a_cache_holds_it_now(stage_of):
     until(lambda: stage.dispatcher.topology.cache_tokens)
     stage.post(COMPLETIONS, prompt=[[1] * 17, [2] * 32], max_tokens=2)
     assert [len(rank.seen) for rank in stage.ranks] == [0, 2]
-    assert stage.send(COMPLETIONS, {"prompt": [1] * 33}).status == 503
+    refused = stage.send(COMPLETIONS, {"prompt": [1] * 33})
+    assert refused.status == 503 and "no KV cache holds 33 tokens" in refused.json["error"]["message"]
 
 
 class FragileRank(ScriptedRank):

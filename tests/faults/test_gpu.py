@@ -1,5 +1,6 @@
 """Two ranks on one card: a lost rank under each kind of transport, and the same bits on one rank and on two."""
 
+import os
 import time
 
 import psutil
@@ -107,9 +108,10 @@ def long_streams(count=32):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("transport", FOUR)
 def test_the_pauses_of_full_size_gpt_oss(gpt_oss, transport):
-    """With default memory flags, so it needs the card alone."""
+    """With default memory flags it needs the card alone. MORAY_TEST_FLAGS adds others."""
     need(TRANSPORTS[transport])
     flags = [*TWO_RANKS, "--skip-tokenizer-init", "--all2all-backend", transport]
+    flags += os.environ.get("MORAY_TEST_FLAGS", "").split()
     with serve(gpt_oss, *flags) as server, Traffic(server.url, long_streams(), 32, keep=False) as traffic:
         losses = Losses(server, traffic, transport)
         for rank in (0, 1):

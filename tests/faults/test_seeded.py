@@ -158,7 +158,7 @@ def test_a_few_faults(tiny):
 def test_five_hundred_faults(tiny, layout, seed):
     """Twenty parts that stand alone, such as `-k TP-3`. Each has 23 faults, and two more in its drain.
 
-    A freeze mostly waits for its timeout, so with MORAY_TEST_JOBS=2 the other part has the cores meanwhile.
+    A freeze mostly waits for its timeout, so run `-k TP-` and `-k DP-` side by side, each under tests.isolated.
     """
     kills = {"rank": 8, "controller": 4, "ingress": 4, "raylet": 3, "controller_and_rank": 1}
     faults = [f"kill_{victim}" for victim, times in kills.items() for _ in range(times)]

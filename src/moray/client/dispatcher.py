@@ -227,10 +227,14 @@ class Dispatcher:
             self._retry_soon()
             self._quarantine.start()
         elif self.topology.state in ("failed", "stopped") or time.monotonic() >= sequence.deadline:
-            self._fail(sequence, self.unavailable())
+            self._fail(sequence, self._too_long(length) if self.open_connections() else self.unavailable())
         else:
             self.waiting[sequence] = None
             self._retry_soon()
+
+    def _too_long(self, length: int) -> RequestError:
+        message = f"no KV cache holds {length} tokens until a lost rank is replaced"
+        return RequestError(f"{message}, which none was within {self._recovery_timeout:g} s", code=ErrorCode.RECOVERING)
 
     def new_id(self) -> str:
         return f"{self.client}-{next(self._numbers)}"
