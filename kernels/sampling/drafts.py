@@ -1,12 +1,15 @@
 """The device's own decisions in a step with drafts. `draft_twins` says what each kernel does."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from moray.kernels.sampling import draft_twins
 
 BLOCK = 128
+_CHOOSE_BUILDS: dict[torch.device, CompiledKernel | None] = {}  # the interpreter has none
 RUN_WORDS = tl.constexpr(draft_twins.RUN_WORDS)
 LONGEST_RUN = tl.constexpr(draft_twins.LONGEST_RUN)
 
@@ -52,8 +55,13 @@ def _accept(
 
 
 def choose(words: Tensor, choices: Tensor, accepted: Tensor, further: int = 0) -> None:
+    """One build serves all arguments. Looking it up would take longer than the launch, several times a step."""
     count, width = choices.shape
-    _choose[(triton.cdiv(count, BLOCK),)](words, choices, accepted, count, width, further, BLOCK)
+    grid, arguments = (-(-count // BLOCK), 1, 1), (words, choices, accepted, count, width, further, BLOCK)
+    if (build := _CHOOSE_BUILDS.get(words.device)) is None:
+        _CHOOSE_BUILDS[words.device] = _choose[grid](*arguments)
+    else:
+        build[grid](*arguments)
 
 
 def accept(step: draft_twins.DraftedRows, tokens: Tensor, out: draft_twins.Verdicts) -> None:

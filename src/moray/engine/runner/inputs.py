@@ -1,7 +1,7 @@
 """From a step's chunks to the arrays that the model and the attention back end read, in one upload."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -128,6 +128,7 @@ class Inputs:
         """`accepted` is for steps with lags."""
         self._backend, self._tp_group, self._states = backend, tp_group, states
         self._uploader = Uploader(backend.cache.device, accepted)
+        self._in_graphs: dict[Hashable, Staged] = {}
 
     def stage(
         self,
@@ -171,12 +172,17 @@ class Inputs:
         kind = (rows, len(extra.words), room) if graph else None
         sent = self._uploader.send(np.concatenate([*head, described]), choices, kind, backend.graph_words())
         attention = backend.plan(metadata, sent[attention_start:], graph=graph) if rows else _no_rows
+        if kind in self._in_graphs:  # each view is a call into torch
+            return self._in_graphs[kind]._replace(attention=attention)
         sent_table = sent[: table.size].view(table.shape)
         sent_extra = sent[table.size : table.size + len(extra.words)]
         states = None
         if self._states and slots:
             states = self._states.plan(state_lists, sent[states_start:attention_start], short=is_short(metadata))
-        return Staged(sent_table, size, attention, sent_extra, states)
+        staged = Staged(sent_table, size, attention, sent_extra, states)
+        if graph:
+            self._in_graphs[kind] = staged
+        return staged
 
     def shift(self, further: int) -> None:
         """Moves the rows that it staged last and that lag, as if so many more drafts had been accepted."""

@@ -1,6 +1,7 @@
 """From the host's arrays to the device, without waiting for it."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,38 @@ from moray.kernels.sampling import draft_twins
 
 CHOICE_WORDS = 2 + 2 * draft_twins.LONGEST_RUN
 """A draft model's rows move by the drafts that were accepted, and then by those that it makes."""
+RING_WORDS = 1 << 18
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the device, which a copy from pageable memory would do."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class PinnedRing:
+    """Pinned memory for small uploads, since allocating it takes as long as the copy's launch.
+
+    One half is filled while the copies from the other are under way.
+    """
+
+    def __init__(self) -> None:
+        self._halves = [torch.empty(RING_WORDS, dtype=torch.int32, pin_memory=True) for _ in range(2)]
+        self._array, self._used = self._halves[0].numpy(), 0
+        self._other_is_free = torch.cuda.Event()
+
+    def hold(self, words: Ints) -> Tensor:
+        """For a copy on the current stream, which must be queued before the next call."""
+        if len(words) > RING_WORDS:
+            return torch.from_numpy(words).pin_memory()
+        if self._used + len(words) > RING_WORDS:
+            self._other_is_free.synchronize()
+            self._other_is_free.record()
+            self._halves.reverse()
+            self._array, self._used = self._halves[0].numpy(), 0
+        first, end = self._used, self._used + len(words)
+        self._array[first:end], self._used = words, end + -end % 64
+        return self._halves[0][first:end]
 
 
 class Uploader:
@@ -44,8 +71,7 @@ class Uploader:
         if kind is None:
             sent = upload(words, self._device)
         else:
-            source, target = torch.from_numpy(words), self._place(kind, count, spare)[: len(words)]
-            sent = target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+            sent = self._place(kind, count, spare)[: len(words)].copy_(self._hold(words), non_blocking=True)
         self._choosing = None
         if choices is None:
             return sent
@@ -54,6 +80,10 @@ class Uploader:
         self._choosing = sent, listed.view(choices.shape), self._accepted
         self.shift(0)
         return sent
+
+    @cached_property
+    def _hold(self) -> Callable[[Ints], Tensor]:
+        return PinnedRing().hold if self._device.type == "cuda" else torch.from_numpy
 
     def shift(self, further: int) -> None:
         """Chooses again for the words that it sent last, as if so many more drafts had been accepted."""

@@ -159,23 +159,25 @@ class Draws:
         self._refine(logits, inputs, self._state, bits, tokens, self.sampled, self.scores)
 
     def pack_runs(
-        self, chunks: list[Chunk], counts: NDArray[np.int32], rows: int
-    ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        self, chunks: list[Chunk], counts: list[int], rows: int
+    ) -> tuple[NDArray[np.int32], list[tuple[int, int, int]]]:
         """Like `pack`, for draws at so many last rows of each chunk. Also, the last three words of each one's run.
 
         A draw that needs those before it, or the host, is left plain.
         """
         self._seat(chunks)
-        drawers = [self._drawers.get(chunk.sequence, _IDLE) for chunk in chunks]
-        late = np.array([drawer.late_record != _NOTHING for drawer in drawers], bool)
-        fields = _fields(b"".join([one.record if one.late_record == _NOTHING else one.late_record for one in drawers]))
-        final = np.where(late, 0, np.where([drawer.remembers for drawer in drawers], 1, counts))
-        owners = np.arange(len(chunks)).repeat(counts)
-        behind = counts.cumsum()[owners] - np.arange(len(owners))  # 1 at a run's last row
-        by_row = fields[owners]
-        by_row[counts[owners] - behind >= final[owners], -2:] = 0
-        positions = np.array([chunk.end + 1 for chunk in chunks], np.int64)[owners] - behind
-        return _lines_at(by_row, positions.astype(np.uint64), rows).ravel(), np.column_stack([final, fields[:, -2:]])
+        records, runs = [], []
+        positions: list[int] = []
+        for (sequence, _, end, _), count in zip(chunks, counts, strict=True):
+            drawer = self._drawers.get(sequence, _IDLE)
+            late = drawer.late_record != _NOTHING
+            whole = drawer.late_record if late else drawer.record
+            seed, temperature, slot, tops = _RECORD.unpack(whole)
+            final = 0 if late else 1 if drawer.remembers else count
+            records += [whole * final, _RECORD.pack(seed, temperature, 0, 0) * (count - final)]
+            positions += range(end + 1 - count, end + 1)
+            runs.append((final, slot, tops))
+        return _lines_at(_fields(b"".join(records)), np.array(positions, np.uint64), rows).ravel(), runs
 
     def draw_plainly(self, logits: Tensor, inputs: DrawInputs) -> Tensor:
         return self._draw(logits, inputs.temperatures[: len(logits)], inputs.keys[: len(logits)])

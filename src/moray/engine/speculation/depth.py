@@ -12,7 +12,10 @@ SETTLING_STEPS = 2
 """After any change, the time between two votes is still that of an earlier step."""
 TIMED_STEPS = 8
 RETRY_AFTER = 48
-"""After so many timings, those of the other depths are stale, and the nearest are tried again."""
+"""After so many timings, those of the other depths are stale, and the nearest are tried again.
+
+Where no draft has paid it takes twice as many, since a trial is then all loss.
+"""
 MEMORY = 0.99
 """What a step with drafts leaves of the earlier counts."""
 LEAST_GAIN = 1.03
@@ -78,7 +81,8 @@ class DepthChooser:
     def _choose(self, timings: _Timings, cost: float) -> None:
         timings.count += 1
         costs = timings.costs
-        if timings.count % RETRY_AFTER == 0:
+        if timings.count >= RETRY_AFTER * (1 if timings.depth else 2):
+            timings.count = 0
             costs.clear()
         costs[timings.depth] = cost
         timings.recent.clear()

@@ -5,6 +5,7 @@ the first draft, and each further draft takes one more pass.
 """
 
 from collections import abc
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from moray.kernels.profiling import profile_range
 from moray.messages.plan import StepPlan, Vote
 from moray.scheduler.sequence import Chunk, Sequence
 
+PLANS = 64
+"""That it remembers, since steps repeat."""
+
 
 class ModelDrafter:
     def __init__(self, runner: DraftRunner, rank: int, ranks: int) -> None:
@@ -26,6 +30,7 @@ class ModelDrafter:
         self._backlog = StepBacklog(runner.decoder.given, ranks)
         self._origins: dict[Sequence, int] = {}
         """In its last pass after the target: a sequence's row, less that row's position."""
+        self._plan = lru_cache(PLANS)(self._plan_for)
         self._last_step: list[Chunk] = []
         self._ready: set[Sequence] | None = None  # those of that step, once they are asked for
 
@@ -40,8 +45,7 @@ class ModelDrafter:
         self._follows = any(vote.lasting for vote in draft_votes)
         self._defers = not self._depth and self._backlog.has_room(votes, emptied=True)
         if self._depth:
-            passing = [Vote(0, vote.drafting, decoding=True) for vote in draft_votes]
-            self._pass_plan = self.runner.planner.plan(passing)
+            self._pass_plan = self._plan(tuple((vote.drafting, True, False) for vote in draft_votes))
 
     def draft(self, chunks: list[Chunk], lags: Lags) -> TokenLists:
         if any(self._backlog.tokens) and not (self._defers and self._backlog.has_room(self._votes)):
@@ -66,11 +70,16 @@ class ModelDrafter:
             return
         if states.data_ptr() != decoder.given.data_ptr():
             decoder.given[: len(states)] = states
-        self._run([(one, start, end) for one, start, end, _ in chunks], drawn, self.runner.planner.plan(self._votes))
+        plan = self._plan(tuple((vote.tokens, vote.decoding, vote.eager) for vote in self._votes))
+        self._run([(one, start, end) for one, start, end, _ in chunks], drawn, plan)
+
+    def _plan_for(self, ranks: tuple[tuple[int, bool, bool], ...]) -> StepPlan:
+        """From each rank's `tokens`, `decoding` and `eager`."""
+        return self.runner.planner.plan([Vote(0, tokens, decoding, eager=eager) for tokens, decoding, eager in ranks])
 
     def _catch_up(self) -> None:
         runner, backlog = self.runner, self._backlog
-        plan = runner.planner.plan([Vote(0, tokens, decoding=not tokens) for tokens in backlog.tokens])
+        plan = self._plan(tuple((tokens, not tokens, False) for tokens in backlog.tokens))
         stretches = backlog.take(runner.draws.sequences)
         if rows := runner.tp_group.announce([row for stretch in stretches.values() for row in stretch.rows]):
             order = upload(np.array(rows), backlog.states.device)

@@ -51,15 +51,19 @@ class Verification:
     def draw(self, hidden: Tensor, drafts: TokenLists, quotas: dict[Sequence, int], *, masks_started: bool) -> Samples:
         """A sequence with a quota accepts so many drafts, whatever they are."""
         verifier, chunks = self._verifier, self._chunks
-        counts, firsts = np.array(self._counts, np.int32), np.array(self._firsts, np.int32)
-        ends = np.cumsum([end - start for _, start, end, _ in self.step.chunks])
-        ends = ends[[chunk.samples for chunk in self.step.chunks]]
-        rows = np.arange(counts.sum()) + (ends - counts - firsts).repeat(counts)
-        expected = [token for chunk in chunks for token in (*drafts.get(chunk.sequence, ()), 0)]
-        lines, refining = self._sampler.draws.pack_runs(chunks, counts, verifier.size(len(rows)))
-        runs = np.column_stack([firsts, counts, [quotas.get(chunk.sequence, NO_QUOTA) for chunk in chunks], refining])
-        verifier.begin(hidden, DrawingRows(rows.astype(np.int32), np.array(expected, np.int32), runs), lines)
-        for index in range((counts - refining[:, 0]).max()):
+        rows: list[int] = []
+        expected, end = [], 0
+        for sequence, start, stop, samples in self.step.chunks:
+            end += stop - start
+            if samples:
+                own = drafts.get(sequence, [])
+                rows += range(end - 1 - len(own), end)
+                expected += [*own, 0]
+        lines, refining = self._sampler.draws.pack_runs(chunks, self._counts, verifier.size(len(rows)))
+        parts = zip(chunks, self._firsts, self._counts, refining, strict=True)
+        runs = [(first, count, quotas.get(one.sequence, NO_QUOTA), *more) for one, first, count, more in parts]
+        verifier.begin(hidden, DrawingRows(*(np.array(part, np.int32) for part in (rows, expected, runs))), lines)
+        for index in range(max(count - final for _, count, _, final, _, _ in runs)):
             verifier.go_on(self._masks(index, started=masks_started and not index))
         verifier.end()
         for run, chunk in enumerate(chunks):
