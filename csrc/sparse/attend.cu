@@ -2,8 +2,8 @@
 // are 0 or 1.
 //
 // The products are those of dense latent attention. A piece is up to 64 heads of one row with one part of its keys,
-// and the blocks take the pieces in turn. Each summing warp fetches 8 of a stage's rows: in bfloat16 by chunks, since
-// wgmma wants them cut into lines, and in FP8 by a bulk copy each, since widening moves them anyway.
+// and the blocks take the pieces in turn. Each summing warp fetches 8 of a stage's rows with cp.async, since no
+// bulk copy can cut a row into the lines that wgmma wants.
 #include <sparse/ptx.cuh>
 
 #include "mla/absorbed/products.cuh"
@@ -24,6 +24,7 @@ struct ChosenCall {
 
   static constexpr int KEY_WIDTH = CACHE_WIDTH;
   static constexpr bool SINKS = true, ROTATES = ROTATING;
+  static constexpr bool WIDENS_FIRST = true;  // or the fence after it would wait for the next stage's copies
   DEVICE int pairs_per_position() const { return ROWS; }
   __host__ __device__ int pieces() const { return rows * ceil_div(heads, ROWS) * parts; }
   // In a note of queries, `keys` is their row, and `offset` their first head, or negative in parts after the first.
@@ -49,27 +50,21 @@ struct alignas(16) Cursor {
 struct Shared : Ring { Cursor cursors[STAGES]; };
 static_assert(sizeof(Shared) <= SHARED_LIMIT);
 
-// A warp's 8 keys land as rows of codes at the end of their group, which the later lines then overwrite.
-constexpr int CODES_AT = GROUP_BYTES - 8 * CACHE_WIDTH;
+// Of the 16 codes that a thread copies of each line of its key. They land side by side, or cp.async would be slower.
+DEVICE int codes_offset() { return threadIdx.x / 32 * GROUP_BYTES + threadIdx.x % 32 / 4 * 128 + threadIdx.x % 8 * 16; }
 
 DEVICE void widen_rows(uint8_t* stage) {
-  constexpr int CLEAR = CODES_AT / 1024, AHEAD = ROTATING ? 1 : 2;  // as the registers allow
-  const int key = threadIdx.x % 32 / 4, group = threadIdx.x / 32 * GROUP_BYTES;
-  const int to = group + key * 128 + (threadIdx.x % 4 * 2 ^ key) * 16;
-  const uint8_t* from = stage + group + CODES_AT + key * ROW_BYTES + threadIdx.x % 4 * 16;
+  constexpr int AHEAD = 2;
+  const int from = codes_offset(), key = threadIdx.x % 32 / 4;
+  const int to = threadIdx.x / 32 * GROUP_BYTES + key * 128 + (threadIdx.x % 4 * 2 ^ key) * 16;
   uint4 codes[LINES];
-  const auto load = [&](int i) { codes[i] = at<uint4>(from + i * 64); };
-  UNROLL for (int i = 0; i < AHEAD; i++) load(i);
+  UNROLL for (int i = 0; i < AHEAD; i++) codes[i] = at<uint4>(stage + from + i * 1024);
   UNROLL for (int i = 0; i < LINES; i++) {
-    if (i == CLEAR) {
-      UNROLL for (int later = CLEAR + AHEAD; later < LINES; later++) load(later);
-      __syncwarp();
-    }
-    const uint2 x = widen(codes[i].x), y = widen(codes[i].y);
+    const uint2 x = widen(codes[i].x), y = widen(codes[i].y), z = widen(codes[i].z), w = widen(codes[i].w);
+    __syncwarp();
     at<uint4>(stage + to + i * 1024) = {x.x, x.y, y.x, y.y};
-    const uint2 z = widen(codes[i].z), w = widen(codes[i].w);
     at<uint4>(stage + (to ^ 16) + i * 1024) = {z.x, z.y, w.x, w.y};
-    if (i < CLEAR) load(i + AHEAD);
+    if (i + AHEAD < LINES) codes[i + AHEAD] = at<uint4>(stage + from + (i + AHEAD) * 1024);
   }
 }
 
@@ -101,9 +96,10 @@ struct Gatherer {
   // A part without keys has one span all the same.
   DEVICE void fetch_keys(int stage, Cursor& cursor) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, keys = cursor.end - cursor.next;
-    if (FP8_CACHE && slot >= 0 && lane % 4 == 0) {
-      uint8_t* to = shared.stages[stage] + warp * GROUP_BYTES + CODES_AT + lane / 4 * ROW_BYTES;
-      copy_bulk(to, c.cache + int64_t(slot) * ROW_BYTES, ROW_BYTES, &shared.landed[stage], cache_policy(false));
+    if (FP8_CACHE && slot >= 0) {
+      uint8_t* to = shared.stages[stage] + codes_offset();
+      const uint8_t* from = c.cache + int64_t(slot) * ROW_BYTES + lane % 4 * 16;
+      UNROLL for (int i = 0; i < LINES; i++) copy_scattered(to + i * 1024, from + i * 64);
     }
     UNROLL for (int half = 0; half < 2 * !FP8_CACHE; half++) {
       const int key = 4 * half + lane / 8, source = __shfl_sync(WARP, slot, 4 * key);
@@ -122,11 +118,10 @@ struct Gatherer {
   }
   DEVICE void fill(int stage, Cursor& cursor) {
     if (cursor.kind != Note::LAST_OF_ALL) {
-      const int in_bulk = FP8_CACHE ? min(max(cursor.end - cursor.next, 0), SPAN) * ROW_BYTES : 0;
       if (cursor.kind == Note::LAST_OF_PIECE) fetch_queries(stage, cursor);
       else fetch_keys(stage, cursor);
       shared.landed[stage].arrive_after_copies();
-      if (!threadIdx.x) shared.landed[stage].arrive_and_expect(in_bulk);  // and for the note
+      if (!threadIdx.x) shared.landed[stage].arrive();  // for the note
       const int index = cursor.next + threadIdx.x / 4;
       slot = -1;
       if (index < cursor.end) slot = c.slots[index];

@@ -37,7 +37,7 @@ struct Call {
   float scale, out_scale;  // the scale yields powers of two
 
   static constexpr int KEY_WIDTH = WIDTH;
-  static constexpr bool SINKS = false, ROTATES = false;
+  static constexpr bool SINKS = false, ROTATES = false, WIDENS_FIRST = false;
   DEVICE int pairs_per_position() const { return heads; }
   DEVICE const Worker* worker_list() const { return reinterpret_cast<const Worker*>(header + 1); }
   DEVICE const Merge* merge_list() const { return reinterpret_cast<const Merge*>(worker_list() + workers); }

@@ -225,8 +225,9 @@ DEVICE void sum_values(const Call& c, Ring& shared, int warp, Fill fill, Widen w
   for (Turn turn = {STAGES - 1, 1};;) {
     const int row = shared.notes[turn.stage].row, pairs = shared.notes[turn.stage].pairs;
     if (kind != NOTHING) arrive_as_warp(shared.vacant[turn.stage]);
+    if (FP8_CACHE && Call::WIDENS_FIRST) kind_ahead = widen_stage(shared, turn + 2, kind_ahead, widen_keys);
     if (kind != Note::LAST_OF_ALL) fill(turn + STAGES, kind != NOTHING);
-    if (FP8_CACHE) kind_ahead = widen_stage(shared, turn + 2, kind_ahead, widen_keys);
+    if (FP8_CACHE && !Call::WIDENS_FIRST) kind_ahead = widen_stage(shared, turn + 2, kind_ahead, widen_keys);
     turn = turn + 1;
     if (kind == Note::QUERIES || kind == Note::KEYS) {
       kind = add_values(shared, turn, warp / 4, sums, kind == Note::KEYS);
