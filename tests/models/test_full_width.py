@@ -151,4 +151,6 @@ def test_sparse_attention_on_two_ranks(checkpoint, config, flag, activations):
     print(f"median error by prompt: ours {errors.median(1).values.tolist()}, theirs {theirs.median(1).values.tolist()}")
     print(f"{group['graphs']} graphs; dense attention would err by {dense:.3f} on the last two")
     assert_errors_within(errors.flatten(), theirs.flatten())
-    assert dense > 2 * errors[2:].median(), "the choice matters too little to this model for the test to see it"
+    allowed = 1.5 * theirs[2:].median()
+    assert errors[2:].median() <= allowed
+    assert dense > allowed, "the choice matters too little to this model for the test to see it"
