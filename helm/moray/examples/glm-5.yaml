@@ -1,5 +1,5 @@
 # GLM-5.2 on four nodes of eight Hopper GPUs, joined by InfiniBand.
-# Its plan fits, but its sparse attention is untuned, and has run only on tiny models.
+# Its plan fits. One rank of it has run, with random weights, but never the whole model.
 serve:
   model: zai-org/GLM-5.2-FP8
   data_parallel_size: 32
