@@ -19,6 +19,7 @@ SPECS = {
     "qwen3.5": AttentionSpec(16, 2, 256, 0.03, (None,)),
     "sinks": AttentionSpec(4, 2, 64, 0.15, (24, None)),
     "blocks": AttentionSpec(10, 1, 128, 0.05, (32, 32, None), blocks=True),
+    "long blocks": AttentionSpec(2, 1, 64, 0.15, (160,), blocks=True),
     "odd": AttentionSpec(3, 3, 22, 0.2, (None,)),
     "latent": AttentionSpec(4, 1, 576, 0.05, (None,), latent=512),
     "latent-6": AttentionSpec(6, 1, 576, 0.05, (None,), latent=512),

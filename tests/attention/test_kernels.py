@@ -1,12 +1,20 @@
 """The GPU's back ends against attention's definition: on a GPU, or else emulated and in Triton's interpreter."""
 
+from array import array
+from functools import partial
+
 import pytest
 import torch
 
 from moray.attention.cache import FP8
+from moray.comm.tensor_parallel import SingleRank
+from moray.engine.runner.inputs import Inputs
+from moray.engine.runner.lags import Lag
+from moray.scheduler.sequence import Chunk, Sequence
 from tests.attention.steps import SIZES, Model, assert_right, assert_same_bits, run
 from tests.kernels import emulation
 from tests.kernels.devices import DEVICE, DTYPE, ON_GPU
+from tests.ranks import request
 
 pytest.importorskip("triton")
 from moray.attention import hopper
@@ -79,6 +87,21 @@ def test_hopper_on_short_steps_whose_rows_see_each_other(on_hopper, name, cache_
     """The second prompt shares a page that its step fills. The long one ends in a short chunk across a page's end."""
     check(on_hopper, name, [(1, 17, 19), (1, 19, 20), (2, 2, 3)], 40, cache_dtype=cache_dtype)
     check(on_hopper, name, [(0, 36, 38)], 30, cache_dtype=cache_dtype)
+
+
+def test_hopper_on_split_rows_that_the_device_moves_into_the_next_block(on_hopper, monkeypatch):
+    monkeypatch.setattr(hopper, "LEAST_TURNS", 1)
+    model = Model("long blocks", torch.bfloat16, DEVICE, 163)
+    accepted = torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    inputs = Inputs(on_hopper(model.spec, model.cache(16), 64), SingleRank(), None, accepted)
+    sequence = Sequence(request([0] * 163))
+    sequence.tables, sequence.dropped = [array("i", range(1, 12))], [0]
+    model.forward(inputs.stage([Chunk(sequence, 0, 161, False)], 161, graph=False))
+    step, expected = record(partial(model.forward, inputs.stage([], 2, graph=True, room=2))), model.expected(0, 163)
+    for count in range(4):
+        accepted.fill_(count)
+        inputs.stage([Chunk(sequence, 158, 160, True)], 2, graph=True, room=2, lags={sequence: Lag(0, 3, 158, [])})
+        torch.testing.assert_close(step().float(), expected[158 + count :][:2], atol=0.03, rtol=0.02)
 
 
 def test_hopper_with_heads_of_256(on_hopper):
