@@ -320,9 +320,10 @@ def test_every_published_config_gets_a_plan_or_a_refusal_by_name(dry_run, test_d
     for path in sorted(test_data.glob("real/*/config.json")):
         kind = json.loads(path.read_text())["model_type"]
         ranks = 8 if kind == "mixtral" else 16 if "Scout" in path.parent.name else 32  # no more than its experts
-        if re.fullmatch(r"zai-org--GLM-5[.\d]*|.*V4-Pro.*", path.parent.name):  # 0.9 to 1.5 TB
+        if re.fullmatch(r"zai-org--GLM-5[.\d]*", path.parent.name):  # 1.5 TB in BF16
             ranks = 64
-        report, complaint = dry_run(path.parent, "--card-gib", 79.6, "-dp", ranks, "--json")
+        tp_size = 2 if "V4-Pro" in path.parent.name else 1  # whose dense weights alone take 27 GiB or more
+        report, complaint = dry_run(path.parent, "--card-gib", 79.6, "-dp", ranks, "-tp", tp_size, "--json")
         if kind in FAMILIES:
             assert not complaint and report["fits"] and report["graphs"], path
             planned.add(kind)
