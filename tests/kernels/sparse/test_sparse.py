@@ -155,6 +155,8 @@ def test_a_row_has_the_same_bits_in_any_deterministic_step(kernels):
 
 def test_and_the_same_choice_alone_as_in_a_chunk(kernels):
     """The keys differ by little more than the rounding of their scores, so another order of summation would show."""
+    if not ON_GPU and kernels.ops is fused.FusedSparseOps:
+        pytest.skip("Triton's interpreter multiplies with BLAS, whose order of summation depends on the column")
     torch.manual_seed(0)
     chunk, alone = contexts_of([(7, 393)]), contexts_of([(1, 399)])
     kinds = 1000 * torch.randn(128) * (torch.arange(128) % 2) + 1e-4 * torch.randn(401, 128)
