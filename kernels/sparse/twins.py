@@ -40,7 +40,7 @@ class SparseOps:
         chosen, per_page = Chosen.empty(contexts, top_k), keys.shape[1]
         with self._threads():
             for row, (base, position, *_) in enumerate(contexts.entries.tolist()):
-                seen = torch.arange((position + 1) * per_page // PAGE_SIZE)
+                seen = torch.arange((position + 1) * per_page // PAGE_SIZE, device=keys.device)
                 pages = contexts.pages[base : base + ceil_div(len(seen), per_page)]
                 slots = pages[seen // per_page] * per_page + seen % per_page
                 if len(slots) > top_k:

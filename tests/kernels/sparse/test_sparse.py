@@ -208,3 +208,15 @@ def test_hopper_normalises_and_turns_queries_and_turns_results_back(monkeypatch,
     out = kernels.ops(False).attend_turning(*operands, 1e-4, InputFormat(to))
     out, tolerance = (out, kernels.tolerance) if to is Format.PLAIN else (out.dequantise(), 0.04)
     assert_close(out.cpu().view(-1, 512), expected.flatten(0, 1), tolerance)
+
+
+def test_the_twins_keep_to_their_operands_device():
+    """The benchmark's reference runs them on a GPU."""
+    contexts, twins = contexts_of([(2, 99)]), SparseOps(False)
+    index = torch.randn(2, 16, 8), torch.randn(2, 16), torch.randn(7, 16, 8), contexts, TOP_K
+    queries, cache, expected = torch.randn(2, 4, 8), torch.randn(112, 8), twins.choose(*index)
+    with torch.device("meta"):
+        chosen = twins.choose(*index)
+        out = twins.attend(queries, cache, chosen, 8, (1.0, 1.0))
+    assert defined(chosen) == defined(expected)
+    assert torch.equal(out, twins.attend(queries, cache, expected, 8, (1.0, 1.0)))
