@@ -13,7 +13,7 @@ from tests.ranks import Engines, request
 IDLE = DraftVote(0, 0, 0, False, 0, 0, 0)
 
 
-def simulate(chooser, steps, batch, chance, draft_cost):
+def simulate(chooser, steps, batch, chance, draft_cost, fixed_cost=0):
     """Tokens a sequence for each plain step's time. A vote tells of the step before it."""
     rng, tokens, seconds = random.Random(0), 0, 0.0
     accepted = rejected = microseconds = 0
@@ -22,7 +22,7 @@ def simulate(chooser, steps, batch, chance, draft_cost):
         chooser.observe([DraftVote(batch, batch * bool(depth), depth, False, accepted, rejected, microseconds), IDLE])
         runs = [len(list(takewhile(lambda _: rng.random() < chance, range(depth)))) for _ in range(batch)]
         accepted, rejected = sum(runs), sum(run < depth for run in runs)
-        microseconds = int(2000 * (1 + draft_cost * depth) * rng.uniform(0.97, 1.03))
+        microseconds = int(2000 * (1 + fixed_cost * bool(depth) + draft_cost * depth) * rng.uniform(0.97, 1.03))
         tokens, seconds = tokens + batch + accepted, seconds + microseconds / 2000
     return tokens / batch / seconds
 
@@ -43,6 +43,10 @@ def test_it_comes_near_the_best_depth_even_after_a_bad_spell(chance, draft_cost)
     simulate(chooser, 500, 4, 0, draft_cost)
     simulate(chooser, 1000, 4, chance, draft_cost)
     assert simulate(chooser, 2000, 4, chance, draft_cost) > 0.95 * best_rate(chance, draft_cost)
+
+
+def test_it_looks_past_a_first_draft_that_does_not_pay():
+    assert simulate(DepthChooser(5), 400, 1, 0.95, 0.05, fixed_cost=1) > 2
 
 
 def test_each_size_of_batch_has_its_own_depth():

@@ -94,5 +94,13 @@ class DepthChooser:
             timings.depth = best + 1
             if not best:  # what it knows of the drafts may be old
                 self._accepted = self._rejected = 0.0
+        elif not best and self._may_pay_deeper(costs):
+            timings.depth = max(costs) + 1
         else:
             timings.depth = best
+
+    def _may_pay_deeper(self, costs: dict[int, float]) -> bool:
+        """The first draft costs more than the later ones, so several can pay where one does not."""
+        tried = max(costs)
+        hoped = self._tokens(min(tried + 2, self._deepest)) / costs[tried]
+        return tried < self._deepest and hoped > LEAST_GAIN / costs[0]
