@@ -10,6 +10,7 @@ from torch import Tensor
 from moray.kernels.chain import chained, take_turn
 from moray.kernels.codes import decode_e4m3, encode_e4m3
 from moray.kernels.dense.rows import destination, quantise_groups, store_fp8
+from moray.kernels.hopper import is_hopper
 from moray.kernels.mla.layout import LATENT, PAGE, WIDTH
 from moray.kernels.mla.operands import GRAIN, LATENT_EPS, HeadWeights, PagedLatents, RowList
 from moray.kernels.mla.twins import LatentOps
@@ -51,7 +52,9 @@ class FusedLatentOps(LatentOps):
 
     def project(self, attended: Tensor, weights: HeadWeights, out: Activations, picked: RowList | None) -> None:
         heads, head_rows, rank = weights.codes.shape
-        width = min(_whole(weights.value_dim, 16), 128)
+        # 128 rows of 16-bit weights take 132 KiB of shared memory, and Ada has 99. Quantising needs the whole group.
+        narrow = weights.scales is None and isinstance(out, Tensor) and not is_hopper(attended.device)
+        width = min(_whole(weights.value_dim, 16), 64 if narrow else 128)
         target, scales = (out, None) if isinstance(out, Tensor) else (raw(out.codes), out.scales)
         _project[heads * ceil_div(weights.value_dim, width), ceil_div(len(attended), TILE_ROWS)](
             attended, weights.codes, weights.scales, target, scales, *(picked or (None, None)), len(attended),
