@@ -49,7 +49,7 @@ def test_a_silent_rank_is_given_up_long_before_the_step_timeout_unless_it_has_an
             faults.append(fault.cause)
             rank.kill()
 
-        actor = SpawnedActor(Handle(SimpleNamespace(heartbeat=heartbeat)), None)
+        actor = SpawnedActor(Handle(SimpleNamespace(heartbeat=heartbeat)), None, None)
         config = EngineConfig(model="none", step_timeout=3600)
         rank = RankHandle(0, actor, config, SimpleNamespace(rank_lost=rank_lost))
         rank.inventory, rank.profiling = "loaded", excuse == "a profile"

@@ -157,7 +157,8 @@ def test_states_and_pages_share_the_memory_as_the_dry_run_says(tiny, flags):
     folder, flags = tiny("qwen35"), flags | {"kv_cache_memory_bytes": 12 << 20, "device": "cpu"}
 
     def held(engine):
-        return engine.runner.attention.cache.nbytes + sum(p.nbytes for s in engine.worker._states.layers for p in s)
+        states = engine.worker._cache.states.layers
+        return engine.runner.attention.cache.nbytes + sum(part.nbytes for state in states for part in state)
 
     with Engines(folder, **flags) as engines:
         summary, used = engines.info.summary, engines.call(held)
