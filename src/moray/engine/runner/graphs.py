@@ -64,6 +64,16 @@ class GraphPool:
             self._begin()
             result = step()
             self._end()
+        return self._replay_of(result)
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        if self._graph is not None:
+            self._end()
+            self._calls.append(function)
+            self._begin()
+
+    def _replay_of(self, result: Value) -> Callable[[], Value]:
+        """For the step that has just been captured."""
         calls, self._calls = self._calls, []
 
         def replay() -> Value:
@@ -72,12 +82,6 @@ class GraphPool:
             return result
 
         return replay
-
-    def on_host(self, function: Callable[[], None]) -> None:
-        if self._graph is not None:
-            self._end()
-            self._calls.append(function)
-            self._begin()
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

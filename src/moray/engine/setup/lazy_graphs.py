@@ -56,11 +56,4 @@ class LazyGraphPool(GraphPool):
                     self._end()
                 raise
             self._end()
-        calls, self._calls = self._calls, []
-
-        def replay() -> Value:
-            for call in calls:
-                call()
-            return result
-
-        return replay
+        return self._replay_of(result)
