@@ -45,7 +45,7 @@ def test_a_client_that_leaves_frees_its_sequences(stage, stream, phase):
 
 
 def test_a_slow_reader_holds_a_bounded_buffer_and_loses_nothing(stage_of, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_UNREAD", 100)
+    monkeypatch.setattr("moray.client.delivery.MOST_UNREAD", 100)
     stage = stage_of(max_model_len=10**5)
     stage.say(letters, 20)
     fields = {"prompt": "x", "seed": 1, "max_tokens": 30_000}

@@ -1,7 +1,4 @@
-"""Carrying sequences to the ranks and their tokens back, and moving them when a rank is lost.
-
-Everything here runs on one event loop. Each step of a rank costs one Ray call, however many sequences it served.
-"""
+"""Placing sequences on the ranks, and moving them when a rank is lost. Everything here runs on one event loop."""
 
 import asyncio
 import logging
@@ -16,12 +13,14 @@ from itertools import count, islice
 from typing import Any
 
 from moray.client.crash_record import GIVE_UP_AFTER, Trial
+from moray.client.delivery import deliver
 from moray.client.quarantine import Quarantine
+from moray.client.rank_calls import RankCalls
 from moray.client.rank_selector import RankSelector
 from moray.client.request_state import SEQUENCES_A_TURN, Job, RankConnection, RequestState
 from moray.config.engine import EngineConfig
 from moray.errors import ErrorCode, RequestError
-from moray.messages.requests import Output, Request
+from moray.messages.requests import Request
 from moray.messages.status import ModelInfo, Report, State, Topology
 from moray.metrics.requests import Tally
 from moray.scheduler.fair_queue import CROWD
@@ -32,8 +31,6 @@ log = logging.getLogger(__name__)
 QUICKLY_HASHED_TOKENS = 2048  # in about the time that the way to a thread and back takes
 TOKENS_A_TURN = 2**17
 """Of one job's prompts. Ray serialises a call on the event loop."""
-MOST_UNREAD = 2048
-"""Tokens that a sequence may run ahead of its reader. Then it leaves its rank until the reader catches up."""
 STAY_SECONDS = 5.0
 """How long a sequence stays with its cache in a group that is recovering, when another group serves."""
 RETRY_SECONDS = 0.5
@@ -68,7 +65,7 @@ class Dispatcher:
         self._slots = config.max_num_seqs
         self._rank_count = config.data_parallel_size or 0
         self._connections: dict[int, RankConnection] = {}
-        self._unsent: dict[RankConnection, None] = {}
+        self._calls = RankCalls(self.client, self.spawn, self._take_report, self._lose)
         self._serving_generations: set[str] = set()
         self._topology_changed = asyncio.Event()
         self._numbers = count()
@@ -81,7 +78,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         self._apply(replace(self.topology, state="stopped", ranks={}))
-        self._send()
+        self._calls.send()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -190,11 +187,7 @@ class Dispatcher:
         sequence.paused = False
         if connection is not None:
             del connection.live[sequence.id]
-            if sequence.id in connection.unconfirmed:
-                connection.unconfirmed[sequence.id] = True
-            elif connection.submits.pop(sequence.id, None) is None:
-                connection.aborts.append(sequence.id)
-                self._send_soon(connection)
+            self._calls.abort(connection, sequence.id)
 
     def open_connections(self) -> list[RankConnection]:
         """Those that may be sent sequences now."""
@@ -249,8 +242,7 @@ class Dispatcher:
             params = request.params.model_copy(update={"prompt_logprobs": None})
             request = replace(request, tokens=request.tokens + sequence.tokens, params=params)
         connection.live[sequence.id] = sequence
-        connection.submits[sequence.id] = request
-        self._send_soon(connection)
+        self._calls.submit(connection, request)
 
     def _retry_soon(self) -> None:
         if self._retry is None:
@@ -298,86 +290,9 @@ class Dispatcher:
         sequence.finish, sequence.error = "error", error
         sequence.notify_reader()
 
-    def _send_soon(self, connection: RankConnection) -> None:
-        if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._send)
-        self._unsent[connection] = None
-
-    def _send(self) -> None:
-        """One submit and one abort per rank, for all that came up in this turn of the loop."""
-        unsent, self._unsent = self._unsent, {}
-        for connection in unsent:
-            aborts, connection.aborts = connection.aborts, []
-            submits, connection.submits = list(connection.submits.values()), {}
-            try:
-                if aborts:
-                    self.spawn(self._confirm(connection.handle.abort.remote(aborts), connection, []))
-                if submits:
-                    call = connection.handle.submit.remote(self.client, submits)
-                    connection.unconfirmed |= {request.id: False for request in submits}
-                    self.spawn(self._confirm(call, connection, submits))
-            except Exception as error:
-                self._lose(connection, error)
-            if connection.live and not connection.polling:
-                connection.polling = True
-                self.spawn(self._poll(connection))
-
-    async def _confirm(self, call: Awaitable[object], connection: RankConnection, submitted: list[Request]) -> None:
-        try:
-            await call
-        except Exception as error:
-            if any(request.id in connection.live for request in submitted):
-                self._lose(connection, error)
-        if ended := [request.id for request in submitted if connection.unconfirmed.pop(request.id)]:
-            connection.aborts += ended
-            self._send_soon(connection)
-
-    async def _poll(self, connection: RankConnection) -> None:
-        try:
-            while connection.live:
-                self._deliver(connection, await connection.handle.poll.remote(self.client))
-                await asyncio.sleep(0)  # the readers go first: while they are busy, the rank gathers one fuller report
-        except Exception as error:  # whatever Ray raises, the remedy is the same
-            self._lose(connection, error)
-        finally:
-            connection.polling, connection.other_clients_load = False, 0
-
-    def _deliver(self, connection: RankConnection, report: Report) -> None:
-        """Give each output to its sequence, and measure TTFT and inter-token latency. This runs for every token."""
-        live, tally = connection.live, self.tallies[connection.rank]
-        now = time.monotonic()
-        tokens = 0
-        observe_gap = tally.histograms["inter_token_latency_seconds"].observe
-        for output in report.outputs:
-            sequence = live.get(output.id)
-            if sequence is None:
-                continue
-            sequence.preemptions += output.preemptions
-            if not sequence.tokens:
-                sequence.prompt_logprobs, sequence.cached_tokens = output.prompt_logprobs, output.cached_tokens
-                if output.finish != "error":
-                    cached = output.cached_tokens if self._caching else None
-                    tally.begin(sequence.request.prompt_len, cached, output.queue_seconds, now - sequence.job.arrived)
-                    sequence.first_at, sequence.queue_seconds = now, output.queue_seconds
-                    sequence.prefill_seconds = max(now - (sequence.submitted_at or now) - output.queue_seconds, 0.0)
-            elif output.token is not None:
-                observe_gap(now - sequence.token_at)
-            if output.token is not None:
-                sequence.token_at = now
-                tokens += 1
-                sequence.tokens.append(output.token)
-                if output.logprobs is not None:
-                    sequence.logprobs.append(output.logprobs)
-            if output.finish is not None:
-                del live[output.id]
-                sequence.connection, sequence.finish = None, output.finish
-                if output.finish == "error":
-                    sequence.error = _error_of(output, sequence.request)
-            elif len(sequence.tokens) - sequence.taken >= MOST_UNREAD:
-                self.end(sequence)
-                sequence.paused = True
-            sequence.notify_reader()
-        tally.counts["generation_tokens"] += tokens
+    def _take_report(self, connection: RankConnection, report: Report) -> None:
+        live = connection.live
+        deliver(report.outputs, live, self.tallies[connection.rank], prefix_caching=self._caching)
         for sequence in [live[request_id] for request_id in report.interrupted if request_id in live]:
             self._record_fault(sequence, connection)
             self._blame(sequence)
@@ -512,14 +427,6 @@ def _may_have_run(lost: list[RequestState], slots: int) -> Iterator[RequestState
         if ahead[queue] < slots:
             yield sequence
         ahead[queue] += 1
-
-
-def _error_of(output: Output, request: Request) -> RequestError:
-    """A rank finds fault with nothing in a request but its grammar."""
-    param = request.grammar.param if request.grammar and output.error_code else None
-    return RequestError(
-        output.error or "the rank failed the request", param, code=output.error_code or ErrorCode.INTERNAL
-    )
 
 
 def _hash_prompts(requests: list[Request]) -> list[list[bytes]]:
