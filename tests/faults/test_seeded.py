@@ -17,6 +17,7 @@ from tests.faults.traffic import Traffic, bodies, read_stream
 from tests.server import alive, serve, wait_until
 
 PATIENCE = 300
+POLL_SECONDS = 1  # each poll takes CPU time from the processes that it waits for
 FLAGS = ("--deterministic", "--kv-cache-memory-bytes", 1 << 25, "--expert-parallel-size", 2, "--api-server-count", 2)
 LAYOUTS = {"TP": ("-dp", 2, "-tp", 2), "DP": ("-dp", 4)}
 LONG = {"prompt": [1, 2, 3], "max_tokens": 200, "seed": 1, "ignore_eos": True}
@@ -37,7 +38,7 @@ class Victims:
                 serving = [rank for group in found for rank in group["ranks"] if rank["state"] == "serving"]
                 return len(serving) == 4 and not {rank["pid"] for rank in serving} & set(without) and serving
 
-        return wait_until(ranks, PATIENCE, 0.25)
+        return wait_until(ranks, PATIENCE, POLL_SECONDS)
 
     def kill_rank(self, signal=signal.SIGKILL):
         victim = psutil.Process(self.rng.choice(self.whole())["pid"])
@@ -88,7 +89,7 @@ class Victims:
             victim.send_signal(signal)
             wait_until(lambda: not alive(victim), PATIENCE)
         with self.traffic.resting():
-            wait_until(lambda: len(listening()) == 2, PATIENCE, 0.25)
+            wait_until(lambda: len(listening()) == 2, PATIENCE, POLL_SECONDS)
         return [victim]
 
     def freeze_ingress(self):

@@ -13,6 +13,7 @@ from tests.checkpoints import random_prompt
 from tests.server import wait_until
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+REST_SECONDS = 4
 KINDS = [
     {"temperature": 0, "ignore_eos": True},
     {"temperature": 1.3, "top_p": 0.9, "top_k": 40, "ignore_eos": True},
@@ -94,7 +95,7 @@ class Traffic:
 
     @contextmanager
     def resting(self):
-        """Meanwhile only the first client begins requests, which leaves the cores to processes that start."""
+        """Meanwhile only the first client begins requests, now and then, which leaves the cores to new processes."""
         self._busy.clear()
         try:
             yield
@@ -115,7 +116,7 @@ class Traffic:
     def _run(self, client):
         rng = random.Random(client)
         while not self._stopping:
-            self._busy.wait(None if client else 0.5)
+            self._busy.wait(None if client else REST_SECONDS)
             index = next(self._turns) % len(self.requests)
             last, left = None, rng.randint(1, 30) if rng.random() < self.cancelled else -1
 
