@@ -21,9 +21,18 @@ class Worker:
         self._params = {"node_ip_address": address, "num_cpus": num_cpus, "num_gpus": num_gpus}
 
     def start(self):
+        """On a busy host a raylet may give up on its agents, as that of Moray's private Ray does."""
         address = ray.get_runtime_context().gcs_address
-        params = RayParams(gcs_address=address, object_store_memory=1 << 27, **self._params)
-        self._node = Node(params, head=False, shutdown_at_exit=False)
+        for tries_left in reversed(range(cluster.STARTS)):
+            params = RayParams(gcs_address=address, object_store_memory=1 << 27, **self._params)
+            self._node = Node.__new__(Node)  # so that the processes of a failed start can be ended
+            try:
+                self._node.__init__(params, head=False, shutdown_at_exit=False)
+                break
+            except Exception as error:
+                self.kill()
+                if not tries_left or "timed out during startup" not in str(error):
+                    raise
         wait_until(lambda: any(node["NodeID"] == self._node.node_id and node["Alive"] for node in ray.nodes()))
 
     def restart_after_losing_its_raylet(self):
@@ -39,7 +48,8 @@ class Worker:
 
     def kill(self):
         """As a power cut does."""
-        for root in [psutil.Process(info.process.pid) for infos in self._node.all_processes.values() for info in infos]:
+        started = [info.process for infos in self._node.all_processes.values() for info in infos]
+        for root in [psutil.Process(process.pid) for process in started if process.poll() is None]:
             for process in [root, *root.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
