@@ -106,6 +106,7 @@ def fill_the_front(engines, tokens):
             {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "kv_cache_memory_bytes": 6 << 20},
         ),
         pytest.param("qwen35", {}, marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", {"kv_cache_memory_bytes": 1 << 27}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -16,9 +16,9 @@ class Demand:
     """One for each of a sequence's page tables."""
     token_budget: int
 
-    def pages(self, tokens: int) -> int:
-        """The most that a sequence holds at once on its way to this length."""
-        beyond_window = self.token_budget + SPARE_TOKENS + PAGE_SIZE
+    def pages(self, tokens: int, cached: int = 0) -> int:
+        """The most that a sequence holds at once on its way from `cached` tokens to this length."""
+        beyond_window = min(self.token_budget, tokens - cached) + SPARE_TOKENS + PAGE_SIZE
         return sum(pages_for(min(tokens, window.tokens + beyond_window)) for window in self.attention_windows)
 
     def tokens(self, pages: int) -> int:

@@ -255,7 +255,8 @@ class Scheduler:
             array("i", [self.pool.reuse((table, sequence.key(index))) for index in range(dropped, reused)])
             for table, dropped in enumerate(sequence.dropped)
         ]
-        missing = self._demand.pages(sequence.length) - sum(map(len, sequence.tables)) - self.pool.free
+        wanted = self._demand.pages(sequence.length, reused * PAGE_SIZE)
+        missing = wanted - sum(map(len, sequence.tables)) - self.pool.free
         if missing > 0:
             self._release(sequence)
             return missing
@@ -292,20 +293,9 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, end: int, step: StepDraft) -> bool:
         """Free what the windows have passed, and grow to `end` tokens, preempting sequences for that."""
+        self._drop_passed_pages(sequence, sequence.computed)
         missing = []
-        worth_keeping: dict[AttentionWindow, set[int]] = {}
         for table, (window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
-            oldest_needed = window.first(max(sequence.computed - SPARE_TOKENS, 0))
-            passed = oldest_needed // PAGE_SIZE - sequence.dropped[table]
-            if passed > 0:
-                self.pool.release(pages[:passed])
-                if window.bulky and self.prefix_caching:
-                    if window not in worth_keeping:
-                        worth_keeping[window] = _before_landmarks(sequence, window, sequence.dropped[table])
-                    kept, numbered = worth_keeping[window], enumerate(pages[:passed], sequence.dropped[table])
-                    self.pool.demote([page for index, page in numbered if index not in kept])
-                del pages[:passed]
-                sequence.dropped[table] += passed
             wanted = pages_for(sequence.length if window.tokens == ENDLESS else end)
             missing.append(max(wanted - sequence.dropped[table] - len(pages), 0))
         while sum(missing) > self.pool.free:
@@ -319,6 +309,22 @@ class Scheduler:
         # After a long chunk there is much to free, so the next step comes here again.
         sequence.room = pages_for(end) * PAGE_SIZE if end - sequence.computed == 1 else end
         return True
+
+    def _drop_passed_pages(self, sequence: Sequence, position: int) -> None:
+        """Those that its windows have left behind at that position."""
+        worth_keeping: dict[AttentionWindow, set[int]] = {}
+        for table, (window, pages) in enumerate(zip(self.attention_windows, sequence.tables, strict=True)):
+            oldest_needed = window.first(max(position - SPARE_TOKENS, 0))
+            passed = oldest_needed // PAGE_SIZE - sequence.dropped[table]
+            if passed > 0:
+                self.pool.release(pages[:passed])
+                if window.bulky and self.prefix_caching:
+                    if window not in worth_keeping:
+                        worth_keeping[window] = _before_landmarks(sequence, window, sequence.dropped[table])
+                    kept, numbered = worth_keeping[window], enumerate(pages[:passed], sequence.dropped[table])
+                    self.pool.demote([page for index, page in numbered if index not in kept])
+                del pages[:passed]
+                sequence.dropped[table] += passed
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end
@@ -368,6 +374,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._parked.pop(sequence, None)
+        if sequence.tables:  # a prompt's last chunk has left more behind than any later step would
+            self._drop_passed_pages(sequence, sequence.published * PAGE_SIZE)
         for pages in sequence.tables:
             self.pool.release(reversed(pages))
         sequence.tables = []
