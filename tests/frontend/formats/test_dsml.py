@@ -164,3 +164,48 @@ def test_v4s_replies_and_its_grammar(shared, v4):
     for token in v4.encode(in_v4(calls(PORT))):
         assert matcher.mask()[token // 32] >> token % 32 & 1
         matcher.advance(token)
+
+
+@pytest.mark.parametrize("version", ["model", "v4"])
+def test_a_turn_in_several_messages_is_one_turn(request, version):
+    def prompt(*turn):
+        messages = [*HI, *turn, *(said("tool", "Six.", tool_call_id=call["id"]) for call in made)]
+        return request.getfixturevalue(version).prompt(messages=messages, tools=[NOW], reasoning_effort="low")
+
+    made = [{"id": str(n), "function": {"name": "now", "arguments": "{}"}} for n in range(2)]
+    parts = [said("assistant", "So.", reasoning="Hm."), said("assistant", "Wait.", reasoning="Ah.")]
+    parts += [said("assistant", None, tool_calls=[call]) for call in made]
+    assert prompt(*parts) == prompt(said("assistant", "So.\n\nWait.", reasoning="Hm.\n\nAh.", tool_calls=made))
+
+
+@pytest.mark.parametrize("version", ["model", "v4"])
+def test_each_turn_of_the_assistant_opens_with_its_token(request, version):
+    messages = [*HI, said("assistant", "So."), said("system", "Go on."), said("assistant", "Well."), *HI]
+    prompt = request.getfixturevalue(version).prompt(messages=messages, reasoning_effort="none")
+    assert spelled("<A></think>So.<E>") in prompt and spelled("<A></think>Well.<E>") in prompt
+
+
+def test_v4_sets_a_system_message_apart_from_the_text_before_it(v4):
+    messages = [said("system", "Be brief."), said("developer", "Add."), said("user", "2+2"), said("system", "3 tries.")]
+    prompt = v4.prompt(messages=messages, chat_template_kwargs={"reasoning_effort": "none"})
+    assert prompt == spelled("<B>Be brief.\n\nAdd.<U>2+2\n\n3 tries.<A></think>")
+
+
+@pytest.mark.parametrize("tokens_a_step", [1, 1000])
+@pytest.mark.parametrize("sections", [1, 2])
+def test_calls_that_end_unclosed_reasoning_all_count(shared, sections, tokens_a_step):
+    stage = shared("dsml_v4")
+    stage.say(in_v4("1 < 2, <b>.\n\n" + "\n".join([calls(PORT)] * sections)), tokens_a_step)
+    (choice,) = stage.post(CHAT, messages=HI, tools=[TIDE])["choices"]
+    assert calls_of(choice) == [("tide", OBAN)] * sections
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("1 < 2, <b>.", None)
+
+
+@pytest.mark.parametrize("broken", [PORT + PORT, PORT + "a < b\n", '{"port" 1}\n', '{"port": \n'])
+def test_no_markup_of_a_broken_call_becomes_content_and_the_next_call_is_read(shared, broken):
+    stage = shared("dsml")
+    for tokens_a_step in (1, 1000):
+        stage.say(spelled(calls(broken, PORT)), tokens_a_step)
+        message = stage.post(CHAT, messages=HI, tools=[TIDE])["choices"][0]["message"]
+        _, second = message["tool_calls"]
+        assert (message["content"], json.loads(second["function"]["arguments"])) == (None, OBAN)

@@ -66,6 +66,7 @@ class ChatFormat:
         self.thinks = reasoning_parser in think.REASONING_PARSERS
         self.form = next((form for form in self.forms if tool_parser in form.tool_parsers), self.forms[0])
         """This model's."""
+        self._call_starts = (*self.call_markers, *(self.before_call_marker + marker for marker in self.call_markers))
 
     def follow_template(self, prompt: str, name: str, variables: Container[str]) -> None:
         """Takes the form in which the chat template, which reads `variables`, has put a call of `name` in `prompt`."""
@@ -96,8 +97,8 @@ class ChatFormat:
                 yield from scanner.accept(think.THINK)
                 scanner.emit("content", SPELLING[think.THINK])
         elif self.thinks:
-            call_markers = self.call_markers if scanner.tools else ""
-            draft = yield from think.read_reasoning(scanner, opening, call_markers, self._read_calls)
+            call_starts = self._call_starts if scanner.tools else ()
+            draft = yield from think.read_reasoning(scanner, opening, call_starts, self._read_calls)
         if not scanner.tools:  # white space may be a stop string that should not wait
             yield from scanner.copy("content", "", trim=False)
             return
@@ -117,7 +118,7 @@ class ChatFormat:
             at = scanner.position
             is_announced = char in self.call_markers
             if char == self.before_call_marker:
-                is_announced = yield from scanner.follows(*(char + marker for marker in self.call_markers))
+                is_announced = yield from scanner.follows(*self._call_starts)
             if is_announced or (yield from self._opens_call(scanner, char, after_prose=has_prose)):
                 if has_prose and not is_announced and char not in ANY_MARKER:
                     found = yield from self._read_last_calls(scanner, self.proof_after_prose)

@@ -45,7 +45,7 @@ def opening_of(prompt: str, continued: str | None) -> Opening:
 
 
 def read_reasoning(
-    scanner: Scanner, opening: Opening, call_markers: str, read_calls: Callable[[Scanner], Steps[bool]]
+    scanner: Scanner, opening: Opening, call_starts: tuple[str, ...], read_calls: Callable[[Scanner], Steps[bool]]
 ) -> Steps[DraftedCalls | None]:
     """Gives the last calls within it, for `settle`."""
     if opening == "answer" or (opening == "turn" and not (yield from scanner.accept(THINK))):
@@ -54,29 +54,30 @@ def read_reasoning(
         yield from scanner.accept(THINK)  # the model may repeat the one that the template wrote
         yield from scanner.skip_space()
     draft = None
-    while (yield from scanner.copy("reasoning", END_THINK + call_markers)) not in (END_THINK, ""):
+    first_characters = "".join(text[0] for text in call_starts)
+    while (yield from scanner.copy("reasoning", END_THINK + first_characters)) not in (END_THINK, ""):
         start = scanner.position
-        events = yield from _read_draft(scanner, call_markers, read_calls)
+        events = yield from _read_draft(scanner, call_starts, read_calls)
         if events and (yield from scanner.follows(END_THINK, "")):
             draft = DraftedCalls(events, scanner.since(start))
         else:
             draft = DraftedCalls(events, "") if events else draft
             scanner.emit("reasoning", scanner.since(start))
     yield from scanner.accept(END_THINK)
-    following = yield from scanner.skip_space()
-    if draft and following and following in call_markers:
+    yield from scanner.skip_space()
+    if draft and (yield from scanner.follows(*call_starts)):
         scanner.emit("reasoning", draft.held)
         return None
     return draft
 
 
 def _read_draft(
-    scanner: Scanner, call_markers: str, read_calls: Callable[[Scanner], Steps[bool]]
+    scanner: Scanner, call_starts: tuple[str, ...], read_calls: Callable[[Scanner], Steps[bool]]
 ) -> Steps[list[Event]]:
     """The events of the calls that stand here, if all are whole and name tools on offer."""
     yield from scanner.skip_space()
     fork = scanner.fork(up_to=END_THINK)
-    while (yield from read_calls(fork)) and (yield from fork.follows(*call_markers)):
+    while (yield from fork.follows(*call_starts)) and (yield from read_calls(fork)):
         pass
     scanner.position = max(fork.position, scanner.position + 1)
     return fork.take_whole_calls()

@@ -5,16 +5,18 @@ With D for the marker: <Dinvoke name="NAME"><Dparameter name="KEY" string="true"
 
 import re
 from functools import partial
+from itertools import groupby
 from typing import ClassVar
 
-from moray.frontend.formats.base import ChatFormat
+from moray.frontend.formats.base import ChatFormat, Json
 from moray.frontend.formats.calls.form import CallForm, ParameterForm
-from moray.frontend.formats.calls.json_call import read_broken_rest, read_call_of
+from moray.frontend.formats.calls.json_call import read_call_of
 from moray.frontend.formats.calls.value_type import ALL_KINDS, ValueType
 from moray.frontend.formats.calls.values import quoted
 from moray.frontend.formats.calls.xml_call import read_bare_value
 from moray.frontend.formats.markers import ANY_MARKER, marker, spell_out
 from moray.frontend.formats.scanner import LONGEST_NAME, Scanner, Steps
+from moray.frontend.formats.think import THINK
 
 BAR = "\uff5c"
 DSML = marker(f"{BAR}DSML{BAR}")
@@ -101,8 +103,8 @@ TEMPLATE = r"""
             {{- '</¦DSML¦function_calls>' }}
         {%- endif %}
         {{- '<¦end▁of▁sentence¦>' }}
-        {%- if loop.last and add_generation_prompt %}
-            {{- '<¦Assistant¦>' }}{{ '<think>' if thinking else '</think>' }}
+        {%- if (add_generation_prompt if loop.last else loop.nextitem.role == 'assistant') %}
+            {{- '<¦Assistant¦>' }}{{ '<think>' if reasons else '</think>' }}
         {%- endif %}
     {%- endif %}
 {%- endfor %}"""
@@ -143,11 +145,51 @@ class DsmlFormat(ChatFormat):
         name = scanner.tool_named(written) or written
         if (yield from scanner.follows("{")):  # the model sometimes writes JSON instead
             yield from read_call_of(scanner, name)
-            yield from scanner.accept(END_INVOKE)
         else:
             scanner.emit("call", name)
             yield from _read_parameters(scanner, ValueType.of(scanner.tools.get(name)))
+        if scanner.calls - 1 in scanner.broken_calls and not scanner.ran_out:
+            yield from _read_broken_rest(scanner)
+        yield from scanner.accept(END_INVOKE)
         return True
+
+    def history(self, messages: list[Json]) -> list[Json]:
+        """Some clients send one turn's text and its calls as separate messages."""
+
+        def can_be_joined(message: Json) -> bool:
+            return bool(message["role"] == "assistant" and not message["content"].lstrip().startswith(THINK))
+
+        joined: list[Json] = []
+        for is_one_turn, run in groupby(messages, can_be_joined):
+            parts = list(run)
+            joined += [_one_turn(parts)] if is_one_turn else parts
+        return joined
+
+
+def _one_turn(messages: list[Json]) -> Json:
+    turn = dict(messages[0])
+    for field in ("content", "reasoning_content", "thinking"):
+        if texts := [message[field] for message in messages if message.get(field)]:
+            turn[field] = "\n\n".join(texts)
+    if calls := [call for message in messages for call in message.get("tool_calls", [])]:
+        turn["tool_calls"] = calls
+    return turn
+
+
+def _read_broken_rest(scanner: Scanner) -> Steps[None]:
+    """All tags hold the marker, so the arguments take the text up to a tag that ends their call."""
+    foreign_markers = ANY_MARKER.replace(DSML, "")
+    # A reader that has stopped at the marker has taken the tag's first characters already.
+    if (yield from scanner.accept(*(tag.removeprefix("</") for tag in (END_INVOKE, *END_SECTIONS)))):
+        return
+    if (yield from scanner.follows(INVOKE.removeprefix("<"))):
+        return
+    while (yield from scanner.copy("arguments", "<" + foreign_markers)) == "<":
+        if (yield from scanner.follows(END_INVOKE, INVOKE, *END_SECTIONS)):
+            return
+        start = scanner.position
+        yield from scanner.accept("<")
+        scanner.emit_arguments(scanner.since(start))
 
 
 def _read_attributes(scanner: Scanner) -> Steps[dict[str, str]]:
@@ -168,14 +210,15 @@ def _read_parameters(scanner: Scanner, expected: ValueType) -> Steps[None]:
     given: set[str] = set()
     while True:
         start = scanner.position
-        if (yield from scanner.accept(END_INVOKE)) or (yield from scanner.follows(*END_SECTIONS, INVOKE)):
+        if (yield from scanner.follows(END_INVOKE, *END_SECTIONS, INVOKE)):
             scanner.emit_arguments("}")
             scanner.end_call()
             return
         attributes = (yield from _read_attributes(scanner)) if (yield from scanner.accept(PARAMETER)) else {}
         key = attributes.get("name")
         if key is None or key in given:
-            yield from read_broken_rest(scanner, start)
+            if not scanner.ran_out:
+                scanner.emit_arguments(scanner.since(start))
             return
         scanner.emit_arguments(f"{', ' if given else ''}{quoted(key)}: ")
         given.add(key)

@@ -65,7 +65,7 @@ assumption remains unchecked and no error remains undiscovered.
 """
 # Results of calls are part of a user's turn. Earlier reasoning is kept only where tools are on offer.
 TEMPLATE = r"""
-{%- set thinks = thinking | default(true) %}
+{%- set thinks = thinking | default(true) and reasoning_effort != 'none' %}
 {%- set keeps = tools or not drop_thinking | default(true) %}
 {%- set found = namespace(user=-1, system=-1) %}
 {%- for message in messages %}
@@ -80,6 +80,7 @@ TEMPLATE = r"""
 {%- if found.system < 0 %}{{ offer() }}{% endif %}
 {%- for message in messages %}
     {%- if message.role == 'system' %}
+        {%- if not loop.first and loop.previtem.role != 'assistant' %}{{ '\n\n' }}{% endif %}
         {{- message.content }}{% if loop.index0 == found.system %}{{ offer() }}{% endif %}
     {%- elif message.role in ('user', 'tool') %}
         {{- '\n\n' if not loop.first and loop.previtem.role in ('user', 'tool') else '<¦User¦>' }}
@@ -87,9 +88,7 @@ TEMPLATE = r"""
         {%- else %}{{ message.content }}{% endif %}
     {%- else %}
         {%- set reasons = thinks and (keeps or loop.index0 > found.user) %}
-        {%- if loop.first or loop.previtem.role != 'assistant' %}
-            {{- '<¦Assistant¦>' }}{{ '<think>' if reasons else '</think>' }}
-        {%- endif %}
+        {{- '<¦Assistant¦>' }}{{ '<think>' if reasons else '</think>' }}
         {%- if reasons %}{{ message.reasoning_content }}</think>{% endif %}
         {{- message.content }}
         {%- if message.tool_calls %}
