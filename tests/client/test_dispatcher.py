@@ -314,6 +314,15 @@ def test_a_crowd_of_suspects_is_halved(stage_of):
     assert list(Counter(name.partition("/")[0] for name in ids if "/" in name).values()) == [32, 16, 8, 4, 2, 1, 1]
 
 
+def test_a_suspect_is_tried_only_where_a_cache_holds_it(stage_of):
+    stage = stage_of(ranks=2)
+    stage.on_loop(stage.controller.publish, cache_tokens={0: 64, 1: 16})
+    group, _, pending = held_through_two_faults(stage, 1, prompt=[1] * 20, n=1, max_tokens=8)
+    stage.on_loop(group.recover)
+    assert pending.result()["usage"]["completion_tokens"] == 8
+    assert ["/" in request.id for request in stage.ranks[0].seen] == [False, True] and not stage.ranks[1].seen
+
+
 def test_the_culprit_in_a_crowd_is_found_by_halves(stage_of):
     stage = stage_of(ranks=2)
     company = FragileGroup(stage).company

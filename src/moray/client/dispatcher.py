@@ -189,13 +189,14 @@ class Dispatcher:
             del connection.live[sequence.id]
             self._calls.abort(connection, sequence.id)
 
-    def open_connections(self) -> list[RankConnection]:
-        """Those that may be sent sequences now."""
-        now = time.monotonic()
+    def open_connections(self, context_length: int = 0) -> list[RankConnection]:
+        """Those that may be sent a sequence of that length now."""
+        now, cache_tokens = time.monotonic(), self.topology.cache_tokens
         return [
             connection
-            for connection in self._connections.values()
+            for rank, connection in self._connections.items()
             if connection.avoid_until <= now and connection.paused_since is None and not connection.retiring
+            if context_length <= cache_tokens.get(rank, context_length)
         ]
 
     def group_of(self, rank: int) -> list[RankConnection]:
@@ -205,11 +206,10 @@ class Dispatcher:
 
     def _place(self, sequence: RequestState) -> None:
         """Send it to a rank, or let it wait for one, or fail it."""
-        length = len(sequence.request.tokens) + len(sequence.tokens)
+        length = sequence.context_length
         loads = {
             connection.rank: len(connection.live) + connection.other_clients_load
-            for connection in self.open_connections()
-            if length <= self.topology.cache_tokens.get(connection.rank, length)
+            for connection in self.open_connections(length)
         }
         if loads and not sequence.suspect:
             rank = self.selector.choose(loads, sequence.pages, sequence.job.rank)

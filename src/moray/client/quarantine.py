@@ -28,7 +28,7 @@ class TrialHost(Protocol):
 
     def new_id(self) -> str: ...
 
-    def open_connections(self) -> list[RankConnection]: ...
+    def open_connections(self, context_length: int = 0) -> list[RankConnection]: ...
 
     def group_of(self, rank: int) -> list[RankConnection]: ...
 
@@ -53,15 +53,18 @@ class Quarantine:
             self._host.spawn(self._run())
 
     async def _run(self) -> None:
-        while connections := self._host.open_connections():
-            suspects = [sequence for sequence in self._host.waiting if sequence.suspect]
-            if not suspects:
-                break
+        while suspects := self._suspects_with_a_rank():
             crowd = [sequence for sequence in suspects if sequence.record.crowd == suspects[0].record.crowd]
             half = crowd[: min(math.ceil(len(crowd) / 2), self._most_suspects)]
+            connections = self._host.open_connections(max(sequence.context_length for sequence in half))
             if not await self._run_trial(half, connections[-1]):
                 await asyncio.sleep(RECLAIM_SECONDS)
         self._running = False
+
+    def _suspects_with_a_rank(self) -> list[RequestState]:
+        """A KV cache that has lent its pages may be too small for some."""
+        host = self._host
+        return [one for one in host.waiting if one.suspect and host.open_connections(one.context_length)]
 
     async def _run_trial(self, suspects: list[RequestState], connection: RankConnection) -> bool:
         """Until they are cleared or a rank is lost. False if the ranks of that group could not be had."""

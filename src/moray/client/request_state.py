@@ -66,6 +66,10 @@ class RequestState:
         return self.token_at - self.first_at if self.tokens and self.first_at is not None else 0.0
 
     @property
+    def context_length(self) -> int:
+        return len(self.request.tokens) + len(self.tokens)
+
+    @property
     def suspect(self) -> bool:
         return self.record.suspect(len(self.tokens))
 
