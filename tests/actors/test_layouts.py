@@ -225,14 +225,15 @@ def test_a_group_chooses_again_whenever_all_its_ranks_are_new_and_a_newcomer_mus
     assert "failed its start-up check on rank 1: it died" in caplog.text
 
 
+async def with_standbys(controller):
+    async with asyncio.timeout(240):
+        while not all(rank["standby_pid"] for rank in (await group_of(controller))["ranks"]):
+            await asyncio.sleep(0.1)
+    return await group_of(controller)
+
+
 @pytest.mark.parametrize("losses", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_survivors_under_deepep_hand_their_weights_to_standbys_and_serve_on(cluster, model, losses):
-    async def with_standbys(controller):
-        async with asyncio.timeout(240):
-            while not all(rank["standby_pid"] for rank in (await group_of(controller))["ranks"]):
-                await asyncio.sleep(0.1)
-        return await group_of(controller)
-
     async def main():
         async with serving(model, 2, enable_standby=True) as controller:
             for lost in range(losses):  # the second time, the survivor is a replacement, and the lost one was a standby
@@ -247,6 +248,27 @@ def test_survivors_under_deepep_hand_their_weights_to_standbys_and_serve_on(clus
                 assert len(cluster.events("load")) == loads + 1 and group["transport"] == DEEPEP_BY_STEP.name
                 assert group["ranks"][lost]["experts_from_peers"] == 2 * 8
                 assert not any(psutil.pid_exists(pid) for pid in (ranks[1 - lost]["pid"], ranks[lost]["standby_pid"]))
+
+    with cluster.only({FOUR: node(4)}):
+        asyncio.run(main())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_several_standbys_serve_on_alltoall_until_the_group_is_whole(cluster, model, tp_size):
+    async def main():
+        async with serving(model, 4 // tp_size, tensor_parallel_size=tp_size, enable_standby=True) as controller:
+            before = await with_standbys(controller)
+            kept = range(4 - tp_size)
+            os.kill(before["ranks"][3]["pid"], signal.SIGKILL)
+            await reach(controller, lambda now: len(now.ranks) == 4 // tp_size - 1 and not now.paused)
+            assert (await group_of(controller))["transport"] == "alltoall"
+            await assert_answers(controller, model)
+            await reach(controller, lambda now: len(now.ranks) == 4 // tp_size and not now.paused)
+            await assert_answers(controller, model)
+            after = await group_of(controller)
+            assert after["transport"] == before["transport"] == DEEPEP_BY_STEP.name
+            assert [after["ranks"][n]["pid"] for n in kept] == [before["ranks"][n]["standby_pid"] for n in kept]
 
     with cluster.only({FOUR: node(4)}):
         asyncio.run(main())

@@ -30,7 +30,7 @@ from moray.engine.setup.kv_cache import (
     make_attention,
     make_scheduler,
     make_states,
-    smallest_cache,
+    replacement_cache_size,
 )
 from moray.engine.setup.lazy_graphs import LazyGraphPool
 from moray.engine.setup.lending import LendingCache
@@ -38,7 +38,6 @@ from moray.engine.setup.memory import STANDBY_BYTES, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig, preflight
 from moray.engine.setup.warmup import compile_ahead, warm_up
 from moray.engine.speculation.drafting import Drafting
-from moray.errors import MorayError
 from moray.kernels.hopper import is_hopper
 from moray.messages.groups import ExpertPiece, RankAssignment, RankInventory
 from moray.messages.status import ModelInfo, RankInfo
@@ -334,7 +333,7 @@ class Worker:
             assert unused
             group.on_abort(unused.abort)
             return unused
-        return self._resolved.backends.connect(self._wire, group)
+        return self._resolved.backends.connect(replace(self._wire, streams_wait=self._assignment.committed), group)
 
     def _engine_for(self, group: Group, scratch: int) -> Engine:
         """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have caches of one size."""
@@ -357,14 +356,9 @@ class Worker:
         return self.engine
 
     def _size_cache(self, scratch: int) -> CacheSize:
-        resolved, assignment = self._resolved, self._assignment
-        try:
-            return cache_size(resolved, self.device, assignment.node_ranks, scratch, assignment.lent_bytes)
-        except MorayError:
-            # A CPU rank's share follows the free memory of the moment, some of which a survivor is about to give back.
-            if not assignment.committed or self.device.type == "cuda":
-                raise
-            return smallest_cache(resolved, resolved.max_length)
+        assignment = self._assignment
+        size = replacement_cache_size if assignment.committed else cache_size
+        return size(self._resolved, self.device, assignment.node_ranks, scratch, assignment.lent_bytes)
 
     def _on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

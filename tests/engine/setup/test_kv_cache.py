@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from moray.config.engine import EngineConfig
+from moray.engine.setup import kv_cache
 from moray.engine.setup.estimate import estimate
+from moray.engine.setup.preflight import preflight_here
+from moray.errors import MorayError
 from tests.checkpoints import oracle, random_prompt, reference_logprobs
 from tests.engine.test_gpu import GPU, count_compiles
 from tests.ranks import Engines, request
@@ -41,6 +44,23 @@ def test_a_request_may_end_between_the_scheduling_of_its_next_step_and_that_step
         first, stopped, last = engines.generate(requests)
     assert stopped.tokens == whole[1].tokens[: whole[1].tokens.index(stop) + 1]
     assert (first.tokens, last.tokens) == (whole[0].tokens, whole[2].tokens)
+
+
+def test_a_replacement_exceeds_its_share_of_the_card_to_hold_the_longest_request(tiny, monkeypatch):
+    resolved = preflight_here(EngineConfig(model=str(tiny()), device="cpu", max_model_len=1024).settle(0))
+    needed = kv_cache.smallest_cache(resolved, 1024)
+    arguments = resolved, torch.device("cuda"), 1, 0
+
+    def on_a_card_with(pages):
+        monkeypatch.setattr(kv_cache, "gpu_room", lambda share, _: int(share * pages * kv_cache.page_bytes(resolved)))
+
+    on_a_card_with(needed.pages)
+    with pytest.raises(MorayError, match="one request needs 1024"):
+        kv_cache.cache_size(*arguments)
+    assert kv_cache.replacement_cache_size(*arguments) == needed
+    on_a_card_with(needed.pages - 1)
+    with pytest.raises(MorayError, match="one request needs 1024"):
+        kv_cache.replacement_cache_size(*arguments)
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import torch
@@ -61,10 +62,7 @@ class GraphPool:
         with torch.cuda.stream(self._stream):
             step()  # libraries set up their workspaces and connections on first use, which a capture forbids
             torch.cuda.synchronize()
-            self._begin()
-            result = step()
-            self._end()
-        return self._replay_of(result)
+        return self._record(step)
 
     def on_host(self, function: Callable[[], None]) -> None:
         if self._graph is not None:
@@ -72,8 +70,17 @@ class GraphPool:
             self._calls.append(function)
             self._begin()
 
-    def _replay_of(self, result: Value) -> Callable[[], Value]:
-        """For the step that has just been captured."""
+    def _record(self, step: Callable[[], Value]) -> Callable[[], Value]:
+        """The step has run once already."""
+        with torch.cuda.stream(self._stream):
+            self._begin()
+            try:
+                result = step()
+            except BaseException:  # a peer is lost, and a stream that still captures would end this rank too
+                with suppress(RuntimeError):
+                    self._end()
+                raise
+            self._end()
         calls, self._calls = self._calls, []
 
         def replay() -> Value:

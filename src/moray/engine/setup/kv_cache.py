@@ -1,5 +1,6 @@
 """A rank's KV cache and recurrent states: their sizes, what reads them, and the scheduler that hands them out."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -117,6 +118,23 @@ def cache_size(
             f"one request needs {config.max_model_len or PAGE_SIZE}: {remedy}, or lower --max-model-len"
         )
     return CacheSize(pages, slots)
+
+
+def replacement_cache_size(
+    resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int, lent: int = 0
+) -> CacheSize:
+    """Requests of `max_model_len` have been admitted already, so it may exceed its share to hold one.
+
+    That length may have been cut to what the first rank's cache held, to the page. And a CPU rank's share follows the
+    free memory of the moment, some of which a survivor is about to give back.
+    """
+    try:
+        return cache_size(resolved, device, node_ranks, scratch, lent)
+    except MorayError:
+        if device.type == "cuda":  # this raises unless the card has the room
+            whole_card = resolved.config.model_copy(update={"gpu_memory_utilization": 1.0})
+            cache_size(replace(resolved, config=whole_card), device, node_ranks, scratch, lent)
+        return smallest_cache(resolved, resolved.max_length)
 
 
 def make_scheduler(resolved: ResolvedConfig, pages: int, state_slots: int = 0) -> Scheduler:

@@ -1,7 +1,6 @@
 """CUDA graphs that are captured when they are first needed."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 
@@ -33,6 +32,8 @@ class LazyGraphPool(GraphPool):
             self._live = True
             result = step()
             self._live = False
+            if torch.cuda.mem_get_info()[0] < CAPTURE_BYTES:
+                torch.cuda.empty_cache()  # which torch does by itself when memory runs out, but not during a capture
             replay = self._record(step)
             return result
 
@@ -43,17 +44,3 @@ class LazyGraphPool(GraphPool):
             function()
         else:
             super().on_host(function)
-
-    def _record(self, step: Callable[[], Value]) -> Callable[[], Value]:
-        if torch.cuda.mem_get_info()[0] < CAPTURE_BYTES:
-            torch.cuda.empty_cache()  # which torch does by itself when memory runs out, but not during a capture
-        with torch.cuda.stream(self._stream):
-            self._begin()
-            try:
-                result = step()
-            except BaseException:  # another peer is lost, and a stream that still captures would end this rank too
-                with suppress(RuntimeError):
-                    self._end()
-                raise
-            self._end()
-        return self._replay_of(result)

@@ -38,6 +38,8 @@ class TransportSpec:
     """A rank may send this many rows in a round, as long as all together send no more than `capacity` each."""
     micro_batches: bool = True
     """Without them, no other work runs while results travel."""
+    streams_wait: bool = False
+    """It is opened in a pause, which another loss must be able to cut short."""
 
     @property
     def most_sent(self) -> int:

@@ -94,13 +94,14 @@ def _resized(rows: Tensor, trip: RoundTrip, width: int) -> Tensor:
 
 
 class Nvshmem(PeerMemory):
-    """NVSHMEM starts once in a process, so a group in which some rank has used it maps its heaps by CUDA IPC."""
+    """NVSHMEM starts once in a process, and nothing can abort that. So later groups map their heaps by CUDA IPC."""
 
     def __init__(self, spec: TransportSpec, group: Group) -> None:
         from moray.moe.transports import symmetric
 
         self.reserved_bytes = self.heap_bytes(spec, group.size, group.device)
-        self._rank, self._by_ipc = group.rank, any(used for (used,) in group.share([symmetric.has_joined()]))
+        is_later = spec.streams_wait or symmetric.has_joined()
+        self._rank, self._by_ipc = group.rank, any(later for (later,) in group.share([is_later]))
         heaps = (_map_by_ipc if self._by_ipc else symmetric.map_heaps)(group, self.reserved_bytes)
         if heaps is None:
             raise MorayError(

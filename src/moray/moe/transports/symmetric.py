@@ -17,7 +17,7 @@ def join(group: Group) -> None:
     device = Device(group.device.index or 0)
     device.set_current()
     ids = [nvshmem.get_unique_id() if group.rank == 0 else None]
-    dist.broadcast_object_list(ids, group=group.host, group_src=0)
+    group.call(dist.broadcast_object_list, ids, group=group.host, group_src=0)
     nvshmem.init(device=device, uid=ids[0], rank=group.rank, nranks=group.size, initializer_method="uid")
 
 
