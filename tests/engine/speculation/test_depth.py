@@ -5,21 +5,25 @@ from itertools import takewhile
 
 import pytest
 
+from moray.engine.runner.lags import NO_LAGS
 from moray.engine.speculation.depth import DepthChooser
 from moray.engine.speculation.drafter import DraftVote
+from moray.engine.speculation.room import DraftedStep, DraftRoom
+from moray.scheduler.scheduler import Scheduler
+from moray.scheduler.sequence import Sequence
 from tests.checkpoints import assert_greedy_matches, oracle
 from tests.ranks import Engines, request
 
 IDLE = DraftVote(0, 0, 0, False, 0, 0, 0)
 
 
-def simulate(chooser, steps, batch, chance, draft_cost, fixed_cost=0):
+def simulate(chooser, steps, batch, chance, draft_cost, fixed_cost=0, prompts=False):
     """Tokens a sequence for each plain step's time. A vote tells of the step before it."""
     rng, tokens, seconds = random.Random(0), 0, 0.0
     accepted = rejected = microseconds = 0
     for _ in range(steps):
         depth = chooser.depth
-        chooser.observe([DraftVote(batch, batch * bool(depth), depth, False, accepted, rejected, microseconds), IDLE])
+        chooser.observe([DraftVote(batch, batch * bool(depth), depth, prompts, accepted, rejected, microseconds), IDLE])
         runs = [len(list(takewhile(lambda _: rng.random() < chance, range(depth)))) for _ in range(batch)]
         accepted, rejected = sum(runs), sum(run < depth for run in runs)
         microseconds = int(2000 * (1 + fixed_cost * bool(depth) + draft_cost * depth) * rng.uniform(0.97, 1.03))
@@ -47,6 +51,32 @@ def test_it_comes_near_the_best_depth_even_after_a_bad_spell(chance, draft_cost)
 
 def test_it_looks_past_a_first_draft_that_does_not_pay():
     assert simulate(DepthChooser(5), 400, 1, 0.95, 0.05, fixed_cost=1) > 2
+
+
+def test_drafts_that_have_turned_wrong_end_although_every_step_has_a_prompt():
+    chooser = DepthChooser(5)
+    simulate(chooser, 150, 32, 0.9, 0.1)
+    assert simulate(chooser, 500, 32, 0.9, 0.1, prompts=True) > 2
+    simulate(chooser, 800, 32, 0, 0.1, prompts=True)
+    assert chooser.depth == 0
+
+
+def test_a_trial_that_cannot_be_timed_is_given_up():
+    chooser = DepthChooser(5)
+    while not chooser.depth:
+        simulate(chooser, 12, 32, 0.5, 0.9)
+    simulate(chooser, 200, 32, 0.5, 0.9, prompts=True)
+    assert chooser.depth == 0
+
+
+def test_sequences_share_the_room_for_drafts():
+    scheduler = Scheduler(100, 12, 4, prefix_caching=False)
+    for seed in range(4):
+        scheduler.add(Sequence(request([seed, 1], 20)))
+    scheduler.schedule()
+    step = DraftedStep(scheduler.schedule())
+    DraftRoom(scheduler, 100).widen(step, 3, lambda chunk, most, lag: most, NO_LAGS)
+    assert list(step.counts.values()) == [2, 2, 2, 2]
 
 
 def test_each_size_of_batch_has_its_own_depth():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from moray.attention.backends import HOPPER_MLA
+from moray.attention.backends import HOPPER_MLA, HOPPER_SPARSE
 from moray.attention.cache import AttentionSpec
 from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.attention.hopper import HopperAttention
@@ -79,4 +79,5 @@ def draft_attention(target: str, spec: AttentionSpec) -> str:
     """The back end for a draft model, given the target's."""
     if spec.latent or isinstance(spec, CompressedCacheSpec) or target == "torch":
         return target
-    return "hopper" if target in ("hopper", HOPPER_MLA) and HopperAttention.takes(spec) else "triton"
+    on_hopper = target in ("hopper", HOPPER_MLA, HOPPER_SPARSE)
+    return "hopper" if on_hopper and HopperAttention.takes(spec) else "triton"

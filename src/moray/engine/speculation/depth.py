@@ -16,6 +16,8 @@ RETRY_AFTER = 48
 
 Where no draft has paid it takes twice as many, since a trial is then all loss.
 """
+MOST_UNTIMED_STEPS = 128
+"""A step with a prompt is not timed. After so many in a row, the depth goes by what is known without a new timing."""
 MEMORY = 0.99
 """What a step with drafts leaves of the earlier counts."""
 LEAST_GAIN = 1.03
@@ -30,6 +32,7 @@ class _Timings:
     costs: dict[int, float] = field(default_factory=dict)
     """A step's microseconds, by depth."""
     count: int = 0
+    untimed_steps: int = 0
 
 
 class DepthChooser:
@@ -48,10 +51,14 @@ class DepthChooser:
         steady = size and size == self._size and not any(vote.prompts for vote in votes)
         self._size, self._steady = size, self._steady + 1 if steady else 0
         timings = self._timings[size]
+        timings.untimed_steps += 1
         if self._steady > SETTLING_STEPS:
+            timings.untimed_steps = 0
             timings.recent.append(max(vote.microseconds for vote in votes))
             if len(timings.recent) == TIMED_STEPS:
                 self._choose(timings, max(median(timings.recent), 1))
+        elif timings.untimed_steps >= MOST_UNTIMED_STEPS:
+            self._retreat(timings)
         if self._steady and self._is_hopeless(timings):
             self._choose(timings, math.inf)
         if timings.depth != self.depth:
@@ -78,6 +85,18 @@ class DepthChooser:
         """A trial of drafts ends at once if they are nearly all wrong."""
         return timings.depth == 1 and 1 not in timings.costs and 1 + self._chance < LEAST_GAIN
 
+    def _best(self, costs: dict[int, float]) -> int:
+        return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
+
+    def _retreat(self, timings: _Timings) -> None:
+        """Gives up a trial that cannot be timed, and drafts that add next to nothing."""
+        depth = min(timings.depth, self._best(timings.costs)) if timings.costs else 0
+        while depth and self._tokens(depth) < LEAST_GAIN * self._tokens(depth - 1):
+            depth -= 1
+        if depth != timings.depth:
+            timings.recent.clear()
+        timings.depth, timings.untimed_steps = depth, 0
+
     def _choose(self, timings: _Timings, cost: float) -> None:
         timings.count += 1
         costs = timings.costs
@@ -86,7 +105,7 @@ class DepthChooser:
             costs.clear()
         costs[timings.depth] = cost
         timings.recent.clear()
-        best = max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
+        best = self._best(costs)
         may_gain = best == 0 or self._tokens(best + 1) > LEAST_GAIN * self._tokens(best)  # at 0 it learns nothing
         if best and best - 1 not in costs:
             timings.depth = best - 1

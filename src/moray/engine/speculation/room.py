@@ -4,6 +4,7 @@ The scheduler counts a sequence's one certain row. Each draft that is accepted l
 the others lie beyond that, and are overwritten.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,9 +29,8 @@ class DraftedStep:
 
     @property
     def widened(self) -> list[Chunk]:
-        """The chunks that have drafts, the widest first."""
-        found = [chunk for chunk in self.chunks if chunk.sequence in self.counts] if self.counts else []
-        return sorted(found, key=lambda chunk: chunk.start - chunk.end)
+        """The chunks that have drafts."""
+        return [chunk for chunk in self.chunks if chunk.sequence in self.counts] if self.counts else []
 
     @contextmanager
     def in_place(self, widened: list[Chunk], drafts: TokenLists) -> Iterator[None]:
@@ -65,6 +65,8 @@ class DraftRoom:
         if scheduler.states:
             stored = sum(start < at < end for sequence, start, end, _ in chunks for at in sequence.snapshots)
             left = min(left, STEP_SNAPSHOTS - stored, scheduler.states.pool.free - SPARE_SLOTS)
+        if left < depth * len(chunks):  # a first draft is likelier to be right than a later one, so all share the room
+            depth = min(depth, math.ceil(left / max(sum(map(is_decode, chunks)), 1)))
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             lag = lags[sequence].drafts if sequence in lags else 0
