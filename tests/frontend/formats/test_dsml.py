@@ -185,6 +185,13 @@ def test_each_turn_of_the_assistant_opens_with_its_token(request, version):
     assert spelled("<A></think>So.<E>") in prompt and spelled("<A></think>Well.<E>") in prompt
 
 
+def test_a_continued_message_leaves_the_calls_before_it_in_the_prompt(v4):
+    made = [{"id": "0", "function": {"name": "tide", "arguments": json.dumps(OBAN)}}]
+    messages = [*HI, said("assistant", None, tool_calls=made), said("assistant", "So")]
+    fields = {"continue_final_message": True, "add_generation_prompt": False, "reasoning_effort": "none"}
+    assert v4.prompt(messages=messages, **fields).endswith(in_v4(f"{calls(PORT)}<E><A></think>So"))
+
+
 def test_v4_sets_a_system_message_apart_from_the_text_before_it(v4):
     messages = [said("system", "Be brief."), said("developer", "Add."), said("user", "2+2"), said("system", "3 tries.")]
     prompt = v4.prompt(messages=messages, chat_template_kwargs={"reasoning_effort": "none"})
@@ -201,7 +208,7 @@ def test_calls_that_end_unclosed_reasoning_all_count(shared, sections, tokens_a_
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("1 < 2, <b>.", None)
 
 
-@pytest.mark.parametrize("broken", [PORT + PORT, PORT + "a < b\n", '{"port" 1}\n', '{"port": \n'])
+@pytest.mark.parametrize("broken", [PORT + PORT, PORT + "a < b\n", '{"port" 1}\n', '{"port": \n', "{}" + PORT])
 def test_no_markup_of_a_broken_call_becomes_content_and_the_next_call_is_read(shared, broken):
     stage = shared("dsml")
     for tokens_a_step in (1, 1000):

@@ -5,7 +5,6 @@ With D for the marker: <Dinvoke name="NAME"><Dparameter name="KEY" string="true"
 
 import re
 from functools import partial
-from itertools import groupby
 from typing import ClassVar
 
 from moray.frontend.formats.base import ChatFormat, Json
@@ -145,6 +144,8 @@ class DsmlFormat(ChatFormat):
         name = scanner.tool_named(written) or written
         if (yield from scanner.follows("{")):  # the model sometimes writes JSON instead
             yield from read_call_of(scanner, name)
+            if (yield from scanner.follows(PARAMETER)):
+                scanner.broken_calls.add(scanner.calls - 1)
         else:
             scanner.emit("call", name)
             yield from _read_parameters(scanner, ValueType.of(scanner.tools.get(name)))
@@ -155,15 +156,20 @@ class DsmlFormat(ChatFormat):
 
     def history(self, messages: list[Json]) -> list[Json]:
         """Some clients send one turn's text and its calls as separate messages."""
+        turns: list[list[Json]] = []
+        for message in messages:
+            if turns and _goes_on(turns[-1][-1], message):
+                turns[-1].append(message)
+            else:
+                turns.append([message])
+        return [_one_turn(parts) for parts in turns]
 
-        def can_be_joined(message: Json) -> bool:
-            return bool(message["role"] == "assistant" and not message["content"].lstrip().startswith(THINK))
 
-        joined: list[Json] = []
-        for is_one_turn, run in groupby(messages, can_be_joined):
-            parts = list(run)
-            joined += [_one_turn(parts)] if is_one_turn else parts
-        return joined
+def _goes_on(earlier: Json, later: Json) -> bool:
+    """A turn has its reasoning first and its calls last."""
+    if earlier["role"] != "assistant" or later["role"] != "assistant" or later["content"].lstrip().startswith(THINK):
+        return False
+    return "tool_calls" in later or "tool_calls" not in earlier
 
 
 def _one_turn(messages: list[Json]) -> Json:
