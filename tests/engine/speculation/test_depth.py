@@ -5,12 +5,8 @@ from itertools import takewhile
 
 import pytest
 
-from moray.engine.runner.lags import NO_LAGS
 from moray.engine.speculation.depth import DepthChooser
 from moray.engine.speculation.drafter import DraftVote
-from moray.engine.speculation.room import DraftedStep, DraftRoom
-from moray.scheduler.scheduler import Scheduler
-from moray.scheduler.sequence import Sequence
 from tests.checkpoints import assert_greedy_matches, oracle
 from tests.ranks import Engines, request
 
@@ -67,16 +63,6 @@ def test_a_trial_that_cannot_be_timed_is_given_up():
         simulate(chooser, 12, 32, 0.5, 0.9)
     simulate(chooser, 200, 32, 0.5, 0.9, prompts=True)
     assert chooser.depth == 0
-
-
-def test_sequences_share_the_room_for_drafts():
-    scheduler = Scheduler(100, 12, 4, prefix_caching=False)
-    for seed in range(4):
-        scheduler.add(Sequence(request([seed, 1], 20)))
-    scheduler.schedule()
-    step = DraftedStep(scheduler.schedule())
-    DraftRoom(scheduler, 100).widen(step, 3, lambda chunk, most, lag: most, NO_LAGS)
-    assert list(step.counts.values()) == [2, 2, 2, 2]
 
 
 def test_each_size_of_batch_has_its_own_depth():

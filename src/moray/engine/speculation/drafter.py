@@ -51,7 +51,7 @@ class Drafter(Protocol):
         """With every rank's."""
 
     def draft(self, chunks: list[Chunk], lags: Lags) -> TokenLists:
-        """Before the target's pass. Each chunk has been widened by up to its offer, and the widest come first."""
+        """Before the target's pass. Each chunk has been widened by up to its offer."""
 
     def follow(self, chunks: list[Chunk], hidden: Tensor, drawn: TokenLists) -> None:
         """After it, when no chunk lags any more. `hidden` is its result for all of them.

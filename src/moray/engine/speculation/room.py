@@ -4,7 +4,6 @@ The scheduler counts a sequence's one certain row. Each draft that is accepted l
 the others lie beyond that, and are overwritten.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -65,8 +64,6 @@ class DraftRoom:
         if scheduler.states:
             stored = sum(start < at < end for sequence, start, end, _ in chunks for at in sequence.snapshots)
             left = min(left, STEP_SNAPSHOTS - stored, scheduler.states.pool.free - SPARE_SLOTS)
-        if left < depth * len(chunks):  # a first draft is likelier to be right than a later one, so all share the room
-            depth = min(depth, math.ceil(left / max(sum(map(is_decode, chunks)), 1)))
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             lag = lags[sequence].drafts if sequence in lags else 0
