@@ -30,6 +30,7 @@ struct Call {
   int rows_before;        // this slice of a token-major batch
   int most_pairs;         // that may be real
   int single_stages[2];   // for each GEMM; zero selects the grouped kernel
+  int most_mates;         // of the single-pair kernel
   int clusters[2];        // blocks in a cluster of the grouped kernel
   int prefetch_steps;
 
@@ -63,9 +64,9 @@ struct Scratch {
 };
 
 static const char* run_single(const Gemm& gemm, const Routing& routing, const Call& call, int stages) {
-  const int pairs = call.most_pairs;
-  const Grid grid{pairs * gemm.w.bands * 2, SingleTile::THREADS, single_shared_bytes(stages, gemm.w.steps)};
-  return launch(single_gemm, grid, call.stream, Single{gemm, routing, pairs, stages});
+  const int pairs = call.most_pairs, mates = call.most_mates;
+  const Grid grid{pairs * gemm.w.bands * 2, SingleTile::THREADS, single_shared_bytes(stages, gemm.w.steps, mates)};
+  return launch(single_gemm, grid, call.stream, Single{gemm, routing, pairs, stages, mates});
 }
 
 static const char* run_prepare(const Prepare& p, const Layer& layer, const Call& call) {

@@ -42,7 +42,8 @@ class _ExpertsLayer(Structure):
 class _ExpertsCall(Structure):
     _fields_ = fields(
         "x x_scales slots weights counts out live scratch stream",
-        "rows top_k rows_before most_pairs first_stages second_stages first_cluster second_cluster prefetch_steps",
+        "rows top_k rows_before most_pairs first_stages second_stages most_mates first_cluster second_cluster"
+        " prefetch_steps",
     )
 
 
@@ -134,6 +135,7 @@ class HopperLayer:
             first, second = self.layer.gate_up, self.layer.down
             call.first_stages = self.variant.single_stages(0, 2 * call.most_pairs * first.bands, first.steps)
             call.second_stages = self.variant.single_stages(1, 2 * call.most_pairs * second.bands, second.steps)
+            call.most_mates = self.variant.most_mates(call.most_pairs, call.top_k, max(first.steps, second.steps))
         size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
         call.scratch, call.stream = scratch.data_ptr(), hopper.stream(self.device)

@@ -16,6 +16,8 @@ ROUTER_NARROW_TOKENS = 2048
 """The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
 _IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13), "INT4": (12, 13)}
 """MiB of weights that all the blocks of each single-pair GEMM hold between them."""
+_MATES_BYTES = 24 << 10
+"""Of the rows in one block of a single-pair GEMM. With more, fewer blocks would fit an SM."""
 _PREFETCH = 64 << 10
 """Bytes that each block of the second grouped GEMM asks L2 for, beyond its stages, while it waits for the first."""
 
@@ -57,6 +59,12 @@ class Variant:
         each = 4 if self.weights in ("MXFP4", "NVFP4", "INT4") and not self.fp8_input else 2
         wanted = round((_IN_FLIGHT[self.weights][gemm] << 20) / (blocks * each * self.unit_bytes))
         return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
+
+    def most_mates(self, pairs: int, top_k: int, steps: int) -> int:
+        """The pairs of one slot that share a block of a single-pair GEMM. One warp's vote finds them."""
+        if self.fp8_input or self.weights not in ("MXFP4", "NVFP4", "INT4") or pairs > 32:
+            return 1
+        return max(1, min(pairs // top_k, _MATES_BYTES // (128 * steps), 4))
 
     def cluster(self, bands: int) -> int:
         """Of the grouped kernel. Two blocks that share FP8 weights go through four bands at a time."""

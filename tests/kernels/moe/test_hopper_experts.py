@@ -108,3 +108,17 @@ def test_a_token_has_the_same_bits_alone_and_among_others(hidden):
 def test_more_pairs_than_are_sorted_in_one_round():
     layer = Layer.random(ExpertSpec(32, 32, torch.bfloat16), 9, DEVICE)
     layer.check(layer.build(HopperExperts), layer.token_major(1031, top_k=9, absent=0.97))
+
+
+@pytest.mark.parametrize("most", [2, 3, 4])
+def test_pairs_that_share_a_block_give_the_same_bits_as_lone_ones(most, monkeypatch):
+    spec = ExpertSpec(352, 160, torch.bfloat16, Format.MXFP4, bias=True, weight_on_input=most == 3)
+    layer = Layer.random(spec, 3, DEVICE)
+    experts = layer.build(HopperExperts)
+    monkeypatch.setattr(tiles, "runs_singly", lambda *_: True)
+    for batch in (layer.token_major(16 if most == 4 else 5, top_k=2), layer.expert_major([5, 0, 3], 6)):
+        monkeypatch.setattr(tiles.Variant, "most_mates", lambda *_: most)
+        layer.check(experts, batch)
+        shared = real_rows(experts.forward(batch), batch)
+        monkeypatch.setattr(tiles.Variant, "most_mates", lambda *_: 1)
+        assert torch.equal(real_rows(experts.forward(batch), batch), shared)
