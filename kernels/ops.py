@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -37,14 +38,36 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
+class AddRmsNorm(Protocol):
+    def __call__(
+        self, residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat,
+        keep_plain: bool, tap: Tensor | None = None,
+    ) -> Normed:  # fmt: skip
+        """Add `scale * delta` to `[rows, hidden]` in place, and return the normalised sum as the next layer takes it.
+
+        The first rows of `tap`, which may be some columns of a wider tensor, get a copy of the sum.
+        """
+
+
+class Draw(Protocol):
+    def __call__(self, logits: Tensor, temperatures: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
+        """One int32 token for each row, by the Gumbel-max rule; temperature 0 is greedy.
+
+        A token's noise is a hash of its id and of the row's int64 key, so a draw does not depend on the batch. Logits
+        for a part of the vocabulary come with their int32 `ids`.
+        """
+
+
 def add_rms_norm_to(
-    residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat, keep_plain: bool
-) -> Normed:
-    """Add `scale * delta` to `[rows, hidden]` in place, and return the normalised sum as the next layer takes it."""
+    residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat, keep_plain: bool,
+    tap: Tensor | None = None,
+) -> Normed:  # fmt: skip
     if isinstance(delta, tuple):
         delta = delta[0].float() + delta[1].float()
     if delta is not None:
         residual += delta if scale == 1 else scale * delta.float()  # `alpha` would fuse in some columns only
+    if tap is not None:
+        tap[: len(residual)] = residual
     plain = rms_norm(residual, weight, eps)
     return Normed(quantise(plain, to), plain if keep_plain or not to.quantised else None)
 
@@ -62,26 +85,22 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
-    """One int32 token for each row, by the Gumbel-max rule; temperature 0 is greedy.
-
-    A token's noise is a hash of its id and of the row's int64 key, so a draw does not depend on the batch.
-    """
+def draw(logits: Tensor, temperatures: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
     scores = logits.to(torch.float32, copy=True)
-    ids = torch.arange(logits.shape[1], device=logits.device)
+    ids = torch.arange(logits.shape[1], device=logits.device) if ids is None else ids.long()
     for row in temperatures.nonzero().flatten().tolist():
         bits = _mix((_mix(ids ^ (keys[row] & 0xFFFFFFFF)) + (keys[row] >> 32)) & 0xFFFFFFFF)
         uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)
         scores[row] -= temperatures[row] * torch.log(-torch.log1p(-uniform))
-    best, tokens = scores.max(1)
-    return torch.where(best.isfinite(), tokens, NO_TOKEN).int()
+    best, columns = scores.max(1)
+    return torch.where(best.isfinite(), ids[columns], NO_TOKEN).int()
 
 
 @dataclass(frozen=True)
 class Ops:
     embed: Callable[[Tensor, Tensor, Tensor, int, Tensor, Tensor, float], tuple[Tensor, Tensor]]
-    add_rms_norm_to: Callable[[Tensor, Delta, Tensor, float, float, InputFormat, bool], Normed]
-    draw: Callable[[Tensor, Tensor, Tensor], Tensor]
+    add_rms_norm_to: AddRmsNorm
+    draw: Draw
     project: Projector
     deterministic: bool
     """A row's bits may not depend on the other rows of its step, or on their number."""

@@ -15,8 +15,8 @@ from moray.quant.rows import Fp8Rows, InputFormat
 @triton.jit(do_not_specialize=["stride"])
 def _add_rms_norm(
     residual: tl.tensor, delta: tl.tensor, more: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, scale: float,
-    codes: tl.tensor, scales: tl.tensor, static_scale: tl.tensor, stride: int, FORMAT: tl.constexpr,
-    HIDDEN: tl.constexpr, GROUPS: tl.constexpr, CHAINED: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, static_scale: tl.tensor, stride: int, tap: tl.tensor, tap_stride: int,
+    FORMAT: tl.constexpr, HIDDEN: tl.constexpr, GROUPS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0), tl.arange(0, GROUPS)[:, None] * 128 + tl.arange(0, 128)[None, :]
     inside = columns < HIDDEN
@@ -30,6 +30,8 @@ def _add_rms_norm(
             change += tl.load(more + at, inside, 0).to(tl.float32)
         x = (x.to(tl.float32) + scale * change).to(x.dtype)
         tl.store(residual + at, x, inside)
+    if tap is not None:
+        tl.store(tap + row.to(tl.int64) * tap_stride + columns, x, inside)
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps) * gain.to(tl.float32)
     normed = wide.to(x.dtype)
@@ -40,8 +42,9 @@ def _add_rms_norm(
 
 
 def add_rms_norm_to(
-    residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat, keep_plain: bool
-) -> Normed:
+    residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat, keep_plain: bool,
+    tap: Tensor | None = None,
+) -> Normed:  # fmt: skip
     rows, hidden = residual.shape
     if to.quantised:
         quantised = Fp8Rows.empty(rows, hidden, to.format, residual.device)
@@ -51,8 +54,9 @@ def add_rms_norm_to(
         out = Normed(plain, plain)
     deltas = delta if isinstance(delta, tuple) else (delta, None)
     if rows:
+        *where, form = destination(out.rows, to)
         _add_rms_norm[(rows,)](
-            residual, *deltas, weight, out.plain, eps, scale, *destination(out.rows, to),
+            residual, *deltas, weight, out.plain, eps, scale, *where, tap, 0 if tap is None else tap.stride(0), form,
             hidden, triton.next_power_of_2(ceil_div(hidden, 128)),
             num_warps=16 if hidden > 4096 else 8, **chained(residual.device),
         )  # fmt: skip

@@ -37,6 +37,7 @@ def _best_of_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
     keys: tl.tensor,
+    vocabulary: tl.tensor,
     scores: tl.tensor,
     tokens: tl.tensor,
     VOCAB: tl.constexpr,
@@ -45,9 +46,12 @@ def _best_of_block(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK
-    ids = first + tl.arange(0, BLOCK)
+    columns = first + tl.arange(0, BLOCK)
+    ids = columns
+    if vocabulary is not None:
+        ids = tl.load(vocabulary + columns, columns < VOCAB, 0)
     take_turn(CHAINED)
-    x = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf")).to(tl.float32)
+    x = tl.load(logits + row * VOCAB + columns, columns < VOCAB, float("-inf")).to(tl.float32)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         key = tl.load(keys + row)
@@ -61,7 +65,10 @@ def _best_of_block(
     index = tl.min(tl.where(x == best, tl.arange(0, BLOCK), BLOCK), 0)  # quicker than `return_indices`
     at = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(scores + at, best)
-    tl.store(tokens + at, first + index)
+    token = first + index
+    if vocabulary is not None:
+        token = tl.load(vocabulary + token)
+    tl.store(tokens + at, token)
 
 
 @triton.jit
@@ -80,7 +87,7 @@ def _best_of_row(
     tl.store(out + row, tl.where(tl.abs(best) < float("inf"), tl.load(tokens + row * BLOCKS + index), -1))
 
 
-def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
+def draw(logits: Tensor, temperatures: Tensor, keys: Tensor, ids: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
     blocks = triton.cdiv(vocab, BLOCK)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
@@ -88,6 +95,6 @@ def draw(logits: Tensor, temperatures: Tensor, keys: Tensor) -> Tensor:
     out = tokens.new_empty(rows)
     if rows:
         chain = chained(logits.device)
-        _best_of_block[rows, blocks](logits, temperatures, keys, scores, tokens, vocab, BLOCK, **chain)
+        _best_of_block[rows, blocks](logits, temperatures, keys, ids, scores, tokens, vocab, BLOCK, **chain)
         _best_of_row[(rows,)](scores, tokens, out, blocks, triton.next_power_of_2(blocks), num_warps=1, **chain)
     return out

@@ -38,6 +38,15 @@ def test_draw(vocab):
     assert sample.draw(logits[:0], temperatures[:0], keys[:0]).shape == (0,)
 
 
+def test_a_part_of_the_vocabulary_draws_with_the_noise_of_the_whole():
+    ids = torch.randperm(9000, device=DEVICE)[:2500].sort().values
+    logits, temperatures = normal(6, 2500), torch.tensor([0, 0.5, 1] * 2, device=DEVICE)
+    keys = torch.randint(-(2**63), 2**63 - 1, (6,), device=DEVICE)
+    whole = logits.new_full((6, 9000), -torch.inf).index_copy_(1, ids, logits)
+    for draw in (sample.draw, ops.draw):
+        assert draw(logits, temperatures, keys, ids.int()).tolist() == ops.draw(whole, temperatures, keys).tolist()
+
+
 def test_embed():
     tokens, sampled = (
         torch.tensor(ids, dtype=torch.int32, device=DEVICE) for ids in ([9, 10, -2, 29, 30, -1], [3, 17])

@@ -8,7 +8,7 @@ import torch
 
 from moray.engine.speculation.ngram import NgramDrafter, look_up
 from moray.scheduler.sequence import Chunk, Sequence
-from tests.checkpoints import oracle
+from tests.checkpoints import VOCAB, oracle
 from tests.drafters import write_eagle3
 from tests.engine.speculation import eagle3_reference
 from tests.engine.speculation.eagle3_reference import DEPTH, HIDDEN, PROMPT, TEXT, summary
@@ -16,6 +16,11 @@ from tests.engine.speculation.standins import ahead, padded
 from tests.ranks import Engines, request
 
 WRONG_AT = {len(PROMPT) + 3, len(PROMPT) + 4, len(PROMPT) + 11}
+
+
+def spread(logits, ids):
+    """Over the target's vocabulary."""
+    return logits.clone() if ids is None else torch.full([VOCAB], -torch.inf).index_copy_(0, ids.long(), logits)
 
 
 def draft_logits(folder, config, **flags):
@@ -40,14 +45,14 @@ def draft_logits(folder, config, **flags):
                 guessing[:] = [(start, start + 1 + index) for index in range(count)]
             make_guesses(wanted, depth, rank, plan, lags)
 
-        def draw(logits, inputs):
+        def draw(logits, inputs, ids=None):
             """Unlike a grammar, this dictates the reply and lets steps be queued ahead."""
             tokens = torch.tensor(TEXT + [0] * 64, dtype=torch.int32)[inputs.positions[: len(logits)]]
             if guessing:
                 start, end = guessing.pop(0)
                 assert inputs.positions[0] == end
                 if WRONG_AT.isdisjoint(range(start + 1, end)) and end < len(TEXT):
-                    engine.heard[start, end - start - 1] = logits[0].clone()
+                    engine.heard[start, end - start - 1] = spread(logits[0], ids)
                 tokens[0] += end in WRONG_AT
             return tokens
 

@@ -77,7 +77,9 @@ def test_add_rms_norm(to, tokens, deltas):
     delta = [None, normal(tokens, 2880), (normal(tokens, 2880), normal(tokens, 2880))][deltas]
     residual, expected_residual = start.clone(), start.clone()
     expected = ops.add_rms_norm_to(expected_residual, delta, weight, 1e-5, 0.22, to, True)
-    both = norm.add_rms_norm_to(residual, delta, weight, 1e-5, 0.22, to, True)
+    taps = start.new_zeros(6, 2 * 2880)
+    both = norm.add_rms_norm_to(residual, delta, weight, 1e-5, 0.22, to, True, taps[:, 2880:])
+    assert torch.equal(taps[:tokens, 2880:], residual) and not taps[tokens:].any() and not taps[:, :2880].any()
     close(both.plain, expected.plain)
     close(residual, expected_residual)
     assert_is_the_rounding_of(expected.rows, expected.plain, to)

@@ -5,7 +5,7 @@ The plain draw gives every row a token. `refine` then replaces those of the rows
 
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,11 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
         x ^= x >> shift
         x *= factor
     return x ^ (x >> _LAST_SHIFT)
+
+
+@lru_cache(4096)
+def _plain_record(seed: int, temperature: float) -> bytes:
+    return _RECORD.pack(_mix(np.array([seed], np.uint64))[0], temperature, 0, 0)
 
 
 def _fields(records: bytes) -> NDArray[np.int32]:
@@ -179,8 +184,8 @@ class Draws:
             runs.append((final, slot, tops))
         return _lines_at(_fields(b"".join(records)), np.array(positions, np.uint64), rows).ravel(), runs
 
-    def draw_plainly(self, logits: Tensor, inputs: DrawInputs) -> Tensor:
-        return self._draw(logits, inputs.temperatures[: len(logits)], inputs.keys[: len(logits)])
+    def draw_plainly(self, logits: Tensor, inputs: DrawInputs, ids: Tensor | None = None) -> Tensor:
+        return self._draw(logits, inputs.temperatures[: len(logits)], inputs.keys[: len(logits)], ids)
 
     def refine(self, logits: Tensor, inputs: DrawInputs, tokens: Tensor, masks: Masks) -> None:
         """For the rows that `inputs` gives a slot. Without masks or `all_late`, a graph can hold it."""
@@ -199,8 +204,7 @@ class Draws:
     ) -> tuple[NDArray[np.int32], Shifts | None]:
         """For a draft model's logits: the temperature and the very noise that the target's draws will have."""
         requests = [chunk.sequence.request for chunk in chunks]
-        seeds = _mix(np.array([request.seed for request in requests], np.uint64)).tolist()
-        records = b"".join([_RECORD.pack(s, temperature_of(one), 0, 0) for s, one in zip(seeds, requests, strict=True)])
+        records = b"".join([_plain_record(request.seed, temperature_of(request)) for request in requests])
         packed = _lines(records, chunks, rows).ravel()
         return packed, None if moves is None else _shifts(records, packed, moves)
 

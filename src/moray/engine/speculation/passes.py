@@ -189,7 +189,8 @@ class DraftRunner:
     def _guess(self, hidden: Tensor, words: Tensor) -> None:
         """The next pass finds its tokens where the target's draws were."""
         draws, lines = self.draws, words.view(LINES + PLACE_LINES + ROW_LINES, -1)
-        tokens = draws.draw_plainly(self.decoder.logits(hidden, self.tp_group), DrawInputs.of(lines[:LINES]))
+        logits = self.decoder.logits(hidden, self.tp_group)
+        tokens = draws.draw_plainly(logits, DrawInputs.of(lines[:LINES]), self.decoder.vocabulary)
         places = lines[LINES : LINES + PLACE_LINES].view(-1).view(torch.int64)
         draws.sampled.index_copy_(0, places[: len(tokens)], tokens)
         draws.sampled[draws.draws_place :][: len(tokens)] = tokens

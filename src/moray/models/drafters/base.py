@@ -28,6 +28,8 @@ class DraftDecoder(Decoder):
     """The hidden states for the next pass's rows, at an address that graphs can hold. Whole on each TP rank."""
     given: Tensor
     """Likewise, the target's states for a pass that follows the target."""
+    vocabulary: Tensor | None
+    """The token of each of its logits, if it lacks some."""
 
     def tap(self, target: Decoder) -> Decoder:
         """The target, made to keep what `of_target` needs besides its result."""

@@ -67,8 +67,6 @@ class Eagle3Decoder(DraftDecoder):
     """None, one over all taps, or one for each."""
     fc: Linear
     hidden_norm: Tensor
-    vocabulary: Tensor | None
-    """The token of each row of the LM head, if that lacks some."""
 
     def tap(self, target: Decoder) -> Decoder:
         """Each layer's first norm leaves that layer's input in the residual."""
@@ -76,10 +74,10 @@ class Eagle3Decoder(DraftDecoder):
         norm, gains = target.ops.add_rms_norm_to, [target.layers[index].mixer_norm for index in self.taps]
 
         def norm_and_keep(residual: Tensor, delta: Delta, gain: Tensor, *rest: Any) -> Normed:
-            normed = norm(residual, delta, gain, *rest)
-            for kept, wanted in zip(columns, gains, strict=True):
-                if gain is wanted:
-                    kept[: len(residual)] = residual
+            first, *others = [kept for kept, wanted in zip(columns, gains, strict=True) if gain is wanted] or [None]
+            normed = norm(residual, delta, gain, *rest, tap=first)
+            for kept in others:
+                kept[: len(residual)] = residual
             return normed
 
         return replace(target, ops=replace(target.ops, add_rms_norm_to=norm_and_keep))
@@ -114,11 +112,7 @@ class Eagle3Decoder(DraftDecoder):
         return tp_group.gather(output if self.config.norm_output else residual)
 
     def logits(self, hidden: Tensor, tp_group: TPGroup = WHOLE, out: Tensor | None = None) -> Tensor:
-        """Over the target's vocabulary, so that a draft gets the same noise as the target's draw."""
-        logits = self.head(hidden if self.config.norm_output else self._normed(hidden, self.norm))
-        if self.vocabulary is None:
-            return logits
-        return logits.new_full((len(logits), self.spec.vocab), -torch.inf).index_copy_(1, self.vocabulary, logits)
+        return self.head(hidden if self.config.norm_output else self._normed(hidden, self.norm))
 
 
 class StoredEagle3:
@@ -190,7 +184,7 @@ class StoredEagle3:
             tap_norms=[parts.own(vectors[name]) for name in self._tap_norms()],
             fc=parts.linear(parts.matrix(stored, "fc")),
             hidden_norm=parts.own(vectors["hidden_norm"]),
-            vocabulary=None if vocabulary is None else vocabulary.to(shard.device),
+            vocabulary=None if vocabulary is None else vocabulary.to(shard.device, torch.int32),
         )
 
     def _tap_norms(self) -> dict[str, int]:

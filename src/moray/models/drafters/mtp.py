@@ -129,6 +129,7 @@ class StoredMtp:
             head=target.head,
             carried=(carried := zero_rows(target, rows)),
             given=carried,
+            vocabulary=None,
             merge=merge,
             **gains,
         )

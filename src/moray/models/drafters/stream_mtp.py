@@ -136,6 +136,7 @@ class StoredStreamMtp(StoredMtp):
             head=target.head,
             carried=(carried := zero_rows(target, rows, target.streams.spec.count)),
             given=carried,
+            vocabulary=None,
             e_proj=e_proj,
             h_proj=h_proj,
             **gains,
