@@ -21,6 +21,8 @@ MOST_UNTIMED_STEPS = 128
 MEMORY = 0.99
 """What a step with drafts leaves of the earlier counts."""
 LEAST_GAIN = 1.03
+HOPELESS_DRAFTS = 4
+"""A trial ends if so many are wrong before any is right."""
 
 
 @dataclass
@@ -83,7 +85,9 @@ class DepthChooser:
 
     def _is_hopeless(self, timings: _Timings) -> bool:
         """A trial of drafts ends at once if they are nearly all wrong."""
-        return timings.depth == 1 and 1 not in timings.costs and 1 + self._chance < LEAST_GAIN
+        if timings.depth != 1 or 1 in timings.costs:
+            return False
+        return 1 + self._chance < LEAST_GAIN or (not self._accepted and round(self._rejected) >= HOPELESS_DRAFTS)
 
     def _best(self, costs: dict[int, float]) -> int:
         return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
