@@ -30,7 +30,7 @@ FP8 = torch.float8_e4m3fn
 def starts(counts: Ints) -> Ints:
     """Where each of these runs begins, and where the last one ends."""
     found = np.zeros(len(counts) + 1, np.int32)
-    np.cumsum(counts, out=found[1:])
+    counts.cumsum(out=found[1:])
     return found
 
 
@@ -48,7 +48,7 @@ class AttentionMetadata(NamedTuple):
     @property
     def kind(self) -> tuple[int, int]:
         """What the steps of one graph share: their number of rows, and their room."""
-        return int(self.rows[-1] + self.counts[-1]), self.room
+        return self.rows.item(-1) + self.counts.item(-1), self.room
 
 
 class CacheLocation(NamedTuple):

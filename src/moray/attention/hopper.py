@@ -1,7 +1,7 @@
 """GQA on Hopper, by the kernels in csrc/attention/attention.cu. The cache is in an order of their own."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ class _Split(NamedTuple):
     least: int  # pages that a sequence must exceed to be split
 
 
+@cache
 def _split(sequences: int, units: int, attention_window: AttentionWindow, processors: int) -> _Split:
     """`units` is the number of blocks, or clusters, that share a sequence's heads."""
     pages = pages_for(attention_window.tokens) + 1

@@ -23,10 +23,11 @@ def select(metadata: AttentionMetadata, wanted: NDArray[np.bool_]) -> AttentionM
 
 
 def by_row(metadata: AttentionMetadata) -> AttentionMetadata:
-    """Each row as a sequence of its own."""
-    owners, indices = _spread(metadata.counts)
-    rows, positions = metadata.rows[owners] + indices, metadata.positions[owners] + indices
-    return AttentionMetadata(rows, np.ones_like(rows), positions, metadata.bases[:, owners], metadata.pages)
+    """Each row of a whole step as a sequence of its own."""
+    counts = metadata.counts
+    offsets = (metadata.positions - metadata.rows).repeat(counts)
+    rows, ones = np.arange(len(offsets), dtype=np.int32), np.ones(len(offsets), np.int32)
+    return AttentionMetadata(rows, ones, rows + offsets, metadata.bases.repeat(counts, 1), metadata.pages)
 
 
 def join(lists: list[Ints], metadata: AttentionMetadata) -> Ints:
@@ -100,9 +101,9 @@ def entries_of(words: Ints, metadata: AttentionMetadata) -> Ints:
 
 def position_shifts(entries: Ints, moves: Ints) -> Shifts:
     """Tiles and pieces both begin with a row and its position."""
-    used = np.flatnonzero(entries[:, 0] >= 0).astype(np.int32)
-    rows = entries[used, 0]
-    return Shifts(used * ENTRY_WORDS + 1, rows, entries[used, 1:2] + moves[rows])
+    used = (entries[:, 0] >= 0).nonzero()[0].astype(np.int32)
+    found = entries.take(used, 0)
+    return Shifts(used * ENTRY_WORDS + 1, found[:, 0], found[:, 1:2] + moves.take(found[:, 0], 0))
 
 
 def piece_shifts(entries: Ints, first: int, attention_window: AttentionWindow, moves: Ints) -> Shifts:

@@ -55,6 +55,6 @@ class RowLags(NamedTuple):
         rows = np.concatenate([part.rows for _, part in parts])
         found = np.empty((len(rows), 2 + self.moves.shape[1]), np.int32)
         found[:, 0] = np.concatenate([first + part.indices for first, part in parts])
-        found[:, 1] = self.places[rows]
+        found[:, 1] = self.places.take(rows)
         found[:, 2:] = np.concatenate([part.values for _, part in parts])
-        return found.compress(self.moves[rows, 1] > 0, 0)
+        return found.compress(self.moves[:, 1].take(rows), 0)
