@@ -25,6 +25,7 @@ from moray.engine.inbox import (
     Submit,
 )
 from moray.engine.lockstep import Lockstep
+from moray.engine.pacer import PublishPacer
 from moray.engine.requests import Requests
 from moray.engine.runner.runner import Result, Runner
 from moray.engine.sampling.grammar import Grammars
@@ -75,7 +76,7 @@ class Engine:
         self.phase = Phase(0, "idle", time.monotonic())
         self.totals = Totals()
         self._requests = Requests(scheduler, grammars, inbox)
-        self._in_flight = InFlight()
+        self._in_flight, self._pacer = InFlight(), PublishPacer()
         self._mover: Mover | None = None  # None while the rank is in no group
         self._stopping = False
 
@@ -162,7 +163,7 @@ class Engine:
                 self._requests.start_masks([chunk.sequence for chunk in chunks if chunk.samples])
             result, last_rows = self._forward(chunks, plan)
 
-        if plan.graph:
+        if plan.graph and not self._pacer.holds(time.monotonic()):
             self._publish()
         self._collect()  # before sampling, because grammars need the previous token
         if not plan.graph:
@@ -203,8 +204,10 @@ class Engine:
         if samples is None:
             return
         with self._phase("collect"):
+            waits = not samples.ready()
             if samples.arrived is not None:
                 samples.arrived.synchronize()
+            self._pacer.collected(time.monotonic(), waited=waits)
             self.runner.transport.check()  # a lost peer must end the rank, not fail its requests
             self._accept(samples)
             self._in_flight.confirm_sampled()
@@ -214,7 +217,9 @@ class Engine:
 
     def _publish(self) -> None:
         with profile_range("publish"):
-            self._outbox.publish(Report(self._requests.take_outputs(), self.scheduler.load))
+            if outputs := self._requests.take_outputs():
+                self._pacer.published(time.monotonic())
+            self._outbox.publish(Report(outputs, self.scheduler.load))
 
     def _sleep(self) -> None:
         """Until some rank has work. That rank wakes the others."""
