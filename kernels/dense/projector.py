@@ -19,8 +19,8 @@ from moray.quant.matrix import BlockMatrix, Matrix, Weight
 from moray.quant.rows import Activations, Fp8Rows, InputFormat
 from moray.quant.tensor import Format
 
-THIN_TOKENS, THIN_PLAIN_TOKENS = 64, 8
-"""The most that `Thin` takes, over FP8 weights and over bfloat16 ones."""
+THIN_TOKENS, THIN_PLAIN_TOKENS, THIN_HEAD_TOKENS = 64, 8, 2
+"""The most that `Thin` takes: over FP8 weights, bfloat16 ones, and an LM head. Each of its blocks reads all tokens."""
 TILED_TOKENS, TILED_HEAD_TOKENS, HEAD_BYTES = 64, 256, 256 << 20
 """Beyond these, cuBLAS is quicker on bfloat16. The second is for weights as large as an LM head."""
 FUSED_TOKENS, FUSED_BYTES = 128, 24 << 20
@@ -54,7 +54,7 @@ class GpuProjector(Projector):
         out = x.new_empty(tokens, weight.rows) if out is None else out
         if not tokens:
             return out
-        if self._thin and tokens <= (THIN_TOKENS if weight.quantised else THIN_PLAIN_TOKENS) and Thin.takes(weight):
+        if self._thin and tokens <= _thin_tokens(weight) and Thin.takes(weight):
             self._thin(x, weight, bias, out)
         elif self._int4 and tokens <= INT4_TOKENS and ThinInt4.takes(weight):
             self._int4(x, weight, bias, out)
@@ -107,6 +107,12 @@ class GpuProjector(Projector):
 
     def swiglu(self, gate_up: Tensor, to: InputFormat, clamp: float | None = None) -> Activations:
         return rows.swiglu(gate_up, to, clamp)
+
+
+def _thin_tokens(weight: Matrix) -> int:
+    if weight.quantised:
+        return THIN_TOKENS
+    return THIN_HEAD_TOKENS if weight.codes.nbytes > HEAD_BYTES else THIN_PLAIN_TOKENS
 
 
 def _fuses(tokens: int, weight: Matrix) -> bool:

@@ -131,11 +131,11 @@ class HopperLayer:
         return out
 
     def _run(self, call: _ExpertsCall) -> None:
-        if tiles.runs_singly(call.most_pairs, self.layer.slot_count):
-            first, second = self.layer.gate_up, self.layer.down
+        first, second = self.layer.gate_up, self.layer.down
+        call.most_mates = self.variant.most_mates(call.most_pairs, call.top_k, max(first.steps, second.steps))
+        if tiles.runs_singly(call.most_pairs, self.layer.slot_count, call.most_mates):
             call.first_stages = self.variant.single_stages(0, 2 * call.most_pairs * first.bands, first.steps)
             call.second_stages = self.variant.single_stages(1, 2 * call.most_pairs * second.bands, second.steps)
-            call.most_mates = self.variant.most_mates(call.most_pairs, call.top_k, max(first.steps, second.steps))
         size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
         call.scratch, call.stream = scratch.data_ptr(), hopper.stream(self.device)

@@ -61,10 +61,13 @@ class Variant:
         return max(2, min(wanted, steps // each + steps % each, (96 << 10) // (each * self.unit_bytes)))
 
     def most_mates(self, pairs: int, top_k: int, steps: int) -> int:
-        """The pairs of one slot that share a block of a single-pair GEMM. One warp's vote finds them."""
+        """The pairs of one slot that share a block of a single-pair GEMM. One warp's vote finds them.
+
+        Few pairs have deep stages, which leave no room for more rows.
+        """
         if self.fp8_input or self.weights not in ("MXFP4", "NVFP4", "INT4") or pairs > 32:
             return 1
-        return max(1, min(pairs // top_k, _MATES_BYTES // (128 * steps), 4))
+        return max(1, min(pairs // max(top_k, 4), _MATES_BYTES // (128 * steps), 4))
 
     def cluster(self, bands: int) -> int:
         """Of the grouped kernel. Two blocks that share FP8 weights go through four bands at a time."""
@@ -103,6 +106,6 @@ def slice_rows(rows: int, top_k: int) -> int:
     return 4 * math.ceil(fours / slices)
 
 
-def runs_singly(pairs: int, slots: int) -> bool:
-    """While pairs seldom share a slot, grouping them costs more than it saves."""
-    return pairs <= min(max(8, slots // 2), 64)
+def runs_singly(pairs: int, slots: int, most_mates: int) -> bool:
+    """While a slot seldom has more pairs than one block takes, grouping them costs more than it saves."""
+    return pairs <= min(max(8, slots if most_mates == 4 else slots // 2), 64)
