@@ -294,6 +294,7 @@ class ExpertGroup:
         self._end(generation)
         if not self._reformable:
             await generation.give_up_silent_ranks()
+            await generation.announce_end()
             await self._hand_over(generation)
             return
         await generation.leave(self.config.step_timeout)

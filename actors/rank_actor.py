@@ -201,6 +201,10 @@ class RankActor:
         self._hear_of(generation)
         self._process.worker.abort_group(generation)
 
+    async def announce_end(self) -> None:
+        """Tell the clients what was running. This does not wait for the engine, whose device may never return."""
+        await self._mailboxes.announce_end(self._process.running())
+
     async def leave(self, generation: int, broken: bool) -> RankInventory | MorayError:
         """Answers once the rank is out of the group. Unless that is broken, its ranks all stop before one step."""
         self._hear_of(generation)

@@ -2,12 +2,14 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from moray.actors.rank_handle import RankHandle
 
 ANSWER_SECONDS = 3.0  # ample for a rank that is alive to answer a call
+ANNOUNCE_SECONDS = 0.5  # the streams wait meanwhile, and a rank whose device waits may hold the GIL
 
 
 @dataclass
@@ -61,6 +63,13 @@ class Generation:
         for task, rank in [] if self.has_lost_rank else asked.items():
             if not task.result():
                 rank.give_up()
+
+    async def announce_end(self) -> None:
+        """Before the survivors are ended, they tell their clients which requests were in the failed step."""
+        calls = [rank.ask(rank.handle.announce_end.remote(), None) for rank in self.ranks if not rank.gone]
+        with suppress(TimeoutError):  # the clients of a silent rank count its requests as they would a lost one's
+            async with asyncio.timeout(ANNOUNCE_SECONDS):
+                await asyncio.gather(*calls)
 
     async def _leave(self, rank: RankHandle, seconds: float) -> None:
         rank.inventory = await rank.ask(rank.handle.leave.remote(self.number, self.broken.is_set()), seconds)

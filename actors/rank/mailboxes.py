@@ -11,9 +11,10 @@ from moray.messages.status import Load, Report
 POLL_SECONDS = 1.0
 ABANDONED_SECONDS = 5.0
 FORGOTTEN_SECONDS = 600.0
+CHECK_SECONDS = 0.002
 
 
-@dataclass
+@dataclass(eq=False)
 class _Mailbox:
     outputs: list[Output] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
@@ -29,6 +30,7 @@ class Mailboxes:
         self.load = Load(0, 0, 0.0)
         self._boxes: dict[str, _Mailbox] = {}
         self._owners: dict[str, _Mailbox] = {}  # by request id
+        self._ending = False
 
     def expect(self, client: str, ids: list[str]) -> None:
         self._owners |= dict.fromkeys(ids, self._visit(client))
@@ -55,10 +57,20 @@ class Mailboxes:
                 box.interrupted.append(request_id)
                 box.filled.set()
 
+    async def announce_end(self, interrupted: list[str]) -> None:
+        """Returns once every client with requests here has been told which of them were running, if any."""
+        self.interrupt(interrupted)
+        self._ending = True
+        boxes = set(self._owners.values())
+        for box in boxes:
+            box.filled.set()
+        while any(box.filled.is_set() for box in boxes):
+            await asyncio.sleep(CHECK_SECONDS)
+
     async def poll(self, client: str) -> Report:
         box = self._visit(client)
         await wait_at_most(POLL_SECONDS, box.filled)
-        report = Report(box.outputs, self.load, box.dropped or (), box.interrupted or ())
+        report = Report(box.outputs, self.load, box.dropped or (), box.interrupted or (), self._ending)
         box.outputs, box.dropped, box.interrupted = [], [], []
         box.filled.clear()
         return report

@@ -110,6 +110,11 @@ class RankProcess:
         phase = engine.phase
         return Heartbeat(phase.name, time.monotonic() - phase.since, phase.step, totals=engine.totals, stepping=True)
 
+    def running(self) -> list[str]:
+        """From any thread: the requests in its last step. There are none if its last group broke before it served."""
+        engine = self.worker.engine
+        return list(engine.scheduler.running) if engine and self._joined else []
+
     def too_long(self) -> list[str]:
         """From any thread: the requests that its KV cache cannot hold until it has its lent pages back."""
         engine = self._worker.engine if self._worker else None
@@ -212,8 +217,7 @@ class RankProcess:
             self.worker.serve(outbox)
         except Exception as error:
             self._raise_unless_group_broke(error)
-            assert self.worker.engine
-            outbox.interrupt(list(self.worker.engine.scheduler.running))
+            outbox.interrupt(self.running())
 
     def _raise_unless_group_broke(self, error: Exception) -> None:
         """A lost peer is no failure of this rank."""

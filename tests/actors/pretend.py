@@ -47,6 +47,11 @@ class PretendProcess(RankProcess):
         self._note("load")
         return super().load(*arguments)
 
+    def take_over(self, *arguments):
+        if self._has("the standby crashes as it takes over"):
+            os._exit(1)
+        return super().take_over(*arguments)
+
     def _use_device(self):
         import torch
 

@@ -4,15 +4,17 @@ import asyncio
 import os
 import signal
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import psutil
 import pytest
 import ray
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from moray import LLM, MorayError
 from moray.actors.controller import Controller
-from moray.actors.group import backend_selector
+from moray.actors.group import backend_selector, generation
+from moray.client.dispatcher import Dispatcher
 from moray.config.engine import EngineConfig
 from moray.eplb.files import write_placement
 from moray.eplb.placement import initial_placement
@@ -232,14 +234,33 @@ async def with_standbys(controller):
     return await group_of(controller)
 
 
+@asynccontextmanager
+async def one_running_and_two_queued(controller, rank):
+    """The sequences of three requests, on a rank with one slot."""
+    dispatcher = Dispatcher(controller.topology, controller.config, recovery_timeout=240)
+    dispatcher.open()
+    try:
+        await dispatcher.serving(through_loading=True)
+        with ExitStack() as stack:
+            jobs = [stack.enter_context(dispatcher.start([request([1, 2], 500)], [[]], rank)) for _ in range(3)]
+            await jobs[0].changes()
+            yield [job.sequences[0] for job in jobs]
+    finally:
+        await dispatcher.close()
+
+
 @pytest.mark.parametrize("losses", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_survivors_under_deepep_hand_their_weights_to_standbys_and_serve_on(cluster, model, losses):
+def test_survivors_under_deepep_hand_their_weights_to_standbys_and_serve_on(cluster, model, losses, monkeypatch):
+    monkeypatch.setattr(generation, "ANNOUNCE_SECONDS", 60)  # for a busy machine
+
     async def main():
-        async with serving(model, 2, enable_standby=True) as controller:
+        async with serving(model, 2, enable_standby=True, max_num_seqs=1) as controller:
             for lost in range(losses):  # the second time, the survivor is a replacement, and the lost one was a standby
                 ranks, loads = (await with_standbys(controller))["ranks"], len(cluster.events("load"))
-                os.kill(ranks[lost]["pid"], signal.SIGKILL)
-                await reach(controller, lambda now, kept=1 - lost: list(now.ranks) == [kept] and not now.paused)
+                async with one_running_and_two_queued(controller, 1 - lost) as sequences:
+                    os.kill(ranks[lost]["pid"], signal.SIGKILL)
+                    await reach(controller, lambda now, kept=1 - lost: list(now.ranks) == [kept] and not now.paused)
+                    assert [(one.rank_losses, one.record.crashes) for one in sequences] == [(1, 1), (1, 0), (1, 0)]
                 await assert_answers(controller, model)
                 await reach(controller, lambda now: len(now.ranks) == 2 and not now.paused)
                 await assert_answers(controller, model)
@@ -271,6 +292,53 @@ def test_several_standbys_serve_on_alltoall_until_the_group_is_whole(cluster, mo
             assert [after["ranks"][n]["pid"] for n in kept] == [before["ranks"][n]["standby_pid"] for n in kept]
 
     with cluster.only({FOUR: node(4)}):
+        asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_a_standby_that_is_lost_as_it_takes_over_is_replaced_while_the_other_serves(cluster, model):
+    async def main():
+        async with serving(model, 3, enable_standby=True) as controller:
+            before = (await with_standbys(controller))["ranks"]
+            os.kill(before[2]["pid"], signal.SIGKILL)
+            await reach(controller, lambda now: list(now.ranks) == [0] and not now.paused)
+            await assert_answers(controller, model)
+            await reach(controller, lambda now: len(now.ranks) == 3 and not now.paused)
+            await assert_answers(controller, model)
+            after = await group_of(controller)
+            assert (after["transport"], after["ranks"][0]["pid"]) == (DEEPEP_BY_STEP.name, before[0]["standby_pid"])
+            assert after["last_fault"]["rank"] == 1
+            assert not any(psutil.pid_exists(rank["pid"]) for rank in before)
+
+    with cluster.only({FOUR: node(4)}, {"the standby crashes as it takes over": 1}):
+        asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_a_group_serves_on_alltoall_while_its_transport_cannot_reach_a_replacement(cluster, model, caplog):
+    async def replace_second_rank(controller):
+        os.kill((await with_standbys(controller))["ranks"][1]["pid"], signal.SIGKILL)
+        await reach(controller, lambda now: list(now.ranks) == [0] and not now.paused)
+        await reach(controller, lambda now: len(now.ranks) == 2 and not now.paused)
+        await assert_answers(controller, model)
+        return await group_of(controller)
+
+    async def main():
+        async with serving(model, 2, enable_standby=True) as controller:
+            home = (await group_of(controller))["ranks"][0]["node"]
+            taken = placement_group([{"GPU": 3, f"node:{home}": 0.01}])  # as soon as the lost rank's GPU is free
+            try:
+                group = await replace_second_rank(controller)
+            finally:
+                remove_placement_group(taken)
+            assert (group["transport"], spread(group)) == ("alltoall", [1, 1])
+            assert "spread as 1 + 1" in group["passed_over"][DEEPEP_BY_STEP.name]
+            assert "spread as 1 + 1" in caplog.text
+            group = await replace_second_rank(controller)
+            assert (group["transport"], spread(group)) == (DEEPEP_BY_STEP.name, [2])
+            assert DEEPEP_BY_STEP.name not in group["passed_over"]
+
+    with cluster.only({FOUR: node(4), OTHER_FOUR: node(4)}):
         asyncio.run(main())
 
 

@@ -300,7 +300,7 @@ class Dispatcher:
         for sequence in dropped:
             sequence.connection = None
             self.resume(sequence)
-        connection.waiting = report.load.waiting
+        connection.waiting, connection.ending = report.load.waiting, report.ending
         connection.other_clients_load = max(report.load.running + report.load.waiting - len(live), 0)
 
     def _lose(self, connection: RankConnection, error: Exception | None = None) -> None:
@@ -319,8 +319,9 @@ class Dispatcher:
             cause = type(error).__name__ if error else "it left the deployment"  # the message might quote a prompt
             log.warning("Moving %d sequences from rank %d: %s", moved, connection.rank, cause)
             self.tallies[connection.rank].counts["moved"] += moved
-        for sequence in _may_have_run(lost, self._slots):
-            sequence.record.blame()
+        if not connection.ending:
+            for sequence in _may_have_run(lost, self._slots):
+                sequence.record.blame()
         for sequence in lost:
             self._move(sequence)
 

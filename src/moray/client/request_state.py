@@ -103,6 +103,8 @@ class RankConnection:
     """While its group recovers."""
     retiring: bool = False
     """Its group is being removed."""
+    ending: bool = False
+    """It is about to be ended for a peer's loss, and has said which sequences it was running."""
 
 
 class JobSummary(NamedTuple):

@@ -69,6 +69,8 @@ class Report(NamedTuple):
     """Requests that the rank has let go of after these outputs. They are sound, and can be submitted again."""
     interrupted: Sequence[str] = ()
     """Requests that were running when the rank's group broke. The rank keeps them."""
+    ending: bool = False
+    """The rank is about to be ended for a peer's loss. No request was in the failed step but the `interrupted`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ray pickles plain tuples nine times as fast as named ones, and the engine waits for the GIL meanwhile."""
