@@ -54,7 +54,7 @@ class Standby:
             "max_num_seqs": min(config.max_num_seqs, WARM_UP_SEQUENCES),
         }
         small = replace(assignment, config=config.model_copy(update=sizes), short=True)
-        Worker(small, model, self._device, Progress(), loaded=loaded).warm_up_loading()
+        Worker(small, model, self._device, Progress(), loaded=loaded).model.warm_up_loading()
         del zeros, places, loaded
         gc.unfreeze()
         gc.collect()

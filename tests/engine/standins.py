@@ -19,9 +19,9 @@ class RunAgain:
 
 def as_on_a_gpu(engine, decode=(1, 4, 8, 32), mixed=(16, 48), **changes):
     """Small steps are padded to a bucket, and each step is queued before the last one's tokens arrive."""
-    runner, resolved = engine.runner, engine.worker._resolved
+    runner, resolved = engine.runner, engine.worker.model.resolved
     backends = replace(resolved.backends, experts=ALL_TRANSPORTS["local"])  # as if a graph could hold the experts
-    whole_rows = backends.graph_rows(engine.worker._wire, max(decode + mixed))
+    whole_rows = backends.graph_rows(engine.worker.model.wire, max(decode + mixed))
     changes = {"buckets": Buckets(list(decode), list(mixed)), "whole_rows": whole_rows} | changes
     runner.planner = replace(runner.planner, **changes)
     runner.capture_graphs(RunAgain(), lambda done: None, runner.planner.all_shapes())

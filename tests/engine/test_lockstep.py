@@ -10,7 +10,7 @@ import pytest
 
 from moray.comm.group import Group
 from moray.engine import lockstep
-from moray.engine import worker as startup
+from moray.engine import rank_model as startup
 from moray.engine.inbox import Submit
 from moray.engine.runner.runner import Runner
 from tests.checkpoints import assert_greedy_matches, oracle, random_prompt

@@ -1,4 +1,4 @@
-"""A rank's life outside the step loop: it loads once, and then joins and leaves groups."""
+"""A rank's life outside the step loop: it joins and leaves groups, with the model that it has loaded once."""
 
 import gc
 from collections.abc import Callable
@@ -14,39 +14,26 @@ from numpy.typing import NDArray
 from moray.comm.group import Group, find_store, meet
 from moray.comm.tensor_parallel import SingleRank, TensorParallel
 from moray.engine.engine import Engine, Outbox
-from moray.engine.experts.donation import AskPeers, copy_piece, take_from_peers
+from moray.engine.experts.donation import AskPeers, copy_piece
 from moray.engine.experts.mover import HostCopy, Mover
-from moray.engine.experts.reassign import reassign_experts, routed_placement
 from moray.engine.inbox import GroupAborted, Inbox
 from moray.engine.progress import Progress
+from moray.engine.rank_model import RankModel
 from moray.engine.runner.graphs import GraphPool, StepRecorder
 from moray.engine.runner.runner import Runner
 from moray.engine.sampling.grammar import Grammars
+from moray.engine.setup.cache_agreement import agree_cache_size
 from moray.engine.setup.capture import prepare_runner
-from moray.engine.setup.kv_cache import (
-    CacheSize,
-    cache_size,
-    demand,
-    make_attention,
-    make_scheduler,
-    make_states,
-    replacement_cache_size,
-)
+from moray.engine.setup.kv_cache import CacheSize, demand, make_scheduler
 from moray.engine.setup.lazy_graphs import LazyGraphPool
 from moray.engine.setup.lending import LendingCache
 from moray.engine.setup.memory import STANDBY_BYTES, gpu_room, host_room
-from moray.engine.setup.preflight import ResolvedConfig, preflight
-from moray.engine.setup.warmup import compile_ahead, warm_up
 from moray.engine.speculation.drafting import Drafting
-from moray.kernels.hopper import is_hopper
 from moray.messages.groups import ExpertPiece, RankAssignment, RankInventory
 from moray.messages.status import ModelInfo, RankInfo
 from moray.models.decoder import Decoder
-from moray.models.loader.build import Shard, load_decoder
 from moray.models.registry import StoredModel
-from moray.moe.backends import for_present_ranks
-from moray.moe.layer import MoeLayer
-from moray.moe.transports.base import Transport, TransportSpec
+from moray.moe.transports.base import Transport
 from moray.tokenizer_files import TOKENIZER_FILES
 
 
@@ -86,32 +73,23 @@ class Worker:
         self._transport: Transport | None = None
         self._mover: Mover | None = None
         self._cache: LendingCache | None = None
-        self._aborted_generation, self._from_peers = -1, 0
+        self._aborted_generation = -1
         self._group_bytes = 0  # what its last group took, and the next is likely to
-        progress.begin("fetching")
-        self._resolve(assignment, model, check=assignment.checks)
-        if is_hopper(device):
-            compile_ahead(self._resolved)
-        self._shard = _shard(self._resolved, assignment, device)
-        progress.begin("loading")
-        if loaded:
-            self._decoder, self._drafting = loaded.decoder, loaded.drafting
-            self._shard = replace(self._shard, placement=routed_placement(self._moe_layers, *self._shape))
-        else:
-            self._load(peers)
-        self._slot_bytes = sum(part.nbytes for moe in self._moe_layers for part in moe.experts.record(0))
+        inherited = (loaded.decoder, loaded.drafting) if loaded else None
+        self.model = RankModel(assignment, model, device, progress, peers, inherited)
         if loaded and loaded.cache_size:
-            self._scratch, self._cache = loaded.scratch, LendingCache(self._resolved, device, loaded.cache_size)
+            self._scratch, self._cache = loaded.scratch, LendingCache(self.model.resolved, device, loaded.cache_size)
         else:
-            self._scratch = self._warm_up()
-        self._measured = self._wire, self._shape
+            self._scratch = self.model.warm_up()
+        self._measured = self.model.wire, self.model.shape
         gc.collect()
         gc.freeze()  # a full collection over torch's modules would stall a step
 
     @property
     def loaded(self) -> LoadedModel:
         """From any thread. It holds until the rank leaves its group."""
-        return LoadedModel(self._decoder, self._drafting, self._scratch, self._cache.size if self._cache else None)
+        size = self._cache.size if self._cache else None
+        return LoadedModel(self.model.decoder, self.model.drafting, self._scratch, size)
 
     def inventory(self) -> RankInventory:
         """From any thread."""
@@ -126,19 +104,13 @@ class Worker:
         else:
             free = host_room(self._assignment.node_ranks)
         lent, lendable = (cache.lent_bytes, cache.lendable_bytes) if cache else (0, 0)
-        shard = self._shard
-        return RankInventory(shard.placement, shard.rank, self._slot_bytes, free - lent, lendable, self._from_peers)
-
-    def warm_up_loading(self) -> None:
-        """Overwrites a slot, to load the kernels that pack an expert."""
-        weights = self._resolved.weights
-        self._moe_layers[0].experts.load(0, weights.expert(0, 0))
-        weights.source.release()
+        shard, from_peers = self.model.shard, self.model.experts_from_peers
+        return RankInventory(shard.placement, shard.rank, self.model.slot_bytes, free - lent, lendable, from_peers)
 
     def give(self, piece: ExpertPiece) -> HostCopy | None:
         """Between two steps, for a new rank. None unless this one serves, and holds that expert."""
         mover = self._mover
-        return copy_piece(mover.layers, mover.state.table[:, self._shard.rank], piece) if mover else None
+        return copy_piece(mover.layers, mover.state.table[:, self.model.shard.rank], piece) if mover else None
 
     def fetch(self, given: HostCopy) -> NDArray[np.uint8]:
         """From another thread."""
@@ -163,26 +135,7 @@ class Worker:
         self._group = group = Group(store, assignment.rank, size, self.device, config.step_timeout)
         if self._aborted_generation >= generation:
             group.abort()
-        engine, wire = self._connect(group), self._wire
-        assert self._cache
-        spec, backends = self._resolved.spec, self._resolved.backends
-        tokens = demand(self._resolved).tokens(self._cache.size.pages - 1)  # a longer request waits for lent pages
-        model = ModelInfo(spec.model_type, spec.vocab, min(self._resolved.max_length, tokens), spec.eos_ids)
-        summary = {
-            "transport": backends.transport.name,
-            "dispatch_format": str(wire.format),
-            "experts": backends.experts.name,
-            "expert_kernels": backends.expert_kernels(self._shard.placement.shape[2]),
-            "attention": self._resolved.attention_backend,
-            "passed_over": {**assignment.backends.passed_over, **self._passed_over},
-            "weight_format": str(self._shard.experts.weights),
-            "activation_format": str(self._shard.experts.activations),
-            "kv_cache_tokens": engine.scheduler.cache_tokens,
-            "graphs": engine.runner.graph_count,
-        }
-        if engine.scheduler.states:
-            summary["state_slots"] = engine.scheduler.states.pool.size
-        return RankInfo(model, self._shard.placement, summary)
+        return self._describe(self._connect(group))
 
     def serve(self, outbox: Outbox) -> None:
         """Until the ranks agree to stop. Raises PeerLost when the group breaks. Either way, call `leave` next."""
@@ -206,11 +159,11 @@ class Worker:
     def leave(self) -> None:
         """Takes back the steps that were cut short. The requests go on from there in the next group."""
         self._progress.begin("leaving its group")
-        if self._group and not self._resolved.backends.transport.reopens:
+        if self._group and not self.model.resolved.backends.transport.reopens:
             return  # the process is about to be ended, and letting go of a graph may wait for the device, with the GIL
         self._abort()
         if self._mover:
-            self._shard, self._mover = replace(self._shard, placement=self._mover.state.table), None
+            self.model.shard, self._mover = replace(self.model.shard, placement=self._mover.state.table), None
         if self.engine:
             self.engine.detach()
         gc.collect()  # the graphs and the connections end with the last reference to them
@@ -219,20 +172,6 @@ class Worker:
         self._group = None
         self._synchronize()
         self._progress.begin("waiting for peers")
-
-    @property
-    def _moe_layers(self) -> list[MoeLayer]:
-        return self._decoder.moe_layers + (self._drafting.moe_layers if self._drafting else [])
-
-    @property
-    def _shape(self) -> tuple[int, int]:
-        """The group's ranks, and the slots of each."""
-        _, ranks, slots = self._shard.placement.shape
-        return ranks, slots
-
-    @property
-    def _wire(self) -> TransportSpec:
-        return self._resolved.wire(self._shard.placement.shape[2])
 
     @property
     def _standby_bytes(self) -> int:
@@ -244,67 +183,30 @@ class Worker:
         if group := self._group:
             group.abort()
 
-    def _resolve(self, assignment: RankAssignment, model: StoredModel, *, check: bool) -> None:
-        resolved = preflight(assignment.config, assignment.backends, model, check=check)
-        present = for_present_ranks(resolved.backends, assignment.config, assignment.hardware, short=assignment.short)
-        self._resolved, self._passed_over = replace(resolved, backends=present[0]), present[1]
-
-    def _load(self, peers: AskPeers | None) -> None:
-        resolved, shard = self._resolved, self._shard
-        if peers:  # its slots begin empty
-            shard = replace(shard, placement=shard.placement.copy())
-            shard.placement[:, shard.rank] = -1
-        self._decoder = load_decoder(resolved.weights, shard, self._progress.advance)
-        self._drafting = None
-        if resolved.config.speculative_config.method:
-            self._drafting = Drafting(resolved, self._decoder, shard)
-            self._decoder = self._drafting.target
-        if peers:
-            filled = take_from_peers(self._moe_layers, self._shard.placement, shard.rank, peers, self._progress.advance)
-            self._from_peers = int((filled[:, shard.rank] >= 0).sum())
-            self._reassign(replace(shard, placement=filled))
-
     def _take(self, assignment: RankAssignment) -> None:
         """Load the experts that the new assignment adds, in room that the KV cache lends if need be."""
-        self._resolve(assignment, self._resolved.model, check=False)
-        old, self._assignment = self._shard, assignment
-        self._shard = _shard(self._resolved, assignment, self.device)
+        model, self._assignment = self.model, assignment
         if self.engine and self._cache and assignment.lent_bytes > self._cache.lent_bytes:
             self._lend()
-        self._reassign(old)
-        self._resolved.backends.transport.load()  # an import may take longer than a collective waits
+        model.take(assignment)
         # The survivors of a loss keep their figure: their streams are waiting, and their steps are no larger.
-        if not assignment.short and self._measured != (self._wire, self._shape):
-            self._scratch, self._measured = self._warm_up(), (self._wire, self._shape)
-
-    def _reassign(self, old: Shard) -> None:
-        reassign_experts(self._decoder, self._resolved.weights, old, self._shard, self._progress)
-        if self._drafting:
-            self._drafting.reassign(self._resolved, old, self._shard, self._progress)
+        if not assignment.short and self._measured != (model.wire, model.shape):
+            self._scratch, self._measured = model.warm_up(), (model.wire, model.shape)
 
     def _lend(self) -> None:
         assert self.engine and self._cache
         self._progress.begin("resizing its KV cache")
-        others = self._drafting.caches if self._drafting else []
+        others = self.model.drafting.caches if self.model.drafting else []
         self._cache.lend(self._assignment.lent_bytes, self.engine.scheduler, others)
-
-    def _warm_up(self) -> int:
-        self._progress.begin("compiling")
-        config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
-        attention = make_attention(self._resolved, self.device, 1)
-        transport, tp_group = backends.dummy_transport(wire, config.group_size), SingleRank(config.tensor_parallel_size)
-        states = make_states(self._resolved, self.device, 1)
-        runner = Runner(self._decoder, attention, transport, tp_group, config.sequences, states)
-        scratch = warm_up(runner, backends, wire, config)
-        return scratch + (self._drafting.warm_up(self._resolved, runner, wire) if self._drafting else 0)
 
     def _connect(self, group: Group) -> Engine:
         """Collective. Opens the transport, captures the graphs, and attaches the engine to the group."""
-        config, backends, wire = self._assignment.config, self._resolved.backends, self._wire
+        model, config = self.model, self._assignment.config
+        backends, wire = model.resolved.backends, model.wire
         cuda, tp_size = self.device.type == "cuda", config.tensor_parallel_size
         transport = self._transport = self._open_transport(group)
         resting = torch.cuda.memory_allocated() if cuda else 0
-        mover = Mover(self._moe_layers, self._shard.placement, group, config.eplb_config)
+        mover = Mover(model.moe_layers, model.shard.placement, group, config.eplb_config)
         moving = mover.reserve() if config.enable_eplb and group.size > 1 else 0
         staging = torch.cuda.memory_allocated() - resting if cuda else 0
         self._group_bytes = transport.reserved_bytes + moving + staging
@@ -312,11 +214,11 @@ class Worker:
         assert self._cache
         self._progress.begin("connecting")
         tp_group = TensorParallel(group, tp_size) if tp_size > 1 else SingleRank()
-        runner = Runner(self._decoder, self._cache.attention, transport, tp_group, config.sequences, self._cache.states)
+        runner = Runner(model.decoder, self._cache.attention, transport, tp_group, config.sequences, self._cache.states)
         recorder: Callable[[], StepRecorder] = LazyGraphPool if self._assignment.committed else GraphPool
-        if self._drafting:
-            self._drafting.recorder = recorder
-            self._drafting.connect(self._resolved, runner, group, wire)
+        if model.drafting:
+            model.drafting.recorder = recorder
+            model.drafting.connect(model.resolved, runner, group, wire)
         prepare_runner(runner, group, config, backends, wire, self._progress, recorder)
         self._synchronize()
         group.check()
@@ -333,32 +235,35 @@ class Worker:
             assert unused
             group.on_abort(unused.abort)
             return unused
-        return self._resolved.backends.connect(replace(self._wire, streams_wait=self._assignment.committed), group)
+        wire = replace(self.model.wire, streams_wait=self._assignment.committed)
+        return self.model.resolved.backends.connect(wire, group)
 
     def _engine_for(self, group: Group, scratch: int) -> Engine:
-        """Collective. A rank that has a KV cache keeps it, and the ranks of a TP group have caches of one size."""
-        resolved, tp_size, cache = self._resolved, self._assignment.config.tensor_parallel_size, self._cache
-        size = cache.size if cache else self._size_cache(scratch)
-        mine = [*size, cache is not None, self.engine.step if self.engine else 0]
-        pages, slots, has_cache, steps = zip(*group.share(mine), strict=True)
-        if cache is None:
-            first = group.rank - group.rank % tp_size
-            kept = [CacheSize(pages[rank], slots[rank]) for rank in range(first, first + tp_size) if has_cache[rank]]
-            size = kept[0] if kept else CacheSize(min(pages), min(slots))
+        """Collective. A rank that has a KV cache and an engine keeps them."""
+        resolved, drafting = self.model.resolved, self.model.drafting
+        kept = self._cache.size if self._cache else None
+        size = agree_cache_size(resolved, self._assignment, group, scratch, kept)
+        step = max(step for (step,) in group.share([self.engine.step if self.engine else 0]))
+        if self._cache is None:
             self._cache = LendingCache(resolved, self.device, size)
         if self.engine is None:
             verify = partial(resolved.model.files.verify, TOKENIZER_FILES)
             grammars = Grammars(resolved.folder, resolved.spec.vocab, verify=verify)
-            make_engine = partial(self._drafting.make_engine, resolved) if self._drafting else Engine
+            make_engine = partial(drafting.make_engine, resolved) if drafting else Engine
             self.engine = make_engine(make_scheduler(resolved, *size), grammars, self.inbox)
         self._lend()
-        self.engine.step = max(steps)
+        self.engine.step = step
         return self.engine
 
-    def _size_cache(self, scratch: int) -> CacheSize:
-        assignment = self._assignment
-        size = replacement_cache_size if assignment.committed else cache_size
-        return size(self._resolved, self.device, assignment.node_ranks, scratch, assignment.lent_bytes)
+    def _describe(self, engine: Engine) -> RankInfo:
+        assert self._cache
+        resolved, spec = self.model.resolved, self.model.resolved.spec
+        tokens = demand(resolved).tokens(self._cache.size.pages - 1)  # a longer request waits for lent pages
+        model = ModelInfo(spec.model_type, spec.vocab, min(resolved.max_length, tokens), spec.eos_ids)
+        sizes = {"kv_cache_tokens": engine.scheduler.cache_tokens, "graphs": engine.runner.graph_count}
+        if engine.scheduler.states:
+            sizes["state_slots"] = engine.scheduler.states.pool.size
+        return RankInfo(model, self.model.shard.placement, {**self.model.summary(), **sizes})
 
     def _on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
@@ -366,11 +271,3 @@ class Worker:
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-
-
-def _shard(resolved: ResolvedConfig, assignment: RankAssignment, device: torch.device) -> Shard:
-    config, table = assignment.config, resolved.placement(assignment.placement)
-    make = resolved.backends.experts.load()
-    return Shard(
-        table, assignment.rank, device, resolved.experts, make, config.tensor_parallel_size, config.deterministic
-    )
