@@ -1,6 +1,7 @@
 """A rank's loaded model as a pickle in which the tensors' bytes stay on the GPU, where another process can map them.
 
 Kernels' arguments hold the addresses of tensors and the functions of loaded libraries. Those are made anew too.
+An address is a `c_void_p` field of a ctypes structure. One that a model keeps in any other way would go stale.
 """
 
 import ctypes
@@ -20,9 +21,9 @@ from torch import Tensor
 
 from moray.comm import ipc
 from moray.engine.worker import LoadedModel
+from moray.errors import MorayError
 from moray.kernels import hopper
 
-LOWEST_ADDRESS = 1 << 32
 _ClosurePickler: Any = cloudpickle.Pickler
 
 
@@ -58,6 +59,10 @@ def place_weights(shared: SharedWeights, places: list[Tensor], device: torch.dev
     return loaded
 
 
+class _Address(NamedTuple):
+    value: int
+
+
 class _SharingPickler(_ClosurePickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, device: torch.device) -> None:
         super().__init__(file)
@@ -66,15 +71,14 @@ class _SharingPickler(_ClosurePickler):  # type: ignore[misc]
         self._tensors: list[Tensor] = []  # so that no two have one id
 
     def persistent_id(self, value: Any) -> Any:
-        """Addresses are written as text, or pickle would ask about them again."""
-        if type(value) is int and value >= LOWEST_ADDRESS:
-            return str(value)
+        if isinstance(value, _Address):
+            return value.value
         if not (isinstance(value, Tensor) and value.device.type == self._device.type and value.numel()):
             return None
         storage = value.untyped_storage()
         self.storages[storage.data_ptr()] = storage
         self._tensors.append(value)
-        return f"{id(value)} {value.data_ptr()}", value.dtype, tuple(value.shape), value.stride()
+        return id(value), value.data_ptr(), value.dtype, tuple(value.shape), value.stride()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ctypes.CDLL):
@@ -83,7 +87,7 @@ class _SharingPickler(_ClosurePickler):  # type: ignore[misc]
         if isinstance(value, CFuncPtr) and isinstance(library := _library_of(value), ctypes.CDLL):
             return _find_function, (library._name, vars(value)["__name__"], value.restype, value.argtypes)
         if isinstance(value, ctypes.Structure):
-            return type(value), tuple(getattr(value, field[0]) for field in value._fields_)
+            return type(value), _fields_of(value)
         if isinstance(value, type) and issubclass(value, ctypes._Pointer):
             return ctypes.POINTER, (value._type_,)
         return super().reducer_override(value)
@@ -93,27 +97,33 @@ class _PlacingUnpickler(pickle.Unpickler):
     def __init__(self, shared: SharedWeights, places: list[Tensor], device: torch.device) -> None:
         super().__init__(io.BytesIO(shared.pickled))
         self._storages, self._places, self._device = shared.storages, places, device
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[int, Tensor] = {}  # by their ids in the rank
 
     def persistent_load(self, written: Any) -> Any:
-        if isinstance(written, str):
-            rest = self._from(int(written))
-            return int(written) if rest is None else rest.data_ptr()
-        name, dtype, shape, strides = written
+        if isinstance(written, int):
+            return self._from(written).data_ptr()
+        name, address, dtype, shape, strides = written
         if name not in self._tensors:
-            rest = self._from(int(name.split()[1]))
-            assert rest is not None
+            rest = self._from(address)
             tensor = torch.empty(0, dtype=dtype, device=self._device)
             offset = int(rest.storage_offset()) // dtype.itemsize
             self._tensors[name] = tensor.set_(rest.untyped_storage(), offset, shape, strides)
         return self._tensors[name]
 
-    def _from(self, address: int) -> Tensor | None:
-        """A storage's bytes from there on. None for a number that is no address in any."""
+    def _from(self, address: int) -> Tensor:
+        """A storage's bytes from there on."""
         index = bisect_right(self._storages, address, key=lambda storage: storage.address) - 1
         if index < 0 or (offset := address - self._storages[index].address) >= self._storages[index].size:
-            return None
+            raise MorayError(f"a kernel's arguments point to {address:#x}, which is in none of the model's tensors")
         return self._places[index][offset:]
+
+
+def _fields_of(structure: ctypes.Structure) -> tuple[Any, ...]:
+    values = []
+    for name, kind, *_ in structure._fields_:
+        value = getattr(structure, name)
+        values.append(_Address(value) if kind is ctypes.c_void_p and value is not None else value)
+    return tuple(values)
 
 
 def _library_of(function: Any) -> object:
