@@ -16,6 +16,16 @@ from moray.messages.hardware import GroupHardware
 
 HOPPER_MLA, FLASHINFER_MLA = "hopper_mla", "flashinfer_mla"
 HOPPER_SPARSE, TRITON_SPARSE = "hopper_sparse", "triton_sparse"
+GQA_COUNTERPARTS = {
+    "torch": "torch",
+    "triton": "triton",
+    "hopper": "hopper",
+    HOPPER_MLA: "hopper",
+    FLASHINFER_MLA: "triton",
+    HOPPER_SPARSE: "hopper",
+    TRITON_SPARSE: "triton",
+}
+"""For each back end, the one for GQA that runs wherever it does."""
 
 
 def choose_attention(
@@ -51,6 +61,12 @@ def choose_attention(
             return name, passed_over
         passed_over[name] = "; ".join(obstacles)
     return "triton", passed_over
+
+
+def gqa_beside(name: str, spec: AttentionSpec) -> str:
+    """The back end for these GQA layers, on a rank that runs the named one."""
+    counterpart = GQA_COUNTERPARTS[name]
+    return "triton" if counterpart == "hopper" and not HopperAttention.takes(spec) else counterpart
 
 
 def build_attention(

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from moray.attention.backends import HOPPER_MLA, HOPPER_SPARSE
+from moray.attention.backends import gqa_beside
 from moray.attention.cache import AttentionSpec
 from moray.attention.compressed_pages import CompressedCacheSpec
-from moray.attention.hopper import HopperAttention
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.models.drafters.base import StoredDrafter
@@ -77,7 +76,6 @@ def draft_table(spec: ModelSpec) -> int:
 
 def draft_attention(target: str, spec: AttentionSpec) -> str:
     """The back end for a draft model, given the target's."""
-    if spec.latent or isinstance(spec, CompressedCacheSpec) or target == "torch":
+    if spec.latent or isinstance(spec, CompressedCacheSpec):
         return target
-    on_hopper = target in ("hopper", HOPPER_MLA, HOPPER_SPARSE)
-    return "hopper" if on_hopper and HopperAttention.takes(spec) else "triton"
+    return gqa_beside(target, spec)

@@ -1,6 +1,5 @@
 """A rank's KV cache and recurrent states: their sizes, what reads them, and the scheduler that hands them out."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from moray.attention.backends import build_attention
 from moray.attention.cache import FP8, AttentionBackend, allocate_cache
 from moray.attention.state import StateCache
+from moray.config.engine import EngineConfig
 from moray.engine.setup.drafts import draft_slots
 from moray.engine.setup.memory import GIB, gpu_room, host_room
 from moray.engine.setup.preflight import ResolvedConfig
@@ -98,26 +98,9 @@ def cache_size(
     resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int, lent: int = 0
 ) -> CacheSize:
     """`lent` bytes of its room are taken for now, by the experts of lost ranks."""
-    config, needs = resolved.config, demand(resolved)
-    if config.kv_cache_memory_bytes:
-        room, remedy = config.kv_cache_memory_bytes, "raise --kv-cache-memory-bytes"
-    elif device.type == "cuda":
-        room = gpu_room(config.gpu_memory_utilization / config.ranks_per_gpu, scratch) + lent
-        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use more GPUs"
-    else:
-        room, remedy = host_room(node_ranks), "free some memory"
-    pages, slots = divide(resolved, room)
-    if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
-        pages = min(pages, config.max_num_seqs * needs.pages(resolved.max_length) + 1)
-        each = 4 + resolved.max_length // SNAPSHOT_EVERY  # its own, and its snapshots: of a branch, prompt and reply
-        slots = min(slots, FEWEST_SLOTS + config.max_num_seqs * each + draft_slots(config))
-    if pages < smallest_cache(resolved, config.max_model_len or PAGE_SIZE).pages:
-        beside = f" beside {slots} recurrent states" if slots else ""
-        raise MorayError(
-            f"the KV cache has room for {needs.tokens(pages - 1)} tokens{beside} ({max(room, 0) / GIB:.2f} GiB), and "
-            f"one request needs {config.max_model_len or PAGE_SIZE}: {remedy}, or lower --max-model-len"
-        )
-    return CacheSize(pages, slots)
+    room = _room(resolved.config, device, node_ranks, scratch, lent)
+    _check_room(resolved, device, room)
+    return _size_in(resolved, room)
 
 
 def replacement_cache_size(
@@ -128,13 +111,53 @@ def replacement_cache_size(
     That length may have been cut to what the first rank's cache held, to the page. And a CPU rank's share follows the
     free memory of the moment, some of which a survivor is about to give back.
     """
-    try:
-        return cache_size(resolved, device, node_ranks, scratch, lent)
-    except MorayError:
-        if device.type == "cuda":  # this raises unless the card has the room
-            whole_card = resolved.config.model_copy(update={"gpu_memory_utilization": 1.0})
-            cache_size(replace(resolved, config=whole_card), device, node_ranks, scratch, lent)
-        return smallest_cache(resolved, resolved.max_length)
+    size = _size_in(resolved, _room(resolved.config, device, node_ranks, scratch, lent))
+    if _holds_a_request(resolved, size):
+        return size
+    if device.type == "cuda":
+        whole_card = resolved.config.model_copy(update={"gpu_memory_utilization": 1.0})
+        _check_room(resolved, device, _room(whole_card, device, node_ranks, scratch, lent))
+    return smallest_cache(resolved, resolved.max_length)
+
+
+def _room(config: EngineConfig, device: torch.device, node_ranks: int, scratch: int, lent: int) -> int:
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes
+    if device.type == "cuda":
+        return gpu_room(config.gpu_memory_utilization / config.ranks_per_gpu, scratch) + lent
+    return host_room(node_ranks)
+
+
+def _size_in(resolved: ResolvedConfig, room: int) -> CacheSize:
+    config = resolved.config
+    pages, slots = divide(resolved, room)
+    if not config.kv_cache_memory_bytes:  # more than every sequence at full length would never be used
+        pages = min(pages, config.max_num_seqs * demand(resolved).pages(resolved.max_length) + 1)
+        each = 4 + resolved.max_length // SNAPSHOT_EVERY  # its own, and its snapshots: of a branch, prompt and reply
+        slots = min(slots, FEWEST_SLOTS + config.max_num_seqs * each + draft_slots(config))
+    return CacheSize(pages, slots)
+
+
+def _holds_a_request(resolved: ResolvedConfig, size: CacheSize) -> bool:
+    return size.pages >= smallest_cache(resolved, resolved.config.max_model_len or PAGE_SIZE).pages
+
+
+def _check_room(resolved: ResolvedConfig, device: torch.device, room: int) -> None:
+    config, size = resolved.config, _size_in(resolved, room)
+    if _holds_a_request(resolved, size):
+        return
+    if config.kv_cache_memory_bytes:
+        remedy = "raise --kv-cache-memory-bytes"
+    elif device.type == "cuda":
+        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use more GPUs"
+    else:
+        remedy = "free some memory"
+    tokens = demand(resolved).tokens(size.pages - 1)
+    beside = f" beside {size.state_slots} recurrent states" if size.state_slots else ""
+    raise MorayError(
+        f"the KV cache has room for {tokens} tokens{beside} ({max(room, 0) / GIB:.2f} GiB), and "
+        f"one request needs {config.max_model_len or PAGE_SIZE}: {remedy}, or lower --max-model-len"
+    )
 
 
 def make_scheduler(resolved: ResolvedConfig, pages: int, state_slots: int = 0) -> Scheduler:
