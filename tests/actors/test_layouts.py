@@ -296,14 +296,14 @@ def test_several_standbys_serve_on_alltoall_until_the_group_is_whole(cluster, mo
 
 
 @pytest.mark.slow
-def test_a_standby_that_is_lost_as_it_takes_over_is_replaced_while_the_other_serves(cluster, model):
+def test_a_standby_that_is_lost_as_it_takes_over_is_replaced_while_the_others_serve(cluster, model):
     async def main():
-        async with serving(model, 3, enable_standby=True) as controller:
+        async with serving(model, 4, enable_standby=True) as controller:
             before = (await with_standbys(controller))["ranks"]
-            os.kill(before[2]["pid"], signal.SIGKILL)
-            await reach(controller, lambda now: list(now.ranks) == [0] and not now.paused)
+            os.kill(before[3]["pid"], signal.SIGKILL)
+            await reach(controller, lambda now: list(now.ranks) == [0, 2] and not now.paused)
             await assert_answers(controller, model)
-            await reach(controller, lambda now: len(now.ranks) == 3 and not now.paused)
+            await reach(controller, lambda now: len(now.ranks) == 4 and not now.paused)
             await assert_answers(controller, model)
             after = await group_of(controller)
             assert (after["transport"], after["ranks"][0]["pid"]) == (DEEPEP_BY_STEP.name, before[0]["standby_pid"])

@@ -26,6 +26,23 @@ def test_each_client_gets_its_own_outputs_in_one_batch_and_at_once():
     asyncio.run(main())
 
 
+def test_an_end_is_announced_once_every_client_with_requests_has_heard_what_ran():
+    async def main():
+        boxes = mailboxes.Mailboxes()
+        boxes.expect("one", ["running", "queued"])
+        boxes.expect("two", ["also queued"])
+        boxes.expect("idle", [])
+        announced = asyncio.create_task(boxes.announce_end(["running"]))
+        first = await boxes.poll("one")
+        await asyncio.sleep(10 * mailboxes.CHECK_SECONDS)
+        assert not announced.done()
+        second = await boxes.poll("two")
+        await announced
+        assert [(heard.interrupted, heard.ending) for heard in (first, second)] == [(["running"], True), ((), True)]
+
+    asyncio.run(main())
+
+
 def test_the_requests_of_a_silent_client_are_dropped_and_it_is_told_if_it_returns(monkeypatch):
     monkeypatch.setattr(mailboxes, "ABANDONED_SECONDS", 0.2)
 
