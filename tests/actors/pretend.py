@@ -5,6 +5,7 @@ import pickle
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,23 @@ class PretendProcess(RankProcess):
             init(*arguments, **options)
 
         buffer.__init__ = open_buffer
+        for name in ("dispatch", "combine", "low_latency_dispatch", "low_latency_combine"):
+            setattr(buffer, name, _waiting_for_lost_peers(getattr(buffer, name)))
+
+
+def _waiting_for_lost_peers(call):
+    """As DeepEP's kernels do. The stand-in runs on Gloo, which raises."""
+
+    @wraps(call)
+    def waiting(*arguments, **options):
+        try:
+            return call(*arguments, **options)
+        except RuntimeError as error:
+            if "gloo" in str(error):
+                time.sleep(3600)
+            raise
+
+    return waiting
 
 
 class PretendRank(RankActor):
