@@ -135,11 +135,11 @@ class RankProcess:
         return backends
 
     def accept_backends(self, assignment: RankAssignment, hardware: GroupHardware) -> bool:
-        from moray.doctor.checks import check_nodes
+        from moray.doctor.checks import check_newcomers_node
         from moray.engine.setup.preflight import check_newcomers
 
         check_newcomers(assignment.backends, hardware)
-        check_nodes(hardware, assignment.backends, only=self.location.node_id)
+        check_newcomers_node(hardware, assignment.backends, self.location.node_id)
         return True
 
     def read_model(self, assignment: RankAssignment) -> bool:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, asynccontextmanager
 import psutil
 import pytest
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
 
 from moray import LLM, MorayError
 from moray.actors.controller import Controller
@@ -316,8 +315,10 @@ def test_a_standby_that_is_lost_as_it_takes_over_is_replaced_while_the_others_se
 
 @pytest.mark.slow
 def test_a_group_serves_on_alltoall_while_its_transport_cannot_reach_a_replacement(cluster, model, caplog):
-    async def replace_second_rank(controller):
-        os.kill((await with_standbys(controller))["ranks"][1]["pid"], signal.SIGKILL)
+    async def replace_second_rank(controller, facts):
+        ranks = (await with_standbys(controller))["ranks"]
+        cluster.pretend({FOUR: facts})
+        os.kill(ranks[1]["pid"], signal.SIGKILL)
         await reach(controller, lambda now: list(now.ranks) == [0] and not now.paused)
         await reach(controller, lambda now: len(now.ranks) == 2 and not now.paused)
         await assert_answers(controller, model)
@@ -325,20 +326,14 @@ def test_a_group_serves_on_alltoall_while_its_transport_cannot_reach_a_replaceme
 
     async def main():
         async with serving(model, 2, enable_standby=True) as controller:
-            home = (await group_of(controller))["ranks"][0]["node"]
-            taken = placement_group([{"GPU": 3, f"node:{home}": 0.01}])  # as soon as the lost rank's GPU is free
-            try:
-                group = await replace_second_rank(controller)
-            finally:
-                remove_placement_group(taken)
-            assert (group["transport"], spread(group)) == ("alltoall", [1, 1])
-            assert "spread as 1 + 1" in group["passed_over"][DEEPEP_BY_STEP.name]
-            assert "spread as 1 + 1" in caplog.text
-            group = await replace_second_rank(controller)
-            assert (group["transport"], spread(group)) == (DEEPEP_BY_STEP.name, [2])
-            assert DEEPEP_BY_STEP.name not in group["passed_over"]
+            group = await replace_second_rank(controller, node(4, peer_access=False))
+            assert group["transport"] == "alltoall"
+            assert "it needs peer access" in group["passed_over"][DEEPEP_BY_STEP.name]
+            assert f"passes over {DEEPEP_BY_STEP.name}: it needs peer access" in caplog.text
+            group = await replace_second_rank(controller, node(4))
+            assert group["transport"] == DEEPEP_BY_STEP.name and DEEPEP_BY_STEP.name not in group["passed_over"]
 
-    with cluster.only({FOUR: node(4), OTHER_FOUR: node(4)}):
+    with cluster.only({FOUR: node(4)}):
         asyncio.run(main())
 
 

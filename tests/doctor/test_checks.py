@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from moray.doctor.checks import Needs, check_nodes, compare, examine, examine_layout
+from moray.doctor.checks import Needs, check_newcomers_node, check_nodes, compare, examine, examine_layout
 from moray.doctor.facts import gather, local_hardware
 from moray.errors import MorayError
 from moray.messages.groups import BackendNames
@@ -175,3 +175,11 @@ def test_skew_between_nodes(tmp_path):
         ("failed", "torch differs: 2.13.0+cu130 on a, 2 on b"),
         ("warning", "driver differs: 580.82.07 on a, 590.1 on b"),
     ]
+
+
+def test_a_replacement_is_not_refused_for_a_node_that_its_groups_transport_cannot_reach():
+    group = hardware.group_on(hardware.node(1), hardware.node(1))
+    backends = BackendNames("nvshmem", "moray", "hopper", hopper=True, reformable=True)
+    with pytest.raises(MorayError, match="cannot reach another node"):
+        check_nodes(group, backends)
+    check_newcomers_node(group, backends, group.ranks[1].node_id)

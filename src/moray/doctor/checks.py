@@ -80,6 +80,14 @@ def check_nodes(hardware: GroupHardware, backends: BackendNames, only: str | Non
             logger.warning("%s. %s", finding.detail, finding.fix)
 
 
+def check_newcomers_node(hardware: GroupHardware, backends: BackendNames, node_id: str) -> None:
+    """A group whose own transport cannot serve with a new rank goes on with the last resort, which asks less."""
+    own = ALL_TRANSPORTS[backends.transport]
+    if own.maps_peers and own.obstacles(hardware):
+        backends = backends._replace(transport=LAST_RESORT.name)
+    check_nodes(hardware, backends, only=node_id)
+
+
 def examine(facts: NodeFacts, needs: Needs) -> list[Finding]:
     checks = (_gpus, _driver, _compiler, _libraries, _supported_set, _peer_access, _rdma, _shared_memory, _memlock)
     return [finding for check in checks for finding in check(facts, needs)]
