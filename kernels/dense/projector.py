@@ -21,6 +21,8 @@ from moray.quant.tensor import Format
 
 THIN_TOKENS, THIN_PLAIN_TOKENS, THIN_HEAD_TOKENS = 64, 8, 2
 """The most that `Thin` takes: over FP8 weights, bfloat16 ones, and an LM head. Each of its blocks reads all tokens."""
+THIN_PLAIN_COLS = 4096
+"""`Thin` fetches longer rows of bfloat16 in pieces, one after the other. For a large matrix, `Tiled` is quicker."""
 TILED_TOKENS, TILED_HEAD_TOKENS, HEAD_BYTES = 64, 256, 256 << 20
 """Beyond these, cuBLAS is quicker on bfloat16. The second is for weights as large as an LM head."""
 FUSED_TOKENS, FUSED_BYTES = 128, 24 << 20
@@ -112,7 +114,10 @@ class GpuProjector(Projector):
 def _thin_tokens(weight: Matrix) -> int:
     if weight.quantised:
         return THIN_TOKENS
-    return THIN_HEAD_TOKENS if weight.codes.nbytes > HEAD_BYTES else THIN_PLAIN_TOKENS
+    if weight.codes.nbytes > HEAD_BYTES:
+        return THIN_HEAD_TOKENS
+    in_pieces = weight.cols > THIN_PLAIN_COLS and weight.codes.nbytes > FUSED_BYTES
+    return 0 if in_pieces else THIN_PLAIN_TOKENS
 
 
 def _fuses(tokens: int, weight: Matrix) -> bool:

@@ -28,32 +28,28 @@ class StepBacklog:
         self.states = given.new_empty(min(BACKLOG_ROWS, len(given)), given.shape[1])
         self.tokens = [0] * ranks
         """Of each rank in the group."""
-        self._steps: list[list[Chunk]] = []
+        self._stretches: dict[Sequence, Stretch] = {}  # the latest last
 
     def has_room(self, votes: abc.Sequence[Vote], *, emptied: bool = False) -> bool:
         held = [0] * len(votes) if emptied else self.tokens
         return all(tokens + vote.tokens <= len(self.states) for tokens, vote in zip(held, votes, strict=True))
 
     def add(self, chunks: list[Chunk], states: Tensor, votes: abc.Sequence[Vote], leader: int) -> None:
-        """`leader` is the first rank of its TP group."""
-        first, count = self.tokens[leader], votes[leader].tokens
+        """`leader` is the first rank of its TP group. Each step sorts its own rows, so that `take` holds up none."""
+        row, count = self.tokens[leader], votes[leader].tokens
         if count:
-            self.states[first : first + count] = states[:count]
+            self.states[row : row + count] = states[:count]
         self.tokens = [tokens + vote.tokens for tokens, vote in zip(self.tokens, votes, strict=True)]
-        self._steps.append(chunks)
+        for sequence, start, end, _ in chunks:
+            stretch = self._stretches.pop(sequence, None)
+            if stretch is None or stretch.start + len(stretch.rows) != start:  # it has begun again since
+                stretch = Stretch(start, [])
+            stretch.rows.extend(range(row, row + end - start))
+            self._stretches[sequence] = stretch
+            row += end - start
 
     def take(self, most: int) -> dict[Sequence, Stretch]:
         """Empties it. Of up to `most` sequences that have their pages, those of the last step among them."""
-        stretches: dict[Sequence, Stretch] = {}
-        row = 0
-        for chunks in self._steps:
-            for sequence, start, end, _ in chunks:
-                if sequence.tables:
-                    stretch = stretches.pop(sequence, None)
-                    if stretch is None or stretch.start + len(stretch.rows) != start:  # it has begun again since
-                        stretch = Stretch(start, [])
-                    stretch.rows.extend(range(row, row + end - start))
-                    stretches[sequence] = stretch
-                row += end - start
-        self._steps, self.tokens = [], [0] * len(self.tokens)
-        return dict(list(stretches.items())[-most:])
+        held = [(sequence, stretch) for sequence, stretch in self._stretches.items() if sequence.tables]
+        self._stretches, self.tokens = {}, [0] * len(self.tokens)
+        return dict(held[-most:])
