@@ -127,6 +127,10 @@ DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -1,6 +1,6 @@
 // The kernels around the GEMMs: grouping pairs by slot, rounding rows to FP8, and summing each token's results.
 #pragma once
-#include "common.cuh"
+#include "peaks.cuh"
 
 // The rows of a token-major slice, of which the last may be of no interest.
 struct LiveRows {
@@ -50,18 +50,6 @@ struct RealRows {
   }
 };
 
-DEVICE float finite_peak(const float (&values)[8], float peak) {
-  UNROLL for (int i = 0; i < 8; i++) peak = fabsf(values[i]) < INFINITY ? fmaxf(peak, fabsf(values[i])) : peak;
-  return peak;
-}
-
-template <int LANES> DEVICE float widest(float peak) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(WARP, peak, distance));
-  }
-  return peak;
-}
-
 // TEAM threads round one row to e4m3, bit for bit as `moray.quant.quantise` does. `peaks` has a float a warp.
 template <int TEAM>
 DEVICE void quantise_row(const uint16_t* row, int cols, bool grouped, uint8_t* codes, float* scales, float* peaks) {
@@ -94,11 +82,10 @@ DEVICE void quantise_row(const uint16_t* row, int cols, bool grouped, uint8_t* c
       const int col = start + (i * TEAM + member) * 8;
       widen_bf16(chunks[i], values);
       if (grouped) peak = widest<16>(finite_peak(values, 0));
-      const float scale = fp8_scale(peak), inverse = __frcp_rn(scale);
-      uint32_t pairs[4];
-      UNROLL for (int k = 0; k < 4; k++) pairs[k] = pack_e4m3(values[2 * k] * inverse, values[2 * k + 1] * inverse);
+      const float scale = fp8_scale(peak);
+      const uint2 rounded = to_codes(values, __frcp_rn(scale));
       if (col < cols) {
-        at<uint2>(codes + col) = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+        at<uint2>(codes + col) = rounded;
         if (grouped ? col % 128 == 0 : col == 0) scales[col / 128] = scale;
       }
     }

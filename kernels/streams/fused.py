@@ -9,7 +9,7 @@ from moray.kernels.chain import chained, take_turn, take_turn_first
 from moray.kernels.dense.rows import destination, store_fp8
 from moray.kernels.dense.twins import Delta, Normed
 from moray.kernels.operands import ceil_div
-from moray.kernels.streams.twins import GPU_STREAMS, StreamOps, Streams, StreamWeights
+from moray.kernels.streams.twins import GPU_COLUMNS, GPU_STREAMS, StreamOps, Streams, StreamWeights
 from moray.quant.rows import Fp8Rows, InputFormat
 
 COUNT = tl.constexpr(GPU_STREAMS)
@@ -18,8 +18,8 @@ WRITING = tl.constexpr((1 + GPU_STREAMS) * GPU_STREAMS)
 WORDS = tl.constexpr(32)
 """Of a row's sums over some columns: the logits, and then the squares."""
 FEW_ROWS = 512
-FEW_TILE, MANY_TILE = (16, 128, 4), (32, 128, 4)
-"""Rows, columns and warps of a program that writes."""
+FEW_TILE, MANY_TILE = 16, 32
+"""Rows of a program that writes."""
 READ_COLUMNS = 1024
 """For each warp of a program that reads."""
 MIXED_ROWS = tl.constexpr(4)
@@ -35,30 +35,37 @@ class FusedStreamOps(StreamOps):
     def __call__(
         self, streams: Streams, delta: Delta, weights: StreamWeights, gain: Tensor, to: InputFormat, keep_plain: bool
     ) -> Normed:
-        spec, values = self.spec, streams.values
-        (rows, _, hidden), options = values.shape, chained(values.device)
+        values = streams.values
+        rows, _, hidden = values.shape
         if streams.writing is None:
             streams.writing = values.new_empty(rows, WRITING.value, dtype=torch.float32)
-        tile, columns, warps = FEW_TILE if rows <= FEW_ROWS or self.deterministic else MANY_TILE
-        shares, deltas = hidden // columns, delta if isinstance(delta, tuple) else (delta, None)
-        sums = values.new_empty(rows, shares, WORDS.value, dtype=torch.float32)
-        _write_streams[shares, ceil_div(rows, tile)](
-            values, *deltas, streams.writing, weights.projection, sums, rows, hidden, tile, columns,
-            num_warps=warps, **options,
-        )  # fmt: skip
+        sums = values.new_empty(rows, hidden // GPU_COLUMNS, WORDS.value, dtype=torch.float32)
         if to.quantised:
             quantised = Fp8Rows.empty(rows, hidden, to.format, values.device)
             out = Normed(quantised, values.new_empty(rows, hidden) if keep_plain else None)
         else:
             plain = values.new_empty(rows, hidden)
             out = Normed(plain, plain)
+        self._run(streams, delta if isinstance(delta, tuple) else (delta, None), weights, gain, sums, out, to)
+        return out
+
+    def _run(
+        self, streams: Streams, deltas: tuple[Tensor | None, Tensor | None], weights: StreamWeights, gain: Tensor,
+        sums: Tensor, out: Normed, to: InputFormat,
+    ) -> None:  # fmt: skip
+        spec, values, shares = self.spec, streams.values, sums.shape[1]
+        (rows, _, hidden), options = values.shape, chained(values.device)
+        tile = FEW_TILE if rows <= FEW_ROWS or self.deterministic else MANY_TILE
+        _write_streams[shares, ceil_div(rows, tile)](
+            values, *deltas, streams.writing, weights.projection, sums, rows, hidden, tile, GPU_COLUMNS, num_warps=4,
+            **options,
+        )  # fmt: skip
         _read_streams[(rows + ceil_div(rows, MIXED_ROWS.value),)](
             values, sums, weights.affine, gain, streams.writing, out.plain, rows, *destination(out.rows, to), spec.eps,
             spec.floor, spec.rounds, hidden, triton.next_power_of_2(hidden // 128), shares,
             triton.next_power_of_2(shares), num_warps=max(triton.next_power_of_2(hidden) // READ_COLUMNS, 4),
             **options,
         )  # fmt: skip
-        return out
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -21,6 +21,7 @@ BUILDS = [
     ("mla/expanded.cu", ()),
     ("mla/heads.cu", ()),
     ("sampling/refine.cu", ()),
+    ("streams/streams.cu", ()),
     *(("mla/absorbed.cu", absorbed.defines(fp8)) for fp8 in (False, True)),
     *(("sparse/attend.cu", sparse.attend_defines(*form)) for form in ((576, False), (512, True, True))),
     *(("sparse/indexer.cu", sparse.indexer_defines(*form)) for form in ((32, False), (64, True))),

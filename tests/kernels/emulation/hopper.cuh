@@ -123,6 +123,7 @@ inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline int __ffs(unsigned x) { return x ? std::countr_zero(x) + 1 : 0; }
 template <class T> T atomicAdd(T* p, T x) { return (*p += x) - x; }
@@ -212,6 +213,7 @@ template <int HALF> uint32_t scale_pair(uint32_t pair, uint32_t scales) {
   return pack_bf16(e::from_bf16(pair) * scale, e::from_bf16(pair >> 16) * scale);
 }
 inline float fast_tanh(float x) { return tanhf(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 inline float min_or_nan(float a, float b) { return b < a ? b : a; }
 
 inline void load_matrices(uint32_t (&r)[4], const void* row) {

@@ -35,11 +35,14 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
     from moray.kernels.mla import absorbed, expanded, heads
     from moray.kernels.moe import tiles
     from moray.kernels.sparse import hopper as sparse
+    from moray.kernels.streams import hopper as streams
 
     config, experts, attention = resolved.config, resolved.experts, resolved.attention
     builds: dict[str, tuple[str, ...]] = {"moe/router.cu": (), "dense/tiled.cu": (), "sampling/refine.cu": ()}
     if not config.deterministic:
         builds["dense/dense.cu"] = ()
+        if resolved.spec.streams:
+            builds[streams.SOURCE] = ()
     variant = tiles.choose_variant(experts.weights, experts.activations)
     if variant and resolved.backends.expert_kernels(1) == "hopper":
         builds["moe/experts.cu"] = variant.defines

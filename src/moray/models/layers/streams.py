@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moray.errors import MorayError
+from moray.kernels.hopper import is_hopper
 from moray.kernels.streams.twins import GPU_COLUMNS, GPU_STREAMS, StreamOps, StreamSpec, StreamWeights
 from moray.models.loader.checkpoint import Source
 
@@ -41,11 +42,14 @@ def own_gates(stored: StoredGates, ops: StreamOps, device: torch.device) -> Stre
     return StreamWeights(ops.pack(projection), affine)
 
 
-def stream_ops(spec: StreamSpec, *, fused: bool, deterministic: bool) -> StreamOps:
+def stream_ops(spec: StreamSpec, device: torch.device, *, fused: bool, deterministic: bool) -> StreamOps:
     if not fused:
         return StreamOps(spec, deterministic)
     from moray.kernels.streams.fused import FusedStreamOps
+    from moray.kernels.streams.hopper import HopperStreamOps
 
+    if is_hopper(device) and not deterministic:
+        return HopperStreamOps(spec, device)
     return FusedStreamOps(spec, deterministic)
 
 

@@ -53,8 +53,9 @@ class Builder:
         self.tp_size = shard.tp_size
         self.tp_rank = shard.rank % shard.tp_size
         self.parts = Parts(ops, shard.device, shard.experts, self.tp_size, self.tp_rank)
-        streams = self.spec.streams
-        self.streams = stream_ops(streams, fused=ops.fused, deterministic=ops.deterministic) if streams else None
+        self.streams = None
+        if streams := self.spec.streams:
+            self.streams = stream_ops(streams, shard.device, fused=ops.fused, deterministic=ops.deterministic)
 
     def decoder(self, layers: list[Layer]) -> Decoder:
         spec, ends = self.spec, self.weights.ends(self.shard.device)

@@ -2,7 +2,6 @@
 #pragma once
 #include <hopper.cuh>
 
-inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 #define __threadfence()
