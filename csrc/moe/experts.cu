@@ -79,7 +79,7 @@ static const char* run_grouped(const Layer& layer, const Routing& routing, const
                                Gemm first, Gemm second) {
   auto run_gemm = [&](const Gemm& gemm, int index) {
     const int cluster = call.clusters[index];
-    const Grid grid{layer.processors / cluster * cluster, GROUPED_THREADS, sizeof(GroupedShared), cluster};
+    const Grid grid{OCCUPANCY * layer.processors / cluster * cluster, GROUPED_THREADS, sizeof(GroupedShared), cluster};
     const Grouped p{gemm, routing, s.order, layer.tickets + index, layer.tickets + !index,
                     index ? call.prefetch_steps : 0, cluster};
     return launch(grouped_gemm, grid, call.stream, p);
@@ -95,7 +95,8 @@ static const char* run_grouped(const Layer& layer, const Routing& routing, const
   if (layer.grouped_scales) first.out = reinterpret_cast<uint16_t*>(s.inner_codes), first.out_scales = s.inner_scales;
   TRY(run_gemm(first, 0));
   if (FP8_INPUT && !layer.grouped_scales) {  // a whole row's scale has to wait for all its jobs
-    const Quantise inner{s.inner, s.inner_codes, s.inner_scales, routing.pairs, second.w.cols, 1, false, true};
+    const bool warp_a_row = OCCUPANCY == 1 || routing.pairs > 2 * layer.processors;
+    const Quantise inner{s.inner, s.inner_codes, s.inner_scales, routing.pairs, second.w.cols, 1, false, warp_a_row};
     TRY(run_prepare({routing, inner}, layer, call));
   }
   if (FP8_INPUT) second.x = s.inner_codes, second.x_scales = s.inner_scales;

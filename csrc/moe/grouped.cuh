@@ -1,5 +1,5 @@
-// The grouped GEMM over (token, expert) pairs: one persistent block an SM. One warpgroup copies, and two multiply:
-// a band each. FP8 weights have a form of their own, in scaled.cuh.
+// The grouped GEMM over (token, expert) pairs: one or two persistent blocks an SM. One warpgroup copies, and two
+// multiply: a band each. FP8 weights have a form of their own, in scaled.cuh.
 #pragma once
 #include <type_traits>
 
@@ -59,7 +59,7 @@ DEVICE void multiply_jobs(const Grouped& p, GroupedShared& shared) {
     if (!count) break;
     const int side = __shfl_sync(WARP, threadIdx.x / 128, 0), band = __shfl_sync(WARP, brief.band, 0);
     if (band + side < g.w.bands) {
-      multiply_band<warp_mma_takes(8) ? 8 : 16>(g, shared, brief, count, ring);
+      multiply_band<warp_mma_takes(8) || OCCUPANCY == 2 ? 8 : 16>(g, shared, brief, count, ring);
     } else {  // this side has nothing to do but hand the stages back
       const int stages = is_narrow(count) ? g.w.steps / Narrow::STEPS + g.w.steps % Narrow::STEPS : g.w.steps;
       for (int i = 0; i < stages; i++, ring.advance()) ring.await_data(), release(ring, ring.stage);
@@ -68,7 +68,7 @@ DEVICE void multiply_jobs(const Grouped& p, GroupedShared& shared) {
   }
 }
 
-KERNEL(GROUPED_THREADS, 1) grouped_gemm(ARGUMENT Grouped p) {
+KERNEL(GROUPED_THREADS, OCCUPANCY) grouped_gemm(ARGUMENT Grouped p) {
   auto& shared = at<GroupedShared>(shared_memory());
   const int thread = threadIdx.x;
   if (thread < STAGES) shared.full[thread].init(128 + 4), shared.empty[thread].init(8);
@@ -77,10 +77,10 @@ KERNEL(GROUPED_THREADS, 1) grouped_gemm(ARGUMENT Grouped p) {
   fence_for_async();
   __syncthreads();
   if (__shfl_sync(WARP, thread / 128, 0) == 2) {
-    release_registers<56>();
+    release_registers<OCCUPANCY == 1 ? 56 : 48>();
     Copier{p, shared}.run();
   } else {
-    claim_registers<224>();
+    claim_registers<OCCUPANCY == 1 ? 224 : 96>();
     multiply_jobs(p, shared);
   }
 }

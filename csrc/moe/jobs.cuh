@@ -43,14 +43,15 @@ struct Bookkeeping {
   Barrier brief_full[2], brief_empty[2];
 };
 
-constexpr int STAGES = (SHARED_LIMIT - sizeof(Bookkeeping)) / (sizeof(Stage) + 16);
+constexpr int BLOCK_BYTES = (SHARED_LIMIT + 1024) / OCCUPANCY - 1024;  // the driver keeps 1 KiB of each block's
+constexpr int STAGES = (BLOCK_BYTES - sizeof(Bookkeeping)) / (sizeof(Stage) + 16);
 
 struct GroupedShared {
   Stage stages[STAGES];
   Barrier full[STAGES], empty[STAGES];
   Bookkeeping books;
 };
-static_assert(sizeof(GroupedShared) <= SHARED_LIMIT && STAGES >= 3);
+static_assert(sizeof(GroupedShared) <= BLOCK_BYTES && STAGES >= 3);
 
 struct Copier {
   static constexpr int TOKENS = Wide::TOKENS, GRAIN = 16;

@@ -23,6 +23,7 @@ struct Grouped {
 };
 
 constexpr int GROUPED_THREADS = 384, MAX_SLOTS = 512, TILE_PAIRS = MORAY_TOKENS;
+constexpr int OCCUPANCY = MORAY_OCCUPANCY;  // blocks on an SM
 
 // A slot's pairs, and which of the slot's tickets was drawn. No pairs means that the work is done.
 struct SlotTicket {

@@ -1,7 +1,7 @@
 """Calls into csrc/moe/: the router and the experts. The structures here have twins there."""
 
 import math
-from ctypes import Structure, byref, c_char_p, c_int, c_int64, c_void_p
+from ctypes import CDLL, Structure, byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
@@ -84,13 +84,24 @@ class Options(NamedTuple):
     offset: float = 1.0
 
 
+class _Build(NamedTuple):
+    variant: tiles.Variant
+    library: CDLL
+
+    @staticmethod
+    def of(variant: tiles.Variant, device: torch.device) -> "_Build":
+        library = hopper.open_library("moe/experts.cu", variant.defines, device)
+        library.moray_experts.restype, library.moray_scratch_bytes.restype = c_char_p, c_int64
+        return _Build(variant, library)
+
+
 class HopperLayer:
     """Runs the experts whose weights lie in `gate_up` and `down`, on one stream at a time."""
 
     def __init__(self, variant: tiles.Variant, gate_up: Packed, down: Packed, options: Options) -> None:
-        self.variant, self.device = variant, down.units.device
-        self.library = hopper.open_library("moe/experts.cu", variant.defines, self.device)
-        self.library.moray_experts.restype, self.library.moray_scratch_bytes.restype = c_char_p, c_int64
+        self.device, light = down.units.device, tiles.light_variant(variant, options.hidden)
+        self._usual = _Build.of(variant, self.device)
+        self._light = _Build.of(light, self.device) if light else None
         shapes = ((gate_up, 2 * options.inner, options.hidden), (down, options.hidden, options.inner))
         matrices = [
             _PackedMatrix(*map(address, m), rows, cols, m.units.shape[1], m.units.shape[3]) for m, rows, cols in shapes
@@ -131,18 +142,21 @@ class HopperLayer:
         return out
 
     def _run(self, call: _ExpertsCall) -> None:
+        variant, library = self._usual
         first, second = self.layer.gate_up, self.layer.down
-        call.most_mates = self.variant.most_mates(call.most_pairs, call.top_k, max(first.steps, second.steps))
+        call.most_mates = variant.most_mates(call.most_pairs, call.top_k, max(first.steps, second.steps))
         if tiles.runs_singly(call.most_pairs, self.layer.slot_count, call.most_mates):
-            call.first_stages = self.variant.single_stages(0, 2 * call.most_pairs * first.bands, first.steps)
-            call.second_stages = self.variant.single_stages(1, 2 * call.most_pairs * second.bands, second.steps)
-        size = self.library.moray_scratch_bytes(byref(self.layer), byref(call))
+            call.first_stages = variant.single_stages(0, 2 * call.most_pairs * first.bands, first.steps)
+            call.second_stages = variant.single_stages(1, 2 * call.most_pairs * second.bands, second.steps)
+        elif self._light and call.most_pairs <= tiles.LIGHT_PAIRS * self.layer.slot_count:
+            variant, library = self._light
+        size = library.moray_scratch_bytes(byref(self.layer), byref(call))
         scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
         call.scratch, call.stream = scratch.data_ptr(), hopper.stream(self.device)
-        call.first_cluster = self.variant.cluster(self.layer.gate_up.bands)
-        call.second_cluster = self.variant.cluster(self.layer.down.bands)
-        call.prefetch_steps = self.variant.prefetch_steps()
-        check(self.library.moray_experts(byref(self.layer), byref(call)))
+        call.first_cluster = variant.cluster(self.layer.gate_up.bands)
+        call.second_cluster = variant.cluster(self.layer.down.bands)
+        call.prefetch_steps = variant.prefetch_steps()
+        check(library.moray_experts(byref(self.layer), byref(call)))
 
 
 def _row_address(tensor: Tensor | None, row: int) -> int | None:

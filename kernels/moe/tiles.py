@@ -1,7 +1,7 @@
 """Which Hopper kernel runs, with which tiles: rules for any shape, from measurements on an H100 and an H200."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moray.quant.tensor import FP4, FP8, GRAINS, INT4, UINT4, Format
 
@@ -14,6 +14,8 @@ ROUTER_CLUSTER_TOKENS = 1536
 """The most that the CUDA router takes in one launch."""
 ROUTER_NARROW_TOKENS = 2048
 """The most for which the Triton router has tiles of 16 tokens, so that every multiprocessor gets one."""
+LIGHT_PAIRS = 24
+"""The most pairs a slot, on average, that a `light_variant` takes."""
 _IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13), "INT4": (12, 13)}
 """MiB of weights that all the blocks of each single-pair GEMM hold between them."""
 _MATES_BYTES = 24 << 10
@@ -35,12 +37,15 @@ class Variant:
     step_groups: int = 0
     """Of INT4. A group that is wider than a step has its scale in each."""
     zero_points: bool = False
+    occupancy: int = 1
+    """Blocks of the grouped kernel on an SM."""
 
     @property
     def defines(self) -> tuple[str, ...]:
         values = {"WEIGHTS": self.weights, "FP8_INPUT": int(self.fp8_input), "TOKENS": self.tokens, "STEPS": self.steps}
         values["BLOCK_SCALED"] = int(self.weights == "FP8")
         values |= {"STEP_GROUPS": self.step_groups, "ZERO_POINTS": int(self.zero_points)}
+        values["OCCUPANCY"] = self.occupancy
         return tuple(f"MORAY_{name}={value}" for name, value in values.items())
 
     @property
@@ -74,7 +79,7 @@ class Variant:
         return 2 if self.weights == "FP8" and bands % 4 == 0 else 1
 
     def prefetch_steps(self) -> int:
-        return _PREFETCH // (4 * self.unit_bytes)
+        return _PREFETCH // (4 * self.unit_bytes) if self.occupancy == 1 else 0
 
 
 def choose_variant(weights: Format, activations: Format) -> Variant | None:
@@ -87,6 +92,17 @@ def choose_variant(weights: Format, activations: Format) -> Variant | None:
         return Variant(weights.name, activations is Format.FP8_ROW, 160, 4 if activations is Format.PLAIN else 1)
     if weights in INT4 and activations is Format.PLAIN:
         return Variant("INT4", False, 160, 4, 2 if GRAINS[weights][1] == 32 else 1, weights in UINT4)
+    return None
+
+
+def light_variant(variant: Variant, hidden: int) -> Variant | None:
+    """A second build, for steps with few pairs a slot. It takes the same weights and gives the same bits.
+
+    Its jobs are so narrow that two blocks fit an SM, and one unpacks weights while the other waits. That has been
+    measured only for MXFP4 on the FP8 cores, with rows of 4,096 columns.
+    """
+    if variant.weights == "MXFP4" and variant.fp8_input and hidden >= 4096:
+        return replace(variant, tokens=32, occupancy=2)
     return None
 
 

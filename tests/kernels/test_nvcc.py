@@ -13,6 +13,7 @@ from moray.kernels.sparse import hopper as sparse
 from moray.quant.tensor import Format
 
 VARIANTS = {tiles.choose_variant(weights, activations) for weights in Format for activations in Format} - {None}
+VARIANTS |= {tiles.light_variant(variant, 4096) for variant in VARIANTS} - {None}
 BUILDS = [
     ("moe/router.cu", ()),
     ("dense/dense.cu", ()),

@@ -105,6 +105,24 @@ def test_a_token_has_the_same_bits_alone_and_among_others(hidden):
         assert torch.equal(experts.forward(alone), together[rows])
 
 
+def test_two_blocks_an_sm_give_the_same_bits_as_one(monkeypatch):
+    """Jobs of every width, a slot with several, and inner rows that a block rounds or a warp does."""
+    layer = Layer.random(ExpertSpec(4096, 64, torch.bfloat16, Format.MXFP4, Format.FP8_ROW, clamp=7.0), 4, DEVICE)
+    experts = layer.build(HopperExperts)
+    assert tiles.light_variant(experts.variant, layer.spec.hidden)
+    monkeypatch.setattr(tiles, "runs_singly", lambda *_: False)
+    for batch in (
+        layer.token_major(2, top_k=2),
+        layer.token_major(20, top_k=2),
+        layer.expert_major([5, 0, 12, 50], 50),
+    ):
+        monkeypatch.setattr(tiles, "LIGHT_PAIRS", 1000)
+        light = real_rows(experts.forward(batch), batch)
+        assert_close(light, layer.expected(batch), 0.08)
+        monkeypatch.setattr(tiles, "LIGHT_PAIRS", 0)
+        assert torch.equal(real_rows(experts.forward(batch), batch), light)
+
+
 def test_more_pairs_than_are_sorted_in_one_round():
     layer = Layer.random(ExpertSpec(32, 32, torch.bfloat16), 9, DEVICE)
     layer.check(layer.build(HopperExperts), layer.token_major(1031, top_k=9, absent=0.97))

@@ -75,7 +75,7 @@ def test_a_larger_buffer_gives_the_same_bits_for_no_more_programs(cls, formats, 
 def emulated_blocks(experts):
     if ON_GPU or not isinstance(experts, HopperExperts):
         return 0
-    return ctypes.c_int.in_dll(experts.layer.library, "emulated_blocks").value
+    return ctypes.c_int.in_dll(experts.layer._usual.library, "emulated_blocks").value
 
 
 @pytest.mark.parametrize(("cls", "formats"), CASES[:4])

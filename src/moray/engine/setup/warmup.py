@@ -46,6 +46,8 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
     variant = tiles.choose_variant(experts.weights, experts.activations)
     if variant and resolved.backends.expert_kernels(1) == "hopper":
         builds["moe/experts.cu"] = variant.defines
+        if light := tiles.light_variant(variant, experts.hidden):
+            nvcc.build_ahead([("moe/experts.cu", light.defines)])
     fp8_cache = config.kv_cache_dtype == "fp8"
     if resolved.attention_backend == "hopper":
         builds["attention/attention.cu"] = attention_hopper.defines(attention.head_dim, fp8_cache)
