@@ -14,14 +14,20 @@ from moray.comm.tensor_parallel import TPGroup
 from moray.kernels.dense.twins import Delta, Normed
 from moray.kernels.ops import Ops, known_tokens
 from moray.kernels.profiling import profile_range, profile_stages
+from moray.kernels.side_stream import is_capturing, side_by_side
 from moray.kernels.streams.twins import StreamOps, Streams, StreamWeights
 from moray.messages.plan import StepPlan
 from moray.models.layers.linear import Linear, Mlp
 from moray.models.mixers.base import PLAIN, WHOLE, Mixer, MixerInputs
 from moray.models.spec import ModelSpec
-from moray.moe.layer import MoeLayer
+from moray.moe.layer import MoeLayer, take_turns
 from moray.moe.transports.base import Transport
+from moray.moe.transports.local import Local
+from moray.quant.matrix import BlockMatrix
 from moray.quant.rows import InputFormat
+
+SIDE_ROWS = range(17, 129)
+"""Of a step in which DeepSeek-V4's shared expert runs beside its routed ones. It has been measured at 32 and 128."""
 
 AddAndNorm = Callable[[Delta, Tensor, StreamWeights | None, InputFormat, bool], Normed]
 """Adds a block's result to one step's residual, and gives the next block's input, as `Ops.add_rms_norm_to` does."""
@@ -207,6 +213,28 @@ class StreamDecoder(Decoder):
 
     def _spread(self, rows: Tensor) -> Streams:
         return Streams(rows[:, None].repeat(1, self.streams.spec.count, 1))
+
+    def _moe_stages(
+        self, layer: Layer, normed: Normed, real: Tensor, ids: Tensor | None, transport: Transport, tp_group: TPGroup,
+        plan: StepPlan,
+    ) -> Generator[None, None, Delta]:  # fmt: skip
+        """In a group of one no tokens travel, so a graph runs the shared expert beside the router and the others."""
+        plain, moe, mlp = normed.plain, layer.moe, layer.mlp
+        assert moe and plain is not None
+        alone = isinstance(transport, Local) and tp_group.size == 1
+        if not (alone and len(plain) in SIDE_ROWS and is_capturing(plain.device) and _suits_side_stream(layer)):
+            return (yield from super()._moe_stages(layer, normed, real, ids, transport, tp_group, plan))
+        assert mlp
+        routing = moe.stages(plain, real, transport, plan, ids=ids)
+        shared, routed = side_by_side(lambda: mlp(normed.rows), lambda: take_turns([routing])[0], plain.device)
+        return routed, shared
+
+
+def _suits_side_stream(layer: Layer) -> bool:
+    """Its shared expert has no gate, and takes the tiled kernel and never cuBLAS."""
+    if layer.mlp is None or layer.shared_gate:
+        return False
+    return isinstance(layer.mlp.gate_up.weight, BlockMatrix) and isinstance(layer.mlp.down.weight, BlockMatrix)
 
 
 def _all_rows(tp_group: TPGroup, x: Normed) -> Normed:
