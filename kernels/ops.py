@@ -19,6 +19,11 @@ def known_tokens(tokens: Tensor, sampled: Tensor) -> Tensor:
     return torch.where(tokens < 0, sampled.index_select(0, (-1 - tokens).clamp_(min=0)), tokens)
 
 
+def token_ids(tokens: Tensor, sampled: Tensor, vocab: int) -> Tensor:
+    """Safe to look up in a table of the vocabulary, even after a draw that gave `NO_TOKEN`."""
+    return known_tokens(tokens, sampled).clamp_(0, vocab - 1)
+
+
 def embed(
     tokens: Tensor, sampled: Tensor, table: Tensor, first: int, positions: Tensor, frequencies: Tensor, gain: float
 ) -> tuple[Tensor, Tensor]:
@@ -99,6 +104,7 @@ def draw(logits: Tensor, temperatures: Tensor, keys: Tensor, ids: Tensor | None 
 @dataclass(frozen=True)
 class Ops:
     embed: Callable[[Tensor, Tensor, Tensor, int, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    token_ids: Callable[[Tensor, Tensor, int], Tensor]
     add_rms_norm_to: AddRmsNorm
     draw: Draw
     project: Projector
@@ -109,7 +115,7 @@ class Ops:
 
     @staticmethod
     def twins(*, deterministic: bool = False) -> "Ops":
-        return Ops(embed, add_rms_norm_to, draw, Projector(deterministic), deterministic, fused=False)
+        return Ops(embed, token_ids, add_rms_norm_to, draw, Projector(deterministic), deterministic, fused=False)
 
     @staticmethod
     def on(device: torch.device, *, deterministic: bool = False) -> "Ops":
@@ -120,6 +126,5 @@ class Ops:
         from moray.kernels.dense.projector import GpuProjector
         from moray.kernels.sampling import gumbel as sample
 
-        return Ops(
-            embedding.embed, norm.add_rms_norm_to, sample.draw, GpuProjector(device, deterministic), deterministic
-        )
+        project = GpuProjector(device, deterministic)
+        return Ops(embedding.embed, embedding.token_ids, norm.add_rms_norm_to, sample.draw, project, deterministic)

@@ -1,9 +1,27 @@
-"""A step's first kernel: each row's embedding and RoPE's table. Its twin is in `ops`."""
+"""A step's first kernels: each row's token id, its embedding and RoPE's table. Their twins are in `ops`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+_ID_BLOCK = 128
+
+
+@triton.jit(do_not_specialize=["rows", "vocab"], do_not_specialize_on_alignment=["tokens", "sampled"])
+def _token_ids(
+    tokens: tl.tensor, sampled: tl.tensor, out: tl.tensor, rows: int, vocab: int, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(tokens + row, row < rows, 0)
+    known = tl.load(sampled - 1 - token, token < 0, token)
+    tl.store(out + row, tl.minimum(tl.maximum(known, 0), vocab - 1), row < rows)
+
+
+def token_ids(tokens: Tensor, sampled: Tensor, vocab: int) -> Tensor:
+    out = torch.empty_like(tokens)
+    _token_ids[(triton.cdiv(len(tokens), _ID_BLOCK),)](tokens, sampled, out, len(tokens), vocab, _ID_BLOCK)
+    return out
 
 
 @triton.jit(do_not_specialize=["first", "count"])

@@ -6,7 +6,7 @@ import torch
 from moray.kernels import ops
 
 pytest.importorskip("triton")
-from moray.kernels.dense.embed import embed
+from moray.kernels.dense.embed import embed, token_ids
 from moray.kernels.sampling import gumbel as sample
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,6 +45,13 @@ def test_a_part_of_the_vocabulary_draws_with_the_noise_of_the_whole():
     whole = logits.new_full((6, 9000), -torch.inf).index_copy_(1, ids, logits)
     for draw in (sample.draw, ops.draw):
         assert draw(logits, temperatures, keys, ids.int()).tolist() == ops.draw(whole, temperatures, keys).tolist()
+
+
+def test_token_ids():
+    tokens = torch.tensor([0, *[9, -2, 31, -1, -3] * 30], dtype=torch.int32, device=DEVICE)[1:]
+    sampled = torch.tensor([3, 17, ops.NO_TOKEN], dtype=torch.int32, device=DEVICE)
+    for find in (token_ids, ops.token_ids):
+        assert find(tokens, sampled, 30).tolist() == [9, 17, 29, 3, 0] * 30
 
 
 def test_embed():

@@ -118,8 +118,9 @@ class Decoder:
 
         ids = None
         if spec.table_layers:  # every rank's router needs the ids of its own rows
-            rows = rows._replace(tokens=tp_group.broadcast(known_tokens(rows.tokens, rows.sampled)))
-            ids = rows.tokens.chunk(tp_group.size)[tp_group.index].clamp(0, spec.vocab - 1)
+            if tp_group.size > 1:
+                rows = rows._replace(tokens=tp_group.broadcast(known_tokens(rows.tokens, rows.sampled)))
+            ids = self.ops.token_ids(rows.tokens.chunk(tp_group.size)[tp_group.index], rows.sampled, spec.vocab)
         embedded, step = self._begin(rows, attention, tp_group)
         add_and_norm = self._residual(embedded)
         del embedded
@@ -212,7 +213,7 @@ class StreamDecoder(Decoder):
         return lambda delta, gain, gates, to, keep_plain: ops(streams, delta, gates or last, gain, to, keep_plain)
 
     def _spread(self, rows: Tensor) -> Streams:
-        return Streams(rows[:, None].repeat(1, self.streams.spec.count, 1))
+        return Streams(torch.stack([rows] * self.streams.spec.count, 1))
 
     def _moe_stages(
         self, layer: Layer, normed: Normed, real: Tensor, ids: Tensor | None, transport: Transport, tp_group: TPGroup,
