@@ -10,12 +10,17 @@ constexpr int MOST_READERS = 1024;
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 // Sinkhorn's rounds scale whole lines and columns, so they need only keep a factor for each.
+struct Scaling {
+  float factors[COUNT] = {1, 1, 1, 1}, divisors[COUNT] = {1, 1, 1, 1};  // each other's reciprocals
+};
+
+// factor / (factor * sum + floor) is 1 / (sum + floor * divisor), in which less has to wait for the sum.
 template <bool COLUMNS>
-DEVICE void rescale(const float (&mix)[COUNT][COUNT], const float (&across)[COUNT], float (&own)[COUNT], float floor) {
+DEVICE void rescale(const float (&mix)[COUNT][COUNT], const Scaling& across, Scaling& own, float floor) {
   UNROLL for (int i = 0; i < COUNT; i++) {
-    float sum = 0;
-    UNROLL for (int k = 0; k < COUNT; k++) sum = fmaf(COLUMNS ? mix[k][i] : mix[i][k], across[k], sum);
-    own[i] *= fast_reciprocal(fmaf(own[i], sum, floor));
+    float sum = floor * own.divisors[i];
+    UNROLL for (int k = 0; k < COUNT; k++) sum = fmaf(COLUMNS ? mix[k][i] : mix[i][k], across.factors[k], sum);
+    own.divisors[i] = sum, own.factors[i] = fast_reciprocal(sum);
   }
 }
 
@@ -36,7 +41,8 @@ DEVICE void find_mix(const Call& c, const float* sums, int shares) {
   const float share = __fdividef(power, total_of<COUNT>(power)) + c.floor;
   float* writing = c.writing + blockIdx.x * WRITING;
   if (lane / COUNT == 1) writing[lane - COUNT] = 2 * sigmoid(logit);
-  float mix[COUNT][COUNT], lines[COUNT] = {1, 1, 1, 1}, columns[COUNT] = {1, 1, 1, 1};
+  float mix[COUNT][COUNT];
+  Scaling lines, columns;
   UNROLL for (int i = 0; i < COUNT * COUNT; i++) mix[i / COUNT][i % COUNT] = __shfl_sync(WARP, share, 2 * COUNT + i);
   rescale<true>(mix, lines, columns, c.floor);
   _Pragma("unroll 1") for (int round = 1; round < c.rounds; round++) {
@@ -45,7 +51,7 @@ DEVICE void find_mix(const Call& c, const float* sums, int shares) {
   }
   if (lane) return;
   UNROLL for (int i = 0; i < COUNT; i++) {
-    UNROLL for (int j = 0; j < COUNT; j++) mix[i][j] *= lines[i] * columns[j];
+    UNROLL for (int j = 0; j < COUNT; j++) mix[i][j] *= lines.factors[i] * columns.factors[j];
     at<float4>(writing + (1 + i) * COUNT) = {mix[i][0], mix[i][1], mix[i][2], mix[i][3]};
   }
 }
