@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt, ValidationError
@@ -24,6 +24,7 @@ from moray.models.loader.parts import LayerWeights, Projection
 from moray.models.loader.weights import Weights
 from moray.models.mixers.base import WHOLE
 from moray.models.spec import PARTIAL_ROTARY_FACTOR, HubConfig, ModelSpec
+from moray.quant.rows import InputFormat
 from moray.quant.tensor import QuantTensor
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -70,14 +71,17 @@ class Eagle3Decoder(DraftDecoder):
 
     def tap(self, target: Decoder) -> Decoder:
         """Each layer's first norm leaves that layer's input in the residual."""
-        columns = self.tapped.chunk(len(self.taps), 1)
         norm, gains = target.ops.add_rms_norm_to, [target.layers[index].mixer_norm for index in self.taps]
+        taps = list(zip(gains, self.tapped.chunk(len(gains), 1), strict=True))
 
-        def norm_and_keep(residual: Tensor, delta: Delta, gain: Tensor, *rest: Any) -> Normed:
-            first, *others = [kept for kept, wanted in zip(columns, gains, strict=True) if gain is wanted] or [None]
-            normed = norm(residual, delta, gain, *rest, tap=first)
-            for kept in others:
-                kept[: len(residual)] = residual
+        def norm_and_keep(
+            residual: Tensor, delta: Delta, weight: Tensor, eps: float, scale: float, to: InputFormat,
+            keep_plain: bool, tap: Tensor | None = None,
+        ) -> Normed:  # fmt: skip
+            wanted = [columns for gain, columns in taps if gain is weight]
+            normed = norm(residual, delta, weight, eps, scale, to, keep_plain, wanted[0] if wanted else tap)
+            for columns in wanted[1:]:  # a checkpoint may name a layer twice
+                columns[: len(residual)] = residual
             return normed
 
         return replace(target, ops=replace(target.ops, add_rms_norm_to=norm_and_keep))
