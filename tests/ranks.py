@@ -150,7 +150,7 @@ class Engines:
 
             def publish(report):
                 if report.outputs:
-                    send("outputs", report.outputs)
+                    send("outputs", report)
 
             def wake_peers(step):
                 for peer in set(range(ranks)) - {rank}:
@@ -272,7 +272,7 @@ class Engines:
         while True:
             _, kind, value = self._processes.next()
             if kind == "outputs":
-                for output in value:
+                for output in value.outputs:
                     self._outputs[output.id].append(output)
             if kind == wanted:
                 return value
