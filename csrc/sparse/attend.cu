@@ -7,7 +7,7 @@
 #include <sparse/ptx.cuh>
 
 #include "mla/absorbed/products.cuh"
-#include "sparse/merge.cuh"
+#include "sparse/rotations.cuh"
 
 // kernels/sparse/hopper.py has the twin.
 struct ChosenCall {
@@ -15,8 +15,8 @@ struct ChosenCall {
   const uint8_t* cache;
   const int *slots, *counts;  // [rows, most] and [rows]
   const float* sinks;         // or null
-  uint16_t* out;              // [rows, heads, LATENT]. Several parts are merged into it only with ROTATING.
-  uint16_t* partials;         // [parts, rows, heads, LATENT] if there are several parts
+  uint16_t* out;              // [parts, rows, heads, LATENT]
+  uint16_t* partials;         // the same
   float* weights;             // [parts, rows, heads] if there are several parts: log2 of their softmax denominators
   int rows, heads, most, q_stride, parts, workers;
   float scale, out_scale;  // the scale yields powers of two
@@ -35,10 +35,7 @@ struct ChosenCall {
     return rotations.queries(note.keys, step, scale);
   }
   DEVICE void rotate_results(const uint8_t* lines, int pitch, int first, int pairs) const {
-    const auto fetch = [&](int pair, int half, float (&x)[8]) {
-      widen_bf16(at<uint4>(lines + pair * pitch + 2 * Rotations::column_of(half)), x);
-    };
-    rotations.results(fetch, out, first, pairs, heads);
+    rotations.results(lines, pitch, out, first, pairs, heads);
   }
 };
 
@@ -164,15 +161,8 @@ KERNEL(THREADS, 1) attend_chosen_kernel(ARGUMENT ChosenCall c) {
   }
 }
 
-extern "C" const char* moray_ready() {
-  TRY(ready(merge_and_turn, 0));
-  return ready(attend_chosen_kernel, sizeof(Shared));
-}
+extern "C" const char* moray_ready() { return ready(attend_chosen_kernel, sizeof(Shared)); }
 
 extern "C" const char* moray_attend(const ChosenCall* call, void* stream) {
-  const ChosenCall& c = *call;
-  TRY(launch(attend_chosen_kernel, {min(c.workers, c.pieces()), THREADS, sizeof(Shared)}, stream, c));
-  if (!ROTATING || c.parts == 1) return nullptr;
-  const TurnedMerge merge{c.partials, c.weights, c.out, c.rows, c.heads, c.parts, c.rotations};
-  return launch(merge_and_turn, {c.rows * ceil_div(c.heads, SUMMING_WARPS), 32 * SUMMING_WARPS}, stream, merge);
+  return launch(attend_chosen_kernel, {min(call->workers, call->pieces()), THREADS, sizeof(Shared)}, stream, *call);
 }

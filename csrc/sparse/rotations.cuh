@@ -32,11 +32,8 @@ struct Rotations {
     return {normed(squares[0] + squares[2]), normed(squares[1] + squares[3])};
   }
 
-  static DEVICE int column_of(int half) { return half * LATENT / 2 + threadIdx.x % 32 * 8; }
-
   // For the summing warps: turns a line for each pair back, and writes it. Half a warp has a group of columns.
-  // `fetch(pair, half, x)` gives the eight values from `column_of(half)` on.
-  template <class Fetch> DEVICE void results(Fetch fetch, uint16_t* out, int first, int pairs, int heads) const {
+  DEVICE void results(const uint8_t* lines, int pitch, uint16_t* out, int first, int pairs, int heads) const {
     const int lane = threadIdx.x % 32, row = unsigned(first) / heads, head = first - row * heads;
     float4 cosines = {1, 1, 1, 1}, sines = {};
     if (const int pair = 4 * lane + PAIRS - LATENT / 4; pair >= 0) {
@@ -46,10 +43,10 @@ struct Rotations {
     const float cos[] = {cosines.x, cosines.y, cosines.z, cosines.w}, sin[] = {sines.x, sines.y, sines.z, sines.w};
     _Pragma("unroll 2") for (int pair = threadIdx.x / 32; pair < pairs; pair += SUMMING_WARPS) {
       UNROLL for (int half = 0; half < 2; half++) {
-        const int column = column_of(half);
+        const int column = half * LATENT / 2 + lane * 8;
         const int64_t place = int64_t(first + pair) * LATENT + column;
         float x[8], peak = 0;
-        fetch(pair, half, x);
+        widen_bf16(at<uint4>(lines + pair * pitch + 2 * column), x);
         UNROLL for (int i = 0; i < 4 * half; i++) {
           const float even = x[2 * i], odd = x[2 * i + 1];
           x[2 * i] = fmaf(even, cos[i], odd * sin[i]), x[2 * i + 1] = fmaf(odd, cos[i], -(even * sin[i]));

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 from moray.kernels.chain import take_turn
+from moray.kernels.compressed.heads import turn
+from moray.kernels.dense.rows import quantise_groups
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a part that has seen nothing subtracts to 0
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -55,7 +57,8 @@ def attend_chosen(
 
 @triton.jit(do_not_specialize=["scale_stride", "parts"])
 def merge_parts(
-    results: tl.tensor, logs: tl.tensor, out: tl.tensor, parts: int, RANK: tl.constexpr, BLOCK: tl.constexpr,
+    results: tl.tensor, logs: tl.tensor, rotations: tl.tensor, out: tl.tensor, scales: tl.tensor, scale_stride: int,
+    parts: int, RANK: tl.constexpr, PAIRS: tl.constexpr, ROTATION_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one head of one row. Each part gives its own result, and log2 of its softmax's denominator.
@@ -74,4 +77,12 @@ def merge_parts(
         kept, weights = tl.exp2(top - best), tl.exp2(tops - best)
         top, total, mixed = best, total * kept + tl.sum(weights), mixed * kept + tl.sum(values * weights[:, None], 0)
     mixed /= total
-    tl.store(out + pair * RANK + column, mixed.to(out.dtype.element_ty))
+    if rotations is not None:
+        cosines = rotations + row * 2 * ROTATION_STRIDE
+        mixed = tl.reshape(turn(mixed[None, :], cosines, PAIRS, ROTATION_STRIDE, -1), [RANK])
+    if scales is None:
+        tl.store(out + pair * RANK + column, mixed.to(out.dtype.element_ty))
+    else:
+        codes, group_scales = quantise_groups(tl.reshape(mixed, [RANK // 128, 128]), CHAINED)
+        tl.store(out + pair * RANK + column, tl.reshape(codes, [RANK]))
+        tl.store(scales + (head * (RANK // 128) + tl.arange(0, RANK // 128)) * scale_stride + row, group_scales)

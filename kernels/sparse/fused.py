@@ -9,6 +9,7 @@ from moray.kernels.operands import ceil_div
 from moray.kernels.sparse import attend, indexer
 from moray.kernels.sparse.operands import SPAN, TILE_ROWS, Chosen, RowContexts
 from moray.kernels.sparse.twins import SparseOps
+from moray.quant.rows import Activations
 
 CHOSEN_SPAN, ATTENDED_SPAN = 4096, 32
 SCORED_ROWS, HEAD_BLOCK = 4, 32  # for one program
@@ -82,8 +83,12 @@ class FusedSparseOps(SparseOps):
         )  # fmt: skip
 
 
-def merge(results: Tensor, logs: Tensor, out: Tensor) -> None:
+def merge(results: Tensor, logs: Tensor, out: Activations, rotations: Tensor | None = None) -> None:
+    """With `rotations`, the last columns are also turned back."""
     parts, rows, heads, rank = results.shape
+    target, scales = (out, None) if isinstance(out, Tensor) else (operands.raw(out.codes), out.scales)
+    turns = (0, 0) if rotations is None else (rotations.shape[2], rotations.stride(1))
     attend.merge_parts[heads, rows](
-        results, logs, out, parts, rank, MERGED_PARTS, num_warps=2, **chained(results.device)
-    )
+        results, logs, rotations, target, scales, 0 if scales is None else scales.stride(0), parts, rank, *turns,
+        MERGED_PARTS, num_warps=2, **chained(results.device),
+    )  # fmt: skip

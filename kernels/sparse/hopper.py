@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moray.kernels import hopper
 from moray.kernels.operands import ceil_div
-from moray.kernels.sparse.fused import FusedSparseOps
+from moray.kernels.sparse.fused import FusedSparseOps, merge
 from moray.kernels.sparse.operands import (
     GPU_INDEX_HEADS,
     GPU_KEY_DIM,
@@ -95,12 +95,14 @@ class HopperSparseOps(FusedSparseOps):
         else:
             out = queries.new_empty(rows, heads * width)
         parts = self._parts(queries, chosen.slots.shape[1])
-        whole = (out if isinstance(out, Tensor) else out.codes).view(1, rows, heads, width)
-        results, logs = whole, None
-        if parts > 1:
+        if parts == 1:
+            whole = (out if isinstance(out, Tensor) else out.codes).view(1, rows, heads, width)
+            self._attend_parts(queries, cache, chosen, (scale, 1.0), sinks, whole, None, turns)
+        else:
             results = queries.new_empty(parts, rows, heads, width)
             logs = queries.new_empty(parts, rows, heads, dtype=torch.float32)
-        self._attend_parts(queries, cache, chosen, (scale, 1.0), sinks, results, logs, turns, whole)
+            self._attend_parts(queries, cache, chosen, (scale, 1.0), sinks, results, logs, turns)
+            merge(results, logs, out, rotations)
         return out
 
     def _parts(self, queries: Tensor, most_keys: int) -> int:
@@ -119,14 +121,12 @@ class HopperSparseOps(FusedSparseOps):
         results: Tensor,
         logs: Tensor | None,
         turns: _Rotations | None = None,
-        merged: Tensor | None = None,
     ) -> None:
         (parts, rows, heads, rank), width, device = results.shape, cache.shape[1], queries.device
         if rank != HOPPER_RANK or width not in HOPPER_WIDTHS or not cache.is_contiguous():
             raise ValueError(f"no Hopper kernel attends to rows of {width} with values of {rank}, or to strided ones")
         _check_rows(queries, cache)
-        out = results if merged is None else merged
-        addresses = map(hopper.address, (queries, cache, *chosen, sinks, out, results, logs))
+        addresses = map(hopper.address, (queries, cache, *chosen, sinks, results, results, logs))
         sizes = rows, heads, chosen.slots.shape[1], queries.stride(0), parts, hopper.processors(device)
         call = _ChosenCall(*addresses, *sizes, scales[0] * math.log2(math.e), scales[1], turns or _Rotations())
         _launch(ATTEND, attend_defines(width, cache.itemsize == 1, bool(turns)), "moray_attend", call, device)

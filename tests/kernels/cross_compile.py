@@ -214,7 +214,7 @@ def run_sparse_attention():
         ops.attend(qk[:, :-1], latents, chosen, 512, (0.1, 1.0))
     ops.attend(qk[:, :-1, :512].contiguous(), latents[:, :512].contiguous(), chosen, 512, (0.1, 1.0), floats)
     parts = torch.empty(2, 4, 64, 512, dtype=BF16, device=META)
-    sparse.merge(parts, floats, parts[0])
+    sparse.merge(parts, floats, Fp8Rows.empty(4, 64 * 512, Format.FP8_GROUP, META), floats)
 
 
 def main():

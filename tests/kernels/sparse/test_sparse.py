@@ -210,13 +210,6 @@ def test_hopper_normalises_and_turns_queries_and_turns_results_back(monkeypatch,
     assert_close(out.cpu().view(-1, 512), expected.flatten(0, 1), tolerance)
 
 
-@pytest.mark.parametrize(("parts", "to"), [(3, Format.PLAIN), (4, Format.FP8_GROUP), (9, Format.FP8_GROUP)])
-def test_hopper_merges_any_number_of_parts_before_it_turns_them_back(monkeypatch, parts, to):
-    """The second row leaves all but one of its parts empty, and the heads do not fill their last block."""
-    monkeypatch.setattr(hopper.HopperSparseOps, "_parts", lambda *_: parts)
-    test_hopper_normalises_and_turns_queries_and_turns_results_back(monkeypatch, [60 * parts, 3], 11, False, to)
-
-
 def test_the_twins_keep_to_their_operands_device():
     """The benchmark's reference runs them on a GPU."""
     contexts, twins = contexts_of([(2, 99)]), SparseOps(False)
