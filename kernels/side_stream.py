@@ -25,9 +25,9 @@ def side_by_side(side: Callable[[], Side], main: Callable[[], Main], device: tor
     current, second = torch.cuda.current_stream(device), _second_stream(device)
     second.wait_stream(current)
     try:
+        result = main()
         with torch.cuda.stream(second):
-            result = side()
-        return result, main()
+            return side(), result
     finally:  # a capture can be ended, even to abandon it, only once its streams have joined
         current.wait_stream(second)
 

@@ -154,7 +154,9 @@ struct Packed {
     UNROLL for (int i = 0; i < 8; i++) {
       uint2 first, second;
       if constexpr (WEIGHTS == MXFP4) {
-        const uint32_t exponent = permute_bytes(scales[i / 4], 0, 0x4440 + i % 4);
+        // With two blocks an SM, a dot product picks the byte on a unit that has less to do.
+        const uint32_t exponent = MORAY_OCCUPANCY == 2 ? __dp4a(scales[i / 4], 1u << 8 * (i % 4), 0u)
+                                                       : permute_bytes(scales[i / 4], 0, 0x4440 + i % 4);
         first = second = {exponent * 0x08080800 + 0x0c080000, exponent * 0x08080808 + 0x1c181410};
       } else {
         first = magnitudes[scales[i / 2] >> (i % 2 * 8) & 127];

@@ -13,7 +13,6 @@ from moray.config.engine import EngineConfig
 from moray.engine.setup.estimate import estimate
 from moray.errors import MorayError
 from moray.models import decoder
-from moray.models.mixers import compressed
 from moray.models.registry import open_weights, read_spec
 from moray.scheduler.pages import PagePool
 from tests.checkpoints import (
@@ -184,33 +183,27 @@ def test_the_published_formats_under_deepseeks_own_names(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_side_stream_changes_no_bit(tmp_path, monkeypatch, device):
-    """Steps of two rows or more take it. A CPU runs the main branch first, which is the unusual order."""
     folder, forks = write_rank(tmp_path, monkeypatch, **SMALL), set()
 
-    def fork_from_two_rows(_):
-        for module in (decoder, compressed):
+    def count_forks(_):
+        def side_by_side(side, main, where, on_a_gpu=decoder.side_by_side):
+            forks.add(where.type)
+            return on_a_gpu(side, main, where) if device == "cuda" else (side(), main())
 
-            def side_by_side(side, main, where, name=module.__name__, on_a_gpu=module.side_by_side):
-                forks.add(name)
-                if device == "cuda":
-                    return on_a_gpu(side, main, where)
-                result = main()
-                return side(), result
-
-            module.SIDE_ROWS, module.side_by_side = range(2, 129), side_by_side
-            if device == "cpu":
-                module.is_capturing, decoder._suits_side_stream = lambda _: True, lambda _: True
+        decoder.side_by_side = side_by_side
+        if device == "cpu":
+            decoder.is_capturing, decoder._suits_side_stream = lambda _: True, lambda _: True
 
     def keep_forks(engine):
         engine.forks = forks
 
     flags = {"device": device, "deterministic": True, "max_num_seqs": 4, "max_num_batched_tokens": 32, **ROOM}
     found = []
-    for more in ({"enforce_eager": True}, {"before": fork_from_two_rows}):
+    for more in ({"enforce_eager": True}, {"before": count_forks}):
         with Engines(folder, after=keep_forks, **flags, **more) as engines:
             results = engines.generate([request(random_prompt(length), 16) for length in (5, 118, 120)])
             found.append([(result.tokens, result.logprobs) for result in results])
-            assert len(engines.call(lambda engine: engine.forks)) == 2 * ("before" in more)
+            assert engines.call(lambda engine: engine.forks) == ({device} if "before" in more else set())
     assert found[0] == found[1]
 
 

@@ -26,8 +26,8 @@ from moray.moe.transports.local import Local
 from moray.quant.matrix import BlockMatrix
 from moray.quant.rows import InputFormat
 
-SIDE_ROWS = range(17, 129)
-"""Of a step in which DeepSeek-V4's shared expert runs beside its routed ones. It has been measured at 32 and 128."""
+SIDE_ROWS = 128
+"""The most in a step in which DeepSeek-V4's shared expert runs beside its routed ones. More are unmeasured."""
 
 AddAndNorm = Callable[[Delta, Tensor, StreamWeights | None, InputFormat, bool], Normed]
 """Adds a block's result to one step's residual, and gives the next block's input, as `Ops.add_rms_norm_to` does."""
@@ -223,7 +223,7 @@ class StreamDecoder(Decoder):
         plain, moe, mlp = normed.plain, layer.moe, layer.mlp
         assert moe and plain is not None
         alone = isinstance(transport, Local) and tp_group.size == 1
-        if not (alone and len(plain) in SIDE_ROWS and is_capturing(plain.device) and _suits_side_stream(layer)):
+        if not (alone and len(plain) <= SIDE_ROWS and is_capturing(plain.device) and _suits_side_stream(layer)):
             return (yield from super()._moe_stages(layer, normed, real, ids, transport, tp_group, plan))
         assert mlp
         routing = moe.stages(plain, real, transport, plan, ids=ids)

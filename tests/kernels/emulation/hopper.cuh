@@ -197,6 +197,10 @@ inline void copy_chunk(void* to, const void* from, int row, int stride, bool zer
 }
 inline void copy_word(void* to, const void* from) { memset(to, 255, 4), e::self->copies.push_back([=] { memcpy(to, from, 4); }); }
 
+inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int i = 0; i < 4; i++) sum += (a >> 8 * i & 255) * (b >> 8 * i & 255);
+  return sum;
+}
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result = 0;
   for (int i = 0; i < 4; i++) {

@@ -15,19 +15,16 @@ from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.errors import MorayError
 from moray.kernels.compressed.operands import GPU_HEAD_DIM, OVERLAPPING, Compressor
 from moray.kernels.dense.twins import Normed
-from moray.kernels.side_stream import is_capturing, side_by_side
 from moray.models.layers.linear import GroupedLinear, Linear
 from moray.models.layers.rope import Rope
 from moray.models.loader.parts import LayerWeights, Parts
 from moray.models.mixers.base import MixerInputs, MixerTensors
 from moray.models.mixers.sparse_mla import IndexerSpec
 from moray.quant.matrix import Matrix
-from moray.quant.rows import Activations, InputFormat
+from moray.quant.rows import InputFormat
 
 LAYER_TYPES = {0: "sliding_attention", OVERLAPPING: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 """By the tokens to an entry."""
-SIDE_ROWS = range(65, 129)
-"""Of a step in which a compressor runs beside the queries' projection. That gains at 128, and nothing at 32."""
 
 
 @dataclass(frozen=True)
@@ -163,34 +160,14 @@ class CompressedMixer:
         rotations = step.rotations.split(spec.rotary_dim // 2, 2)[spec.rope_table]
         latents = self.latents(x.rows)
         normed = ops.store(latents, self.gains, spec.eps, rotations, cache, step.slot_mapping, self.queries.takes)
-        queries = self._compress_and_query(normed, latents, rotations, attention)
-        heads = Heads(eps=spec.eps, rotations=rotations, sinks=self.sinks)
-        results = attention.attend(self.index, queries.view(len(queries), -1, spec.head_dim), heads, self.wo_a.takes)
-        del queries
-        return self.wo_b(self.wo_a(results))
-
-    def _compress_and_query(
-        self, normed: Activations, latents: Tensor, rotations: Tensor, attention: CompressedStep
-    ) -> Tensor:
-        """Caches the step's new entries, has the indexer choose among all, and gives attention's queries."""
-        spec, ops, cache = self.spec, attention.backend.ops, attention.backend.layers[self.index]
-        inputs = cache.inputs
-        if not inputs:
-            return self.queries(normed)
-
-        def pool() -> Tensor:
-            return ops.pool(self.compressors, inputs, attention.pages)
-
-        def store(pooled: Tensor, index_queries: Tensor | None = None) -> None:
-            ops.store_entries(pooled, self.compressors, spec.eps, cache, attention.pages, index_queries, rotations)
-
-        if not cache.keys and len(latents) in SIDE_ROWS and is_capturing(latents.device):
-            _, queries = side_by_side(lambda: store(pool()), lambda: self.queries(normed), latents.device)
-            return queries
-        pooled = pool()
+        pooled = ops.pool(self.compressors, cache.inputs, attention.pages) if cache.inputs else None
         queries, rest = self.queries(normed).tensor_split([len(self.sinks) * spec.head_dim], 1)
         index_queries = rest.view(len(rest), spec.index_heads, -1) if cache.keys else None
-        store(pooled, index_queries)
+        if pooled is not None:
+            ops.store_entries(pooled, self.compressors, spec.eps, cache, attention.pages, index_queries, rotations)
         if cache.keys and index_queries is not None:
             attention.choose(cache.keys, index_queries, latents[:, -spec.index_heads :])
-        return queries
+        heads = Heads(eps=spec.eps, rotations=rotations, sinks=self.sinks)
+        results = attention.attend(self.index, queries.view(len(queries), -1, spec.head_dim), heads, self.wo_a.takes)
+        del queries, rest, index_queries
+        return self.wo_b(self.wo_a(results))
