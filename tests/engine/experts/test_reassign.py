@@ -12,8 +12,9 @@ from moray.engine.experts.records import record_bytes
 from moray.engine.progress import Progress
 from moray.engine.setup.preflight import preflight_here
 from moray.eplb.placement import initial_placement, spread
+from moray.errors import ModelChanged
 from moray.models.loader.build import Shard, load_decoder
-from tests.checkpoints import write_tiny
+from tests.checkpoints import flip_a_bit, write_tiny
 from tests.models.loader.test_int4 import AWQ, by_awq, write_pair
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -91,3 +92,17 @@ def test_a_few_more_slots_and_back_strand_no_memory(tmp_path):
         old, table = table, spread(table, 2, redundant)
         reassign.reassign_experts(decoder, model.resolved.weights, model.shard(old), model.shard(table), Progress())
         assert stranded() < before + layer_bytes
+
+
+@torch.inference_mode()
+def test_an_expert_that_has_changed_since_it_was_first_read_is_refused(tmp_path):
+    """The samples of a large file miss the bit, so only the tensor's own checksum tells."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024}
+    model = Model(write_tiny(tmp_path, "mixtral", **sizes), "cpu")
+    table, swapped = model.halves, model.halves[:, ::-1]
+    decoder = model.load(table)
+    model.load(swapped)
+    flip_a_bit(tmp_path, f"model.layers.1.block_sparse_moe.experts.{swapped[1, 0, 0]}.w2.weight")
+    model.resolved.model.files.verify(["model.safetensors"])
+    with pytest.raises(ModelChanged):
+        reassign.reassign_experts(decoder, model.resolved.weights, model.shard(table), model.shard(swapped), Progress())

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,8 +21,8 @@ from moray.moe.layer import MoeLayer
 from moray.quant.int4 import StoredInt4
 from moray.quant.tensor import QuantTensor
 
-READERS, COPY_THREADS = 3, 8
-BATCH_BYTES = 192 << 20
+READERS = 8
+BATCH_BYTES = 64 << 20
 """Of experts that are read together. Each reader's batch waits on the device to be packed."""
 
 
@@ -88,35 +88,33 @@ def _read_ahead(
 ) -> Iterator[ExpertWeights]:
     """The expert at each `(layer, index)`, on the device and verified. Threads read the next batches meanwhile."""
     alone = partial(torch.set_num_threads, 1) if device.type == "cuda" else None  # or each would start a team
-    with ThreadPoolExecutor(COPY_THREADS, "copier", alone) as copiers, ThreadPoolExecutor(READERS, "reader") as readers:
+    with ThreadPoolExecutor(READERS, "reader", alone) as readers:
         coming: deque[Future[list[ExpertWeights]]] = deque()
         for start in range(0, len(places), batch):
-            own = replace(weights, source=weights.source.fork())
-            coming.append(readers.submit(_read, own, places[start : start + batch], device, copiers))
+            own = replace(weights, source=weights.source.fork(pinned=device.type == "cuda"))
+            coming.append(readers.submit(_read, own, places[start : start + batch], device))
             if len(coming) > READERS:
                 yield from coming.popleft().result()
         while coming:
             yield from coming.popleft().result()
 
 
-def _read(
-    weights: Weights, places: list[tuple[int, int]], device: torch.device, copiers: Executor
-) -> list[ExpertWeights]:
-    stored = [weights.expert(*place) for place in places]
-    copies = list(copiers.map(lambda expert: _copy(expert, device), stored))
+def _read(weights: Weights, places: list[tuple[int, int]], device: torch.device) -> list[ExpertWeights]:
+    experts = [_upload(weights.expert(*place), device, {}) for place in places]
     weights.source.release()
-    return copies
+    return experts
 
 
-def _copy(value: Any, device: torch.device) -> Any:
-    """Of an expert or of any of its fields. It shares no memory with the checkpoint's files."""
+def _upload(value: Any, device: torch.device, sent: dict[int, Tensor]) -> Any:
+    """An expert or any of its fields. Each buffer goes whole and once, and the device picks a strided view's rows."""
     if isinstance(value, StoredInt4):
-        value = value.to(device)
+        return value.to(device)
     if isinstance(value, ExpertWeights | QuantTensor):
-        return replace(value, **{name: _copy(field, device) for name, field in vars(value).items()})
+        return replace(value, **{name: _upload(field, device, sent) for name, field in vars(value).items()})
     if not isinstance(value, Tensor):
         return value
-    if device.type == "cpu" or value.is_cuda:
-        return value.clone()
-    # From pageable memory, the driver would copy for one thread at a time.
-    return torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value).to(device, non_blocking=True)
+    storage = value.untyped_storage()
+    if storage.data_ptr() not in sent:
+        sent[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device, non_blocking=True)
+    whole = sent[storage.data_ptr()].view(value.dtype)
+    return whole.as_strided(value.shape, value.stride(), value.storage_offset()).contiguous()
