@@ -21,9 +21,9 @@ from moray.moe.layer import MoeLayer
 from moray.quant.int4 import StoredInt4
 from moray.quant.tensor import QuantTensor
 
-READERS = 8
-BATCH_BYTES = 64 << 20
-"""Of experts that are read together. Each reader's batch waits on the device to be packed."""
+MOST_READERS = 8
+BATCH_BYTES, AHEAD_BYTES = 64 << 20, 512 << 20
+"""Of the experts that one thread reads at a time, and of all that wait on the device to be packed."""
 
 
 def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Progress) -> None:
@@ -38,7 +38,7 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         if expert >= 0 and expert not in held[layer]
     ]
     expert_bytes = sum(part.nbytes for part in decoder.moe_layers[0].experts.record(0))
-    arrivals = _read_ahead(weights, lacking, max(BATCH_BYTES // expert_bytes, 1), new.device)
+    arrivals = _read_ahead(weights, lacking, expert_bytes, new.device)
     for layer, index in enumerate(indices):
         moe = decoder.layers[index].moe
         assert moe is not None
@@ -84,16 +84,18 @@ def routed_placement(layers: Sequence[MoeLayer], ranks: int, slots: int) -> Plac
 
 
 def _read_ahead(
-    weights: Weights, places: list[tuple[int, int]], batch: int, device: torch.device
+    weights: Weights, places: list[tuple[int, int]], expert_bytes: int, device: torch.device
 ) -> Iterator[ExpertWeights]:
     """The expert at each `(layer, index)`, on the device and verified. Threads read the next batches meanwhile."""
+    batch = max(BATCH_BYTES // expert_bytes, 1)
+    threads = min(max(AHEAD_BYTES // (batch * expert_bytes), 2), MOST_READERS)
     alone = partial(torch.set_num_threads, 1) if device.type == "cuda" else None  # or each would start a team
-    with ThreadPoolExecutor(READERS, "reader", alone) as readers:
+    with ThreadPoolExecutor(threads, "reader", alone) as readers:
         coming: deque[Future[list[ExpertWeights]]] = deque()
         for start in range(0, len(places), batch):
             own = replace(weights, source=weights.source.fork(pinned=device.type == "cuda"))
             coming.append(readers.submit(_read, own, places[start : start + batch], device))
-            if len(coming) > READERS:
+            if len(coming) > threads:
                 yield from coming.popleft().result()
         while coming:
             yield from coming.popleft().result()

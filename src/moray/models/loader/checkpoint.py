@@ -1,4 +1,4 @@
-"""Named tensors from safetensors files. They are mapped, so only the bytes that a rank copies are read."""
+"""Named tensors from safetensors files. Only the bytes that a rank uses are read: through a mapping, or by a fork."""
 
 import copy
 import json
@@ -47,7 +47,7 @@ class Source(Protocol):
 
 class Checkpoint:
     def __init__(self, folder: Path, files: ModelFiles | None = None, rename: Callable[[str], str] = str) -> None:
-        """With `files`, `release` holds every tensor that has been read against the deployment's pin.
+        """With `files`, each tensor that is read is held against the deployment's pin, by `release` at the latest.
 
         Each tensor also goes by the name that `rename` makes of its own.
         """
