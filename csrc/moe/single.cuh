@@ -10,7 +10,7 @@ struct Single {
   Gemm gemm;
   Routing routing;
   int pairs, stages;  // when expert-major, no fewer pairs than there are real rows
-  int most_mates;     // up to 4, the block's own pair among them
+  int most_mates;     // up to 4, the block's own pair among them; 1 with more pairs than a warp has lanes
 };
 
 struct SingleTile {
@@ -50,7 +50,9 @@ struct Mates {
       slot = routing.slots[pair];
       if (most > 1) {
         const uint32_t same = __ballot_sync(WARP, of_lane == slot);
-        others = same >> pair >> 1, left = 1 + __popc(others), before = __popc(same) - left;
+        others = same >> pair >> 1;
+        left = 1 + __popc(others);
+        before = __popc(same) - left;
       }
     } else if (const RealRows real(routing); pair < real.total) {  // between the GEMMs, the rows lie side by side
       const int in_batch = real.find(pair);

@@ -46,6 +46,7 @@ def add_rms_norm_to(
     tap: Tensor | None = None,
 ) -> Normed:  # fmt: skip
     rows, hidden = residual.shape
+    assert tap is None or len(tap) >= rows
     if to.quantised:
         quantised = Fp8Rows.empty(rows, hidden, to.format, residual.device)
         out = Normed(quantised, torch.empty_like(residual) if keep_plain else None)

@@ -114,6 +114,8 @@ class GpuProjector(Projector):
 def _thin_tokens(weight: Matrix) -> int:
     if weight.quantised:
         return THIN_TOKENS
+    if not Tiled.takes(weight.codes):
+        return THIN_PLAIN_TOKENS
     if weight.codes.nbytes > HEAD_BYTES:
         return THIN_HEAD_TOKENS
     in_pieces = weight.cols > THIN_PLAIN_COLS and weight.codes.nbytes > FUSED_BYTES

@@ -18,6 +18,7 @@ LIGHT_PAIRS = 24
 """The most pairs a slot, on average, that a `light_variant` takes."""
 _IN_FLIGHT = {"BF16": (12, 13), "FP8": (20, 8), "MXFP4": (12, 13), "NVFP4": (12, 13), "INT4": (12, 13)}
 """MiB of weights that all the blocks of each single-pair GEMM hold between them."""
+MOST_MATES, _WARP_LANES = 4, 32
 _MATES_BYTES = 24 << 10
 """Of the rows in one block of a single-pair GEMM. With more, fewer blocks would fit an SM."""
 _PREFETCH = 64 << 10
@@ -70,9 +71,10 @@ class Variant:
 
         Few pairs have deep stages, which leave no room for more rows.
         """
-        if self.fp8_input or self.weights not in ("MXFP4", "NVFP4", "INT4") or pairs > 32:
+        if self.fp8_input or self.weights not in ("MXFP4", "NVFP4", "INT4") or pairs > _WARP_LANES:
             return 1
-        return max(1, min(pairs // max(top_k, 4), _MATES_BYTES // (128 * steps), 4))
+        wanted = min(pairs // top_k, pairs // 4)
+        return max(1, min(wanted, _MATES_BYTES // (128 * steps), MOST_MATES))
 
     def cluster(self, bands: int) -> int:
         """Of the grouped kernel. Two blocks that share FP8 weights go through four bands at a time."""
@@ -124,4 +126,4 @@ def slice_rows(rows: int, top_k: int) -> int:
 
 def runs_singly(pairs: int, slots: int, most_mates: int) -> bool:
     """While a slot seldom has more pairs than one block takes, grouping them costs more than it saves."""
-    return pairs <= min(max(8, slots if most_mates == 4 else slots // 2), 64)
+    return pairs <= min(max(8, slots if most_mates == MOST_MATES else slots // 2), 64)

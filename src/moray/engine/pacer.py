@@ -19,7 +19,8 @@ class PublishPacer:
     def collected(self, now: float, *, waited: bool) -> None:
         """A step's tokens are here. If the host had not `waited` for them, it is behind the device."""
         step = now - self._collected_at
-        self._collected_at, self._busy_from = now, now + BUSY_SHARE * step * waited
+        self._collected_at = now
+        self._busy_from = now + BUSY_SHARE * step if waited else now
 
     def published(self, now: float) -> None:
         self._published_at = now

@@ -87,7 +87,8 @@ class DepthChooser:
         """A trial of drafts ends at once if they are nearly all wrong."""
         if timings.depth != 1 or 1 in timings.costs:
             return False
-        return 1 + self._chance < LEAST_GAIN or (not self._accepted and round(self._rejected) >= HOPELESS_DRAFTS)
+        wrong = round(self._rejected)  # MEMORY has worn it down a little
+        return 1 + self._chance < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
 
     def _best(self, costs: dict[int, float]) -> int:
         return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])

@@ -94,7 +94,7 @@ class Drafting:
         warm_up_experts(model, resolved.backends, wire, config)
         for rows in warm_up_rows(config):
             passes.follow([], 0, StepPlan((rows,), wire.capacity))
-            model.logits(model.carried[: min(rows, config.sequences)], runner.tp_group)
+            passes.warm_up_draw(min(rows, config.sequences))
         eager = torch.cuda.max_memory_allocated() - resting
         torch.cuda.reset_peak_memory_stats()
         drafter.runner.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own

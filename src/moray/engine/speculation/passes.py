@@ -18,6 +18,7 @@ from moray.engine.runner.lags import NO_LAGS, Lag, Lags, RowLags
 from moray.engine.runner.runner import Runner
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.runner.stretches import HostLane
+from moray.engine.runner.uploads import upload
 from moray.kernels.profiling import profile_range
 from moray.kernels.sampling.state import LINES, DrawInputs
 from moray.messages.plan import GraphShape, StepPlan
@@ -88,6 +89,11 @@ class DraftRunner:
                 self._graphs[shape, guesses] = pool.capture(partial(self._pass, staged, plan, transport))
                 if guesses and shape.rows not in self._first_guesses:
                     self._first_guesses[shape.rows] = pool.capture(partial(self._guess_first, staged))
+
+    def warm_up_draw(self, rows: int) -> None:
+        """Collective in the TP group."""
+        lines, _ = self.draws.pack_guesses([], rows, None)
+        self._draw(self.decoder.carried[:rows], upload(lines, self.draws.sampled.device))
 
     def follow(self, runs: abc.Iterable[tuple[Sequence, int, list[int]]], rank: int, plan: StepPlan) -> None:
         """Collective, over the rows in the decoder's `given`. A run has its first position, and its rows' tokens."""
@@ -189,11 +195,14 @@ class DraftRunner:
     def _guess(self, hidden: Tensor, words: Tensor) -> None:
         """The next pass finds its tokens where the target's draws were."""
         draws, lines = self.draws, words.view(LINES + PLACE_LINES + ROW_LINES, -1)
-        logits = self.decoder.logits(hidden, self.tp_group)
-        tokens = draws.draw_plainly(logits, DrawInputs.of(lines[:LINES]), self.decoder.vocabulary)
+        tokens = self._draw(hidden, lines[:LINES])
         places = lines[LINES : LINES + PLACE_LINES].view(-1).view(torch.int64)
         draws.sampled.index_copy_(0, places[: len(tokens)], tokens)
         draws.sampled[draws.draws_place :][: len(tokens)] = tokens
+
+    def _draw(self, hidden: Tensor, lines: Tensor) -> Tensor:
+        logits = self.decoder.logits(hidden, self.tp_group)
+        return self.draws.draw_plainly(logits, DrawInputs.of(lines), self.decoder.vocabulary)
 
 
 def _own_rows(rank: int, plan: StepPlan) -> int:
