@@ -87,11 +87,6 @@ class ModelFiles:
         version.tensors.update(new)
         self.verify([name])
 
-    def verify_bytes(self, name: str, span: Span, data: memoryview) -> None:
-        """For a tensor that has been read into memory."""
-        self.verify([name])  # a file that is plainly another must not add a checksum to the pin
-        self.pin.add_tensors(name, {span: zlib.crc32(data)}, str(self.folder / name))
-
     def audit(self) -> None:
         """Raise if a rank would, were it to load now. This reads the whole of any file that has been written to."""
         self.verify([*CONFIG_FILES, INDEX, *self._weight_files])

@@ -106,12 +106,3 @@ def test_an_expert_that_has_changed_since_it_was_first_read_is_refused(tmp_path)
     model.resolved.model.files.verify(["model.safetensors"])
     with pytest.raises(ModelChanged):
         reassign.reassign_experts(decoder, model.resolved.weights, model.shard(table), model.shard(swapped), Progress())
-
-
-@pytest.mark.parametrize("family", ["gpt_oss", "gpt_oss_bf16", "deepseek_fp8", "llama4", "mixtral"])
-def test_no_part_of_an_expert_is_read_twice(tiny, monkeypatch, family):
-    weights, read = Model(tiny(family), "cpu").resolved.weights, []
-    source = weights.source.fork(pinned=False)
-    monkeypatch.setattr(source._files, "verify_bytes", lambda file, span, _: read.append((file, span)))
-    replace(weights, source=source).expert(0, 1)
-    assert read and len(read) == len(set(read))

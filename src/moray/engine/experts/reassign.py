@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,9 +21,9 @@ from moray.moe.layer import MoeLayer
 from moray.quant.int4 import StoredInt4
 from moray.quant.tensor import QuantTensor
 
-MOST_READERS = 8
-BATCH_BYTES, AHEAD_BYTES = 64 << 20, 512 << 20
-"""Of the experts that one thread reads at a time, and of all that wait on the device to be packed."""
+READERS, COPY_THREADS = 3, 8
+BATCH_BYTES = 192 << 20
+"""Of experts that are read together. Each reader's batch waits on the device to be packed."""
 
 
 def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Progress) -> None:
@@ -38,7 +38,7 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         if expert >= 0 and expert not in held[layer]
     ]
     expert_bytes = sum(part.nbytes for part in decoder.moe_layers[0].experts.record(0))
-    arrivals = _read_ahead(weights, lacking, expert_bytes, new.device)
+    arrivals = _read_ahead(weights, lacking, max(BATCH_BYTES // expert_bytes, 1), new.device)
     for layer, index in enumerate(indices):
         moe = decoder.layers[index].moe
         assert moe is not None
@@ -84,39 +84,39 @@ def routed_placement(layers: Sequence[MoeLayer], ranks: int, slots: int) -> Plac
 
 
 def _read_ahead(
-    weights: Weights, places: list[tuple[int, int]], expert_bytes: int, device: torch.device
+    weights: Weights, places: list[tuple[int, int]], batch: int, device: torch.device
 ) -> Iterator[ExpertWeights]:
     """The expert at each `(layer, index)`, on the device and verified. Threads read the next batches meanwhile."""
-    batch = max(BATCH_BYTES // expert_bytes, 1)
-    threads = min(max(AHEAD_BYTES // (batch * expert_bytes), 2), MOST_READERS)
     alone = partial(torch.set_num_threads, 1) if device.type == "cuda" else None  # or each would start a team
-    with ThreadPoolExecutor(threads, "reader", alone) as readers:
+    with ThreadPoolExecutor(COPY_THREADS, "copier", alone) as copiers, ThreadPoolExecutor(READERS, "reader") as readers:
         coming: deque[Future[list[ExpertWeights]]] = deque()
         for start in range(0, len(places), batch):
-            own = replace(weights, source=weights.source.fork(pinned=device.type == "cuda"))
-            coming.append(readers.submit(_read, own, places[start : start + batch], device))
-            if len(coming) > threads:
+            own = replace(weights, source=weights.source.fork())
+            coming.append(readers.submit(_read, own, places[start : start + batch], device, copiers))
+            if len(coming) > READERS:
                 yield from coming.popleft().result()
         while coming:
             yield from coming.popleft().result()
 
 
-def _read(weights: Weights, places: list[tuple[int, int]], device: torch.device) -> list[ExpertWeights]:
-    experts = [_upload(weights.expert(*place), device, {}) for place in places]
+def _read(
+    weights: Weights, places: list[tuple[int, int]], device: torch.device, copiers: Executor
+) -> list[ExpertWeights]:
+    stored = [weights.expert(*place) for place in places]
+    copies = list(copiers.map(lambda expert: _copy(expert, device), stored))
     weights.source.release()
-    return experts
+    return copies
 
 
-def _upload(value: Any, device: torch.device, sent: dict[int, Tensor]) -> Any:
-    """An expert or any of its fields. Each buffer goes whole and once, and the device picks a strided view's rows."""
+def _copy(value: Any, device: torch.device) -> Any:
+    """Of an expert or of any of its fields. It shares no memory with the checkpoint's files."""
     if isinstance(value, StoredInt4):
-        return value.to(device)
+        value = value.to(device)
     if isinstance(value, ExpertWeights | QuantTensor):
-        return replace(value, **{name: _upload(field, device, sent) for name, field in vars(value).items()})
+        return replace(value, **{name: _copy(field, device) for name, field in vars(value).items()})
     if not isinstance(value, Tensor):
         return value
-    storage = value.untyped_storage()
-    if storage.data_ptr() not in sent:
-        sent[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device, non_blocking=True)
-    whole = sent[storage.data_ptr()].view(value.dtype)
-    return whole.as_strided(value.shape, value.stride(), value.storage_offset()).contiguous()
+    if device.type == "cpu" or value.is_cuda:
+        return value.clone()
+    # From pageable memory, the driver would copy for one thread at a time.
+    return torch.empty(value.shape, dtype=value.dtype, pin_memory=True).copy_(value).to(device, non_blocking=True)

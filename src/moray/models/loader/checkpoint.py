@@ -1,4 +1,4 @@
-"""Named tensors from safetensors files. Only the bytes that a rank uses are read: through a mapping, or by a fork."""
+"""Named tensors from safetensors files. They are mapped, so only the bytes that a rank copies are read."""
 
 import copy
 import json
@@ -6,7 +6,6 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,16 +37,13 @@ class Source(Protocol):
         Raises ModelChanged if any of it differs from what the deployment first loaded, so use nothing before this.
         """
 
-    def fork(self, *, pinned: bool) -> "Source":
-        """The same tensors for another thread, which reads and releases by itself.
-
-        They share no memory with the files, and are verified as they are read. `pinned` is for a copy to a GPU.
-        """
+    def fork(self) -> "Source":
+        """The same tensors for another thread, which reads and releases by itself."""
 
 
 class Checkpoint:
     def __init__(self, folder: Path, files: ModelFiles | None = None, rename: Callable[[str], str] = str) -> None:
-        """With `files`, each tensor that is read is held against the deployment's pin, by `release` at the latest.
+        """With `files`, `release` holds every tensor that has been read against the deployment's pin.
 
         Each tensor also goes by the name that `rename` makes of its own.
         """
@@ -57,7 +53,6 @@ class Checkpoint:
         self._spans: dict[str, Span] = {}
         self._stored_as: dict[str, str] = {}
         self._unverified: defaultdict[str, set[Span]] = defaultdict(set)
-        self._allocate: Callable[[int], Tensor] | None = None  # a fork's memory for what it reads
         spans = {}
         for file in weight_files(folder):
             self._file(file)  # it checks the header
@@ -90,10 +85,9 @@ class Checkpoint:
             for file, spans in read.items():
                 self._files.verify_tensors(file, spans)
 
-    def fork(self, *, pinned: bool) -> "Checkpoint":
+    def fork(self) -> "Checkpoint":
         forked = copy.copy(self)
         forked._open, forked._unverified = {}, defaultdict(set)
-        forked._allocate = partial(torch.empty, dtype=torch.uint8, pin_memory=pinned)
         return forked
 
     def _file(self, file: str) -> Any:
@@ -126,43 +120,24 @@ class Checkpoint:
         if name not in self._file_of:
             raise MorayError(f"the checkpoint in {self.folder} lacks the tensor {name}")
         tensor = self.tensor(name)
-        both_scalars = tensor.numel() == 1 and math.prod(shape) == 1  # tools store one as [], [1] or [1, 1]
-        if tensor.shape != shape and not both_scalars:
-            raise MorayError(f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        file, (start, stop) = self._file_of[name], self._spans[name]
-        if row is not None:
-            row_bytes = (stop - start) // shape[0]
-            start, stop = start + row * row_bytes, start + (row + 1) * row_bytes
-        tensor = tensor.view(shape) if row is None else tensor[row]
-        if self._allocate:
-            tensor = self._fill(self._allocate(stop - start), file, (start, stop)).view(tensor.dtype).view(tensor.shape)
-        else:
-            self._unverified[file].add((start, stop))
         if dtype == torch.uint8 and tensor.dtype in PACKED:
             tensor = tensor.view(torch.uint8)
         elif dtype == torch.int64 and tensor.dtype == torch.int32:
             tensor = tensor.long()
         elif tensor.dtype == torch.float8_e8m0fnu:  # `ue8m0` scales, which float32 holds exactly
             tensor = tensor.float()
+        both_scalars = tensor.numel() == 1 and math.prod(shape) == 1  # tools store one as [], [1] or [1, 1]
+        if tensor.shape != shape and not both_scalars:
+            raise MorayError(f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         if tensor.dtype not in ([dtype] if dtype else FLOATS):
             raise MorayError(f"the tensor {name} is {tensor.dtype}, but config.json implies {dtype or 'a float type'}")
         self.unread.discard(name)
-        return tensor
-
-    def _fill(self, buffer: Tensor, file: str, span: Span) -> Tensor:
-        """One read and one sum, during which other threads have the GIL. A mapping would fault page by page."""
-        path, data = self.folder / file, buffer.numpy().data
-        try:
-            with path.open("rb") as opened:
-                opened.seek(span[0])
-                count = opened.readinto(data)
-        except OSError as error:
-            raise MorayError(f"{path} cannot be read: {error.strerror}") from None
-        if self._files:
-            self._files.verify_bytes(file, span, data[:count])
-        if count < len(data):
-            raise MorayError(f"{path} is incomplete. Download it again.")
-        return buffer
+        start, stop = self._spans[name]
+        if row is not None:
+            row_bytes = (stop - start) // shape[0]
+            start, stop = start + row * row_bytes, start + (row + 1) * row_bytes
+        self._unverified[self._file_of[name]].add((start, stop))
+        return tensor.view(shape) if row is None else tensor[row]
 
 
 def _read_spans(path: Path) -> dict[str, Span]:
@@ -186,7 +161,7 @@ class DummyCheckpoint:
     def release(self) -> None:
         pass
 
-    def fork(self, *, pinned: bool) -> "DummyCheckpoint":
+    def fork(self) -> "DummyCheckpoint":
         return self
 
     def read(
