@@ -19,7 +19,7 @@ GROUP_ROWS, MOST_GROUPS = 8, 4
 """A block that writes has up to so many groups of rows, which share one copy of the projection's weights."""
 
 
-class _Call(Structure):
+class _StreamsCall(Structure):
     _fields_ = hopper.fields(
         "values delta more writing projection affine gain sums plain codes scales",
         "rows hidden scale_stride rounds groups",
@@ -34,7 +34,7 @@ class HopperStreamOps(FusedStreamOps):
         super().__init__(spec, deterministic=False)
         self._processors = hopper.processors(device)
         self._launch = hopper.open_library(SOURCE, (), device).moray_streams
-        self._launch.restype, self._launch.argtypes = c_char_p, [POINTER(_Call), c_void_p]
+        self._launch.restype, self._launch.argtypes = c_char_p, [POINTER(_StreamsCall), c_void_p]
 
     def _run(
         self, streams: Streams, deltas: tuple[Tensor | None, Tensor | None], weights: StreamWeights, gain: Tensor,
@@ -48,7 +48,9 @@ class HopperStreamOps(FusedStreamOps):
         codes, scales = (out.rows.codes, out.rows.scales) if isinstance(out.rows, Fp8Rows) else (None, None)
         tensors = values, *deltas, streams.writing, *weights, gain, sums, out.plain, codes, scales
         stride, groups = 0 if scales is None else scales.stride(0), self._groups(rows, hidden)
-        call = _Call(*map(hopper.address, tensors), rows, hidden, stride, spec.rounds, groups, spec.eps, spec.floor)
+        call = _StreamsCall(
+            *map(hopper.address, tensors), rows, hidden, stride, spec.rounds, groups, spec.eps, spec.floor
+        )
         return hopper.check(self._launch(byref(call), hopper.stream(values.device)))
 
     def _groups(self, rows: int, hidden: int) -> int:
