@@ -237,7 +237,7 @@ def test_under_kuberay_a_line_reaches_the_container_too_or_the_log_says_why_not(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "rounds"), [(128, 100), (16, 300)])
-def test_what_logging_adds_to_the_cost_of_a_token(stage, tmp_path, monkeypatch, tokens, rounds):
+def test_logging_adds_little_to_the_cost_of_a_token(stage, tmp_path, monkeypatch, tokens, rounds):
     """CPU time of the ingress's thread, less the scripted rank's, for 32 streams of one token a chunk.
 
     The baseline has no request log at all: no id, no count and no line. Prints its figures under `-s`.
@@ -290,3 +290,4 @@ def test_what_logging_adds_to_the_cost_of_a_token(stage, tmp_path, monkeypatch, 
     growth, spread = median(ratios), round(len(ratios) ** 0.5)
     print(f"\n{tokens} tokens a reply: {1e6 * median(off for off, _ in pairs):.1f} us a token, {growth:+.1%} with it")
     print(f"95% interval of that median: {ratios[rounds - spread]:+.1%} to {ratios[rounds + spread]:+.1%}")
+    assert growth < 0.05

@@ -1,6 +1,6 @@
 """Each route takes the largest bodies in time and memory that grow no faster than they do, and stalls nobody.
 
-The quick test counts work. The slow ones bound memory with Granite's tokenizer, and print their times under `-s`.
+The slow test measures that with Granite's tokenizer, and prints its figures under `-s`. The quick one counts work.
 """
 
 import json
@@ -23,6 +23,7 @@ from moray.errors import RequestError
 from moray.frontend import jsontext
 from moray.frontend.jsontext import read_object
 from tests.api.agents import COUNT_TOKENS, MESSAGES, RESPONSES
+from tests.api.scale import STEP_SECONDS
 from tests.api.scripted import model_info
 from tests.api.stage import CHAT, COMPLETIONS, HI, Client, finish_reading, head
 from tests.work import counting_work
@@ -176,8 +177,10 @@ def report(name, size, status, used):
     print(f"\n{name:25} {size / MIB:6.2f} MiB: {status}, {figures}, {waits}", end="")
 
 
-def check_memory(used):
+def check_bounds(used, steps=4):
+    """For a quiet machine: on a busy one, page faults alone can add 5 steps."""
     assert used["peak"] < 1024 * MIB
+    assert used["pause"] < steps * STEP_SECONDS
 
 
 @pytest.mark.slow
@@ -193,8 +196,9 @@ def test_a_route_at_ten_times_the_usual_size_and_at_its_limit(measured, name):
     assert answer.status == (400 if name in REFUSED_AT_THE_LIMIT else 200), answer.data[:300]
     assert answer.status == 200 or f"{REFUSED_AT_THE_LIMIT[name]}: " in answer.json["error"]["message"]
     for used in runs:
-        check_memory(used)
+        check_bounds(used)
     tenth, whole = runs[1:]
+    assert whole["cpu"] < 20 * tenth["cpu"] + 0.5  # twice linear, for the noise
     assert whole["peak"] < 15 * tenth["peak"] + 64 * MIB
 
 
@@ -212,7 +216,7 @@ def test_a_hundred_stalled_uploads(measured):
     assert {finish_reading(sock).status for sock in socks} == {408}
     used = measured.used()
     report("100 stalled uploads", 15 * MIB, 408, used)
-    check_memory(used)
+    check_bounds(used)
 
 
 @pytest.mark.slow
@@ -226,7 +230,8 @@ def test_ten_abandoned_calls_to_tokenize(measured):
     used = measured.used()
     report("one call", len(data), 200, one)
     report("ten abandoned, and one", len(data), 200, used)
-    check_memory(used)
+    check_bounds(used)
+    assert used["cpu"] < 3 * one["cpu"]
 
 
 @pytest.mark.slow
@@ -241,7 +246,7 @@ def test_many_bodies_at_the_limit_at_once(measured):
     used = measured.used()
     report("20 at once", len(data), 200, used)
     assert [answer.status for answer in answers] == [200] * 20
-    check_memory(used)
+    check_bounds(used, steps=8)
 
 
 @pytest.mark.slow
@@ -254,4 +259,4 @@ def test_a_reply_with_the_most_logprobs(measured, stream):
     used = measured.used()
     report(f"reply, stream={stream}", len(answer.data), answer.status, used)
     assert answer.status == 200
-    check_memory(used)
+    check_bounds(used)

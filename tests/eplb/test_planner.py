@@ -169,11 +169,12 @@ def test_a_large_model_is_planned_with_little_work(ranks, redundant, least, samp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "redundant"), [(32, 32), (320, 64)])
+@pytest.mark.parametrize(("ranks", "redundant", "seconds"), [(32, 32, 1), (320, 64, 3)])
 @pytest.mark.parametrize("samples", [1, 64])
-def test_the_time_to_plan_a_large_model(ranks, redundant, samples):
+def test_a_large_model_is_planned_quickly(ranks, redundant, seconds, samples):
     load, old = large_change(ranks, redundant, samples)
     new = plan_placement(load, old)
     took = min(timeit.repeat(lambda: plan_placement(load, old), timer=time.thread_time, repeat=3, number=1))
     moved = arrivals(old, new).mean()
     print(f"{ranks} ranks, {samples} samples: {took:.2f} s, balance {score(load.sum(0), new):.3f}, {moved:.1%} moved")
+    assert took < seconds

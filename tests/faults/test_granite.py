@@ -1,4 +1,4 @@
-"""The pause that a lost rank causes on real weights. It is printed under `-s`."""
+"""The pause that a lost rank causes on real weights."""
 
 import psutil
 import pytest
@@ -12,8 +12,9 @@ PROMPTS = ["The capital of France is", "def is_prime(n):", "Once upon a time", "
 @pytest.mark.granite
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_streams_go_on_unchanged_after_either_rank_is_killed(granite):
+def test_no_stream_waits_five_seconds_after_either_rank_is_killed(granite):
     requests = [{"prompt": text, "max_tokens": 32, "temperature": 0, "ignore_eos": True} for text in PROMPTS]
+    gaps = []
     with serve(granite, "-dp", 2) as server, Traffic(server.url, requests, 4) as traffic:
         wait_until(lambda: len(traffic.replies) == len(requests), 300)
         print(f"undisturbed, the longest gap is {traffic.take_gap():.2f} s")
@@ -27,7 +28,8 @@ def test_streams_go_on_unchanged_after_either_rank_is_killed(granite):
             takeover = traffic.take_gap()
             wait_until(lambda: [entry["state"] for entry in server.ranks()] == ["serving"] * 2, 600, 0.5)
             traffic.flows(3)
-            back = traffic.take_gap()
-            print(f"rank {rank}: {takeover:.2f} s at the loss, {back:.2f} s at the return; {psutil.getloadavg()}")
+            gaps += [takeover, traffic.take_gap()]
+            print(f"rank {rank}: {gaps[-2]:.2f} s at the loss, {gaps[-1]:.2f} s at the return; {psutil.getloadavg()}")
             assert server.ranks()[1 - rank]["pid"] == before[1 - rank]
     assert all(len(replies) == 1 for replies in traffic.replies.values())
+    assert max(gaps) < 5

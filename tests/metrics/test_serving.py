@@ -200,7 +200,7 @@ def test_ttft_and_the_gaps_lie_within_the_whole_latency(stage):
 @pytest.mark.slow
 def test_latencies_are_those_that_the_client_has(stage):
     first, gaps, whole = latencies(stage)
-    assert 0.29 <= first + gaps <= whole and gaps > 0.1
+    assert 0.29 <= first + gaps <= whole < first + gaps + 0.5 and gaps > 0.1
 
 
 def test_the_prefix_gives_vllms_names_and_leaves_the_others():

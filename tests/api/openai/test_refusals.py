@@ -3,6 +3,9 @@
 import json
 import logging
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
@@ -174,6 +177,19 @@ def test_a_large_body_gets_a_413_whether_or_not_it_declares_its_length(stage_of)
     body = json.dumps({"prompt": "x" * 1000}).encode()
     assert stage.send(COMPLETIONS, body).status == 413
     assert stage.send(COMPLETIONS, iter([body[:600], body[600:]])).status == 413
+
+
+@pytest.mark.slow
+def test_tokenising_a_huge_prompt_stalls_no_stream(stage):
+    stage.ranks[0].step_seconds = 0.01
+    body = json.dumps({"prompt": "many words " * 200_000}).encode()
+    with stage.open(COMPLETIONS, prompt="x", stream=True, max_tokens=8000) as stream, ThreadPoolExecutor() as pool:
+        huge, times = pool.submit(stage.send, "/tokenize", body), [time.monotonic()]
+        while not huge.done():
+            assert stream.recv(2**16)
+            times.append(time.monotonic())
+    assert huge.result().json["count"] == 2_200_000
+    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3
 
 
 def test_a_stream_goes_on_while_a_huge_prompt_is_tokenised(stage, monkeypatch):
