@@ -18,6 +18,8 @@ from moray.errors import MorayError
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 FLAGS = ("-std=c++20", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v")
+Build = tuple[str, tuple[str, ...]]
+"""A source and its defines."""
 
 
 def find_nvcc() -> str | None:
@@ -65,7 +67,7 @@ def build(source: str, defines: tuple[str, ...] = ()) -> Path:
     return library
 
 
-def build_ahead(builds: Iterable[tuple[str, tuple[str, ...]]]) -> None:
+def build_ahead(builds: Iterable[Build]) -> None:
     """Starts them side by side, and returns. A later `build` waits for its own, or meets its error again."""
 
     def attempt(source: str, defines: tuple[str, ...]) -> None:

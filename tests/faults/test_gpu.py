@@ -118,3 +118,5 @@ def test_the_pauses_of_full_size_gpt_oss(gpt_oss, transport):
             losses.settle()
             losses.lose(rank)
             losses.regain()
+        losses.say(f"{traffic.finished} replies have ended well")
+        traffic.hang_up()

@@ -59,7 +59,7 @@ class Traffic:
         self.url, self.requests, self.cancelled, self.keep = url, requests, cancelled, keep
         self.replies, self.errors, self.finished, self.hung_up = {}, [], 0, 0
         self.chunks, self.longest_gap = [0] * streams, 0.0
-        self._turns, self._stopping, self._breaking = count(), False, False
+        self._turns, self._stopping, self._breaking, self._hanging_up = count(), False, False, False
         self._busy = threading.Event()
         self._busy.set()
         self._threads = [threading.Thread(target=self._run, args=[n], daemon=True) for n in range(streams)]
@@ -102,6 +102,10 @@ class Traffic:
         finally:
             self._busy.set()
 
+    def hang_up(self):
+        """Every client does so at its next chunk, so that leaving the block waits for no long reply."""
+        self._stopping = self._hanging_up = True
+
     def take_gap(self):
         """The longest that any stream has waited between two chunks since the last call."""
         gap, self.longest_gap = self.longest_gap, 0.0
@@ -126,7 +130,7 @@ class Traffic:
                 self.longest_gap = max(self.longest_gap, now - (last or now))
                 self.chunks[client] += 1
                 last, left = now, left - 1
-                return left == 0
+                return left == 0 or self._hanging_up
 
             try:
                 reply = read_stream(self.url, self.requests[index], on_chunk)

@@ -11,6 +11,7 @@ from torch import Tensor
 from moray.attention.cache import NO_WORDS, AttentionBackend, AttentionMetadata, Ints, StepAttention
 from moray.attention.shifts import ShiftingBackend, Shifts, is_short
 from moray.attention.state import StateCache, StateMetadata, StepStates
+from moray.attention.work import by_row
 from moray.comm.tensor_parallel import TPGroup
 from moray.engine.runner.lags import NO_LAGS, Lags, RowLags
 from moray.engine.runner.uploads import Uploader
@@ -60,15 +61,12 @@ def pack(chunks: Sequence[Chunk], rows: int, tables: int, room: int = 0) -> tupl
     pages = np.frombuffer(b"".join(held), np.int32)
     metadata = AttentionMetadata(columns[0], columns[1], columns[2], offsets - columns[3:], pages, room)
 
-    positions, bases = metadata.positions, metadata.bases
-    if len(positions) < rows:  # some sequence has several rows, so go from one entry a sequence to one a row
-        positions = np.arange(rows) + (positions - metadata.rows).repeat(metadata.counts)
-        bases = bases.repeat(metadata.counts, 1)
+    each = by_row(metadata) if len(metadata.rows) < rows else metadata
     table = np.zeros((SLOT_MAPPING + tables, rows // 4 * 4 + 4), np.int32)  # lines on 16-byte bounds
     table[TOKENS, :rows] = tokens
-    table[POSITIONS, :rows] = positions
-    indices, offsets = divmod(positions, PAGE_SIZE)
-    table[SLOT_MAPPING:, :rows] = metadata.pages[bases + indices] * PAGE_SIZE + offsets
+    table[POSITIONS, :rows] = each.positions
+    indices, offsets = divmod(each.positions, PAGE_SIZE)
+    table[SLOT_MAPPING:, :rows] = metadata.pages[each.bases + indices] * PAGE_SIZE + offsets
     table[REAL, 0] = real
     return table, metadata
 

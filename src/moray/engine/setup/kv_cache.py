@@ -98,9 +98,7 @@ def cache_size(
     resolved: ResolvedConfig, device: torch.device, node_ranks: int, scratch: int, lent: int = 0
 ) -> CacheSize:
     """`lent` bytes of its room are taken for now, by the experts of lost ranks."""
-    room = _room(resolved.config, device, node_ranks, scratch, lent)
-    _check_room(resolved, device, room)
-    return _size_in(resolved, room)
+    return _checked_size(resolved, device, _room(resolved.config, device, node_ranks, scratch, lent))
 
 
 def replacement_cache_size(
@@ -116,7 +114,7 @@ def replacement_cache_size(
         return size
     if device.type == "cuda":
         whole_card = resolved.config.model_copy(update={"gpu_memory_utilization": 1.0})
-        _check_room(resolved, device, _room(whole_card, device, node_ranks, scratch, lent))
+        _checked_size(resolved, device, _room(whole_card, device, node_ranks, scratch, lent))
     return smallest_cache(resolved, resolved.max_length)
 
 
@@ -142,10 +140,10 @@ def _holds_a_request(resolved: ResolvedConfig, size: CacheSize) -> bool:
     return size.pages >= smallest_cache(resolved, resolved.config.max_model_len or PAGE_SIZE).pages
 
 
-def _check_room(resolved: ResolvedConfig, device: torch.device, room: int) -> None:
+def _checked_size(resolved: ResolvedConfig, device: torch.device, room: int) -> CacheSize:
     config, size = resolved.config, _size_in(resolved, room)
     if _holds_a_request(resolved, size):
-        return
+        return size
     if config.kv_cache_memory_bytes:
         remedy = "raise --kv-cache-memory-bytes"
     elif device.type == "cuda":

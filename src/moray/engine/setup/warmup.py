@@ -38,32 +38,32 @@ def compile_ahead(resolved: ResolvedConfig) -> None:
     from moray.kernels.streams import hopper as streams
 
     config, experts, attention = resolved.config, resolved.experts, resolved.attention
-    builds: dict[str, tuple[str, ...]] = {"moe/router.cu": (), "dense/tiled.cu": (), "sampling/refine.cu": ()}
+    builds: list[nvcc.Build] = [("moe/router.cu", ()), ("dense/tiled.cu", ()), ("sampling/refine.cu", ())]
     if not config.deterministic:
-        builds["dense/dense.cu"] = ()
+        builds.append(("dense/dense.cu", ()))
         if resolved.spec.streams:
-            builds[streams.SOURCE] = ()
+            builds.append((streams.SOURCE, ()))
     variant = tiles.choose_variant(experts.weights, experts.activations)
     if variant and resolved.backends.expert_kernels(1) == "hopper":
-        builds["moe/experts.cu"] = variant.defines
+        builds.append(("moe/experts.cu", variant.defines))
         if light := tiles.light_variant(variant, experts.hidden):
-            nvcc.build_ahead([("moe/experts.cu", light.defines)])
+            builds.append(("moe/experts.cu", light.defines))
     fp8_cache = config.kv_cache_dtype == "fp8"
     if resolved.attention_backend == "hopper":
-        builds["attention/attention.cu"] = attention_hopper.defines(attention.head_dim, fp8_cache)
+        builds.append(("attention/attention.cu", attention_hopper.defines(attention.head_dim, fp8_cache)))
     elif resolved.attention_backend == HOPPER_MLA:
-        builds["mla/absorbed.cu"] = absorbed.defines(fp8_cache)
-        builds[heads.SOURCE] = ()
+        builds.append(("mla/absorbed.cu", absorbed.defines(fp8_cache)))
+        builds.append((heads.SOURCE, ()))
         if not config.deterministic:
-            builds[expanded.SOURCE] = ()
+            builds.append((expanded.SOURCE, ()))
     elif resolved.attention_backend == HOPPER_SPARSE and isinstance(mla := resolved.spec.latent, SparseMlaSpec):
-        builds[sparse.ATTEND] = sparse.attend_defines(attention.head_dim, fp8_cache)
-        builds[sparse.INDEXER] = sparse.indexer_defines(mla.indexer.heads, fp8_cache)
-        builds[heads.SOURCE] = ()
+        builds.append((sparse.ATTEND, sparse.attend_defines(attention.head_dim, fp8_cache)))
+        builds.append((sparse.INDEXER, sparse.indexer_defines(mla.indexer.heads, fp8_cache)))
+        builds.append((heads.SOURCE, ()))
     elif resolved.attention_backend == HOPPER_SPARSE and isinstance(mixer := resolved.spec.mixers[0], CompressedSpec):
-        builds[sparse.ATTEND] = sparse.attend_defines(attention.head_dim, fp8_cache, turning=True)
-        builds[sparse.INDEXER] = sparse.indexer_defines(mixer.index_heads, fp8_cache)
-    nvcc.build_ahead(builds.items())
+        builds.append((sparse.ATTEND, sparse.attend_defines(attention.head_dim, fp8_cache, turning=True)))
+        builds.append((sparse.INDEXER, sparse.indexer_defines(mixer.index_heads, fp8_cache)))
+    nvcc.build_ahead(builds)
 
 
 def warm_up(runner: Runner, backends: MoeChoice, wire: TransportSpec, config: EngineConfig) -> int:
