@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zlib
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -19,7 +20,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.5.w2.weight"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Its file of weights is sampled as thinly as a large model's."""
-    monkeypatch.setattr("moray.model_files.CHUNK_BYTES", 256)
+    monkeypatch.setattr("moray.model_files.SAMPLE_BYTES", 256)
     return write_tiny(tmp_path / "model", "mixtral")
 
 
@@ -63,7 +64,7 @@ def test_one_bit_between_the_samples_is_refused_by_whoever_would_load_it(folder)
 
 
 def test_one_row_of_stacked_experts(tmp_path, monkeypatch):
-    monkeypatch.setattr("moray.model_files.CHUNK_BYTES", 256)
+    monkeypatch.setattr("moray.model_files.SAMPLE_BYTES", 256)
     pin = load(write_tiny(tmp_path)).files.pin
     flip_a_bit(tmp_path, "model.layers.0.block_sparse_moe.input_linear.weight")  # in the middle, which is expert 4
     load(tmp_path, pin, experts=[0, 1, 2, 3, 5, 6, 7])
@@ -110,3 +111,13 @@ def test_a_new_ingress_names_the_file_that_a_rank_does_not_mind(folder, name):
     with pytest.raises(ModelChanged, match=name):
         Frontend(ServeConfig(model=str(folder)), pin=pin)
     load(folder, pin)
+
+
+def test_checksums_depend_on_neither_the_buffer_nor_the_threads(folder, monkeypatch):
+    whole = load(folder).files.pin
+    monkeypatch.setattr("moray.model_files.BUFFER_BYTES", 1000)
+    monkeypatch.setattr("moray.model_files.THREAD_BYTES", 10_000)
+    assert load(folder).files.pin == whole
+    data = (folder / "model.safetensors").read_bytes()
+    for (start, stop), checksum in whole.tensors["model.safetensors"].items():
+        assert checksum == zlib.crc32(data[start:stop])

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.hub import INDEX, cached_snapshot, fetch, has_weights, is_local, weight_files
@@ -24,8 +26,10 @@ CONFIG_FILES = ("config.json", "hf_quant_config.json", "generation_config.json")
 TEXT_FILES = (
     *TOKENIZER_FILES, "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
 )  # fmt: skip
-SAMPLES, CHUNK_BYTES = 16, 1 << 18
-THREADS = 8
+SAMPLES, SAMPLE_BYTES = 16, 1 << 18
+MOST_THREADS, THREAD_BYTES = 8, 32 << 20
+BUFFER_BYTES = 8 << 20
+"""Each read takes the GIL from the thread that packs experts, so there are few."""
 
 
 @dataclass
@@ -81,8 +85,11 @@ class ModelFiles:
         version, path = self._version(name), self.folder / name
         self.verify([name])
         new = sorted(set(spans) - version.tensors)
-        with ThreadPoolExecutor(THREADS, "checksum") as pool:
-            checksums = dict(zip(new, pool.map(partial(_sum_span, path), new), strict=True))
+        threads = min(1 + sum(stop - start for start, stop in new) // THREAD_BYTES, MOST_THREADS)
+        checksums: dict[Span, int] = {}
+        with ThreadPoolExecutor(threads, "checksum") as pool:
+            for some in pool.map(partial(_sum_spans, path), [new[first::threads] for first in range(threads)]):
+                checksums |= some
         self.pin.add_tensors(name, checksums, str(path))
         version.tensors.update(new)
         self.verify([name])
@@ -138,21 +145,26 @@ def _sum_file(path: Path) -> int:
     """Of a large file of weights: its size, its header, and evenly spaced samples."""
     size = path.stat().st_size
     spans = [(0, size)]
-    if path.suffix == ".safetensors" and size > SAMPLES * CHUNK_BYTES:
+    if path.suffix == ".safetensors" and size > SAMPLES * SAMPLE_BYTES:
         with path.open("rb") as file:
             header_end = min(8 + int.from_bytes(file.read(8), "little"), size)
-        starts = [(size - CHUNK_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
-        spans = [(0, header_end), *((start, start + CHUNK_BYTES) for start in starts)]
-    return zlib.crc32(repr([size, *(_sum_span(path, span) for span in spans)]).encode())
+        starts = [(size - SAMPLE_BYTES) * index // (SAMPLES - 1) for index in range(SAMPLES)]
+        spans = [(0, header_end), *((start, start + SAMPLE_BYTES) for start in starts)]
+    checksums = _sum_spans(path, spans)
+    return zlib.crc32(repr([size, *(checksums[span] for span in spans)]).encode())
 
 
-def _sum_span(path: Path, span: Span) -> int:
-    """Through a small buffer: mapped pages would count as the rank's memory."""
-    (start, stop), checksum = span, 0
+def _sum_spans(path: Path, spans: list[Span]) -> dict[Span, int]:
+    """Through a buffer: mapped pages would count as the rank's memory."""
+    buffer, checksums = np.empty(BUFFER_BYTES, np.uint8).data, {}
     try:
         with path.open("rb", buffering=0) as file:
-            for offset in range(start, stop, CHUNK_BYTES):
-                checksum = zlib.crc32(os.pread(file.fileno(), min(CHUNK_BYTES, stop - offset), offset), checksum)
+            for start, stop in spans:
+                checksum = 0
+                for offset in range(start, stop, BUFFER_BYTES):
+                    count = os.preadv(file.fileno(), [buffer[: stop - offset]], offset)
+                    checksum = zlib.crc32(buffer[:count], checksum)
+                checksums[start, stop] = checksum
     except OSError as error:
         raise MorayError(f"{path} cannot be read: {error.strerror}") from None
-    return checksum
+    return checksums

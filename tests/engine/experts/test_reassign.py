@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moray.config.engine import EngineConfig
-from moray.engine.experts import donation, reassign
+from moray.engine.experts import donation, read_ahead, reassign
 from moray.engine.experts.records import record_bytes
 from moray.engine.progress import Progress
 from moray.engine.setup.preflight import preflight_here
@@ -47,7 +47,7 @@ def test_slots_are_added_shuffled_and_taken_away(tiny, tmp_path, monkeypatch, fa
     model, rng = Model(folder, device), np.random.default_rng(0)
     table = model.halves
     decoder, layers = model.load(table), len(table)
-    monkeypatch.setattr(reassign, "BATCH_BYTES", 3 * sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0))))
+    monkeypatch.setattr(read_ahead, "BATCH_BYTES", 3 * sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0))))
     for ranks in (2, 1, 1, 2):
         old, table = table, rng.permuted(table.reshape(layers, -1), axis=1).reshape(layers, ranks, -1)
         reassign.reassign_experts(decoder, model.resolved.weights, model.shard(old), model.shard(table), Progress())
