@@ -5,6 +5,7 @@ Rows are padded to bands of 128 and columns to whole steps. Row `4 * line + 2 * 
 result. Within a step, 8- and 16-bit weights are in wgmma's shared-memory layout and 4-bit ones in its register layout.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -149,13 +150,25 @@ def _for_bf16(codes: Tensor, scales: Tensor, steps: int) -> Tensor:
     bands = len(codes) // 128
     # band, warp, line, tile, half, step, wgmma, far, quad, odd -> far, half, band, tile, step, thread, ...
     ordered = codes.view(bands, 4, 8, 2, 2, steps, 4, 2, 4, 2).permute(7, 4, 0, 3, 5, 1, 2, 8, 6, 9)
-    ordered = ordered.to(torch.int16, memory_format=torch.contiguous_format).view(4, bands, 2, steps, -1)
-    sizes, signs = ordered & 7, ordered >> 3
-    words = sizes[0] << 6 | signs[0] << 15 | sizes[1] << 3 | signs[1] << 12 | sizes[2] | signs[2] << 9
-    words |= (sizes[3] & 3) << 10 | sizes[3] >> 2 << 13 | signs[3] << 14
+    bits, firsts = _scattered_bits(codes.device)
+    entries = ordered.reshape(4, -1) + firsts
+    words = bits.index_select(0, entries.view(-1)).view(4, bands, 2, steps, -1).sum(0, dtype=torch.int16)
     # band, line, tile, half, step, word, block -> band, tile, step, line, word, half, block
     scales = scales.view(bands, 32, 2, 2, steps, -1, 2).permute(0, 2, 4, 1, 5, 3, 6)
     return torch.cat([words.view(torch.uint8), scales.reshape(bands, 2, steps, -1)], -1)
+
+
+@cache
+def _scattered_bits(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The bits that each code sets at each of the four places of a half word, and each place's first entry.
+
+    A table takes few launches, and those bound the pause after a lost rank.
+    """
+    codes = torch.arange(16, dtype=torch.int16, device=device)
+    size, sign = codes & 7, codes >> 3
+    last = (size & 3) << 10 | size >> 2 << 13 | sign << 14
+    bits = torch.cat([size << 6 | sign << 15, size << 3 | sign << 12, size | sign << 9, last])
+    return bits, torch.arange(0, 64, 16, dtype=torch.int32, device=device)[:, None]
 
 
 def _for_e4m3(codes: Tensor, scales: Tensor, steps: int) -> Tensor:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moray.models.loader.checkpoint import Source
 from moray.models.loader.weights import Weights
 from moray.moe.experts.base import ExpertWeights
 from moray.quant.int4 import StoredInt4
@@ -47,16 +46,18 @@ def read_ahead(
     alone = partial(torch.set_num_threads, 1) if cuda else None  # or each would start a team
     with ThreadPoolExecutor(threads, "reader", alone) as readers:
         coming: deque[_Batch] = deque()
-        for start in range(0, len(places), size):
+        for number, start in enumerate(range(0, len(places), size), 1):
             coming.append(_begin(weights, places[start : start + size], readers, pinned=cuda))
+            if number % threads == 0:  # opening a file takes as long as packing a small expert
+                weights.source.release()
             if len(coming) == threads:
                 yield from coming.popleft().upload(device)
+        weights.source.release()
         while coming:
             yield from coming.popleft().upload(device)
 
 
 def _begin(weights: Weights, places: list[tuple[int, int]], readers: ThreadPoolExecutor, *, pinned: bool) -> _Batch:
-    own = replace(weights, source=weights.source.fork())
     stored: list[Tensor] = []
     copies: list[Tensor] = []
 
@@ -65,14 +66,14 @@ def _begin(weights: Weights, places: list[tuple[int, int]], readers: ThreadPoolE
         copies.append(torch.empty_like(tensor, pin_memory=pinned))
         return copies[-1]
 
-    experts = [_map_tensors(make_room, own.expert(*place)) for place in places]
-    return _Batch(experts, readers.submit(_fill, copies, stored, own.source))
+    experts = [_map_tensors(make_room, weights.expert(*place)) for place in places]
+    return _Batch(experts, readers.submit(_fill, copies, stored, weights.source.take_check()))
 
 
 @torch.inference_mode()
-def _fill(copies: list[Tensor], stored: list[Tensor], source: Source) -> None:
+def _fill(copies: list[Tensor], stored: list[Tensor], check: Callable[[], None]) -> None:
     torch._foreach_copy_(copies, stored)
-    source.release()
+    check()
 
 
 def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -35,22 +35,25 @@ def spec(values: dict[str, Any]) -> ModelSpec:
 def expert(source: Source, spec: ModelSpec, block: str, index: int) -> ExpertWeights:
     count, hidden, inner = spec.routing.experts, spec.hidden, spec.experts.inner
 
-    def matrix(name: str, rows: int, cols: int, keep: slice) -> QuantTensor:
-        """The rows `keep` of this expert's `[rows, cols]` matrix. Unquantised, it is stored transposed."""
+    def matrices(name: str, rows: int, cols: int, *kept: slice) -> list[QuantTensor]:
+        """Each of these sets of rows of this expert's `[rows, cols]` matrix. Unquantised, it is stored transposed."""
         if spec.experts.weights is not Format.MXFP4:
-            return QuantTensor.plain(source.read(name, (count, cols, rows), row=index).T[keep])
+            whole = source.read(name, (count, cols, rows), row=index).T
+            return [QuantTensor.plain(whole[keep]) for keep in kept]
         codes = source.read(f"{name}_blocks", (count, rows, cols // 32, 16), torch.uint8, row=index)
         scales = source.read(f"{name}_scales", (count, rows, cols // 32), torch.uint8, row=index)
-        return QuantTensor(Format.MXFP4, codes.flatten(1)[keep], scales[keep])
+        return [QuantTensor(Format.MXFP4, codes.flatten(1)[keep], scales[keep]) for keep in kept]
 
     gate_up_proj = f"{block}.experts.gate_up_proj"
     down_proj = f"{block}.experts.down_proj"
     gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)  # they alternate in gate_up_proj
     gate_up_bias = source.read(f"{gate_up_proj}_bias", (count, 2 * inner), row=index)
+    gate, up = matrices(gate_up_proj, 2 * inner, hidden, gate_rows, up_rows)
+    (down,) = matrices(down_proj, hidden, inner, slice(None))
     return ExpertWeights(
-        gate=matrix(gate_up_proj, 2 * inner, hidden, gate_rows),
-        up=matrix(gate_up_proj, 2 * inner, hidden, up_rows),
-        down=matrix(down_proj, hidden, inner, slice(None)),
+        gate=gate,
+        up=up,
+        down=down,
         gate_bias=gate_up_bias[gate_rows],
         up_bias=gate_up_bias[up_rows],
         down_bias=source.read(f"{down_proj}_bias", (count, hidden), row=index),

@@ -1,6 +1,5 @@
 """Named tensors from safetensors files. They are mapped, so only the bytes that a rank copies are read."""
 
-import copy
 import json
 import math
 import zlib
@@ -37,8 +36,8 @@ class Source(Protocol):
         Raises ModelChanged if any of it differs from what the deployment first loaded, so use nothing before this.
         """
 
-    def fork(self) -> "Source":
-        """The same tensors for another thread, which reads and releases by itself."""
+    def take_check(self) -> Callable[[], None]:
+        """The check that `release` would make now, for another thread to make once it has copied the tensors."""
 
 
 class Checkpoint:
@@ -80,15 +79,18 @@ class Checkpoint:
 
     def release(self) -> None:
         self._open.clear()
-        read, self._unverified = self._unverified, defaultdict(set)
-        if self._files:
-            for file, spans in read.items():
-                self._files.verify_tensors(file, spans)
+        check = self.take_check()
+        check()
 
-    def fork(self) -> "Checkpoint":
-        forked = copy.copy(self)
-        forked._open, forked._unverified = {}, defaultdict(set)
-        return forked
+    def take_check(self) -> Callable[[], None]:
+        read, self._unverified = self._unverified, defaultdict(set)
+
+        def check() -> None:
+            if self._files:
+                for file, spans in read.items():
+                    self._files.verify_tensors(file, spans)
+
+        return check
 
     def _file(self, file: str) -> Any:
         if file in self._open:
@@ -161,8 +163,8 @@ class DummyCheckpoint:
     def release(self) -> None:
         pass
 
-    def fork(self) -> "DummyCheckpoint":
-        return self
+    def take_check(self) -> Callable[[], None]:
+        return lambda: None
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None, *, row: int | None = None
