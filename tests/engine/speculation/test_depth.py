@@ -65,6 +65,23 @@ def test_a_trial_that_cannot_be_timed_is_given_up():
     assert chooser.depth == 0
 
 
+def trial_steps(batch, drafting, rejected):
+    """How long the first trial lasts, if drafts cost nothing and none is right."""
+    chooser, depths = DepthChooser(5), []
+    for _ in range(100):
+        depths.append(depth := chooser.depth)
+        chooser.observe([DraftVote(batch, drafting * depth, depth, False, 0, rejected * depth, 2000)])
+    return sum(depths)
+
+
+def test_a_trial_ends_with_its_fourth_wrong_draft():
+    assert [trial_steps(batch, batch, batch) for batch in (1, 2, 4)] == [4, 2, 1]
+
+
+def test_a_large_batch_without_any_draft_ends_the_lookups_at_once():
+    assert trial_steps(128, 0, 0) == 1
+
+
 def test_each_size_of_batch_has_its_own_depth():
     chooser = DepthChooser(5)
     simulate(chooser, 100, 1, 0.9, 0.05)

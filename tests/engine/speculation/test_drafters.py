@@ -132,6 +132,13 @@ def test_ngram_guesses_past_the_drafts_that_are_still_being_checked():
     assert drafts(25, 3) == [13, 14, 15]
 
 
+def test_ngram_takes_ids_that_unicode_treats_apart():
+    odd = [0xFEFF, 0, 0xD800, 0xDC00, 250_000, 0xFFFE]
+    drafter, sequence = NgramDrafter(range(2, 3)), Sequence(request([*odd, *odd[:2]]))
+    assert drafter.offer(Chunk(sequence, 7, 8, True), 4, 0) == 4
+    assert drafter.draft([Chunk(sequence, 7, 12, True)], {})[sequence] == odd[2:]
+
+
 def test_ngram_yields_two_tokens_a_step_when_granite_copies(granite):
     from tokenizers import Tokenizer
 

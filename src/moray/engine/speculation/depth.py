@@ -61,7 +61,7 @@ class DepthChooser:
                 self._choose(timings, max(median(timings.recent), 1))
         elif timings.untimed_steps >= MOST_UNTIMED_STEPS:
             self._retreat(timings)
-        if self._steady and self._is_hopeless(timings):
+        if self._is_hopeless(timings):
             self._choose(timings, math.inf)
         if timings.depth != self.depth:
             self.depth, self._steady = timings.depth, 0
@@ -84,11 +84,11 @@ class DepthChooser:
         return 1 + offered * sum(self._chance**count for count in range(1, depth + 1))
 
     def _is_hopeless(self, timings: _Timings) -> bool:
-        """A trial of drafts ends at once if they are nearly all wrong."""
+        """A trial of drafts ends at once if they are nearly all wrong, or if hardly any are offered."""
         if timings.depth != 1 or 1 in timings.costs:
             return False
         wrong = round(self._rejected)  # MEMORY has worn it down a little
-        return 1 + self._chance < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
+        return self._tokens(1) < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
 
     def _best(self, costs: dict[int, float]) -> int:
         return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
@@ -117,7 +117,7 @@ class DepthChooser:
         elif best < self._deepest and best + 1 not in costs and may_gain:
             timings.depth = best + 1
             if not best:  # what it knows of the drafts may be old
-                self._accepted = self._rejected = 0.0
+                self._accepted = self._rejected = self._drafting = self._decodes = 0.0
         elif not best and self._may_pay_deeper(costs):
             timings.depth = max(costs) + 1
         else:
