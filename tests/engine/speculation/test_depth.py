@@ -82,6 +82,31 @@ def test_a_large_batch_without_any_draft_ends_the_lookups_at_once():
     assert trial_steps(128, 0, 0) == 1
 
 
+def look_up_for(chooser, steps, batch, drafting):
+    """The depths, if so many sequences have drafts, all of them right, and the lookups cost a tenth of a step."""
+    depths = []
+    for _ in range(steps):
+        depths.append(depth := chooser.depth)
+        offers, microseconds = drafting * bool(depth), 2200 if depth else 2000
+        chooser.observe([DraftVote(batch, offers, depth * bool(offers), False, offers * depth, 0, microseconds)])
+    return depths
+
+
+def test_lookups_end_when_the_matches_do():
+    chooser = DepthChooser(5)
+    assert look_up_for(chooser, 600, 128, 100)[-1] >= 4
+    assert look_up_for(chooser, 4000, 128, 0)[-1000:].count(0) > 950
+
+
+@pytest.mark.parametrize("prompts", [False, True])
+def test_one_step_without_drafts_ends_no_trial_by_bad_luck_or_for_want_of_room(prompts):
+    chooser, batch = DepthChooser(5), 128 if prompts else 32
+    while not chooser.depth:
+        look_up_for(chooser, 1, batch, 0)
+    chooser.observe([DraftVote(batch, 0, 0, prompts, 0, 0, 2000)])
+    assert look_up_for(chooser, 60, batch, batch // 2)[-1] > 1
+
+
 def test_each_size_of_batch_has_its_own_depth():
     chooser = DepthChooser(5)
     simulate(chooser, 100, 1, 0.9, 0.05)

@@ -23,6 +23,8 @@ MEMORY = 0.99
 LEAST_GAIN = 1.03
 HOPELESS_DRAFTS = 4
 """A trial ends if so many are wrong before any is right."""
+LUCKY_OFFERS = 3
+"""It also ends if even so many more sequences with drafts would be too small a share to gain from."""
 
 
 @dataclass
@@ -70,7 +72,7 @@ class DepthChooser:
         accepted, rejected = sum(vote.accepted for vote in votes), sum(vote.rejected for vote in votes)
         if accepted or rejected:
             self._accepted, self._rejected = MEMORY * self._accepted + accepted, MEMORY * self._rejected + rejected
-        if self.depth:
+        if self.depth and not any(vote.prompts for vote in votes):  # a prompt may leave drafts no room
             self._drafting = MEMORY * self._drafting + sum(vote.drafting for vote in votes)
             self._decodes = MEMORY * self._decodes + sum(vote.decodes for vote in votes)
 
@@ -85,10 +87,11 @@ class DepthChooser:
 
     def _is_hopeless(self, timings: _Timings) -> bool:
         """A trial of drafts ends at once if they are nearly all wrong, or if hardly any are offered."""
-        if timings.depth != 1 or 1 in timings.costs:
+        if timings.depth != 1 or 1 in timings.costs or 0 not in timings.costs:  # on the way down, it is no trial
             return False
+        offered = (self._drafting + LUCKY_OFFERS) / (self._decodes + 1)
         wrong = round(self._rejected)  # MEMORY has worn it down a little
-        return self._tokens(1) < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
+        return 1 + min(self._chance, offered) < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
 
     def _best(self, costs: dict[int, float]) -> int:
         return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
@@ -112,7 +115,9 @@ class DepthChooser:
         timings.recent.clear()
         best = self._best(costs)
         may_gain = best == 0 or self._tokens(best + 1) > LEAST_GAIN * self._tokens(best)  # at 0 it learns nothing
-        if best and best - 1 not in costs:
+        if 0 not in costs and self._tokens(best) < LEAST_GAIN:  # lookups that find nothing cost the same at any depth
+            timings.depth = 0
+        elif best and best - 1 not in costs:
             timings.depth = best - 1
         elif best < self._deepest and best + 1 not in costs and may_gain:
             timings.depth = best + 1
