@@ -3,6 +3,7 @@
 import os
 import shutil
 import zlib
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -61,6 +62,21 @@ def test_one_bit_between_the_samples_is_refused_by_whoever_would_load_it(folder)
         survivor.weights.source.release()
     flip_a_bit(folder, EXPERT)
     survivor.files.audit()
+
+
+def test_a_mapping_that_outlasts_a_check_follows_its_file(folder, tmp_path):
+    """Otherwise one file's bytes would pass by another's checksums, and a shortened file would end the process."""
+    weights, path = load(folder).weights, folder / "model.safetensors"
+    right, spare = weights.expert(1, 5).down.codes.clone(), shutil.copy(path, tmp_path)
+    flip_a_bit(folder, EXPERT)
+    weights.expert(0, 0)
+    weights.source.take_check()
+    Path(spare).replace(path)
+    assert weights.expert(1, 5).down.codes.equal(right)
+    weights.source.take_check()()
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(ModelChanged):
+        weights.expert(1, 5)
 
 
 def test_one_row_of_stacked_experts(tmp_path, monkeypatch):

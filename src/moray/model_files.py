@@ -122,7 +122,7 @@ class ModelFiles:
     def _version(self, name: str) -> _Version:
         path, last = self.folder / name, self._versions.get(name)
         try:
-            stamp = _stamp(path)
+            stamp = file_stamp(path)
             if last is not None and last.stamp == stamp:
                 return last
             version = _Version(stamp, None if stamp is None else _sum_file(path), suspect=last is not None)
@@ -132,7 +132,7 @@ class ModelFiles:
         return version
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def file_stamp(path: Path) -> tuple[int, ...] | None:
     """Any write changes it, even one that puts the modification time back. None if there is no such file."""
     try:
         found = path.stat()

@@ -6,7 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,7 @@ from torch import Tensor
 from moray.errors import MorayError
 from moray.hub import INDEX, weight_files, weight_map
 from moray.messages.pin import Span
-from moray.model_files import ModelFiles
+from moray.model_files import ModelFiles, file_stamp
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PACKED = (torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
@@ -40,6 +40,11 @@ class Source(Protocol):
         """The check that `release` would make now, for another thread to make once it has copied the tensors."""
 
 
+class _Mapping(NamedTuple):
+    tensors: Any
+    stamp: tuple[int, ...] | None
+
+
 class Checkpoint:
     def __init__(self, folder: Path, files: ModelFiles | None = None, rename: Callable[[str], str] = str) -> None:
         """With `files`, `release` holds every tensor that has been read against the deployment's pin.
@@ -47,7 +52,7 @@ class Checkpoint:
         Each tensor also goes by the name that `rename` makes of its own.
         """
         self.folder, self._files = folder, files
-        self._open: dict[str, Any] = {}
+        self._open: dict[str, _Mapping] = {}
         self._file_of: dict[str, str] = {}
         self._spans: dict[str, Span] = {}
         self._stored_as: dict[str, str] = {}
@@ -93,18 +98,22 @@ class Checkpoint:
         return check
 
     def _file(self, file: str) -> Any:
-        if file in self._open:
-            return self._open[file]
+        """A mapping outlasts a check only if the file is untouched, since the next check reads that and not this."""
+        mapping = self._open.get(file)
+        if mapping and (not self._files or file in self._unverified):
+            return mapping.tensors
         if self._files:
             self._files.verify([file])
         path = self.folder / file
         try:
-            self._open[file] = safe_open(path, "pt")
+            stamp = file_stamp(path)
+            if not mapping or mapping.stamp != stamp:
+                mapping = self._open[file] = _Mapping(safe_open(path, "pt"), stamp)
         except FileNotFoundError:
             raise MorayError(f"{path} is missing, though {INDEX} names it") from None
         except (SafetensorError, OSError) as error:
             raise MorayError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
-        return self._open[file]
+        return mapping.tensors
 
     def has(self, name: str) -> bool:
         return name in self._file_of or name in self._stored_as
