@@ -4,7 +4,9 @@ import platform
 import shutil
 import subprocess
 import threading
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -60,7 +62,7 @@ def stand_ins(tmp_path_factory):
     def install(deepep_build=deepep.WITH_NVFP4, unreachable=()):
         deepep.install(deepep_build), pplx.install(), flashinfer.install(), nvshmem.install(folder, unreachable)
         nvshmem.emulate_kernels(str(folder / "exchange.so"))
-        ipc.install(folder)
+        return ipc.install(folder)
 
     return install
 
@@ -412,3 +414,24 @@ def test_nvshmem_is_aborted_while_it_waits_and_then_opened_again(request, device
             transport.close()
 
     on_ranks(2, main, device)
+
+
+@pytest.mark.parametrize("collective", [1, 2, None])
+def test_nvshmem_leaves_no_heap_behind_when_a_peer_is_lost_while_it_connects(stand_ins, collective):
+    def main(group):
+        held, share, calls = stand_ins(), group.share, count(1)
+
+        def share_until_lost(values):
+            if next(calls) == collective:
+                raise PeerLost
+            return share(values)
+
+        group.share = share_until_lost
+        spec = TransportSpec(64, 2, 2, 4, torch.bfloat16, streams_wait=True)
+        with suppress(PeerLost):
+            TRANSPORTS["nvshmem"].load()(spec, group)
+        taken = len(held)
+        group.shared_memory.close()
+        return taken, len(held)
+
+    assert on_ranks(2, main) == [(0 if collective == 1 else 2, 0)] * 2

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -71,6 +71,8 @@ class Group:
         self.rank, self.size, self.device = rank, size, device
         self.deadline = timedelta(seconds=timeout)
         self.aborted = False
+        self.shared_memory = ExitStack()
+        """Gives back what peers can write to. Close it once they have all left the group or are lost."""
         self._nccl: list[Any] = []
         self._aborts: list[threading.Thread] = []
         self._on_abort: list[Callable[[], None]] = []

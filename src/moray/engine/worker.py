@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -71,6 +71,7 @@ class Worker:
         self._assignment, self._progress, self._unused_transport = assignment, progress, transport
         self._group: Group | None = None
         self._transport: Transport | None = None
+        self._shared_memory = ExitStack()  # of its last group, in which a loss may have left a transport half open
         self._mover: Mover | None = None
         self._cache: LendingCache | None = None
         self._aborted_generation = -1
@@ -131,8 +132,10 @@ class Worker:
         if self._transport:
             self._transport.close()
             self._transport = None
+        self._shared_memory.close()
         self._progress.begin("connecting")
         self._group = group = Group(store, assignment.rank, size, self.device, config.step_timeout)
+        self._shared_memory = group.shared_memory
         if self._aborted_generation >= generation:
             group.abort()
         return self._describe(self._connect(group))

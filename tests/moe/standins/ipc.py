@@ -8,6 +8,7 @@ from moray.comm import ipc
 
 
 def install(folder):
+    """Returns the files of what is allocated or mapped, by address."""
     files = {}
 
     def new_file(size):
@@ -26,7 +27,10 @@ def install(folder):
         return ipc.SharedBlock(path.encode(), storage.data_ptr(), storage.nbytes())
 
     def map_block(block, device):
-        return torch.from_file(block.handle.decode(), shared=True, size=block.size, dtype=torch.uint8)
+        mapped = torch.from_file(path := block.handle.decode(), shared=True, size=block.size, dtype=torch.uint8)
+        files[mapped.data_ptr()] = path
+        return mapped
 
     ipc.allocate, ipc.share, ipc.map_block = allocate, share, map_block
-    ipc.free, ipc.unmap = lambda allocated: files.pop(allocated.data_ptr()), lambda mapped: None
+    ipc.free = ipc.unmap = lambda memory: files.pop(memory.data_ptr())
+    return files

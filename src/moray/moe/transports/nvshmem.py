@@ -1,6 +1,7 @@
 """Our own transport: kernels that write straight into the memory of peers, which NVSHMEM maps."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -101,8 +102,11 @@ class Nvshmem(PeerMemory):
 
         self.reserved_bytes = self.heap_bytes(spec, group.size, group.device)
         is_later = spec.streams_wait or symmetric.has_joined()
-        self._rank, self._by_ipc = group.rank, any(later for (later,) in group.share([is_later]))
-        heaps = (_map_by_ipc if self._by_ipc else symmetric.map_heaps)(group, self.reserved_bytes)
+        self._held = group.shared_memory.enter_context(ExitStack())
+        if any(later for (later,) in group.share([is_later])):
+            heaps = _map_by_ipc(group, self.reserved_bytes, self._held)
+        else:
+            heaps = symmetric.map_heaps(group, self.reserved_bytes)
         if heaps is None:
             raise MorayError(
                 "--all2all-backend nvshmem needs ranks that can map each other's memory, as on one NVLink node. "
@@ -112,20 +116,24 @@ class Nvshmem(PeerMemory):
 
     def close(self) -> None:
         """NVSHMEM's own heap stays, since freeing it would wait for the lost peer."""
-        for rank, heap in enumerate(self.exchange.heaps if self._by_ipc else ()):
-            (ipc.free if rank == self._rank else ipc.unmap)(heap)
+        self._held.close()
 
 
-def _map_by_ipc(group: Group, size: int) -> list[Tensor] | None:
-    """As `symmetric.map_heaps`."""
+def _map_by_ipc(group: Group, size: int, held: ExitStack) -> list[Tensor] | None:
+    """As `symmetric.map_heaps`. Closing `held` gives back what this has taken, even if it failed."""
     mine = ipc.allocate(size, group.device)
+    held.callback(ipc.free, mine)
     mine.zero_()[:1].cpu()  # done before any peer writes
     blocks: list[Any] = [None] * group.size
     group.call(dist.all_gather_object, blocks, ipc.share(mine.untyped_storage()), group=group.host)
+
+    def map_peer(block: ipc.SharedBlock) -> Tensor:
+        heap = ipc.map_block(block, group.device)
+        held.callback(ipc.unmap, heap)
+        return heap
+
     try:
-        heaps = [
-            mine if peer == group.rank else ipc.map_block(block, group.device) for peer, block in enumerate(blocks)
-        ]
+        heaps = [mine if peer == group.rank else map_peer(block) for peer, block in enumerate(blocks)]
     except RuntimeError:  # a peer that has just been lost fails the next collective
         heaps = []
     return heaps if all(mapped for (mapped,) in group.share([len(heaps)])) else None
