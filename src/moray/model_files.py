@@ -156,7 +156,8 @@ def _sum_file(path: Path) -> int:
 
 def _sum_spans(path: Path, spans: list[Span]) -> dict[Span, int]:
     """Through a buffer: mapped pages would count as the rank's memory."""
-    buffer, checksums = np.empty(BUFFER_BYTES, np.uint8).data, {}
+    longest = max((stop - start for start, stop in spans), default=0)
+    buffer, checksums = np.empty(min(longest, BUFFER_BYTES), np.uint8).data, {}
     try:
         with path.open("rb", buffering=0) as file:
             for start, stop in spans:
