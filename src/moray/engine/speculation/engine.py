@@ -19,7 +19,7 @@ from moray.engine.sampling.grammar import Grammars
 from moray.engine.sampling.sampler import LastRows, Samples
 from moray.engine.speculation.depth import DepthChooser
 from moray.engine.speculation.drafter import Drafter, DraftVote, TokenLists
-from moray.engine.speculation.room import DraftedStep, DraftRoom, count_decodes
+from moray.engine.speculation.room import DraftedStep, DraftRoom, is_decode
 from moray.engine.speculation.verification import Verification
 from moray.engine.speculation.verifier import Verifier
 from moray.messages.plan import StepPlan, Vote
@@ -84,7 +84,7 @@ class SpeculativeEngine(Engine):
         if self._drawing and samples and (not self.runs_ahead or self._drawing.partly_read or samples.ready()):
             self._collect()
         chunks = super()._schedule()
-        self._scheduled, decodes = (step := DraftedStep(chunks)), count_decodes(chunks)
+        self._scheduled, decodes = (step := DraftedStep(chunks)), sum(map(is_decode, chunks))
         if depth := self.fixed_depth or self._chooser.depth:
             self._room.widen(step, depth, self.drafter.offer, self._lags)
         now = time.monotonic()

@@ -129,8 +129,3 @@ class DraftRoom:
 
 def is_decode(chunk: Chunk) -> bool:
     return chunk.samples and chunk.end - chunk.start == 1
-
-
-def count_decodes(chunks: list[Chunk]) -> int:
-    """Every step pays for this, with or without drafts, so it makes no call for each."""
-    return len([samples for _, start, end, samples in chunks if samples and end - start == 1])
