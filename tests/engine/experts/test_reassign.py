@@ -106,3 +106,14 @@ def test_an_expert_that_has_changed_since_it_was_first_read_is_refused(tmp_path)
     model.resolved.model.files.verify(["model.safetensors"])
     with pytest.raises(ModelChanged):
         reassign.reassign_experts(decoder, model.resolved.weights, model.shard(table), model.shard(swapped), Progress())
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gpt_oss_bf16", "deepseek_fp8", "llama4", "mixtral"])
+def test_no_part_of_an_expert_is_read_twice(tiny, monkeypatch, family):
+    weights, names = Model(tiny(family), "cpu").resolved.weights, []
+    read = weights.source.read
+    monkeypatch.setattr(
+        weights.source, "read", lambda name, *rest, **more: names.append(name) or read(name, *rest, **more)
+    )
+    weights.expert(0, 1)
+    assert len(names) == len(set(names)) > 1
