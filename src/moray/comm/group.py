@@ -80,6 +80,8 @@ class Group:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch ends the process that has lost a peer
         # If its watchdog sees the loss before our abort, it would halt for a minute a collective, to dump traces.
         os.environ.update(TORCH_NCCL_DUMP_ON_TIMEOUT="0", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="1")
+        # It would also halt for seconds to name the failed collective's callers, and `close` waits for it.
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
         if device.type == "cuda":
             # From torch 2.15, NCCL binds to this card, or without it to `rank % cards`, whatever `set_device` said.
             # Passing `device_id` would say the same, but would make NCCL connect at once.
