@@ -18,11 +18,11 @@ from moray.quant.tensor import E2M1_VALUES, GRAINS, Format, QuantTensor, unpack_
 
 
 class Packed(NamedTuple):
-    """The `Matrix` of csrc/moe/multiply.cuh, with or without the leading dimension of slots."""
+    """The `Matrix` of csrc/moe/multiply.cuh, for each of several experts."""
 
-    units: Tensor  # uint8 [bands, 2, steps, unit bytes]
-    scales: Tensor | None  # float32 [bands, steps, 2]
-    affine: Tensor | None  # float32 [bands, 2, 128]
+    units: Tensor  # uint8 [experts, bands, 2, steps, unit bytes]
+    scales: Tensor | None  # float32 [experts, bands, steps, 2]
+    affine: Tensor | None  # float32 [experts, bands, 2, 128]
 
 
 def allocate(variant: Variant, shape: tuple[int, int, int], affine: bool, device: torch.device) -> Packed:
@@ -34,37 +34,40 @@ def allocate(variant: Variant, shape: tuple[int, int, int], affine: bool, device
     )
 
 
-def pack(variant: Variant, halves: list[QuantTensor], biases: list[Tensor | None]) -> Packed:
-    """One matrix, or gate and up with their rows alternating."""
-    format, (rows, cols) = halves[0].format, halves[0].shape
+def pack(variant: Variant, halves: list[QuantTensor], biases: list[Tensor]) -> Packed:
+    """Of each expert along the first dimension: one matrix, or gate and up with their rows alternating.
+
+    The experts' bands make one tall matrix, so that many take no more launches than one.
+    """
+    format, (experts, rows, cols) = halves[0].format, halves[0].shape
     bands, steps, device = ceil_div(rows * len(halves), 128), ceil_div(cols, variant.step_cols), halves[0].codes.device
 
     def merged(parts: list[Tensor], width: int) -> Tensor:
-        out = torch.zeros(bands * 128, width, dtype=parts[0].dtype, device=device)
+        out = torch.zeros(experts, bands * 128, width, dtype=parts[0].dtype, device=device)
         for index, part in enumerate(parts):
-            out[index : rows * len(parts) : len(parts), : part.shape[1]] = part
-        return out
+            out[:, index : rows * len(parts) : len(parts), : part.shape[2]] = part
+        return out.flatten(0, 1)
 
     def by_row(values: list[Tensor]) -> Tensor:
-        return merged([value.to(device, torch.float32).reshape(-1, 1).expand(rows, 1) for value in values], 1)
+        return merged([value.to(device, torch.float32).reshape(experts, -1, 1) for value in values], 1)
 
-    row_scales, step_scales = torch.ones(bands * 128, 1, device=device), None
+    row_scales, step_scales = torch.ones(experts * bands * 128, 1, device=device), None
     if format is Format.PLAIN:
         units = _swizzle(merged([half.codes.bfloat16() for half in halves], steps * 64).view(torch.uint8))
     elif variant.weights == "FP8":
         units = _swizzle(merged([half.codes.view(torch.uint8) for half in halves], steps * 128))
         if format is Format.FP8_ROW:
             row_scales = by_row([half.parts[1] for half in halves])
-            step_scales = torch.ones(bands, steps, 2, device=device)
+            step_scales = torch.ones(experts, bands, steps, 2, device=device)
         else:
-            blocks = [half.parts[1].float().expand(ceil_div(rows, 128), steps) for half in halves]
-            step_scales = torch.stack([blocks[0], blocks[-1]], -1).repeat_interleave(len(halves), 0)[:bands]
+            blocks = [half.parts[1].float().expand(experts, ceil_div(rows, 128), steps) for half in halves]
+            step_scales = torch.stack([blocks[0], blocks[-1]], -1).repeat_interleave(len(halves), 1)[:, :bands]
     elif variant.weights == "INT4":
         repeats = (GRAINS[format][1] or 0) * variant.step_groups // variant.step_cols
 
         def by_step(parts: list[Tensor]) -> Tensor:
             width = steps * variant.step_groups
-            return merged([part.repeat_interleave(repeats, 1)[:, :width] for part in parts], width)
+            return merged([part.repeat_interleave(repeats, 2)[..., :width] for part in parts], width)
 
         codes = unpack_nibbles(merged([half.codes for half in halves], steps * variant.step_cols // 2))
         scales, row_scales = _relative_scales(by_step([half.parts[1].float() for half in halves]))
@@ -81,9 +84,9 @@ def pack(variant: Variant, halves: list[QuantTensor], biases: list[Tensor | None
             codes, scales, factor = _unsigned_scales(codes, scales, variant.fp8_input)
             row_scales = by_row([half.parts[2] for half in halves]) * factor
         units = (_for_e4m3 if variant.fp8_input else _for_bf16)(codes.flatten(1), scales.to(torch.uint8), steps)
-    present = [bias for bias in biases if bias is not None]
-    bias = by_row(present) if present else torch.zeros_like(row_scales)
-    return Packed(units, step_scales, torch.stack([row_scales.view(-1, 128), bias.view(-1, 128)], 1))
+    bias = by_row(biases) if biases else torch.zeros_like(row_scales)
+    affine = torch.stack([row_scales.view(experts, bands, 128), bias.view(experts, bands, 128)], 2)
+    return Packed(units.unflatten(0, (experts, bands)), step_scales, affine)
 
 
 def _swizzle(matrix: Tensor) -> Tensor:
@@ -160,10 +163,7 @@ def _for_bf16(codes: Tensor, scales: Tensor, steps: int) -> Tensor:
 
 @cache
 def _scattered_bits(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The bits that each code sets at each of the four places of a half word, and each place's first entry.
-
-    A table takes few launches, and those bound the pause after a lost rank.
-    """
+    """The bits that each code sets at each of the four places of a half word, and each place's first entry."""
     codes = torch.arange(16, dtype=torch.int16, device=device)
     size, sign = codes & 7, codes >> 3
     last = (size & 3) << 10 | size >> 2 << 13 | sign << 14

@@ -106,7 +106,7 @@ class Layer:
         for slot, weights in enumerate(self.weights):
             for part in experts.record(slot):
                 part.view(-1).view(torch.uint8).fill_(255)  # NaN in every float type
-            experts.load(slot, weights)
+            experts.load({slot: weights})
         return experts
 
     def token_major(self, tokens, top_k=2, absent=0.25, poison=math.nan):

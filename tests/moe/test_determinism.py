@@ -61,7 +61,7 @@ class Stage:
         experts = choice.experts.load()(choice.spec, slots, device)
         for slot, expert in enumerate(placement[group.rank % len(placement)]):
             if expert >= 0:
-                experts.load(slot, weights.weights[expert])
+                experts.load({slot: weights.weights[expert]})
         torch.manual_seed(1)
         matrix = (torch.randn(8, choice.spec.hidden) * choice.spec.hidden**-0.5).to(device, choice.spec.dtype)
         router = Router(routing, matrix, torch.randn(8) * 0.1, np.array(placement), deterministic=True)

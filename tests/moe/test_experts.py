@@ -40,8 +40,8 @@ def build(request, monkeypatch):
             hopper_or_emulation(monkeypatch)
             cls, dtype = HopperExperts, torch.bfloat16
 
-    def make(weights, activations, slots=3, **options):
-        spec = ExpertSpec(96, 96, dtype, weights, activations, **{"bias": True} | options)
+    def make(weights, activations, slots=3, size=96, **options):
+        spec = ExpertSpec(size, size, dtype, weights, activations, **{"bias": True} | options)
         if request.param == "hopper" and not spec.takes_hopper_kernels(slots):
             pytest.skip("these formats run in Triton")
         layer = Layer.random(spec, slots, device)
@@ -143,11 +143,34 @@ def test_copying_a_record_moves_the_whole_expert(build, formats):
     assert addresses == [part.data_ptr() for part in experts.record(0)]
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    "formats",
+    [
+        *PAIRINGS,
+        (Format.FP8_ROW, Format.FP8_ROW),
+        (Format.MXFP4, Format.PLAIN),
+        (Format.NVFP4, Format.FP8_ROW),
+        (Format.INT4_G32, Format.PLAIN),
+        (Format.UINT4_G128, Format.PLAIN),
+    ],
+)
+def test_experts_that_are_loaded_together_hold_the_same_bytes(build, formats, bias):
+    layer, experts = build(*formats, 4, size=160, bias=bias)
+
+    def held():
+        return [[part.flatten().view(torch.uint8).tolist() for part in experts.record(slot)] for slot in range(4)]
+
+    singly = held()
+    experts.load({3: layer.weights[0], 0: layer.weights[2], 2: layer.weights[3]})
+    assert held() == [singly[2], singly[1], singly[3], singly[0]]
+
+
 @pytest.mark.parametrize("format", [Format.FP8_BLOCK, Format.MXFP4, Format.NVFP4])
 def test_plain_strided_weights_are_quantised_on_load(build, format):
     layer, experts = build(format, Format.FP8_GROUP if format is Format.FP8_BLOCK else Format.PLAIN, 1, bias=False)
     plain = [(torch.randn(96, 192) * 0.1).T[::2] for _ in range(3)]
-    experts.load(0, ExpertWeights(*map(QuantTensor.plain, plain)))
+    experts.load({0: ExpertWeights(*map(QuantTensor.plain, plain))})
     layer.weights[0] = ExpertWeights(*(quantise(matrix, format).to(layer.device) for matrix in plain))
     layer.check(experts, layer.token_major(3, top_k=1))
 
@@ -159,7 +182,7 @@ def test_block_scales_over_their_whole_range(build, format, activations):
     scales = layer.weights[0].down.scales.view(torch.uint8)
     scales[:, 1] = torch.arange(96) if format is Format.NVFP4 else scales[:, 0] - torch.arange(96).byte().to(scales)
     scales[5] = 0
-    experts.load(0, layer.weights[0])
+    experts.load({0: layer.weights[0]})
     layer.check(experts, layer.token_major(3, top_k=1))
 
 
@@ -167,7 +190,7 @@ def test_static_scales_belong_to_each_expert(build):
     layer, experts = build(Format.FP8_TENSOR, Format.FP8_TENSOR, 2, static_scales=True)
     batch = layer.expert_major([4, 4], 4)
     before = experts.forward(batch)
-    experts.load(1, replace(layer.weights[1], input_scale=torch.tensor(0.5 / 448)))
+    experts.load({1: replace(layer.weights[1], input_scale=torch.tensor(0.5 / 448))})
     after = experts.forward(batch)
     assert torch.equal(after[0], before[0])
     batch.x.codes[1].clamp_(-0.5, 0.5)
@@ -193,7 +216,7 @@ def test_mislabelled_tensors_are_refused(build):
         replace(good, gate_bias=None),
     ):
         with pytest.raises(MorayError):
-            experts.load(0, wrong)
+            experts.load({0: wrong})
 
 
 @pytest.mark.parametrize(
@@ -211,7 +234,7 @@ def test_impossible_experts_are_refused_when_built(options):
 def test_static_scales_must_be_given():
     spec = ExpertSpec(32, 32, torch.float32, Format.FP8_TENSOR, Format.FP8_TENSOR, static_scales=True)
     with pytest.raises(MorayError, match="positive scale"):
-        TorchExperts(spec, 1, CPU).load(0, replace(random_expert(spec, CPU), inner_scale=torch.tensor(0.0)))
+        TorchExperts(spec, 1, CPU).load({0: replace(random_expert(spec, CPU), inner_scale=torch.tensor(0.0))})
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def compare(backend, spec, device):
     experts = backend.load()(spec, 3, device)
     reference = TorchExperts(replace(spec, activations=Format.PLAIN), 3, device)
     for slot in (0, 1):
-        experts.load(slot, weights := expert(spec))
-        reference.load(slot, weights)
+        experts.load({slot: (weights := expert(spec))})
+        reference.load({slot: weights})
     for kind in (experts, reference):  # the third expert comes by a move
         for target, source in zip(kind.record(2), kind.record(0), strict=True):
             assert target.is_contiguous()

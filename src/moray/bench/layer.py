@@ -106,7 +106,7 @@ def bench_layer(
     for layer, experts in zip(usual, layers, strict=False):
         for expert in range(count):
             for target in (experts, reference) if layer == usual[0] else (experts,):
-                target.load(expert, weights.expert(layer, expert))
+                target.load({expert: weights.expert(layer, expert)})
         weight, bias = weights.router(layer)
         blocks.append(
             Block(Router(model.routing, weight.to(device, spec.dtype), bias, np.arange(count)[None]), experts)

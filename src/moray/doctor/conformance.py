@@ -120,7 +120,7 @@ class CheckedLayer:
             if expert >= 0:
                 gate, up, down = (matrix.select(expert % MATRIX_SETS) for matrix in matrices)
                 biases = [bias[expert] for bias in self._biases if spec.bias]
-                self._experts.load(slot, ExpertWeights(gate, up, down, *biases))
+                self._experts.load({slot: ExpertWeights(gate, up, down, *biases)})
         self._matrices = [matrix.dequantise() for matrix in matrices]
         self._random.manual_seed(1 + group.rank // self.tp_group.size)  # from here on, for this TP group's tokens
 

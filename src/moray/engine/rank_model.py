@@ -86,7 +86,7 @@ class RankModel:
     def warm_up_loading(self) -> None:
         """Overwrites a slot, to load the kernels that pack an expert."""
         weights = self.resolved.weights
-        self.moe_layers[0].experts.load(0, weights.expert(0, 0))
+        self.moe_layers[0].experts.load({0: weights.expert(0, 0)})
         weights.source.release()
 
     def summary(self) -> dict[str, object]:

@@ -116,6 +116,16 @@ class QuantTensor:
         zeros = torch.empty_like(scales, dtype=torch.uint8) if format in UINT4 else None
         return QuantTensor(format, codes, scales, global_scale, zeros)
 
+    @staticmethod
+    def stack(matrices: Sequence["QuantTensor"]) -> "QuantTensor":
+        """Of one format and shape, along a new first dimension."""
+        parts = {
+            name: torch.stack([getattr(matrix, name) for matrix in matrices])
+            for name, part in vars(matrices[0]).items()
+            if isinstance(part, Tensor)
+        }
+        return QuantTensor(matrices[0].format, **parts)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the values, not of the codes."""

@@ -47,7 +47,9 @@ def test_slots_are_added_shuffled_and_taken_away(tiny, tmp_path, monkeypatch, fa
     model, rng = Model(folder, device), np.random.default_rng(0)
     table = model.halves
     decoder, layers = model.load(table), len(table)
-    monkeypatch.setattr(read_ahead, "BATCH_BYTES", 3 * sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0))))
+    expert_bytes = sum(map(len, record_bytes(decoder.moe_layers[0].experts, 0)))
+    monkeypatch.setattr(read_ahead, "BATCH_BYTES", 3 * expert_bytes)
+    monkeypatch.setattr(reassign, "PACK_BYTES", 2 * expert_bytes)
     for ranks in (2, 1, 1, 2):
         old, table = table, rng.permuted(table.reshape(layers, -1), axis=1).reshape(layers, ranks, -1)
         reassign.reassign_experts(decoder, model.resolved.weights, model.shard(old), model.shard(table), Progress())

@@ -68,7 +68,7 @@ def test_the_same_on_a_gpu_at_qwen3s_real_size(tmp_path):
         found = preflight_here(EngineConfig.parse(settings))
         shard = Shard(initial_placement(layers, 128, RANKS), 1, group.device, found.experts, FusedExperts)
         # CUDA and the kernels take their memory once, whatever the model.
-        FusedExperts(found.experts, 1, group.device).load(0, found.weights.expert(0, 0))
+        FusedExperts(found.experts, 1, group.device).load({0: found.weights.expert(0, 0)})
         found.weights.source.release()
         process, done = psutil.Process(), threading.Event()
         resident = [process.memory_info().rss]

@@ -14,6 +14,12 @@ from moray.models.loader.build import Shard
 from moray.models.loader.weights import Weights
 from moray.moe.layer import MoeLayer
 
+PACK_BYTES = 64 << 20
+"""Of experts that are packed together, since the host takes longer to launch that work than the device to do it.
+
+Packing needs up to about twelve times as much scratch memory.
+"""
+
 
 def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard, progress: Progress) -> None:
     """Only experts that the rank lacks are read from the checkpoint. No graph survives this."""
@@ -28,6 +34,7 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
     ]
     expert_bytes = sum(part.nbytes for part in decoder.moe_layers[0].experts.record(0))
     arrivals = read_ahead(weights, lacking, expert_bytes, new.device)
+    together = max(PACK_BYTES // expert_bytes, 1)
     for layer, index in enumerate(indices):
         moe = decoder.layers[index].moe
         assert moe is not None
@@ -48,8 +55,9 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         for slot, expert in changes.items():
             if expert in moved:
                 torch._foreach_copy_(experts.record(slot), moved[expert])
-            else:
-                experts.load(slot, next(arrivals))
+        empty = [slot for slot, expert in changes.items() if expert not in moved]
+        for start in range(0, len(empty), together):
+            experts.load({slot: next(arrivals) for slot in empty[start : start + together]})
         moe = replace(moe, router=moe.router.over(new.placement[layer]), experts=experts)
         decoder.layers[index] = replace(decoder.layers[index], moe=moe)
         del moved

@@ -121,7 +121,7 @@ class Builder:
         experts = shard.make_experts(shard.experts.in_layer(layer), table.shape[1], shard.device)
         for slot, expert in enumerate(table[shard.rank].tolist()):
             if expert >= 0:
-                experts.load(slot, self.weights.expert(layer, expert))
+                experts.load({slot: self.weights.expert(layer, expert)})
         weight, bias = self.weights.router(layer)
         if bias is not None:
             bias = self.parts.own(bias, torch.float32)

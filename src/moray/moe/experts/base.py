@@ -1,5 +1,6 @@
 """What a rank's experts in one layer look like from outside."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -103,8 +104,8 @@ class ExpertWeights:
 class Experts(Protocol):
     """Built as `cls(spec, slots, device)`."""
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        """Pack one expert into a slot, in place."""
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        """Pack each expert into its slot, in place. Several at once may take less time, and more scratch memory."""
 
     def record(self, slot: int) -> list[Tensor]:
         """Contiguous views of all that a slot holds. Copying them to another slot's views moves the expert."""

@@ -1,7 +1,7 @@
 """What FlashInfer's experts share: padded slots in a library's layout, and the start-up check against the reference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, Self
@@ -92,10 +92,11 @@ class PackedExperts(ABC):
     def run(self, batch: Batch) -> Tensor:
         """For a batch that has rows."""
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        check_weights(self.spec, weights)
-        for name, part in self._pack(weights).items():
-            self.held[name][slot].copy_(part)
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        for slot, weights in experts.items():
+            check_weights(self.spec, weights)
+            for name, part in self._pack(weights).items():
+                self.held[name][slot].copy_(part)
 
     def record(self, slot: int) -> list[Tensor]:
         return [part[slot : slot + 1] for part in self.held.values()]
@@ -142,8 +143,8 @@ def _check(kind: type[PackedExperts], spec: ExpertSpec, slots: int, device: torc
     experts, reference = kind(spec, slots, device), TorchExperts(replace(spec, activations=Format.PLAIN), 2, device)
     for index, slot in enumerate((0, slots - 1)):
         weights = _random_expert(spec, device, slot)
-        experts.load(slot, weights)
-        reference.load(index, weights)
+        experts.load({slot: weights})
+        reference.load({index: weights})
     values = torch.randn(6, spec.hidden, generator=torch.Generator().manual_seed(0)).to(device, spec.dtype)
     chosen = torch.tensor([[0, -1], [-1, 1]] * 3, dtype=torch.int32, device=device)
     shares = torch.ones(6, 2, device=device) * (1 if kind.EXPERT_MAJOR else 0.75)

@@ -1,5 +1,7 @@
 """The `moray` back end: our own GPU kernels."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -29,8 +31,8 @@ class FusedExperts:
         self.kernels = kind(spec, slots, device)
         self.kernels.compile()
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        self.kernels.load(slot, weights)
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        self.kernels.load(experts)
 
     def record(self, slot: int) -> list[Tensor]:
         return self.kernels.record(slot)

@@ -1,5 +1,7 @@
 """Experts in CUDA C++ for Hopper, over weights that are repacked at load."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -28,17 +30,24 @@ class HopperExperts:
         )  # fmt: skip
         self.layer = HopperLayer(variant, self.gate_up, self.down, options)
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        check_weights(self.spec, weights)
-        for target, sources, biases in (
-            (self.gate_up, [weights.gate, weights.up], [weights.gate_bias, weights.up_bias]),
-            (self.down, [weights.down], [weights.down_bias]),
-        ):
-            halves = [source.to(self.device) for source in sources]
-            halves = [h if h.format is self.spec.weights else quantise(h.codes, self.spec.weights) for h in halves]
-            for to, part in zip(target, packing.pack(self.variant, halves, biases), strict=True):
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        batch = list(experts.values())
+        for weights in batch:
+            check_weights(self.spec, weights)
+        gate = self._stack([weights.gate for weights in batch])
+        up = self._stack([weights.up for weights in batch])
+        down = self._stack([weights.down for weights in batch])
+        by_expert = [(weights.gate_bias, weights.up_bias, weights.down_bias) for weights in batch]
+        biases = [torch.stack(column) for column in zip(*by_expert, strict=True)] if self.spec.bias else []
+        for target, halves, own_biases in ((self.gate_up, [gate, up], biases[:2]), (self.down, [down], biases[2:])):
+            for to, part in zip(target, packing.pack(self.variant, halves, own_biases), strict=True):
                 if to is not None and part is not None:
-                    to[slot].copy_(part)
+                    torch._foreach_copy_([to[slot] for slot in experts], part.unbind())
+
+    def _stack(self, matrices: list[QuantTensor]) -> QuantTensor:
+        """On the device, in the layer's format."""
+        format, arrived = self.spec.weights, (matrix.to(self.device) for matrix in matrices)
+        return QuantTensor.stack([one if one.format is format else quantise(one.codes, format) for one in arrived])
 
     def record(self, slot: int) -> list[Tensor]:
         return [part[slot] for part in (*self.gate_up, *self.down) if part is not None]

@@ -1,5 +1,7 @@
 """Experts in plain torch: the CPU back end, and the twin of the kernels."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,8 +26,8 @@ class TorchExperts:
         self._weights = [[_slot_of(weights, slot) for slot in range(slots)] for weights in (store.gate_up, store.down)]
         self._multiply = invariant_matmul if spec.deterministic else matmul
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        self.store.load(slot, weights)
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        self.store.load(experts)
 
     def record(self, slot: int) -> list[Tensor]:
         return self.store.record(slot)

@@ -1,6 +1,6 @@
 """Slots of expert weights in their checkpoint's layout, and the checks on what is put in and run through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -24,7 +24,11 @@ class ExpertStore:
         self.down_bias = torch.empty(slots, 1, spec.hidden, device=device) if spec.bias else None
         self.static_scales = torch.empty(slots, 2, device=device) if spec.static_scales else None
 
-    def load(self, slot: int, weights: ExpertWeights, quantiser: Quantiser = quantise) -> None:
+    def load(self, experts: Mapping[int, ExpertWeights], quantiser: Quantiser = quantise) -> None:
+        for slot, weights in experts.items():
+            self._load(slot, weights, quantiser)
+
+    def _load(self, slot: int, weights: ExpertWeights, quantiser: Quantiser) -> None:
         check_weights(self.spec, weights)
         gate_up, down = self.gate_up.select(slot), self.down.select(slot)
         targets = (gate_up.select(0), gate_up.select(1), down.select(0))

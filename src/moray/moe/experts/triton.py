@@ -1,5 +1,7 @@
 """Experts in Triton: every format, in the checkpoint's layout, with no instruction that only one GPU has."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,8 @@ class TritonExperts:
         )
         self.down = GroupedProjection(store.down, store.down_bias, None, spec.dtype, spec.deterministic)
 
-    def load(self, slot: int, weights: ExpertWeights) -> None:
-        self.store.load(slot, weights, quantise)
+    def load(self, experts: Mapping[int, ExpertWeights]) -> None:
+        self.store.load(experts, quantise)
 
     def record(self, slot: int) -> list[Tensor]:
         return self.store.record(slot)
