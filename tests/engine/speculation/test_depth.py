@@ -82,20 +82,21 @@ def test_a_large_batch_without_any_draft_ends_the_lookups_at_once():
     assert trial_steps(128, 0, 0) == 1
 
 
-def look_up_for(chooser, steps, batch, drafting):
+def look_up_for(chooser, steps, batch, drafting, prompts=False):
     """The depths, if so many sequences have drafts, all of them right, and the lookups cost a tenth of a step."""
     depths = []
     for _ in range(steps):
         depths.append(depth := chooser.depth)
         offers, microseconds = drafting * bool(depth), 2200 if depth else 2000
-        chooser.observe([DraftVote(batch, offers, depth * bool(offers), False, offers * depth, 0, microseconds)])
+        chooser.observe([DraftVote(batch, offers, depth * bool(offers), prompts, offers * depth, 0, microseconds)])
     return depths
 
 
-def test_lookups_end_when_the_matches_do():
+@pytest.mark.parametrize("prompts", [False, True])
+def test_lookups_end_when_the_matches_do(prompts):
     chooser = DepthChooser(5)
     assert look_up_for(chooser, 600, 128, 100)[-1] >= 4
-    assert look_up_for(chooser, 4000, 128, 0)[-1000:].count(0) > 950
+    assert look_up_for(chooser, 4000, 128, 0, prompts)[-1000:].count(0) > 950
 
 
 @pytest.mark.parametrize("prompts", [False, True])
