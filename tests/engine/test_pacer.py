@@ -24,7 +24,7 @@ def simulate(device, host, ray):
     return published, now - 1000
 
 
-@pytest.mark.parametrize(("device", "host"), [(1.5, 0.6), (3, 1.5), (20, 19), (5, 10)])
+@pytest.mark.parametrize(("device", "host"), [(1.5, 0.6), (3, 1.5), (20, 19), (10, 20)])
 def test_each_step_is_published_if_there_is_time_for_that_or_steps_are_long(device, host):
     published, _ = simulate(device, host, 0.8)
     assert len(published) == STEPS

@@ -4,7 +4,7 @@ Each publication costs Ray's threads up to a millisecond under the GIL. That is 
 the device. Where a step leaves no such wait, the device would wait instead, so a few steps' outputs go together.
 """
 
-LONGEST_HOLD = 0.008
+LONGEST_HOLD = 0.016
 """Seconds. Steps that take longer are always published."""
 BUSY_SHARE = 0.75
 """Of a step. If the host has needed more, too little is left for Ray."""
