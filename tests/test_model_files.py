@@ -79,6 +79,19 @@ def test_a_mapping_that_outlasts_a_check_follows_its_file(folder, tmp_path):
         weights.expert(1, 5)
 
 
+def test_a_file_that_is_restored_between_a_read_and_its_check_is_refused(folder, tmp_path):
+    weights, path = load(folder).weights, folder / "model.safetensors"
+    spare = shutil.copy(path, tmp_path)
+    flip_a_bit(folder, EXPERT)
+    weights.expert(1, 5)
+    Path(spare).replace(path)
+    with pytest.raises(ModelChanged, match=r"model\.safetensors was written to"):
+        weights.source.release()
+    weights.expert(1, 5)
+    path.chmod(0o400)
+    weights.source.release()
+
+
 def test_one_row_of_stacked_experts(tmp_path, monkeypatch):
     monkeypatch.setattr("moray.model_files.SAMPLE_BYTES", 256)
     pin = load(write_tiny(tmp_path)).files.pin

@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from moray.config.engine import EngineConfig
-from moray.errors import MorayError
+from moray.errors import ModelChanged, MorayError
 from moray.hub import INDEX, cached_snapshot, fetch, has_weights, is_local, weight_files
 from moray.messages.pin import ModelPin, Span
 from moray.tokenizer_files import TOKENIZER_FILES
@@ -32,11 +33,18 @@ BUFFER_BYTES = 8 << 20
 """Each read takes the GIL from the thread that packs experts, so there are few."""
 
 
+class FileStamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
 @dataclass
 class _Version:
     """What has been summed of a file, and need not be again until the file system reports a change."""
 
-    stamp: tuple[int, ...] | None
+    stamp: FileStamp | None
     checksum: int | None
     tensors: set[Span] = field(default_factory=set)
     suspect: bool = False
@@ -132,13 +140,20 @@ class ModelFiles:
         return version
 
 
-def file_stamp(path: Path) -> tuple[int, ...] | None:
+def file_stamp(path: Path) -> FileStamp | None:
     """Any write changes it, even one that puts the modification time back. None if there is no such file."""
     try:
         found = path.stat()
     except FileNotFoundError:
         return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return FileStamp(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def refuse_if_rewritten(path: Path, before: FileStamp | None) -> None:
+    """Its checksums then say nothing of what was read. A new owner or mode does not count."""
+    now = file_stamp(path)
+    if not (now and before and now._replace(changed=before.changed) == before):
+        raise ModelChanged(f"{path} was written to while a rank was reading it")
 
 
 def _sum_file(path: Path) -> int:

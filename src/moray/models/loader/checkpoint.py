@@ -15,7 +15,7 @@ from torch import Tensor
 from moray.errors import MorayError
 from moray.hub import INDEX, weight_files, weight_map
 from moray.messages.pin import Span
-from moray.model_files import ModelFiles, file_stamp
+from moray.model_files import FileStamp, ModelFiles, file_stamp, refuse_if_rewritten
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PACKED = (torch.int8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
@@ -42,7 +42,7 @@ class Source(Protocol):
 
 class _Mapping(NamedTuple):
     tensors: Any
-    stamp: tuple[int, ...] | None
+    stamp: FileStamp | None
 
 
 class Checkpoint:
@@ -83,17 +83,19 @@ class Checkpoint:
             )
 
     def release(self) -> None:
-        self._open.clear()
         check = self.take_check()
+        self._open.clear()
         check()
 
     def take_check(self) -> Callable[[], None]:
         read, self._unverified = self._unverified, defaultdict(set)
+        mapped = {file: self._open[file].stamp for file in read}
 
         def check() -> None:
             if self._files:
                 for file, spans in read.items():
                     self._files.verify_tensors(file, spans)
+                    refuse_if_rewritten(self.folder / file, mapped[file])
 
         return check
 
