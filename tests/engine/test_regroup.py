@@ -65,3 +65,15 @@ def test_spreading_over_other_ranks_keeps_every_expert_and_moves_few():
         for rank in range(min(before, after)):
             kept = np.intersect1d(old[0, rank], new[0, rank])
             assert (kept >= 0).sum() == min(counts[0, rank], (old[0, rank] >= 0).sum())
+
+
+def test_a_survivor_gives_back_what_its_last_group_shared(tiny):
+    def share_memory(engine):
+        held = engine.held = getattr(engine, "held", [])
+        held.append(size := engine.group.size)
+        engine.group.shared_memory.callback(held.remove, size)
+
+    with Engines(tiny("granite"), 2, after=share_memory) as engines:
+        assert engines.call(lambda engine: engine.held) == [2]
+        engines.regroup([1], spread(engines.info.placement, 1))
+        assert engines.call(lambda engine: engine.held) == [1]
