@@ -60,7 +60,9 @@ def pack(variant: Variant, halves: list[QuantTensor], biases: list[Tensor]) -> P
             row_scales = by_row([half.parts[1] for half in halves])
             step_scales = torch.ones(experts, bands, steps, 2, device=device)
         else:
-            blocks = [half.parts[1].float().expand(experts, ceil_div(rows, 128), steps) for half in halves]
+            shape = (experts, ceil_div(rows, 128), steps)
+            stored = (experts, 1, 1) if format is Format.FP8_TENSOR else shape
+            blocks = [half.parts[1].float().view(stored).expand(shape) for half in halves]
             step_scales = torch.stack([blocks[0], blocks[-1]], -1).repeat_interleave(len(halves), 1)[:, :bands]
     elif variant.weights == "INT4":
         repeats = (GRAINS[format][1] or 0) * variant.step_groups // variant.step_cols

@@ -149,6 +149,7 @@ def test_copying_a_record_moves_the_whole_expert(build, formats):
     [
         *PAIRINGS,
         (Format.FP8_ROW, Format.FP8_ROW),
+        (Format.FP8_TENSOR, Format.FP8_ROW),
         (Format.MXFP4, Format.PLAIN),
         (Format.NVFP4, Format.FP8_ROW),
         (Format.INT4_G32, Format.PLAIN),
@@ -162,6 +163,8 @@ def test_experts_that_are_loaded_together_hold_the_same_bytes(build, formats, bi
         return [[part.flatten().view(torch.uint8).tolist() for part in experts.record(slot)] for slot in range(4)]
 
     singly = held()
+    if formats[0] is Format.FP8_TENSOR:  # its one scale may have any shape
+        layer.weights = [replace(one, down=replace(one.down, scales=one.down.scales.view(()))) for one in layer.weights]
     experts.load({3: layer.weights[0], 0: layer.weights[2], 2: layer.weights[3]})
     assert held() == [singly[2], singly[1], singly[3], singly[0]]
 

@@ -12,12 +12,13 @@ from moray.eplb.placement import Placement
 from moray.models.decoder import Decoder
 from moray.models.loader.build import Shard
 from moray.models.loader.weights import Weights
+from moray.moe.experts.base import Experts
 from moray.moe.layer import MoeLayer
 
-PACK_BYTES = 64 << 20
+PACK_BYTES = 32 << 20
 """Of experts that are packed together, since the host takes longer to launch that work than the device to do it.
 
-Packing needs up to about twelve times as much scratch memory.
+Packing takes up to fifteen times as much scratch memory, which `gpu_room` leaves free.
 """
 
 
@@ -32,9 +33,7 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
         for expert in wanted[layer]
         if expert >= 0 and expert not in held[layer]
     ]
-    expert_bytes = sum(part.nbytes for part in decoder.moe_layers[0].experts.record(0))
-    arrivals = read_ahead(weights, lacking, expert_bytes, new.device)
-    together = max(PACK_BYTES // expert_bytes, 1)
+    arrivals = read_ahead(weights, lacking, _slot_bytes(decoder.moe_layers[0].experts), new.device)
     for layer, index in enumerate(indices):
         moe = decoder.layers[index].moe
         assert moe is not None
@@ -56,12 +55,18 @@ def reassign_experts(decoder: Decoder, weights: Weights, old: Shard, new: Shard,
             if expert in moved:
                 torch._foreach_copy_(experts.record(slot), moved[expert])
         empty = [slot for slot, expert in changes.items() if expert not in moved]
+        together = max(PACK_BYTES // _slot_bytes(experts), 1)
         for start in range(0, len(empty), together):
             experts.load({slot: next(arrivals) for slot in empty[start : start + together]})
         moe = replace(moe, router=moe.router.over(new.placement[layer]), experts=experts)
         decoder.layers[index] = replace(decoder.layers[index], moe=moe)
         del moved
         progress.advance((layer + 1) / len(indices))
+    _empty_cache(new.device)  # the transports allocate outside torch
+
+
+def _slot_bytes(experts: Experts) -> int:
+    return sum(part.nbytes for part in experts.record(0))
 
 
 def _empty_cache(device: torch.device) -> None:
