@@ -7,7 +7,7 @@ import pytest
 
 from moray.engine.speculation.depth import DepthChooser
 from moray.engine.speculation.drafter import DraftVote
-from tests.checkpoints import assert_greedy_matches, oracle
+from tests.checkpoints import assert_greedy_matches, oracle, random_prompt
 from tests.ranks import Engines, request
 
 IDLE = DraftVote(0, 0, 0, False, 0, 0, 0)
@@ -19,7 +19,9 @@ def simulate(chooser, steps, batch, chance, draft_cost, fixed_cost=0, prompts=Fa
     accepted = rejected = microseconds = 0
     for _ in range(steps):
         depth = chooser.depth
-        chooser.observe([DraftVote(batch, batch * bool(depth), depth, prompts, accepted, rejected, microseconds), IDLE])
+        offers = batch * bool(depth)
+        vote = DraftVote(batch, offers, depth, prompts, accepted, rejected, microseconds, asked=offers)
+        chooser.observe([vote, IDLE])
         runs = [len(list(takewhile(lambda _: rng.random() < chance, range(depth)))) for _ in range(batch)]
         accepted, rejected = sum(runs), sum(run < depth for run in runs)
         microseconds = int(2000 * (1 + fixed_cost * bool(depth) + draft_cost * depth) * rng.uniform(0.97, 1.03))
@@ -88,7 +90,8 @@ def look_up_for(chooser, steps, batch, drafting, prompts=False):
     for _ in range(steps):
         depths.append(depth := chooser.depth)
         offers, microseconds = drafting * bool(depth), 2200 if depth else 2000
-        chooser.observe([DraftVote(batch, offers, depth * bool(offers), prompts, offers * depth, 0, microseconds)])
+        vote = DraftVote(batch, offers, depth * bool(offers), prompts, offers * depth, 0, microseconds)
+        chooser.observe([vote._replace(asked=batch * bool(depth))])
     return depths
 
 
@@ -106,6 +109,26 @@ def test_one_step_without_drafts_ends_no_trial_by_bad_luck_or_for_want_of_room(p
         look_up_for(chooser, 1, batch, 0)
     chooser.observe([DraftVote(batch, 0, 0, prompts, 0, 0, 2000)])
     assert look_up_for(chooser, 60, batch, batch // 2)[-1] > 1
+
+
+def test_good_drafts_outlast_prompts_that_leave_them_no_room():
+    chooser = DepthChooser(5)
+    depth = look_up_for(chooser, 600, 128, 100)[-1]
+    for _ in range(1000):
+        chooser.observe([DraftVote(128, 0, 0, True, 0, 0, 50_000)])
+    assert chooser.depth == depth >= 4
+
+
+def test_a_vote_counts_the_decodes_that_a_prompt_has_left_room(tiny):
+    def record_votes(engine):
+        engine.votes, plan = [], engine.drafter.plan
+        engine.drafter.plan = lambda votes, own: engine.votes.extend(own) or plan(votes, own)
+
+    flags = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}, "max_num_batched_tokens": 16}
+    with Engines(tiny("granite"), after=record_votes, **flags) as engines:
+        engines.generate([request([1, 2], 20), request(random_prompt(14 + 3 * 15 + 4), 2)])
+        votes = engines.call(lambda engine: engine.votes)
+    assert [vote.asked for vote in votes if vote.prompts and vote.decodes] == [0, 0, 0, 1]
 
 
 def test_each_size_of_batch_has_its_own_depth():

@@ -38,11 +38,6 @@ class _Timings:
     count: int = 0
     untimed_steps: int = 0
 
-    @property
-    def tries_drafts(self) -> bool:
-        """It has come up from no drafts to one, and has no timing of that yet."""
-        return self.depth == 1 and 1 not in self.costs and 0 in self.costs
-
 
 class DepthChooser:
     """It climbs from no drafts towards the depth with the most tokens for a step's time."""
@@ -77,10 +72,11 @@ class DepthChooser:
         accepted, rejected = sum(vote.accepted for vote in votes), sum(vote.rejected for vote in votes)
         if accepted or rejected:
             self._accepted, self._rejected = MEMORY * self._accepted + accepted, MEMORY * self._rejected + rejected
-        # A prompt may leave drafts no room, which must not end a trial.
-        if self.depth and not (self._timings[self._size].tries_drafts and any(vote.prompts for vote in votes)):
+        if self.depth:
+            # Decodes that a prompt has left no room say nothing of what the drafter can offer.
+            decodes = sum(vote.asked if vote.prompts else vote.decodes for vote in votes)
             self._drafting = MEMORY * self._drafting + sum(vote.drafting for vote in votes)
-            self._decodes = MEMORY * self._decodes + sum(vote.decodes for vote in votes)
+            self._decodes = MEMORY * self._decodes + decodes
 
     @property
     def _chance(self) -> float:
@@ -93,7 +89,7 @@ class DepthChooser:
 
     def _is_hopeless(self, timings: _Timings) -> bool:
         """A trial of drafts ends at once if they are nearly all wrong, or if hardly any are offered."""
-        if not timings.tries_drafts:
+        if timings.depth != 1 or 1 in timings.costs or 0 not in timings.costs:  # on the way down, it is no trial
             return False
         offered = (self._drafting + LUCKY_OFFERS) / (self._decodes + 1)
         wrong = round(self._rejected)  # MEMORY has worn it down a little

@@ -31,6 +31,8 @@ class DraftVote(NamedTuple):
     """Since its last vote."""
     lasting: bool = True
     """A later draft may build on this step's rows."""
+    asked: int = 0
+    """The decodes that had room for drafts."""
 
 
 class Drafter(Protocol):

@@ -97,6 +97,7 @@ class SpeculativeEngine(Engine):
             rejected=self._rejected,
             microseconds=int(1e6 * (now - self._voted)),
             lasting=self.scheduler.prefix_caching or any(one.sequence.request.max_tokens > 2 for one in chunks),
+            asked=step.asked,
         )
         self._accepted, self._rejected, self._voted = 0, 0, now
         return chunks

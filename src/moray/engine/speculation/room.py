@@ -22,6 +22,8 @@ class DraftedStep:
     chunks: list[Chunk]
     counts: dict[Sequence, int] = field(default_factory=dict)
     """Of the sequences that have drafts."""
+    asked: int = 0
+    """The sequences that had room for some, whether or not the drafter had any."""
     slots: dict[Sequence, list[int]] = field(default_factory=dict)
     """With recurrent state: for the state before each draft."""
     launched: bool = False
@@ -68,6 +70,7 @@ class DraftRoom:
             sequence = chunk.sequence
             lag = lags[sequence].drafts if sequence in lags else 0
             most = min(depth, left, sequence.last - chunk.end - lag) if is_decode(chunk) else 0
+            step.asked += most > 0
             offered = offer(chunk, most, lag) if most > 0 else 0
             if offered and (count := self._reserve(sequence, chunk.end + lag, offered)):
                 chunks[index], step.counts[sequence] = chunk._replace(end=chunk.end + count), count
