@@ -1,8 +1,9 @@
 """One process's view of the model's files. Whatever it reads is held against the deployment's pin.
 
-Only contents count, so copies on other nodes and files that were merely touched pass. Small files are summed whole.
-A file of weights is sampled whenever it is opened, and each tensor is summed whole by the rank that has just loaded
-it. So no rank reads much more than it needs, and no byte that differs gets into a model.
+Only contents count, so copies on other nodes and files that were merely touched pass, unless that happens in the middle
+of a read. Small files are summed whole. A file of weights is sampled whenever it is opened, and each tensor is summed
+whole by the rank that has just loaded it. So no rank reads much more than it needs, and no byte that differs gets into
+a model.
 """
 
 import os
@@ -153,7 +154,7 @@ def refuse_if_rewritten(path: Path, before: FileStamp | None) -> None:
     """Its checksums then say nothing of what was read. A new owner or mode does not count."""
     now = file_stamp(path)
     if not (now and before and now._replace(changed=before.changed) == before):
-        raise ModelChanged(f"{path} was written to while a rank was reading it")
+        raise ModelChanged(f"{path} was written to or touched while a rank was reading it")
 
 
 def _sum_file(path: Path) -> int:

@@ -18,7 +18,7 @@ from moray.moe.layer import MoeLayer
 PACK_BYTES = 32 << 20
 """Of experts that are packed together, since the host takes longer to launch that work than the device to do it.
 
-Packing takes up to fifteen times as much scratch memory, which `gpu_room` leaves free.
+Packing takes up to fifteen times as much scratch memory, which `gpu_room` leaves free. A larger expert goes alone.
 """
 
 
