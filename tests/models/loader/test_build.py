@@ -33,9 +33,10 @@ def test_host_memory_grows_by_less_than_two_layers_of_a_ranks_share(tmp_path):
             def __init__(self, *_):
                 pass
 
-            def load(self, slot, weights):
-                for part in (weights.gate, weights.up, weights.down):
-                    part.codes.view(torch.int64).sum()
+            def load(self, experts):
+                for weights in experts.values():
+                    for part in (weights.gate, weights.up, weights.down):
+                        part.codes.view(torch.int64).sum()
                 resident.append(psutil.Process().memory_info().rss)
 
         spec = read_spec(folder)
