@@ -11,7 +11,8 @@ from torch import Tensor
 from moray.messages.plan import Vote
 from moray.scheduler.sequence import Chunk, Sequence
 
-BACKLOG_ROWS = 2048
+BACKLOG_ROWS = 8192
+"""The host stages every sequence for each pass, and a large batch leaves it no time for that. So passes are rare."""
 
 
 class Stretch(NamedTuple):
@@ -22,17 +23,21 @@ class Stretch(NamedTuple):
     """In `StepBacklog.states`."""
 
 
+_NONE = Stretch(-1, [])
+
+
 class StepBacklog:
     def __init__(self, given: Tensor, ranks: int) -> None:
         """`given` is where a draft model takes the target's states from."""
-        self.states = given.new_empty(min(BACKLOG_ROWS, len(given)), given.shape[1])
+        self._capacity = min(BACKLOG_ROWS, len(given))
+        self.states = given.new_empty(self._capacity, given.shape[1])
         self.tokens = [0] * ranks
         """Of each rank in the group."""
-        self._stretches: dict[Sequence, Stretch] = {}  # the latest last
+        self._stretches: dict[Sequence, Stretch] = {}
 
     def has_room(self, votes: abc.Sequence[Vote], *, emptied: bool = False) -> bool:
         held = [0] * len(votes) if emptied else self.tokens
-        return all(tokens + vote.tokens <= len(self.states) for tokens, vote in zip(held, votes, strict=True))
+        return all(tokens + vote.tokens <= self._capacity for tokens, vote in zip(held, votes, strict=True))
 
     def add(self, chunks: list[Chunk], states: Tensor, votes: abc.Sequence[Vote], leader: int) -> None:
         """`leader` is the first rank of its TP group. Each step sorts its own rows, so that `take` holds up none."""
@@ -40,16 +45,20 @@ class StepBacklog:
         if count:
             self.states[row : row + count] = states[:count]
         self.tokens = [tokens + vote.tokens for tokens, vote in zip(self.tokens, votes, strict=True)]
+        stretches = self._stretches
         for sequence, start, end, _ in chunks:
-            stretch = self._stretches.pop(sequence, None)
-            if stretch is None or stretch.start + len(stretch.rows) != start:  # it has begun again since
-                stretch = Stretch(start, [])
-            stretch.rows.extend(range(row, row + end - start))
-            self._stretches[sequence] = stretch
+            first, rows = stretches.get(sequence, _NONE)
+            if first + len(rows) != start:  # it is new, or has begun again since
+                _, rows = stretches[sequence] = Stretch(start, [])
+            if end - start == 1:  # several times as quick
+                rows.append(row)
+            else:
+                rows += range(row, row + end - start)
             row += end - start
 
     def take(self, most: int) -> dict[Sequence, Stretch]:
         """Empties it. Of up to `most` sequences that have their pages, those of the last step among them."""
         held = [(sequence, stretch) for sequence, stretch in self._stretches.items() if sequence.tables]
         self._stretches, self.tokens = {}, [0] * len(self.tokens)
+        held.sort(key=lambda item: item[1].rows[-1])
         return dict(held[-most:])

@@ -6,6 +6,7 @@ the first draft, and each further draft takes one more pass.
 
 from collections import abc
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ class ModelDrafter:
         runner, backlog = self.runner, self._backlog
         plan = self._plan(tuple((tokens, not tokens, False) for tokens in backlog.tokens))
         stretches = backlog.take(runner.draws.sequences)
-        if rows := runner.tp_group.announce([row for stretch in stretches.values() for row in stretch.rows]):
+        if rows := runner.tp_group.announce(list(chain.from_iterable(one.rows for one in stretches.values()))):
             order = upload(np.array(rows), backlog.states.device)
             torch.index_select(backlog.states, 0, order, out=runner.decoder.given[: len(rows)])
         self._run([(one, start, start + len(own)) for one, (start, own) in stretches.items()], {}, plan)
