@@ -80,6 +80,18 @@ def test_a_trial_ends_with_its_fourth_wrong_draft():
     assert [trial_steps(batch, batch, batch) for batch in (1, 2, 4)] == [4, 2, 1]
 
 
+@pytest.mark.parametrize("right", [False, True])
+def test_a_large_batch_drafts_once_and_then_waits_for_the_verdicts(right):
+    """They come two votes after the drafts, since the next step is queued ahead."""
+    chooser, depths = DepthChooser(1), [0, 0]
+    for _ in range(100):
+        judged = 64 * depths[-2]
+        depths.append(depth := chooser.depth)
+        chooser.observe([DraftVote(64, 64 * depth, depth, False, judged * right, judged * (not right), 2000)])
+    trial = depths[depths.index(1) :]
+    assert trial[:3] == [1, 0, 0] and set(trial[3:]) == {int(right)}
+
+
 def test_a_large_batch_without_any_draft_ends_the_lookups_at_once():
     assert trial_steps(128, 0, 0) == 1
 

@@ -9,7 +9,7 @@ from statistics import median
 from moray.engine.speculation.drafter import DraftVote
 
 SETTLING_STEPS = 2
-"""After any change, the time between two votes is still that of an earlier step."""
+"""After any change, the time between two votes is still that of an earlier step. Verdicts on drafts are as late."""
 TIMED_STEPS = 8
 RETRY_AFTER = 48
 """After so many timings, those of the other depths are stale, and the nearest are tried again.
@@ -38,6 +38,11 @@ class _Timings:
     count: int = 0
     untimed_steps: int = 0
 
+    @property
+    def tries_drafts(self) -> bool:
+        """It has come up from no drafts to one, and has no timing of that yet."""
+        return self.depth == 1 and 1 not in self.costs and 0 in self.costs
+
 
 class DepthChooser:
     """It climbs from no drafts towards the depth with the most tokens for a step's time."""
@@ -45,6 +50,7 @@ class DepthChooser:
     def __init__(self, deepest: int) -> None:
         self.depth = 0
         self._deepest, self._size, self._steady = deepest, 0, 0
+        self._pause = 0  # steps without drafts, while a trial waits for its first verdicts
         self._timings: defaultdict[int, _Timings] = defaultdict(_Timings)
         self._accepted = self._rejected = self._drafting = self._decodes = 0.0
 
@@ -65,8 +71,10 @@ class DepthChooser:
             self._retreat(timings)
         if self._is_hopeless(timings):
             self._choose(timings, math.inf)
-        if timings.depth != self.depth:
-            self.depth, self._steady = timings.depth, 0
+        self._pause = SETTLING_STEPS if self._has_sample(timings, votes) else max(self._pause - 1, 0)
+        depth = 0 if self._pause else timings.depth
+        if depth != self.depth:
+            self.depth, self._steady = depth, 0
 
     def _count(self, votes: Sequence[DraftVote]) -> None:
         accepted, rejected = sum(vote.accepted for vote in votes), sum(vote.rejected for vote in votes)
@@ -89,11 +97,16 @@ class DepthChooser:
 
     def _is_hopeless(self, timings: _Timings) -> bool:
         """A trial of drafts ends at once if they are nearly all wrong, or if hardly any are offered."""
-        if timings.depth != 1 or 1 in timings.costs or 0 not in timings.costs:  # on the way down, it is no trial
+        if not timings.tries_drafts:
             return False
         offered = (self._drafting + LUCKY_OFFERS) / (self._decodes + 1)
         wrong = round(self._rejected)  # MEMORY has worn it down a little
         return 1 + min(self._chance, offered) < LEAST_GAIN or (not self._accepted and wrong >= HOPELESS_DRAFTS)
+
+    def _has_sample(self, timings: _Timings, votes: Sequence[DraftVote]) -> bool:
+        """This step's drafts may be enough to end the trial, and in a large batch each further step costs much."""
+        judged = self._accepted or self._rejected
+        return timings.tries_drafts and not judged and sum(vote.drafting for vote in votes) >= HOPELESS_DRAFTS
 
     def _best(self, costs: dict[int, float]) -> int:
         return max(costs, key=lambda depth: self._tokens(depth) / costs[depth])
