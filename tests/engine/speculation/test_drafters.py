@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from moray.engine.speculation.drafter import DraftVote
 from moray.engine.speculation.ngram import NgramDrafter, look_up
 from moray.scheduler.sequence import Chunk, Sequence
 from tests.checkpoints import VOCAB, oracle
@@ -130,6 +131,16 @@ def test_ngram_guesses_past_the_drafts_that_are_still_being_checked():
     assert drafts(22, 3) == [6, 7, 8]  # after those three, and the draw that follows them
     sequence.tokens = [*sequence.tokens, 2, 10, 11]  # so the last drafts follow from a wrong guess
     assert drafts(25, 3) == [13, 14, 15]
+
+
+def test_ngram_reads_a_prompt_in_that_prompts_step(monkeypatch):
+    drafter, sequence = NgramDrafter(range(2, 3)), Sequence(request([*range(20), 0]))
+    drafter.plan([], [DraftVote(0, 0, 0, True, 0, 0, 0)])
+    drafter.follow([Chunk(sequence, 0, 8, False)], torch.empty(0), {})
+    monkeypatch.delattr("moray.engine.speculation.ngram._as_text")
+    sequence.tokens = [*sequence.tokens, 1]
+    assert drafter.offer(Chunk(sequence, 21, 22, True), 3, 0) == 3
+    assert drafter.draft([Chunk(sequence, 21, 25, True)], {})[sequence] == [2, 3, 4]
 
 
 def test_ngram_takes_ids_that_unicode_treats_apart():

@@ -41,6 +41,7 @@ class NgramDrafter:
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
         self._offers: WeakKeyDictionary[Sequence, list[int]] = WeakKeyDictionary()
         self._drafts: TokenLists = {}  # of the last step
+        self._has_prompts = False
 
     def offer(self, chunk: Chunk, most: int, lag: int) -> int:
         """It does not wait for tokens that are still on the device, but guesses those too."""
@@ -57,10 +58,15 @@ class NgramDrafter:
 
     def plan(self, votes: abc.Sequence[Vote], draft_votes: abc.Sequence[DraftVote]) -> None:
         """It runs no pass."""
+        self._has_prompts = any(vote.prompts for vote in draft_votes)
 
     def draft(self, chunks: list[Chunk], lags: Lags) -> TokenLists:
         self._drafts = {sequence: self._offers[sequence][: end - start - 1] for sequence, start, end, _ in chunks}
         return self._drafts
 
     def follow(self, chunks: list[Chunk], hidden: Tensor, drawn: TokenLists) -> None:
-        """The tokens are all that it needs."""
+        """A prompt becomes text while the device is busy with it, or the first lookups would hold up a step."""
+        if self._has_prompts:
+            for sequence, start, end, _ in chunks:
+                if end - start > 1 and sequence not in self._texts:
+                    self._texts[sequence] = _as_text(sequence.tokens)
