@@ -38,3 +38,9 @@ def test_the_sequences_of_the_last_step_are_kept_where_not_all_fit():
     add(backlog, (old, 0, 1), (paused, 0, 1))
     add(backlog, (old, 1, 2), (new, 0, 1))
     assert set(take(backlog, 2)) == {old.number, new.number}
+
+
+def test_a_long_prompt_on_any_rank_does_not_wait():
+    backlog = StepBacklog(torch.zeros(8192, 1), 2)
+    waits = [backlog.may_wait([Vote(0, 1, True), Vote(0, tokens, False)]) for tokens in (2048, 2049)]
+    assert waits == [True, False]

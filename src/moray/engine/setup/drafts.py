@@ -8,7 +8,7 @@ from moray.attention.cache import AttentionSpec
 from moray.attention.compressed_pages import CompressedCacheSpec
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
-from moray.models.drafters.base import StoredDrafter
+from moray.models.drafters.base import DraftDecoder, StoredDrafter
 from moray.models.drafters.eagle3 import StoredEagle3
 from moray.models.drafters.mtp import StoredMtp
 from moray.models.drafters.stream_mtp import StoredStreamMtp
@@ -20,6 +20,8 @@ from moray.scheduler.states import STEP_SNAPSHOTS
 
 STEP_DRAFTS = 1024
 """The most on a rank in one step, since each has a row of logits."""
+BACKLOG_ROWS = 8192
+"""Of steps that an idle draft model has yet to follow. A large batch leaves the host no time to stage passes often."""
 _FOUND: WeakKeyDictionary[StoredModel, StoredDrafter] = WeakKeyDictionary()
 
 
@@ -62,6 +64,10 @@ def draft_slots(config: EngineConfig) -> int:
 def draft_logits_bytes(config: EngineConfig, spec: ModelSpec) -> int:
     """In 16 bits, the target's and a draft model's. Under TP, the ranks' parts exist beside them."""
     return 2 * (2 * config.sequences + step_drafts(config)) * spec.vocab * min(config.tensor_parallel_size, 2)
+
+
+def backlog_bytes(model: DraftDecoder) -> int:
+    return model.given[:BACKLOG_ROWS].nbytes
 
 
 def draft_rows(config: EngineConfig) -> int:

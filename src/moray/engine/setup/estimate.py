@@ -13,7 +13,7 @@ from moray.doctor.facts import typical_node
 from moray.engine.runner.graphs import bucket_sizes
 from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.setup.capture import step_planner
-from moray.engine.setup.drafts import draft_logits_bytes, draft_rows
+from moray.engine.setup.drafts import backlog_bytes, draft_logits_bytes, draft_rows
 from moray.engine.setup.kv_cache import demand, divide
 from moray.engine.setup.memory import MARGIN, OVERHEAD, STANDBY_BYTES
 from moray.engine.setup.preflight import ResolvedConfig, choose_backends, preflight
@@ -111,9 +111,11 @@ def estimate(
     ops = replace(Ops.twins(), project=_PackedForHopper(False)) if names.hopper else Ops.twins()
     build = Builder(replace(resolved.weights, source=_Shapes(0)), shard, ops)
     decoder = build.decoder([build.layer(index) for index in range(spec.num_layers)])
-    decoders = [decoder]
+    decoders, backlog = [decoder], 0
     if resolved.drafter:
-        decoders.append(resolved.drafter.load(decoder, build.weights, shard, draft_rows(config)))
+        draft_model = resolved.drafter.load(decoder, build.weights, shard, draft_rows(config))
+        decoders.append(draft_model)
+        backlog = backlog_bytes(draft_model)
     layers = [layer for one in decoders for layer in one.moe_layers]
     dense = _bytes([decoders, [layer.router.weight for layer in layers]], set())
     slot = sum(part.nbytes for layer in layers for part in layer.experts.record(0))
@@ -128,7 +130,7 @@ def estimate(
     working = int(MARGIN * max(step, sampling_bytes(resolved)))
     working += SamplingState.allocate(config.sequences, spec.vocab, META, META).nbytes
     if config.speculative_config.method:
-        working += draft_logits_bytes(config, spec)
+        working += draft_logits_bytes(config, spec) + backlog
     share = memory
     if config.device == "cuda":
         working += OVERHEAD

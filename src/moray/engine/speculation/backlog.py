@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moray.engine.setup.drafts import BACKLOG_ROWS
 from moray.messages.plan import Vote
 from moray.scheduler.sequence import Chunk, Sequence
 
-BACKLOG_ROWS = 8192
-"""The host stages every sequence for each pass, and a large batch leaves it no time for that. So passes are rare."""
+LARGEST_STEP = 2048
+"""One with more rows on some rank is followed at once, or a long prefix might be cached without the draft's keys."""
 
 
 class Stretch(NamedTuple):
@@ -35,9 +36,12 @@ class StepBacklog:
         """Of each rank in the group."""
         self._stretches: dict[Sequence, Stretch] = {}
 
-    def has_room(self, votes: abc.Sequence[Vote], *, emptied: bool = False) -> bool:
-        held = [0] * len(votes) if emptied else self.tokens
-        return all(tokens + vote.tokens <= self._capacity for tokens, vote in zip(held, votes, strict=True))
+    def may_wait(self, votes: abc.Sequence[Vote]) -> bool:
+        """Whether this step belongs here, if need be once the earlier ones are taken."""
+        return max(vote.tokens for vote in votes) <= min(LARGEST_STEP, self._capacity)
+
+    def has_room(self, votes: abc.Sequence[Vote]) -> bool:
+        return all(tokens + vote.tokens <= self._capacity for tokens, vote in zip(self.tokens, votes, strict=True))
 
     def add(self, chunks: list[Chunk], states: Tensor, votes: abc.Sequence[Vote], leader: int) -> None:
         """`leader` is the first rank of its TP group. Each step sorts its own rows, so that `take` holds up none."""

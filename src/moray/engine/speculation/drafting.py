@@ -18,7 +18,7 @@ from moray.engine.runner.step_planner import StepPlanner
 from moray.engine.runner.uploads import Uploader
 from moray.engine.sampling.grammar import Grammars
 from moray.engine.setup.capture import step_planner
-from moray.engine.setup.drafts import draft_attention, draft_rows, draft_table, step_drafts
+from moray.engine.setup.drafts import backlog_bytes, draft_attention, draft_rows, draft_table, step_drafts
 from moray.engine.setup.kv_cache import cache_dtype
 from moray.engine.setup.memory import MARGIN
 from moray.engine.setup.preflight import ResolvedConfig
@@ -90,18 +90,17 @@ class Drafting:
         resting = torch.cuda.memory_allocated()
         attention = self._make_attention(resolved, 1)
         passes = DraftRunner(model, attention, runner, 0)
-        drafter = ModelDrafter(passes, 0, config.group_size)
         warm_up_experts(model, resolved.backends, wire, config)
         for rows in warm_up_rows(config):
             passes.follow([], 0, StepPlan((rows,), wire.capacity))
             passes.warm_up_draw(min(rows, config.sequences))
         eager = torch.cuda.max_memory_allocated() - resting
         torch.cuda.reset_peak_memory_stats()
-        drafter.runner.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own
+        passes.capture_graphs(_planner(resolved, wire, attention), RunOnce)  # they have a pool of their own
         graphs = torch.cuda.max_memory_allocated() - resting
         for layer in model.moe_layers:
             layer.router.load.zero_()
-        return int((verifying + eager + graphs) * MARGIN)
+        return int((verifying + eager + graphs) * MARGIN) + backlog_bytes(model)
 
     def make_engine(
         self, resolved: ResolvedConfig, scheduler: Scheduler, grammars: Grammars, inbox: Inbox

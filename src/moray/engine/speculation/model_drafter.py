@@ -44,7 +44,7 @@ class ModelDrafter:
     def plan(self, votes: abc.Sequence[Vote], draft_votes: abc.Sequence[DraftVote]) -> None:
         self._votes, self._depth = votes, max(vote.depth for vote in draft_votes)
         self._follows = any(vote.lasting for vote in draft_votes)
-        self._defers = not self._depth and self._backlog.has_room(votes, emptied=True)
+        self._defers = not self._depth and self._backlog.may_wait(votes)
         if self._depth:
             self._pass_plan = self._plan(tuple((vote.drafting, True, False) for vote in draft_votes))
 
