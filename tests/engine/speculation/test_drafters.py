@@ -1,5 +1,6 @@
 """The drafters guess what they should, which equal outputs cannot show."""
 
+import itertools
 import json
 import random
 
@@ -24,12 +25,12 @@ def spread(logits, ids):
     return logits.clone() if ids is None else torch.full([VOCAB], -torch.inf).index_copy_(0, ids.long(), logits)
 
 
-def draft_logits(folder, config, **flags):
+def draft_logits(folder, config, long_step=None, **flags):
     """By a step's start and a draft's index in it, as far as the earlier drafts are right.
 
     The reply is dictated, and the drafts are the reply's tokens, but at a few places. The prompt runs in chunks.
     Another sequence comes before it in each step, and has no drafts. Nor have the first steps, so the draft model
-    has to catch up.
+    has to catch up. Step number `long_step` counts as too long for the backlog.
     """
 
     def wanted(chunk):
@@ -38,6 +39,9 @@ def draft_logits(folder, config, **flags):
     def listen(engine):
         engine.heard, passes = {}, engine.drafter.runner
         padded(engine)
+        if long_step is not None:
+            steps = itertools.count()
+            engine.drafter._backlog.may_wait = lambda votes: next(steps) != long_step
         draws, make_guesses, guessing = passes.draws, passes.guess, []
 
         def note(wanted, depth, rank, plan, lags):
@@ -95,12 +99,15 @@ def test_mtp_has_the_logits_of_transformers(drafted, family, tp_size):
             torch.testing.assert_close(logits, mtp.shared_head(result[0, -1]), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("variant", eagle3_reference.VARIANTS)
-def test_eagle3_has_the_logits_of_speculators(tmp_path, variant):
+@pytest.mark.parametrize(
+    ("variant", "long_step"), [*((variant, None) for variant in eagle3_reference.VARIANTS), ("usual", 3)]
+)
+def test_eagle3_has_the_logits_of_speculators(tmp_path, variant, long_step):
     target = eagle3_reference.write_target(tmp_path / "target")
     draft = write_eagle3(tmp_path / "draft", HIDDEN, **eagle3_reference.VARIANTS[variant])
     expected = json.loads(eagle3_reference.RECORD.read_text())[variant]
-    heard = draft_logits(target, {"model": str(draft)}, tensor_parallel_size=1 + (variant == "gpt_oss"), max_num_seqs=8)
+    tp_size = 1 + (variant == "gpt_oss")
+    heard = draft_logits(target, {"model": str(draft)}, long_step, tensor_parallel_size=tp_size, max_num_seqs=8)
     for (start, index), logits in heard.items():
         assert summary(logits) == pytest.approx(expected[index][start - len(PROMPT)], abs=2e-3)
 

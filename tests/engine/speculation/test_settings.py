@@ -112,6 +112,17 @@ def test_a_dry_run_counts_the_draft_model(drafted, method):
     assert more.experts == plain.experts * (1.5 if method == "mtp" else 1)
 
 
+def test_a_dry_run_counts_the_backlog_once(drafted, monkeypatch):
+    folder, config = drafted("eagle3", "deepseek")
+    hidden = json.loads((folder / "config.json").read_text())["hidden_size"]
+
+    def kv_cache(rows):
+        monkeypatch.setattr("moray.engine.setup.drafts.BACKLOG_ROWS", rows)
+        return estimate(parse(config, folder, dtype="float32").settle(0), 1 << 30).kv_cache
+
+    assert kv_cache(0) - kv_cache(100) == 100 * 2 * hidden * 4  # a row has the states of two layers
+
+
 def test_a_placement_serves_with_and_without_the_prediction_layer(drafted):
     folder, config = drafted("mtp", "deepseek")
     plain, more = (preflight_here(parse(given, folder, data_parallel_size=2)) for given in ({}, config))
