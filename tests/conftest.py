@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the test modules have imported
 
 
 @pytest.fixture(scope="session")

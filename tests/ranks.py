@@ -32,7 +32,7 @@ from moray.messages.sampling import SamplingParams
 from moray.models.registry import StoredModel
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.ranks"])
+CONTEXT.set_forkserver_preload(["tests.preload"])
 PATIENCE = 180
 
 
