@@ -93,14 +93,21 @@ def fill_cache(engines, prompts):
 
 def decode(engines, prompts):
     """The seconds of a step, once all these cached prompts are running."""
-    requests = [request(prompt, 2 * SETTLING + STEPS, seed=index, **SAMPLING) for index, prompt in enumerate(prompts)]
+    requests = [request(prompt, 2 * STEPS, seed=index, **SAMPLING) for index, prompt in enumerate(prompts)]
     engines.submit(requests)
     engines.outputs(requests[-1], SETTLING)
-    start = time.perf_counter()
+    start, first = engines.call(clock)
     engines.outputs(requests[-1], SETTLING + STEPS)
-    seconds = time.perf_counter() - start
-    assert all(engines.outputs(one)[0].cached_tokens > len(one.tokens) - 32 for one in requests)
-    return seconds / STEPS
+    stop, last = engines.call(clock)
+    assert engines.call(lambda engine: len(engine.scheduler.running)) == len(requests)
+    engines.abort([one.id for one in requests])
+    assert all(engines.outputs(one, 1)[0].cached_tokens > len(one.tokens) - 32 for one in requests)
+    return (stop - start) / (last - first)
+
+
+def clock(engine):
+    """Read on the engine's thread, since its outputs can reach this process late."""
+    return time.perf_counter(), engine.step
 
 
 def peak_bytes(_):
