@@ -58,5 +58,6 @@ def test_the_heaviest_requests_stay_inside_the_memory_budget(tmp_path):
         engines.call(lambda _: torch.cuda.reset_peak_memory_stats())
         results = engines.generate([request(random_prompt(length), 8, **heavy) for length in [8191] + [3] * 255])
         peak, total = engines.call(lambda _: (torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1]))
+        peak += engines.call(lambda engine: engine.worker._cache.nbytes)  # torch does not count the KV cache
     assert len(results[0][0].prompt_logprobs) == 8190
     assert 0.5 * share * total < peak < share * total

@@ -1,8 +1,10 @@
 """`moray serve` over each transport, as two ranks that share a GPU, and `moray bench all2all`."""
 
+import inspect
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 import torch
@@ -76,6 +78,8 @@ def test_an_eager_deepep_dispatch_behind_a_queued_graph_gets_its_own_count():
 def test_deepeps_nvfp4_dispatch_delivers_the_tokens_but_shrinks_them_before_blackwell():
     """Which is why it is refused there. A build that rounds to the nearest code would fail this test."""
     need(backend := TRANSPORTS["deepep_low_latency"])
+    if "use_nvfp4" not in inspect.signature(import_module("deep_ep").Buffer.low_latency_dispatch).parameters:
+        pytest.skip("this build of DeepEP has no NVFP4 dispatch")
 
     def main(group):
         spec = TransportSpec(7168, 3, 2, 128, torch.bfloat16, Format.NVFP4, BatchLayout.EXPERT_MAJOR)

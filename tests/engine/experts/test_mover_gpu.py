@@ -95,7 +95,7 @@ def time_a_layer(engine, rows):
 
     def routing(**change):
         kernels = [make_router(router.state()._replace(**change)) for router in routers] * 25
-        return microseconds(GraphPool().capture(lambda: [kernel(x, real) for kernel in kernels])) / len(kernels)
+        return microseconds(GraphPool().capture(lambda: [kernel(x, real, None) for kernel in kernels])) / len(kernels)
 
     return microseconds(replay) / len(routers), routing(), routing(load=None)
 
