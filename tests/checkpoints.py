@@ -488,6 +488,8 @@ def assert_errors_within(ours, theirs, slack=1.5):
     """Either side can break a near tie in the router the other way, which moves a few tokens far: hence quantiles."""
     levels = torch.tensor([0.5, 0.9, 0.99, 1])
     mine, yardstick = ours.quantile(levels), theirs.quantile(levels)
-    print(f"{len(ours)} logprobs; error at {levels.tolist()}: ours {mine.tolist()}, theirs {yardstick.tolist()}")
-    assert (mine[:2] <= slack * yardstick[:2]).all()
-    assert (ours > 4 * yardstick[1]).float().mean() <= (theirs > 4 * yardstick[1]).float().mean() + 0.02
+    found = f"{len(ours)} logprobs; error at {levels.tolist()}: ours {mine.tolist()}, theirs {yardstick.tolist()}"
+    print(found)
+    assert (mine[:2] <= slack * yardstick[:2]).all(), found
+    our_far, their_far = ((errors > 4 * yardstick[1]).float().mean() for errors in (ours, theirs))
+    assert our_far <= their_far + 0.02, f"{our_far:.1%} of ours are far off, and {their_far:.1%} of theirs; {found}"
