@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moray.bench.accuracy import check_sample, draw_sample
-from moray.bench.workloads import Workload
+from moray.bench.workloads import Workload, longest_request
 from moray.config.engine import EngineConfig
 from moray.errors import MorayError
 from moray.hub import fetch
@@ -49,9 +49,9 @@ class WorkloadTimer:
         return (workload.output_tokens - len(workload.requests)) / seconds
 
 
-def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: int) -> dict[str, Any]:
-    """With no prefix cache; each rate is the median of the runs after a short one."""
-    longest = max(sum(request) for workload in workloads.values() for request in workload.requests)
+def bench_flags(config: EngineConfig, workloads: dict[str, Workload]) -> dict[str, Any]:
+    """The arguments of an `LLM` that is timed on these workloads."""
+    longest = longest_request(workloads)
     defaults: dict[str, Any] = {"max_model_len": longest, "enable_prefix_caching": False, "skip_tokenizer_init": True}
     if config.all2all_backend != "auto":
         defaults["force_all2all"] = True  # or a lone rank would pass it by
@@ -59,12 +59,21 @@ def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: 
     max_model_len = flags["max_model_len"] or longest
     if max_model_len < longest:
         raise MorayError(f"the longest request has {longest} tokens, more than --max-model-len {max_model_len}")
-    ids = range(min(read_spec(fetch(config, weights=False), config.hf_overrides).vocab, 100_000))
+    return flags
+
+
+def prompt_ids(config: EngineConfig) -> range:
+    return range(min(read_spec(fetch(config, weights=False), config.hf_overrides).vocab, 100_000))
+
+
+def bench_engine(config: EngineConfig, workloads: dict[str, Workload], repeats: int) -> dict[str, Any]:
+    """With no prefix cache; each rate is the median of the runs after a short one."""
+    flags, ids = bench_flags(config, workloads), prompt_ids(config)
     started = time.perf_counter()
     with LLM(**flags) as llm:
         start_up = time.perf_counter() - started
         group = llm.status()["groups"][0]
-        sample = draw_sample(llm, max_model_len, ids)
+        sample = draw_sample(llm, flags["max_model_len"] or longest_request(workloads), ids)
         timer = WorkloadTimer(llm, ids)
         gc.freeze()  # a full collection over torch's modules would add a quarter of a second to some run
         for workload in workloads.values():

@@ -88,6 +88,11 @@ def read_workloads(names: Iterable[str] | None) -> dict[str, Workload]:
     return {text: read_workload(text) for text in texts}
 
 
+def longest_request(workloads: dict[str, Workload]) -> int:
+    """Its prompt and output tokens."""
+    return max(sum(request) for workload in workloads.values() for request in workload.requests)
+
+
 def read_workload(text: str) -> Workload:
     name, *options = text.split(",")
     shape = WORKLOADS.get(name, name)

@@ -12,32 +12,29 @@ import json
 import multiprocessing
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
+from moray.bench.engine import WorkloadTimer, bench_flags, prompt_ids
 from moray.bench.workloads import read_workloads
+from moray.config.engine import EngineConfig
+from moray.llm import LLM
 
 CONTEXT = multiprocessing.get_context("spawn")
 
 
-def answer(pipe, flags):
+def answer(pipe, config, workloads):
     """Gives the rate of each workload that arrives, until None does."""
-    from moray.bench.engine import WorkloadTimer
-    from moray.hub import read_json
-    from moray.llm import LLM
-
-    ids = range(min(read_json(flags["model"] / "config.json")["vocab_size"], 100_000))
-    with LLM(**flags, enable_prefix_caching=False, skip_tokenizer_init=True, use_tqdm_on_load=False) as llm:
-        timer = WorkloadTimer(llm, ids)
+    with LLM(**bench_flags(config, workloads), use_tqdm_on_load=False) as llm:
+        timer = WorkloadTimer(llm, prompt_ids(config))
         gc.freeze()
         pipe.send("ready")
         for workload, warms_up in iter(pipe.recv, None):
             pipe.send(timer.seconds(workload.cut(8)) if warms_up else timer.rate(workload))
 
 
-def start(stack, flags):
+def start(stack, config, workloads):
     ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=answer, args=(theirs, flags))
+    process = CONTEXT.Process(target=answer, args=(theirs, config, workloads))
     process.start()
     stack.callback(process.join)
     return ours
@@ -67,19 +64,19 @@ def describe(rates, plain):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder")
     parser.add_argument("-sc", type=json.loads, action="append", required=True, help="may be repeated")
-    parser.add_argument("--flags", type=json.loads, default={}, help="arguments of moray.LLM, for every engine")
+    parser.add_argument("--flags", type=json.loads, default={}, help="settings of every engine")
     parser.add_argument("--workload", action="append")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="a short workload is repeated for this long")
     args = parser.parse_args()
 
     workloads = read_workloads(args.workload)
-    longest = max(sum(request) for workload in workloads.values() for request in workload.requests)
-    flags = {"model": args.folder, "max_model_len": longest} | args.flags
+    flags = {"model": args.folder} | args.flags
+    configs = [EngineConfig.parse(flags | {"speculative_config": drafter}) for drafter in [None, *args.sc]]
     with ExitStack() as stack:
-        pipes = [start(stack, flags | {"speculative_config": config}) for config in [None, *args.sc]]
+        pipes = [start(stack, config, workloads) for config in configs]
         for pipe in pipes:
             stack.callback(pipe.send, None)
         for pipe in pipes:
