@@ -12,9 +12,10 @@ import torch
 
 from moray.bench.ceilings import measure_ceilings
 from tests.checkpoints import random_prompt
+from tests.engine.timing_steps import STEPS, time_decode
 from tests.ranks import Engines, request
 
-SETTLING, STEPS = 16, 200
+SETTLING = 16
 DECODES = ((1, 1024), (32, 1024), (128, 1024))
 PREFILLS = ((16, 4096), (1, 32768), (1, 131072))
 SAMPLING = {"temperature": 1, "logprobs": None}
@@ -69,20 +70,7 @@ def decode(engines, count, length, meanwhile=lambda: None):
     """The seconds of a step once all are running, and their mean length by then."""
     prompts = (random_prompt(length, seed, 100_000) for seed in range(count))
     requests = [request(prompt, 10 * STEPS, seed=seed, **SAMPLING) for seed, prompt in enumerate(prompts)]
-    engines.submit(requests)
-    for one in requests:
-        engines.outputs(one, SETTLING)
-
-    def progress(engine):
-        return time.perf_counter(), [sequence.computed for sequence in engine.scheduler.running.values()]
-
-    start, before = engines.call(progress)
-    engines.outputs(requests[0], len(engines.outputs(requests[0], 1)) + STEPS)
-    stop, after = engines.call(progress)
-    meanwhile()
-    engines.abort([one.id for one in requests])
-    assert len(before) == len(after) == count
-    return (stop - start) * count / (sum(after) - sum(before)), (sum(before) + sum(after)) // (2 * count)
+    return time_decode(engines, requests, SETTLING, meanwhile)
 
 
 def report(folder, engines, ceilings, meanwhile=lambda: None):

@@ -15,10 +15,11 @@ import torch
 from moray.bench.ceilings import measure_ceilings
 from moray.models.decoder import Decoder
 from tests.checkpoints import random_prompt
+from tests.engine.timing_steps import STEPS, time_decode
 from tests.ranks import Engines, request
 
 LONG, SHORT, LONGEST = 32768, 2048, 131072
-SETTLING, STEPS = 24, 200
+SETTLING = 24
 DECODES = ((32, LONG), (32, SHORT), (128, SHORT))
 PREFILLS = ((16, 4096), (1, LONG), (1, LONGEST))
 SAMPLING = {"temperature": 1, "logprobs": None}
@@ -94,20 +95,9 @@ def fill_cache(engines, prompts):
 def decode(engines, prompts):
     """The seconds of a step, once all these cached prompts are running."""
     requests = [request(prompt, 2 * STEPS, seed=index, **SAMPLING) for index, prompt in enumerate(prompts)]
-    engines.submit(requests)
-    engines.outputs(requests[-1], SETTLING)
-    start, first = engines.call(clock)
-    engines.outputs(requests[-1], SETTLING + STEPS)
-    stop, last = engines.call(clock)
-    assert engines.call(lambda engine: len(engine.scheduler.running)) == len(requests)
-    engines.abort([one.id for one in requests])
+    seconds, _ = time_decode(engines, requests, SETTLING)
     assert all(engines.outputs(one, 1)[0].cached_tokens > len(one.tokens) - 32 for one in requests)
-    return (stop - start) / (last - first)
-
-
-def clock(engine):
-    """Read on the engine's thread, since its outputs can reach this process late."""
-    return time.perf_counter(), engine.step
+    return seconds
 
 
 def peak_bytes(_):
