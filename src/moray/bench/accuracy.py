@@ -1,7 +1,7 @@
 """The check that an engine which was timed also computed the right thing."""
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,8 +33,10 @@ def draw_sample(llm: LLM, max_model_len: int, ids: range) -> ScoredSample:
     rng, output_length = random.Random(1), min(OUTPUT, max_model_len // 2)
     prompt_length = min(PROMPT, max_model_len - output_length)
     prompts = [rng.choices(ids, k=prompt_length) for _ in range(REQUESTS)]
-    params = SamplingParams(max_tokens=output_length, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0)
-    results = [result for part in (prompts[:1], prompts[1:]) for result in llm.generate(part, params, use_tqdm=False)]
+    settings: dict[str, Any] = {"max_tokens": output_length, "ignore_eos": True, "detokenize": False, "logprobs": 0}
+    params = [SamplingParams(**settings, prompt_logprobs=0, seed=seed) for seed in range(REQUESTS)]
+    results = llm.generate(prompts[:1], params[:1], use_tqdm=False)
+    results += llm.generate(prompts[1:], params[1:], use_tqdm=False)
     sequences, logprobs = [], []
     for prompt, result in zip(prompts, results, strict=True):
         output = result.outputs[0]
